@@ -1,0 +1,380 @@
+"""The built-in activations: each function beside its derivative.
+
+Comparisons are written the way round that gives PyTorch's answer at a kink and for NaN.
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from tilewise.kernels.activation import maths
+from tilewise.kernels.activation.definition import Activation, seal_builtin
+
+Tile = tl.tensor
+
+
+@triton.jit
+def _relu(x: Tile) -> Tile:
+    return tl.where(x <= 0, 0.0, x)
+
+
+@triton.jit
+def _relu_derivative(x: Tile) -> Tile:
+    return tl.where(x <= 0, 0.0, 1.0)
+
+
+relu = Activation("relu", _relu, _relu_derivative, F.relu, saves="mask")
+
+
+@triton.jit
+def _hardtanh(x: Tile, low: Tile, high: Tile) -> Tile:
+    return maths.clamp(x, low, high)
+
+
+@triton.jit
+def _hardtanh_derivative(x: Tile, low: Tile, high: Tile) -> Tile:
+    return tl.where((x <= low) | (x >= high), 0.0, 1.0)
+
+
+def _check_hardtanh(min_val: float, max_val: float) -> None:
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val ({min_val}) cannot be greater than max_val ({max_val})")
+
+
+hardtanh = Activation(
+    "hardtanh",
+    _hardtanh,
+    _hardtanh_derivative,
+    F.hardtanh,
+    parameters={"min_val": -1.0, "max_val": 1.0},
+    saves="mask",
+    check=_check_hardtanh,
+)
+
+
+@triton.jit
+def _relu6(x: Tile) -> Tile:
+    return _hardtanh(x, 0.0, 6.0)
+
+
+@triton.jit
+def _relu6_derivative(x: Tile) -> Tile:
+    return _hardtanh_derivative(x, 0.0, 6.0)
+
+
+relu6 = Activation("relu6", _relu6, _relu6_derivative, F.relu6, saves="mask")
+
+
+@triton.jit
+def _leaky_relu(x: Tile, slope: Tile) -> Tile:
+    return tl.where(x > 0, x, x * slope)
+
+
+@triton.jit
+def _leaky_relu_derivative(x: Tile, slope: Tile) -> Tile:
+    return tl.where(x > 0, 1.0, slope)
+
+
+leaky_relu = Activation(
+    "leaky_relu",
+    _leaky_relu,
+    _leaky_relu_derivative,
+    F.leaky_relu,
+    parameters={"negative_slope": 0.01},
+    saves="mask",
+    slopes=lambda slope: (slope, 1.0),
+)
+
+
+@triton.jit
+def _squared_relu(x: Tile) -> Tile:
+    return _relu(x) * _relu(x)
+
+
+@triton.jit
+def _squared_relu_derivative(x: Tile) -> Tile:
+    return 2 * _relu(x)
+
+
+squared_relu = Activation(
+    "squared_relu", _squared_relu, _squared_relu_derivative, lambda x: F.relu(x).square(), cuts_gradient=True
+)
+
+
+@triton.jit
+def _elu(x: Tile, alpha: Tile) -> Tile:
+    return tl.where(x <= 0, alpha * maths.expm1(x), x)
+
+
+@triton.jit
+def _elu_derivative(x: Tile, alpha: Tile) -> Tile:
+    return tl.where(x <= 0, alpha * tl.exp(x), 1.0)
+
+
+elu = Activation("elu", _elu, _elu_derivative, F.elu, parameters={"alpha": 1.0})
+
+
+@triton.jit
+def _celu(x: Tile, alpha: Tile) -> Tile:
+    return tl.where(x <= 0, alpha * maths.expm1(x * (1 / alpha)), x)
+
+
+@triton.jit
+def _celu_derivative(x: Tile, alpha: Tile) -> Tile:
+    return tl.where(x <= 0, tl.exp(x * (1 / alpha)), 1.0)
+
+
+def _check_celu(alpha: float) -> None:
+    if alpha == 0:
+        raise RuntimeError("celu: alpha cannot be 0")
+
+
+celu = Activation("celu", _celu, _celu_derivative, F.celu, parameters={"alpha": 1.0}, check=_check_celu)
+
+
+@triton.jit
+def _selu(x: Tile) -> Tile:
+    return 1.0507009873554805 * _elu(x, 1.6732632423543772)
+
+
+@triton.jit
+def _selu_derivative(x: Tile) -> Tile:
+    return 1.0507009873554805 * _elu_derivative(x, 1.6732632423543772)
+
+
+selu = Activation("selu", _selu, _selu_derivative, F.selu)
+
+
+@triton.jit
+def _gelu(x: Tile) -> Tile:
+    return x * maths.normal_cdf(x)
+
+
+@triton.jit
+def _gelu_derivative(x: Tile) -> Tile:
+    return maths.normal_cdf(x) + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
+
+
+gelu = Activation("gelu", _gelu, _gelu_derivative, F.gelu)
+
+
+@triton.jit
+def _gelu_tanh_gate(x: Tile) -> Tile:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3).
+    return maths.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * (x * x)))
+
+
+@triton.jit
+def _gelu_tanh(x: Tile) -> Tile:
+    return x * _gelu_tanh_gate(x)
+
+
+@triton.jit
+def _gelu_tanh_derivative(x: Tile) -> Tile:
+    gate = _gelu_tanh_gate(x)
+    return gate + x * (gate * (1 - gate)) * (1.5957691216057308 + 0.21406444881780073 * (x * x))
+
+
+gelu_tanh = Activation("gelu_tanh", _gelu_tanh, _gelu_tanh_derivative, lambda x: F.gelu(x, approximate="tanh"))
+
+
+@triton.jit
+def _silu(x: Tile) -> Tile:
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit
+def _silu_derivative(x: Tile) -> Tile:
+    gate = maths.sigmoid(x)
+    return gate * (1 + x * (1 - gate))
+
+
+silu = Activation("silu", _silu, _silu_derivative, F.silu)
+
+
+@triton.jit
+def _mish_gate(x: Tile) -> Tile:
+    # tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). From x = 20 on it rounds to 1.
+    e = tl.exp(tl.where(x > 20, 20.0, x))
+    n = e * (e + 2)
+    return tl.where(x > 20, 1.0, n / (n + 2))
+
+
+@triton.jit
+def _mish(x: Tile) -> Tile:
+    return x * _mish_gate(x)
+
+
+@triton.jit
+def _mish_derivative(x: Tile) -> Tile:
+    gate = _mish_gate(x)
+    return gate + x * maths.sigmoid(x) * (1 - gate * gate)
+
+
+mish = Activation("mish", _mish, _mish_derivative, F.mish)
+
+
+@triton.jit
+def _sigmoid_derivative(y: Tile) -> Tile:
+    return y * (1 - y)
+
+
+sigmoid = Activation(
+    "sigmoid",
+    maths.sigmoid,
+    _sigmoid_derivative,
+    torch.sigmoid,
+    saves="output",
+    output_derivative=lambda y: y * (1 - y),
+)
+
+
+@triton.jit
+def _logsigmoid(x: Tile) -> Tile:
+    return tl.where(x < 0, x, 0.0) - maths.log1p(tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def _logsigmoid_derivative(x: Tile) -> Tile:
+    return maths.sigmoid(-x)
+
+
+logsigmoid = Activation("logsigmoid", _logsigmoid, _logsigmoid_derivative, F.logsigmoid)
+
+
+@triton.jit
+def _tanh_derivative(y: Tile) -> Tile:
+    return 1 - y * y
+
+
+tanh = Activation(
+    "tanh", maths.tanh, _tanh_derivative, torch.tanh, saves="output", output_derivative=lambda y: 1 - y * y
+)
+
+
+@triton.jit
+def _tanhshrink(x: Tile) -> Tile:
+    # x - tanh(x) cancels near 0. Lambert's fraction tanh(x) = x / (1 + r), r = x^2 / (3 + x^2 / (5 + ...)),
+    # gives it as x r / (1 + r), and r is kept as top / bottom to divide only once.
+    depth: tl.constexpr = 10 if x.dtype == tl.float64 else 5
+    top, bottom = tl.zeros_like(x), tl.zeros_like(x) + 1
+    for level in tl.static_range(depth, 0, -1):
+        top, bottom = x * x * bottom, (2 * level + 1) * bottom + top
+    return tl.where(tl.abs(x) < 1, x * (top / (top + bottom)), x - maths.tanh(x))
+
+
+@triton.jit
+def _tanhshrink_derivative(x: Tile) -> Tile:
+    y = maths.tanh(x)
+    return y * y
+
+
+tanhshrink = Activation("tanhshrink", _tanhshrink, _tanhshrink_derivative, F.tanhshrink)
+
+
+@triton.jit
+def _hardsigmoid(x: Tile) -> Tile:
+    return maths.clamp(x + 3, 0.0, 6.0) * (1 / 6)
+
+
+@triton.jit
+def _hardsigmoid_derivative(x: Tile) -> Tile:
+    return (tl.abs(x) < 3).to(x.dtype) * (1 / 6)
+
+
+hardsigmoid = Activation(
+    "hardsigmoid",
+    _hardsigmoid,
+    _hardsigmoid_derivative,
+    F.hardsigmoid,
+    saves="mask",
+    slopes=lambda: (0.0, 1 / 6),
+    cuts_gradient=True,
+)
+
+
+@triton.jit
+def _hardswish(x: Tile) -> Tile:
+    return x * _hardsigmoid(x)
+
+
+@triton.jit
+def _hardswish_derivative(x: Tile) -> Tile:
+    return tl.where(x <= -3, 0.0, tl.where(x < 3, x * (1 / 3) + 0.5, 1.0))
+
+
+hardswish = Activation("hardswish", _hardswish, _hardswish_derivative, F.hardswish, cuts_gradient=True)
+
+
+@triton.jit
+def _hardshrink(x: Tile, lambd: Tile) -> Tile:
+    return tl.where(tl.abs(x) <= lambd, 0.0, x)
+
+
+@triton.jit
+def _softshrink(x: Tile, lambd: Tile) -> Tile:
+    return x - maths.clamp(x, -lambd, lambd)
+
+
+@triton.jit
+def _shrink_derivative(x: Tile, lambd: Tile) -> Tile:
+    return tl.where(tl.abs(x) <= lambd, 0.0, 1.0)
+
+
+def _check_softshrink(lambd: float) -> None:
+    if not lambd >= 0:
+        raise RuntimeError(f"softshrink: lambda must be greater or equal to 0, but found to be {lambd}")
+
+
+hardshrink = Activation(
+    "hardshrink",
+    _hardshrink,
+    _shrink_derivative,
+    F.hardshrink,
+    parameters={"lambd": 0.5},
+    saves="mask",
+    rounds_parameters=True,
+)
+softshrink = Activation(
+    "softshrink",
+    _softshrink,
+    _shrink_derivative,
+    F.softshrink,
+    parameters={"lambd": 0.5},
+    saves="mask",
+    rounds_parameters=True,
+    check=_check_softshrink,
+)
+
+
+@triton.jit
+def _softplus(x: Tile, beta: Tile, threshold: Tile) -> Tile:
+    return tl.where(x * beta > threshold, x, maths.log1p(tl.exp(x * beta)) * (1 / beta))
+
+
+@triton.jit
+def _softplus_derivative(x: Tile, beta: Tile, threshold: Tile) -> Tile:
+    e = tl.exp(x * beta)
+    return tl.where(x * beta > threshold, 1.0, e / (e + 1))
+
+
+softplus = Activation(
+    "softplus", _softplus, _softplus_derivative, F.softplus, parameters={"beta": 1.0, "threshold": 20.0}
+)
+
+
+@triton.jit
+def _softsign(x: Tile) -> Tile:
+    return x / (1 + tl.abs(x))
+
+
+@triton.jit
+def _softsign_derivative(x: Tile) -> Tile:
+    inverse = 1 / (1 + tl.abs(x))
+    return inverse * inverse + 0 * x  # NaN at inf, like the function itself
+
+
+softsign = Activation("softsign", _softsign, _softsign_derivative, F.softsign)
+
+seal_builtin()

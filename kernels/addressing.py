@@ -1,0 +1,142 @@
+"""How tensors, sizes and scalars cross from a launcher to a kernel. Each host function has its device twin."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+Hinted = tuple[Any, Any]
+
+
+def cdiv(n: int, divisor: int) -> int:
+    """Division, rounding up. On the host this is 30 times as fast as `triton.cdiv`."""
+    return -(-n // divisor)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return cdiv(n, multiple) * multiple
+
+
+def power_of_two(n: int, least: int = 1, most: int = 2**62) -> int:
+    """The smallest power of two that reaches `n`, kept between `least` and `most`."""
+    return max(least, min(most, 1 << max(n - 1, 0).bit_length()))
+
+
+def hinted(n: int) -> Hinted:
+    """A size or stride as (run-time factor, compile-time factor), which `unhint` multiplies in the kernel.
+
+    Triton learns only whether an integer is 1 or a multiple of 16. Without the hint, a width of 24 or 1000
+    loads one element at a time, although its rows are 16-byte aligned.
+    """
+    if n == 0:
+        return tl.constexpr(0), tl.constexpr(1)
+    factor = 8 if n % 16 == 8 else 4 if n % 8 == 4 else 1
+    return n // factor, tl.constexpr(factor)
+
+
+@triton.jit
+def unhint(n: tl.tuple) -> tl.tensor:
+    return n[0] * n[1]
+
+
+class Strided(NamedTuple):
+    """A tensor as a kernel argument, addressed by `pointers`."""
+
+    ptr: Any
+    strides: tuple[Hinted, ...]
+
+
+def strided(tensor: torch.Tensor | None, strides: Sequence[int] | None = None) -> Strided | None:
+    """`tensor` with its own strides or the given ones. None stays None, which a kernel can test for."""
+    if tensor is None:
+        return None
+    if strides is None:
+        strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    # A factor times the stride must not wrap in 32 bits.
+    return Strided(tensor, tuple(hinted(s) if s < 2**31 else (s, tl.constexpr(1)) for s in strides))
+
+
+@triton.jit
+def pointers(tensor: Strided, coords: tl.tuple) -> tl.tensor:
+    """The addresses at `coords`: one index tile a dimension, which broadcast against each other."""
+    ptrs = tensor.ptr
+    for dim in tl.static_range(len(coords)):
+        ptrs += tl.cast(coords[dim], tl.int64) * unhint(tensor.strides[dim])
+    return ptrs
+
+
+@triton.jit
+def unravel(index: tl.tensor, inner_sizes: tl.tuple) -> tl.tuple:
+    """The coordinates of a flat index. `inner_sizes` are the hinted sizes of all dimensions but the first."""
+    coords: tl.tuple = ()
+    for dim in tl.static_range(len(inner_sizes) - 1, -1, -1):
+        size = unhint(inner_sizes[dim])
+        coords = (index % size,) + coords
+        index = index // size
+    return (index,) + coords
+
+
+class Layout(NamedTuple):
+    """Tensors of one shape, seen through as few dimensions as their strides allow."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[tuple[int, ...] | None, ...]  # for each tensor
+
+    @property
+    def inner_sizes(self) -> tuple[Hinted, ...]:
+        return tuple(hinted(size) if size < 2**31 else (size, tl.constexpr(1)) for size in self.sizes[1:])
+
+
+def collapse(tensors: Sequence[torch.Tensor | None], dims: Sequence[int]) -> Layout:
+    """Walk `dims`, outermost first, and merge each into the one before where every tensor allows it."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    sizes: list[int] = []
+    columns: list[list[int]] = []
+    for dim in dims:
+        size, column = present[0].shape[dim], [tensor.stride(dim) for tensor in present]
+        if size == 1:
+            continue
+        if columns and columns[-1] == [stride * size for stride in column]:
+            sizes[-1] *= size
+            columns[-1] = column
+        else:
+            sizes.append(size)
+            columns.append(column)
+    rows = iter(zip(*(columns or [[0] * len(present)]), strict=True))
+    return Layout(tuple(sizes or [1]), tuple(None if tensor is None else next(rows) for tensor in tensors))
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """Dimensions from the largest stride to the smallest."""
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Arithmetic is float32, or float64 for float64 tensors."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """`x` in its compute dtype."""
+    if x.dtype == tl.float64:
+        return x
+    else:
+        return x.to(tl.float32)
+
+
+def scalar(value: float, dtype: torch.dtype) -> float | int:
+    """A number for `unscalar`. Triton passes floats as float32, so a float64 travels as its bits."""
+    return struct.unpack("q", struct.pack("d", value))[0] if dtype == torch.float64 else float(value)
+
+
+@triton.jit
+def unscalar(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A number from `scalar`, in the compute dtype `dtype`."""
+    if dtype == tl.float64:
+        return tl.cast(value, tl.int64).to(tl.float64, bitcast=True)
+    else:
+        return tl.full((), value, tl.float32)

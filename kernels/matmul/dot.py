@@ -1,0 +1,66 @@
+"""One step of a tiled product, at each precision.
+
+"native"  the operands' own arithmetic: tensor cores for 16-bit types, FMA for float32
+"tf32"    float32 operands rounded to 11 bits
+"six"     float32 accuracy from six bfloat16 products
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def zeros_for(ptr: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    """An accumulator for products of the tensor at `ptr`."""
+    return tl.zeros((ROWS, COLS), tl.float64 if ptr.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@triton.jit
+def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """acc + a @ b. After a loop with "six", ask `needs_exact`."""
+    if PRECISION == "six":
+        a_high, a_middle, a_low = _split_in_three(a)
+        b_high, b_middle, b_low = _split_in_three(b)
+        step = tl.dot(a_low, b_high)  # smallest first
+        step = tl.dot(a_high, b_low, step)
+        step = tl.dot(a_middle, b_middle, step)
+        step = tl.dot(a_middle, b_high, step)
+        step = tl.dot(a_high, b_middle, step)
+        step = tl.dot(a_high, b_high, step)
+        # Tensor cores truncate their accumulator. Adding each step outside them keeps that from piling up.
+        return acc + step * 2.0**-46
+    elif PRECISION == "tf32":
+        return tl.dot(round_to_tf32(a), round_to_tf32(b), acc, input_precision="tf32")
+    else:
+        return tl.dot(a, b, acc, input_precision="ieee", out_dtype=acc.dtype)
+
+
+@triton.jit
+def needs_exact(acc: tl.tensor) -> tl.tensor:
+    """Whether a tile summed with "six" must be summed again with "native".
+
+    What the split cannot hold (operands above 1e31, sums above 1e24) becomes inf or NaN, so a finite tile is
+    an accurate one.
+    """
+    return tl.max((~(tl.abs(acc) < float("inf"))).to(tl.int32)) != 0
+
+
+@triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """To nearest. Left alone, tensor cores truncate, which has 2.6 times the error."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(x) < 3.4e38, rounded, x)  # the carry would turn NaN into 0, and the largest into inf
+
+
+@triton.jit
+def _split_in_three(x: tl.tensor) -> tl.tuple:
+    """bfloat16 parts, 8 bits each, whose sum is exactly x * 2^23.
+
+    The factor lifts the last bit of the smallest subnormal into bfloat16's normal range. inf, and values
+    that it takes there, leave NaN in a part.
+    """
+    x *= 2.0**23
+    high = x.to(tl.bfloat16)
+    rest = x - high.to(tl.float32)
+    middle = rest.to(tl.bfloat16)
+    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)

@@ -1,0 +1,248 @@
+"""The linear layer's launchers: y = activation(x @ weight.T + bias + residual), and its gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewise.kernels import checks, reference
+from tilewise.kernels.activation import Activation, ActivationLike, as_activation
+from tilewise.kernels.addressing import collapse
+from tilewise.kernels.epilogue import Epilogue, allocate_saved
+from tilewise.kernels.gradient_pass import gradient_pass, padded_like, repack
+from tilewise.kernels.matmul.launcher import Product, multiply_all
+from tilewise.kernels.matmul.operands import is_aligned
+from tilewise.kernels.matmul.tiles import tf32_allowed
+from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
+
+
+class Gradients(NamedTuple):
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    saved: Tensor | None = None,
+    workspace: Workspace | None = None,
+) -> Tensor:
+    """activation(input @ weight.T + bias + residual), for input [..., in] and weight [out, in].
+
+    `residual` may be `out`. `saved`, of the result's shape, receives what `linear_backward` needs of the
+    activation: its input, or its output if it saves that.
+    """
+    activation = as_activation(activation)
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and bias is residual is None):
+        check_types(input, weight, bias, residual)
+    writes = out is not None or saved is not None
+    if writes:
+        inputs = {"input": input, "weight": weight, "bias": bias, "residual": residual}
+        checks.check_writable("linear", {"out": out, "saved": saved}, inputs, in_place=("residual",))
+    if uses_kernels(input, weight, bias, residual, out, saved):
+        y, _ = forward(workspace, input, weight, bias, residual, activation, tf32_allowed(), False, out, saved)
+        if writes:
+            checks.mark_written(out, saved)
+        return y
+    y, _ = forward_results(input, weight, bias, residual, activation, False, out, saved)
+    with torch.no_grad(), torch.autocast(input.device.type if not input.is_meta else "cpu", enabled=False):
+        z = linear_reference(input, weight, bias, residual, None)
+        y.copy_(reference.finish(z, None, activation))
+        if saved is not None:
+            saved.copy_(y if activation is not None and activation.saves == "output" else z)
+    return y
+
+
+def linear_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    *,
+    activation: ActivationLike = None,
+    saved: Tensor | None = None,
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+    workspace: Workspace | None = None,
+) -> Gradients:
+    """The gradients of `linear`. With an activation, pass the `saved` that the forward call filled.
+
+    `out` is (input, weight, bias), with None for a gradient that is not wanted. With `accumulate`, the
+    gradients are added to it.
+    """
+    op, activation = "linear_backward", as_activation(activation)
+    inputs = {"grad_output": grad_output, "input": input, "weight": weight, "saved": saved}
+    checks.check_tensors(op, ("saved",), **inputs)
+    checks.check_accumulate(op, accumulate, out)
+    given, wanted = checks.gradient_buffers(op, Gradients._fields, out)
+    checks.check_writable(op, {f"out.{name}": x for name, x in zip(Gradients._fields, given, strict=True)}, inputs)
+    checks.check_saved(op, activation, saved, grad_output)
+    wanted = (*wanted, False)
+    if uses_kernels(grad_output, input, weight, saved, *given):
+        arguments = (grad_output, input, weight, saved, activation, input.dtype, input.shape[-1], wanted)
+        grads = backward(workspace, *arguments, tf32_allowed(), *given, accumulate)
+        checks.mark_written(*given)
+        return Gradients(*grads[:3])
+    buffers = backward_results(grad_output, input, weight, input.dtype, input.shape[-1], wanted, *given)
+    with torch.no_grad():
+        dz = grad_output
+        if activation is not None and saved is not None:
+            dz = reference.activation_gradient(dz, saved, activation)
+        operands = [input, weight, weight.new_zeros(weight.shape[0])]
+        found = reference.vjp(torch.nn.functional.linear, operands, dz.to(input.dtype))
+        return Gradients(*reference.deliver_all(found, buffers[:3], accumulate))
+
+
+def linear_reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: Activation | None
+) -> Tensor:
+    return reference.finish(torch.nn.functional.linear(x, weight, bias), residual, activation)
+
+
+def check_types(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+    """The one check that must come before a replay, since it cannot assume tensors."""
+    for name, value in (("input", x), ("weight", weight), ("bias", bias), ("residual", residual)):
+        if not isinstance(value, Tensor) and (value is not None or name in ("input", "weight")):
+            checks.check_tensors("linear", **{name: value})
+
+
+def check_shapes(op: str, x: Tensor, weight: Tensor) -> tuple[int, ...]:
+    """The result's shape."""
+    if x.dim() < 1 or weight.dim() != 2:
+        raise RuntimeError(
+            f"{op}(): input must be [..., in] and weight [out, in], but their shapes are "
+            f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    if x.shape[-1] != weight.shape[1]:
+        raise RuntimeError(
+            f"{op}(): input and weight shapes cannot be multiplied: input {tuple(x.shape)} has "
+            f"{x.shape[-1]} features, but weight {tuple(weight.shape)} expects {weight.shape[1]}"
+        )
+    return (*x.shape[:-1], weight.shape[0])
+
+
+def forward_results(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: Activation | None,
+    save: bool,
+    out: Tensor | None = None,
+    saved: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Check the arguments, and give the tensors that `forward` writes."""
+    op = "linear"
+    checks.check_tensors(op, ("bias", "residual"), input=x, weight=weight, bias=bias, residual=residual)
+    shape = check_shapes(op, x, weight)
+    checks.check_dtype(op, x.dtype, weight=weight, bias=bias)
+    checks.check_broadcasts(op, shape[-1:], bias=bias)
+    checks.check_broadcasts(op, shape, residual=residual)
+    y = checks.result(op, "out", out, shape, checks.sum_dtype(x.dtype, residual), x.device)
+    if saved is not None:
+        checks.check_saved(op, activation, saved, y)
+        return y, saved
+    return y, allocate_saved(y, activation) if save else None
+
+
+@replayed
+def forward(
+    workspace: Workspace,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: Activation | None,
+    tf32: bool,
+    save: bool,
+    out: Tensor | None,
+    saved: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """y, and with `save` the least that the activation's backward needs beside y."""
+    y, saved = forward_results(x, weight, bias, residual, activation, save, out, saved)
+    epilogue = Epilogue(y, bias, residual, activation, saved)
+    multiply_all([Product(as_matrix(x, workspace), weight.T, epilogue)], tf32, workspace)
+    return y, saved
+
+
+def backward_results(
+    dy: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    features: int,
+    wanted: Sequence[bool],
+    *given: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """Check the arguments, and give the tensors that `backward` writes."""
+    op = "linear_backward"
+    if x is not None and weight is not None:
+        checks.check_shape(op, check_shapes(op, x, weight), grad_output=dy)
+        checks.check_dtype(op, dtype, weight=weight)
+        checks.check_dtype(op, checks.sum_dtype(dtype, dy), grad_output=dy)
+    shapes = ((*dy.shape[:-1], features), (dy.shape[-1], features), dy.shape[-1:])
+    grads = [
+        checks.result(op, f"out.{name}", buffer, shape, dtype, dy.device) if needed else None
+        for name, buffer, shape, needed in zip(Gradients._fields, given or [None] * 3, shapes, wanted, strict=False)
+    ]
+    return (*grads, dy.new_empty(dy.shape) if wanted[3] else None)
+
+
+@replayed
+def backward(
+    workspace: Workspace,
+    dy: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    saved: Tensor | None,
+    activation: Activation | None,
+    dtype: torch.dtype,
+    features: int,
+    wanted: tuple[bool, ...],
+    tf32: bool,
+    dx: Tensor | None,
+    dw: Tensor | None,
+    db: Tensor | None,
+    accumulate: bool,
+) -> tuple[Tensor | None, ...]:
+    """The `wanted` ones of (dx, dw, db, dresidual). dx needs only `weight`, and dw only `x`."""
+    dx, dw, db, dresidual = backward_results(dy, x, weight, dtype, features, wanted, dx, dw, db)
+    multiplies = dx is not None or dw is not None
+    dz = _view_as_matrix(dy) if activation is None and dy.dtype == dtype else None
+    # The pass that sums the bias gradient can write aligned rows on its way.
+    if dz is not None and db is not None and not is_aligned(dz):
+        dz = None
+    written = None
+    if multiplies and dz is None:
+        shareable = dresidual is not None and dresidual.dtype == dtype and is_aligned(as_matrix(dresidual, workspace))
+        written = None if shareable else padded_like(dy, dtype, workspace)
+        dz = _view_as_matrix(dresidual if shareable else written)  # type: ignore[arg-type]
+    if written is not None or dresidual is not None or db is not None:
+        gradient_pass(dy, workspace, activation, saved, written, dresidual, db, accumulate)
+
+    products = []
+    if dz is not None and dx is not None and weight is not None:
+        products.append(Product(dz, weight, Epilogue(dx, residual=dx if accumulate else None)))
+    if dz is not None and dw is not None and x is not None:
+        products.append(Product(dz.T, as_matrix(x, workspace), Epilogue(dw, residual=dw if accumulate else None)))
+    multiply_all(products, tf32, workspace)
+    return dx, dw, db, dresidual
+
+
+def as_matrix(x: Tensor, workspace: Workspace) -> Tensor:
+    """x [*rows, columns] as a matrix: a view if its strides allow one, or else a copy padded with zeros."""
+    view = _view_as_matrix(x)
+    return repack(x, workspace).flatten(0, -2) if view is None else view
+
+
+def _view_as_matrix(x: Tensor) -> Tensor | None:
+    if x.numel() and len(collapse([x], range(x.dim() - 1)).sizes) > 1:
+        return None
+    return x.view(math.prod(x.shape[:-1]), x.shape[-1])

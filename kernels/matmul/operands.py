@@ -1,0 +1,79 @@
+"""Bringing operands into the form that a kernel reads fastest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from tilewise.kernels.addressing import cdiv, hinted, power_of_two, round_up, strided
+from tilewise.kernels.matmul.halves_kernels import Halves, measure_kernel, split_kernel
+from tilewise.kernels.matmul.pointer_kernel import Matrix
+from tilewise.kernels.runtime import Tiles, Workspace, launch, target_of
+
+
+def is_transposed(x: Tensor) -> bool:
+    """Whether the columns, and not the rows, are contiguous."""
+    return x.stride(0) == 1 and x.stride(1) != 1
+
+
+def as_stored(x: Tensor) -> Tensor:
+    return x.T if is_transposed(x) else x
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether every stored row starts on a 16-byte boundary, as TMA and 16-byte loads need."""
+    x = as_stored(x)
+    pitch = x.stride(0) * x.element_size()
+    return x.stride(1) == 1 and x.stride(0) >= x.shape[1] and pitch % 16 == 0 and x.data_ptr() % 16 == 0
+
+
+def identity(x: Tensor) -> tuple[Any, ...]:
+    """Equal for a matrix and its transpose, which share a repacking or a split."""
+    x = as_stored(x)
+    return x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride()
+
+
+def matrix(x: Tensor) -> Matrix:
+    """`x` for the pointer kernels. Only a contiguous dimension's size is worth a kernel variant."""
+    operand = strided(x, x.stride())
+    assert operand is not None
+    pairs = zip(x.shape, x.stride(), strict=True)
+    sizes = tuple(hinted(size) if stride == 1 and size else (size, tl.constexpr(1)) for size, stride in pairs)
+    return Matrix(*operand, sizes)
+
+
+def tiles(stored: Tensor, transposed: bool, rows: int, cols: int) -> Tiles:
+    """The descriptor for `rows` x `cols` tiles of a matrix that is `stored`, or its transpose."""
+    return Tiles(stored, (cols, rows) if transposed else (rows, cols))
+
+
+def split_all(matrices: Sequence[Tensor], with_low: bool, workspace: Workspace) -> list[Halves]:
+    """Split float32 matrices into float16 planes. Two launches serve them all."""
+    rows, cols = 16, 128
+    most = max(cdiv(x.shape[0], rows) * cdiv(x.shape[1], cols) for x in matrices)
+    slots = 8 * target_of(matrices[0]).processors
+    programs = min(most, slots)
+
+    def prepare(x: Tensor) -> Halves:
+        height, width = x.shape
+
+        def plane() -> Any:
+            padded = workspace.take((height, round_up(width, 16)), torch.float16)
+            return strided(padded, padded.stride())
+
+        return Halves(
+            matrix(x),
+            plane(),
+            plane() if with_low else None,
+            workspace.take((programs,), torch.int32),
+            workspace.take((1,), torch.int32),
+            workspace.take((height,), torch.int8),
+            workspace.take((width,), torch.int8),
+        )
+
+    operands = tuple(map(prepare, matrices))
+    launch(measure_kernel, (programs,), operands, ROWS=rows, COLS=cols)
+    launch(split_kernel, (programs,), operands, ROWS=rows, COLS=cols, PROGRAMS=power_of_two(slots))
+    return list(operands)

@@ -1,0 +1,174 @@
+"""Choosing the kernel and its tile: a pure function of the problem and the target.
+
+The weights in the cost model come from the H100's data sheet and from reading machine code, not from timings.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from tilewise.kernels.addressing import cdiv, power_of_two
+from tilewise.kernels.runtime import Target
+
+Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
+
+
+class Problem(NamedTuple):
+    """[M, K] @ [K, N]."""
+
+    M: int
+    N: int
+    K: int
+    dtype: torch.dtype
+    tf32: bool = False
+    aligned: bool = True  # both operands can be read 16 bytes at a time as they lie
+
+
+class Tile(NamedTuple):
+    algorithm: Algorithm
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    precision: str = "native"  # see dot.py
+    splits: int = 1  # slices of the reduction
+    pieces: int = 1  # that the epilogue works in
+    resident: int = 1  # programs that share a processor
+    repack: bool = False  # copy unaligned operands to padded rows first
+
+
+def tf32_allowed() -> bool:
+    """PyTorch's flag for matrix products, however it was set."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
+    """The candidate with the least estimated time. `pins` overrides any of its fields."""
+    algorithm = pins.get("algorithm") or _choose_algorithm(problem, target)
+    if refusal := _refusal(algorithm, problem, target):
+        raise ValueError(f"the {algorithm!r} product {refusal}")
+    tiles = [_fitted(tile._replace(**pins), problem, target) for tile in _candidates(algorithm, problem, target)]
+    options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
+    return min(options, key=lambda tile: _cycles(tile, problem, target))
+
+
+def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:
+    M, N, K = problem[:3]
+    if M <= 16:
+        return "few_rows"
+    # Encoding descriptors and splitting operands take microseconds, which a small product does not win back.
+    if min(M, N, K) < 64 or M * N * K < 2**28:
+        return "pointer"
+    if not _refusal("persistent", problem, target):
+        return "persistent" if problem.aligned or _worth_repacking(problem) else "pointer"
+    # The split moves 12 bytes an element, so each element must take part in enough products.
+    if not _refusal("halves", problem, target) and M * N >= (192 if problem.tf32 else 64) * (M + N):
+        return "halves"
+    return "pointer"
+
+
+def _refusal(algorithm: str, problem: Problem, target: Target) -> str | None:
+    if algorithm in ("pointer", "few_rows"):
+        return None
+    if algorithm not in ("persistent", "halves"):
+        return "does not exist"
+    if not target.has_tma:
+        return f"needs TMA, which {target.name} lacks"
+    if problem.dtype.itemsize != (2 if algorithm == "persistent" else 4):
+        return f"does not serve {problem.dtype}"
+    if not 0 < min(problem[:3]) <= max(problem[:3]) < 2**30:
+        return "needs sizes between 1 and 2^30"
+    return None
+
+
+def _worth_repacking(problem: Problem) -> bool:
+    """Unaligned tiles load an element at a time and without a pipeline. A copy pays once they are reread."""
+    M, N, K = problem[:3]
+    return min(M, N) >= 128 and M * N * K >= 2**26
+
+
+def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Iterator[Tile]:
+    M, _, K, dtype = problem[:4]
+    if algorithm == "persistent":
+        yield Tile(algorithm, 128, 256, 64, 8, 4, pieces=4, repack=True)
+        yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=2, resident=2, repack=True)
+        yield Tile(algorithm, 64, 128, 64, 4, 4, pieces=2, resident=2, repack=True)
+        return
+    if algorithm == "halves":
+        if problem.tf32:
+            yield Tile(algorithm, 128, 128, 64, 8, 5, "tf32", pieces=2)
+        else:
+            yield Tile(algorithm, 128, 128, 64, 8, 3, "three", pieces=2)
+        return
+    size = dtype.itemsize
+    if algorithm == "few_rows":
+        # The weights are read once, so only bandwidth counts: long rows of them, deeply pipelined, and no
+        # more FMA work than the rows need.
+        yield Tile(algorithm, 16 if size == 2 or M > 4 else 4, 32, power_of_two(K, 16, 256 // size), 4, 4, resident=4)
+        return
+    precision = _precision(problem, target)
+    if size == 2:
+        shapes = [(128, 128, 64, 8), (64, 128, 64, 4), (64, 64, 64, 4), (32, 32, 64, 4)]
+    elif precision == "native":
+        shapes = [(64, 64, 16, 8), (32, 32, 32, 4)]
+    else:
+        shapes = [(128, 64, 32, 8), (64, 64, 32, 4)]
+    repack = not problem.aligned and _worth_repacking(problem)
+    for block_m, block_n, block_k, warps in shapes:
+        block_k = 16 if K <= 16 else block_k
+        yield Tile(algorithm, block_m, block_n, block_k, warps, 3, precision, resident=2, repack=repack)
+
+
+def _precision(problem: Problem, target: Target) -> str:
+    M, N, K = problem[:3]
+    if problem.dtype != torch.float32 or K <= 16:  # so shallow a product only waits for its stores
+        return "native"
+    if problem.tf32 and target.capability >= 80:
+        return "tf32"
+    return "six" if target.has_fast_tensor_cores and M * N * K >= 2**21 else "native"
+
+
+def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
+    """An upper estimate: the pipeline's buffers, and the epilogue's change of layout where both live at once."""
+    size = {"three": 4, "tf32": 2}[tile.precision] if tile.algorithm == "halves" else dtype.itemsize
+    step = (tile.block_m + tile.block_n) * tile.block_k
+    converted = {"six": 6, "tf32": 4}.get(tile.precision, 0) if tile.algorithm == "pointer" else 0
+    epilogue = tile.block_m * tile.block_n // tile.pieces * 4 if tile.algorithm in ("persistent", "halves") else 0
+    return step * (size * tile.stages + converted) + epilogue + 1024
+
+
+def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
+    while tile.stages > 1 and shared_memory(tile, problem.dtype) > target.shared_memory:
+        tile = tile._replace(stages=tile.stages - 1)
+    return tile
+
+
+def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[str, Any]) -> set[int]:
+    """No split, and those that just fill one or two waves. Every slice gets at least one step."""
+    steps = max(cdiv(problem.K, tile.block_k), 1)
+    tiles = max(cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n), 1)
+    slots = target.processors * tile.resident
+    counts = (
+        {pins["splits"]} if "splits" in pins else {1, target.processors // tiles, slots // tiles, 2 * slots // tiles}
+    )
+    return {cdiv(steps, cdiv(steps, max(count, 1))) for count in counts}
+
+
+def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
+    """A rough time, good only for comparing tiles of one algorithm."""
+    M, N, K, dtype = problem[:4]
+    work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
+    waves = cdiv(work, target.processors)
+    steps = cdiv(cdiv(K, tile.block_k), tile.splits)
+    area = tile.block_m * tile.block_n
+    # A processor does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.
+    rate = {"three": 2048 / 3, "six": 2048 / 8, "tf32": 1024}.get(tile.precision, 2048 if dtype.itemsize == 2 else 64)
+    loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
+    step = max(area * tile.block_k / rate, loading)
+    step += 100 / min(waves, tile.resident)  # barriers, which a second program on the processor hides
+    cycles = waves * (steps * step + area / 16 / min(waves, tile.resident))
+    if tile.splits > 1:  # another launch, and float32 partial sums out and back at 2000 bytes a cycle
+        cycles += 8000 + tile.splits * M * N * 8 / 2000
+    return cycles

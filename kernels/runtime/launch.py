@@ -1,0 +1,133 @@
+"""The one way to start a kernel: it runs, interprets, or only prepares a compilation."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewise.kernels.runtime import interpreter
+from tilewise.kernels.runtime.settings import INTERPRETING, settings
+
+_GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+
+
+class Tiles(NamedTuple):
+    """A kernel argument that arrives as a tensor descriptor, for loading `block`-shaped tiles by TMA."""
+
+    tensor: torch.Tensor
+    block: tuple[int, ...]
+
+
+@dataclass
+class Launch:
+    """One call of a kernel, as `recording` shows it."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: dict[str, Any]  # by name and in the kernel's order, constexprs included
+    options: dict[str, int]  # for the compiler, such as num_warps
+    work: interpreter.Work | None = None  # counted by the interpreter
+
+    @property
+    def name(self) -> str:
+        return self.kernel.fn.__name__
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return list(_tensors_in(tuple(self.arguments.values())))
+
+    def triton_arguments(self) -> list[Any]:
+        return [
+            TensorDescriptor.from_tensor(value.tensor, list(value.block)) if type(value) is Tiles else value
+            for value in self.arguments.values()
+        ]
+
+
+class _Local(threading.local):
+    # While a launch sequence is recorded, this runs each launch in the place of `execute`.
+    intercept: Callable[[Launch], None] | None = None
+
+
+local = _Local()
+observers: list[list[Launch]] = []
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, num_stages: int = 3, **named: Any
+) -> None:
+    """Start `kernel` on its tensors' device and that device's current stream. An empty grid does nothing."""
+    x, y, z = (*grid, 1, 1)[:3]
+    if x * y * z == 0:
+        return
+    if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=False)):
+        raise RuntimeError(f"{kernel.fn.__name__}: the grid {grid} exceeds the limits {_GRID_LIMITS}")
+    values = (*args, *(named.pop(name) for name in kernel.arg_names[len(args) :]))
+    if named:
+        raise TypeError(f"{kernel.fn.__name__} got unexpected arguments: {', '.join(named)}")
+    arguments = dict(zip(kernel.arg_names, values, strict=True))
+    options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
+    call = Launch(kernel, (x, y, z), arguments, options)
+    (local.intercept or execute)(call)
+
+
+def execute(call: Launch) -> Any:
+    """Carry out a launch. On a GPU, returns the compiled kernel."""
+    for launches in observers:
+        launches.append(call)
+    if settings.offline:
+        return None
+    tensors = call.tensors
+    if INTERPRETING:
+        call.work = interpreter.run(call.kernel, call.grid, call.triton_arguments(), tensors)
+        return None
+    device = tensors[0].get_device()
+    with torch.cuda.device(device):
+        return run_directly(call, device)
+
+
+def run_directly(call: Launch, device: int) -> Any:
+    """Call the cached compiled kernel, without the hooks and checks of `kernel[grid](...)`."""
+    arguments = call.triton_arguments()
+    key = (device, variant_of(call, device))
+    compiled = _compiled.get(key)
+    if compiled is None:
+        compiled = _compiled[key] = call.kernel.warmup(*arguments, grid=call.grid, **call.options)
+    run = compiled.run  # the first access loads the module, and so sets compiled.function
+    stream = triton.runtime.driver.active.get_current_stream(device)
+    run(*call.grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+    return compiled
+
+
+def variant_of(call: Launch, device: Any) -> tuple[Any, ...]:
+    """Equal for launches that share machine code.
+
+    Triton's own binder supplies it, so it covers whatever this version specialises on.
+    """
+    binder = call.kernel.device_caches[device][-1]
+    _, specialisation, _ = binder(*call.triton_arguments())
+    return (call.kernel, *specialisation, *call.options.values())
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect the launches made inside the block, on any thread. They keep their tensors alive."""
+    launches: list[Launch] = []
+    observers.append(launches)
+    try:
+        yield launches
+    finally:
+        observers[:] = [other for other in observers if other is not launches]
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)

@@ -1,0 +1,97 @@
+"""Record a launcher's work once, and repeat it without running its Python.
+
+Checking arguments, choosing tiles and binding a kernel take far longer than a small kernel runs, and they
+depend only on shapes, strides, dtypes and alignment. So the first call with a given signature runs as
+written, the second runs under a recorder, and later ones only allocate the results and call the compiled
+kernels with new addresses.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from tilewise.kernels.runtime.launch import observers
+from tilewise.kernels.runtime.recorder import Recorder, Recording
+from tilewise.kernels.runtime.settings import settings
+from tilewise.kernels.runtime.workspace import Workspace
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_CAPACITY = 4096  # signatures a launcher; batch sizes that never repeat must not leak memory
+
+
+def replayed(
+    launcher: Callable[Concatenate[Workspace, P], R],
+) -> Callable[Concatenate[Workspace | None, P], R]:
+    """Decorate `launcher(workspace, *arguments)`, where each argument is a tensor or hashable.
+
+    Callers pass a `Workspace` or None, and then the arguments by position. The launcher always gets a
+    `Workspace`, and runs without gradients. It must decide from its arguments' values and its tensors'
+    shapes, strides, dtypes, devices and 16-byte alignment alone: read flags, check overlap and raise version
+    counters outside it. It returns a tensor, None, or a tuple of those, and calls no other replayed launcher.
+
+    A launcher that calls PyTorch for anything but `empty` and views is never replayed, only slower.
+    """
+    # The bytes of scratch that a signature needs after one call; after two, its recording, or None.
+    known: dict[tuple[Any, ...], int | Recording | None] = {}
+
+    @wraps(launcher)
+    def call(workspace: Workspace | None, /, *arguments: Any) -> Any:
+        signature: list[Any] = [settings.generation]
+        tensors, addresses = [], []
+        for value in arguments:
+            if isinstance(value, torch.Tensor):
+                address = value.data_ptr()
+                tensors.append(value)
+                addresses.append(address)
+                has_memory = address > 8 * value.storage_offset()
+                signature += (
+                    value.shape,
+                    value.stride(),
+                    value.dtype,
+                    value.device,
+                    address & 15,
+                    has_memory,
+                )
+            else:
+                signature.append(value)
+        if len(set(addresses)) < len(addresses):
+            signature += map(addresses.index, addresses)
+        key = tuple(signature)
+        entry = known.get(key, -1)
+        # Whoever watches launches or PyTorch's operators sees the launcher as written.
+        watched = observers or torch._C._len_torch_dispatch_stack()
+        if type(entry) is Recording and not watched:
+            return entry.replay(tensors, addresses, workspace)
+
+        _check_memory(tensors)
+        device = tensors[0].device
+        scratch = Workspace() if workspace is None else workspace
+        scratch.begin(device)
+        with torch.no_grad():
+            if type(entry) is int and entry >= 0 and not watched:
+                with Recorder(tensors, scratch.reserve(entry, device) if entry else None, entry) as recorder:
+                    result = launcher(scratch, *arguments)  # type: ignore[call-arg]
+                known[key] = recorder.finish(result)
+                return result
+            result = launcher(scratch, *arguments)  # type: ignore[call-arg]
+        if workspace is not None and scratch.needed:
+            workspace.reserve(scratch.needed, device)
+        if entry == -1:
+            if len(known) >= _CAPACITY:
+                known.clear()
+            known[key] = scratch.needed
+        return result
+
+    return call  # type: ignore[return-value]
+
+
+def _check_memory(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise RuntimeError(
+                f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed or resized to 0"
+            )

@@ -1,0 +1,3 @@
+from tilewise.benchmarks.cli import app
+
+app(prog_name="tilewise")

@@ -1,0 +1,1 @@
+"""Public names, gathered by the package."""

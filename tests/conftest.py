@@ -1,0 +1,34 @@
+"""The tests run on a GPU if there is one, and otherwise in Triton's interpreter, with bounds checks."""
+
+import os
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("TILEWISE_CHECK_BOUNDS", "1")
+torch.set_num_threads(1)  # the tensors are small, and pytest-xdist already uses every core
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("helpers")
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_card():
+    """The card at hand with three processors, so that small problems make persistent programs loop."""
+    from helpers import DEVICE
+    from tilewise.kernels.runtime import target_of, use_target
+
+    with use_target(target_of(torch.empty(0, device=DEVICE))._replace(processors=3)):
+        yield

@@ -1,0 +1,124 @@
+"""Linear against PyTorch, on every kernel."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewise
+from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, needs_interpreter, randn, sliced
+from tilewise.kernels.matmul.linear import linear_reference
+from tilewise.kernels.runtime import pinned, target_of
+from tilewise.nn import functional as F
+
+needs_tma = pytest.mark.skipif(not target_of(randn(0)).has_tma, reason="needs TMA")
+KERNELS = [
+    pytest.param("pointer", torch.float32, "pointer_matmul"),
+    pytest.param("pointer", torch.float64, "pointer_matmul"),
+    pytest.param("pointer", torch.bfloat16, "pointer_matmul"),
+    pytest.param("persistent", torch.bfloat16, "persistent_matmul", marks=needs_tma),
+    pytest.param("persistent", torch.float16, "persistent_matmul", marks=needs_tma),
+    pytest.param("halves", torch.float32, "halves_matmul", marks=needs_tma),
+]
+
+
+def check(x, w, b=None, r=None, activation=None, **options):
+    def reference(activation):
+        return lambda x, w, b, r: linear_reference(x, w, b, r, activation)
+
+    def ours(x, w, b, r):
+        return F.linear(x, w, b, activation=activation, residual=r)
+
+    theirs = reference(tilewise.registered_activations().get(activation))
+    return names(compare(ours, theirs, x, w, b, r, terms=reference(None), **options))
+
+
+def layer(M, N, K, dtype=torch.float32):
+    return randn(M, K, dtype=dtype), (randn(N, K) / max(K, 1) ** 0.5).to(dtype), randn(N, dtype=dtype)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(("algorithm", "dtype", "kernel"), KERNELS)
+def test_several_tiles_in_each_dimension(algorithm, dtype, kernel, splits, small_card):
+    with pinned("matmul", algorithm=algorithm, splits=splits):
+        launched = check(*layer(150, 267, 136, dtype), randn(150, 267, dtype=dtype), "gelu")
+    assert launched.count(kernel) == 3
+    assert launched.count("gradient_pass") <= 1 + 2 * (dtype.itemsize == 2)  # one for dy, and the repacking
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize(("algorithm", "dtype", "kernel"), KERNELS[2:])
+def test_masks_and_outputs_on_every_kernel(algorithm, dtype, kernel, activation, small_card):
+    with pinned("matmul", algorithm=algorithm, splits=1):
+        assert kernel in check(*layer(70, 296, 40, dtype), activation=activation)
+
+
+@pytest.mark.parametrize("activation", tilewise.registered_activations())
+def test_every_activation_fuses(activation):
+    launched = check(*layer(20, 40, 24), randn(20, 40), activation)
+    assert launched == ["pointer_matmul", "gradient_pass", "pointer_matmul", "pointer_matmul"]
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_shape_layout_and_dtype(data):
+    size = st.sampled_from([0, 1, 3, 8, 17, 33, 70])
+    rows = data.draw(st.lists(st.integers(1, 3), max_size=2)) + data.draw(st.lists(size, max_size=1))
+    N, K, dtype = data.draw(size), data.draw(size), data.draw(st.sampled_from(FLOATS))
+
+    def tensor(*shape, optional=False):
+        if optional and data.draw(st.booleans()):
+            return None
+        return data.draw(st.sampled_from(LAYOUTS))(randn(*shape, dtype=dtype))
+
+    operands = tensor(*rows, K), tensor(N, K), tensor(N, optional=True), tensor(*rows, N, optional=True)
+    check(*operands, data.draw(st.sampled_from([None, "relu", "silu", "tanh"])), grad_output=tensor(*rows, N))
+
+
+@needs_tma
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("algorithm", "dtype"), [("persistent", torch.bfloat16), ("halves", torch.float32)])
+def test_tma_kernels_take_any_layout(algorithm, dtype, layout):
+    with pinned("matmul", algorithm=algorithm):
+        check(*map(layout, layer(40, 24, 56, dtype)), grad_output=layout(randn(40, 24, dtype=dtype)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 4, 5, 16, 17, 1025])
+def test_few_and_many_rows(rows, dtype):
+    check(*layer(rows, 70, 130, dtype), activation="relu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_expanded_operands(dtype):
+    x, w, b = layer(40, 24, 56, dtype)
+    check(x[:1].expand(40, 56), w[:, :1].expand(24, 56), b, grad_output=x.new_ones(()).expand(40, 24))
+
+
+def test_a_deep_product_splits_and_repeats_its_bits():
+    x, w, b = layer(17, 8, 6000, torch.bfloat16)
+    assert check(x, w, b, activation="relu")[:2] == ["pointer_matmul", "reduce_partials"]
+    assert torch.equal(F.linear(x, w, b), F.linear(x, w, b))
+
+
+def test_the_bias_gradient_of_many_rows(small_card):
+    assert "reduce_partials" in check(*layer(1300, 130, 8), activation="leaky_relu")
+
+
+def test_broadcast_extras_and_a_vector_weight():
+    x, w, b = layer(5, 6, 7)
+    check(x, w, b, randn(5, 1), "silu", allow=["sum"])
+    check(x, w, randn(5, 6), activation="relu")
+    check(x, w[0], allow=["select_backward"])
+    check(sliced(x)[None], w, b[:1], allow=["sum"])
+
+
+@needs_interpreter
+def test_offsets_beyond_32_bits():
+    """The buffers are never touched between the rows, so they take no memory."""
+
+    def spread(x):
+        return torch.empty(2**31 + 64, dtype=x.dtype, device=DEVICE).as_strided(x.shape, (2**30, 1)).copy_(x)
+
+    x, w, b = layer(3, 3, 8, torch.bfloat16)
+    check(spread(x), spread(w), b, spread(randn(3, 3, dtype=x.dtype)), "gelu", grad_output=spread(x[:, :3]))
