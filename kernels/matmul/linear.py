@@ -214,26 +214,54 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     """The `wanted` ones of (dx, dw, db, dresidual). dx needs only `weight`, and dw only `x`."""
     dx, dw, db, dresidual = backward_results(dy, x, weight, dtype, features, wanted, dx, dw, db)
-    multiplies = dx is not None or dw is not None
+    to_dx = None if dx is None else Epilogue(dx, residual=dx if accumulate else None)
+    gradients(workspace, dy, x, weight, dtype, tf32, to_dx, dw, db, activation, saved, dresidual, accumulate)
+    return dx, dw, db, dresidual
+
+
+def gradients(
+    workspace: Workspace,
+    dy: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    tf32: bool,
+    to_dx: Epilogue | None,
+    dw: Tensor | None,
+    db: Tensor | None,
+    activation: Activation | None = None,
+    saved: Tensor | None = None,
+    dresidual: Tensor | None = None,
+    accumulate: bool = False,
+) -> None:
+    """A linear layer's backward, for use inside a replayed launcher. Each destination may be None.
+
+    `to_dx` finishes the input gradient, and may write `x` (as `recomputed`), which is read only afterwards.
+    `accumulate` adds to `dw` and `db`.
+    """
     dz = _view_as_matrix(dy) if activation is None and dy.dtype == dtype else None
     # The pass that sums the bias gradient can write aligned rows on its way.
     if dz is not None and db is not None and not is_aligned(dz):
         dz = None
-    written = None
-    if multiplies and dz is None:
-        shareable = dresidual is not None and dresidual.dtype == dtype and is_aligned(as_matrix(dresidual, workspace))
-        written = None if shareable else padded_like(dy, dtype, workspace)
-        dz = _view_as_matrix(dresidual if shareable else written)  # type: ignore[arg-type]
-    if written is not None or dresidual is not None or db is not None:
-        gradient_pass(dy, workspace, activation, saved, written, dresidual, db, accumulate)
+    with workspace.frame():
+        written = None
+        if dz is None and (to_dx is not None or dw is not None):
+            dz = None if dresidual is None or dresidual.dtype != dtype else _view_as_matrix(dresidual)
+            if dz is None or not is_aligned(dz):
+                written = padded_like(dy, dtype, workspace)
+                dz = _view_as_matrix(written)
+        if written is not None or dresidual is not None or db is not None:
+            gradient_pass(dy, workspace, activation, saved, written, dresidual, db, accumulate)
 
-    products = []
-    if dz is not None and dx is not None and weight is not None:
-        products.append(Product(dz, weight, Epilogue(dx, residual=dx if accumulate else None)))
-    if dz is not None and dw is not None and x is not None:
-        products.append(Product(dz.T, as_matrix(x, workspace), Epilogue(dw, residual=dw if accumulate else None)))
-    multiply_all(products, tf32, workspace)
-    return dx, dw, db, dresidual
+        products = []
+        if dz is not None and to_dx is not None and weight is not None:
+            products.append(Product(dz, weight, to_dx))
+        if to_dx is not None and to_dx.recomputed is not None:  # x does not exist yet
+            multiply_all(products, tf32, workspace)
+            products = []
+        if dz is not None and dw is not None and x is not None:
+            products.append(Product(dz.T, as_matrix(x, workspace), Epilogue(dw, residual=dw if accumulate else None)))
+        multiply_all(products, tf32, workspace)
 
 
 def as_matrix(x: Tensor, workspace: Workspace) -> Tensor:
