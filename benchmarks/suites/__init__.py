@@ -3,11 +3,13 @@
 A suite's file imports optional and slow libraries only inside its functions.
 """
 
-import importlib
+import importlib.util
 import pkgutil
-import runpy
+import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tilewise.benchmarks.declare import Suite
 
@@ -32,7 +34,18 @@ def _load_one(name: str) -> list[Suite]:
         raise ValueError(f"there is no suite {name!r}: give a Python file, or one of {', '.join(names())}")
     if not Path(name).is_file():
         raise ValueError(f"there is no file {name}")
-    suites = [value for value in runpy.run_path(name).values() if isinstance(value, Suite)]
+    suites = [value for value in vars(_import_file(Path(name).resolve())).values() if isinstance(value, Suite)]
     if not suites:
         raise ValueError(f"{name} declares no Suite at its top level")
     return suites
+
+
+def _import_file(path: Path) -> Any:
+    """As a real module, which torch.compile needs, and able to import the files beside it."""
+    name = f"tilewise_benchmark_{zlib.crc32(bytes(path)):x}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module

@@ -77,6 +77,7 @@ class MachineCode(NamedTuple):
     loads: str  # "TMA", or the widest global load, such as "128-bit"
     stages: int  # depth of the load pipeline; 1 is none
     serialised: bool  # ptxas warning C7515 or its kin: the tensor-core instructions wait for each other
+    multiplies: bool  # whether the kernel holds a matrix product
     assembly: str
 
 
@@ -85,6 +86,7 @@ def examine(call: Launch, target: Target) -> MachineCode:
     compiled = build(call, target)
     buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", compiled.asm["ttgir"])
     stages = max(map(int, buffers), default=1)
+    multiplies = "tt.dot" in compiled.asm["ttir"]
     if not target.capability:
         text = compiled.asm["amdgcn"]
         words = max(map(int, re.findall(r"(?:global|buffer)_load_dwordx(\d)", text)), default=1)
@@ -94,7 +96,9 @@ def examine(call: Launch, target: Target) -> MachineCode:
         )
         instruction = "v_mfma" if "v_mfma" in text else None
         loads = f"{32 * words}-bit"
-        return MachineCode(registers, 4 * spills, compiled.metadata.shared, instruction, loads, stages, False, text)
+        return MachineCode(
+            registers, 4 * spills, compiled.metadata.shared, instruction, loads, stages, False, multiplies, text
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
@@ -116,6 +120,7 @@ def examine(call: Launch, target: Target) -> MachineCode:
         loads="TMA" if "UTMALDG" in text else f"{max(widths, default=0)}-bit",
         stages=stages,
         serialised=batched and all("gsb0" in product for product in products),
+        multiplies=multiplies,
         assembly=text,
     )
 

@@ -1,0 +1,119 @@
+"""Turning a declaration into calls: the same ones are checked, counted, timed and compiled offline."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether it owns memory that holds its values, which a lazy constant does not."""
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
+
+
+class Inputs(NamedTuple):
+    arguments: tuple[Any, ...]
+    grad_outputs: tuple[Tensor, ...] = ()  # one for each result that requires a gradient
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.untyped_storage().nbytes() for x in tensors_in(self) if is_plain(x))
+
+    def copy(self) -> "Inputs":
+        """The same values, strides and alignment in other memory."""
+
+        def clone(x: Tensor) -> Tensor:
+            if not is_plain(x):
+                return x
+            return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+        return self.mapped(clone)
+
+    def double(self) -> "Inputs":
+        return self.mapped(lambda x: x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True))
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
+        """Each tensor changed and made a leaf. One that appears twice, such as a tied weight, stays one."""
+        unique = {id(x): x for x in tensors_in(self)}
+        changed = {key: change(x.detach()).requires_grad_(x.requires_grad) for key, x in unique.items()}
+        return tree_map_only(Tensor, lambda x: changed[id(x)], self)
+
+
+class Contender:
+    """One provider, ready for one case on one device."""
+
+    def __init__(self, suite: Suite, case: Case, provider: Provider, device: str) -> None:
+        self.suite, self.case, self.provider, self.device = suite, case, provider, device
+        with _seeded(device):
+            self.function: Any = provider.build(case) if provider.build else provider.function
+
+    @contextmanager
+    def active(self, pass_: Pass) -> Iterator[None]:
+        """Calls are made inside this block, so that entering it is not timed."""
+        with self.suite.context(self.case), self.provider.context(), torch.set_grad_enabled(pass_ != "forward"):
+            yield
+
+    def make_inputs(self) -> Inputs:
+        """The case's inputs. The gradients take their shapes and layouts from this provider's results."""
+        suite, case = self.suite, self.case
+        with _seeded(self.device):
+            arguments = suite.inputs(case)
+        inputs = Inputs((arguments,) if isinstance(arguments, Tensor) else tuple(arguments)).mapped(lambda x: x)
+        if suite.passes_of(case) == ("forward",):
+            return inputs
+        with self.active("backward"):
+            results = _differentiable(self.function(*inputs.copy().arguments))
+        if not results:
+            raise ValueError("a backward pass needs a result that depends on an input which requires gradients")
+        grads = [torch.empty_like(y) for y in results]
+        if self.device != "meta":
+            with _seeded(self.device, seed=1):
+                grads = [dy.normal_() for dy in grads]
+                grads = [suite.grad_output(case, dy) for dy in grads] if suite.grad_output else grads
+        return inputs._replace(grad_outputs=tuple(grads))
+
+    def prepare(self, pass_: Pass, inputs: Inputs) -> Callable[[], tuple[Any, Any]]:
+        """A call that does the pass once and returns (results, gradients). For "backward", forward runs now."""
+        function, (arguments, grad_outputs) = self.function, inputs
+        if pass_ == "forward":
+            return lambda: (function(*arguments), ())
+        if self.provider.by_hand:
+            return lambda: function(*arguments, grad_output=grad_outputs[0])
+        leaves = list({id(x): x for x in tensors_in(arguments) if x.requires_grad}.values())
+
+        def backward(result: Any) -> tuple[Any, Any]:
+            ys = [result] if type(result) is Tensor else _differentiable(result)
+            retain = pass_ == "backward"
+            return result, torch.autograd.grad(ys, leaves, grad_outputs, retain_graph=retain, allow_unused=True)
+
+        if pass_ == "backward":
+            result = function(*arguments)
+            return lambda: backward(result)
+        return lambda: backward(function(*arguments))
+
+
+def takes_part(provider: Provider, case: Case, pass_: Pass, on_gpu: bool) -> bool:
+    return provider.is_available(on_gpu) and provider.when(case) and not (provider.by_hand and pass_ == "backward")
+
+
+def _differentiable(result: Any) -> list[Tensor]:
+    return [y for y in tensors_in(result) if y.requires_grad]
+
+
+@contextmanager
+def _seeded(device: str, seed: int = 0) -> Iterator[None]:
+    """Make `device` the default, with fixed random numbers, and leave the caller's generators as they were."""
+    gpus = [torch.cuda.current_device()] if device == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.device(device):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            generator.manual_seed(seed)
+        yield
