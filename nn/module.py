@@ -1,7 +1,130 @@
 """The base class of Tilewise's layers and containers."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Self
+
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from tilewise.kernels.runtime import Workspace
+from tilewise.nn.registration import COLLECTIONS, Watch, find, needs_watching
+
+_BOOKKEEPING = frozenset(vars(torch.nn.Module()))  # PyTorch's own dicts, such as _modules
+_CLOSED = -2  # the key of a closed layer's forward pre-hook
+
+
+def _registering_first(name: str) -> Any:
+    """PyTorch's method of this name, after a look at the module's lists."""
+
+    @wraps(getattr(torch.nn.Module, name))
+    def method(self: "Module", *args: Any, **kwargs: Any) -> Any:
+        if self._watch is not None and not torch.compiler.is_compiling():
+            self._watch.register(self)
+        return getattr(super(Module, self), name)(*args, **kwargs)
+
+    return method
+
+
+def _registering_afterwards(init: Callable[..., None]) -> Callable[..., None]:
+    @wraps(init)
+    def __init__(self: "Module", *args: Any, **kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or "_being_built" in vars(self):  # only the outermost __init__ finishes
+            return init(self, *args, **kwargs)
+        vars(self)["_being_built"] = True
+        try:
+            init(self, *args, **kwargs)
+        finally:
+            vars(self).pop("_being_built", None)
+        if self._watch is not None:
+            self._watch.register(self)
+
+    return __init__
 
 
 class Module(torch.nn.Module):
-    """A `torch.nn.Module`, so that the two mix freely."""
+    """A `torch.nn.Module` that registers the layers in its lists, tuples and dicts, and that can be closed."""
+
+    # A class-level default, for layers that were converted and never ran our __init__.
+    _watch: Watch | None = None
+    # Whether `forward` is one of Tilewise's, so that a container knows what it computes.
+    _stock_forward = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        owner = getattr(cls.forward, "__module__", None) or ""
+        cls._stock_forward = owner.startswith("tilewise.") and cls.__call__ is torch.nn.Module.__call__
+        if "__init__" in vars(cls):
+            cls.__init__ = _registering_afterwards(cls.__init__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if torch.compiler.is_compiling() or name in _BOOKKEEPING:
+            return super().__setattr__(name, value)
+        watches = isinstance(value, COLLECTIONS) and needs_watching(value) and "_modules" in vars(self)
+        if self._watch is not None and not watches:
+            self._watch.remove(self, name)
+        if not watches or name in self._parameters or name in self._buffers:
+            return super().__setattr__(name, value)
+        if self._watch is None:
+            vars(self)["_watch"] = Watch()
+        object.__setattr__(self, name, value)
+        self._watch.add(self, name)  # type: ignore[union-attr]
+
+    def __delattr__(self, name: str) -> None:
+        if self._watch is not None:
+            self._watch.remove(self, name)
+        super().__delattr__(name)
+
+    # Everything else that walks a model, such as parameters(), apply(), to() and train(), goes through these.
+    named_children = _registering_first("named_children")
+    named_modules = _registering_first("named_modules")
+    state_dict = _registering_first("state_dict")
+    _load_from_state_dict = _registering_first("_load_from_state_dict")
+    get_submodule = _registering_first("get_submodule")
+    __repr__ = _registering_first("__repr__")
+
+    def close(self) -> None:
+        """Let go of every parameter, buffer, gradient and workspace, here and in all children.
+
+        The tensors are pointed at empty storage, so their memory returns even while an optimiser holds them.
+        An earlier `state_dict()` keeps its values. Calling a closed layer, or a backward pass through one, raises.
+        """
+        for module in list(self.modules()):
+            if _CLOSED in module._forward_pre_hooks:
+                continue
+            for tensor in (*module._parameters.values(), *module._buffers.values()):
+                if tensor is not None and not is_lazy(tensor):
+                    _release(tensor)
+            for workspace in find([value for key, value in vars(module).items() if key not in _BOOKKEEPING], Workspace):
+                workspace.clear()
+            module._forward_pre_hooks[_CLOSED] = _refuse_call
+            module._forward_pre_hooks.move_to_end(_CLOSED, last=False)  # type: ignore[attr-defined]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _release(tensor: Tensor) -> None:
+    tensor.grad = None
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.data = tensor.new_empty(0)
+    # A pending backward pass either reads the tensor, and sees the version, or only sends it a gradient.
+    torch.autograd.graph.increment_version(tensor)
+    if tensor.requires_grad:
+        tensor.register_hook(_refuse_gradient)
+
+
+def _refuse_call(module: torch.nn.Module, _: Any) -> None:
+    raise RuntimeError(
+        f"this {type(module).__name__} is closed: close() or a with block released its memory, "
+        "perhaps through another model that shares it"
+    )
+
+
+@torch.utils.hooks.unserializable_hook
+def _refuse_gradient(_: Tensor) -> None:
+    raise RuntimeError("a backward pass reached a parameter of a closed model; call backward() before close()")

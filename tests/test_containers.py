@@ -1,0 +1,225 @@
+"""Containers, their fusion, and the lazy linear layer."""
+
+import copy
+import pickle
+from collections import OrderedDict
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.utils import parametrize
+
+import tilewise
+from helpers import DEVICE, names, only_kernels, randn, saved_tensors
+from tilewise import nn
+from tilewise.kernels.runtime import recording
+from tilewise.nn import functional as F
+
+
+@pytest.fixture(autouse=True)
+def _on_device():
+    if DEVICE != "cpu":
+        torch.set_default_device(DEVICE)
+    yield
+    torch.set_default_device(None)
+
+
+def linear():
+    return nn.Linear(8, 8)
+
+
+def mlp(kind=nn.Sequential, library=nn):
+    return kind(library.Linear(8, 32), library.GELU(), library.Linear(32, 8))
+
+
+def launched(model, *shape):
+    with recording() as launches:
+        model(randn(*shape or (4, 8)))
+    return names(launches)
+
+
+def assert_fusion_changes_nothing(model, x):
+    """A global hook makes every layer run on its own."""
+
+    def run():
+        y = model(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        expected = run()
+    torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_sequential_and_its_twin_exchange_their_state():
+    ours, theirs, x = mlp(), mlp(torch.nn.Sequential, torch.nn), randn(4, 8)
+    for source, target in ((ours, theirs), (mlp(torch.nn.Sequential, torch.nn), ours)):
+        target.load_state_dict(source.state_dict())
+        torch.testing.assert_close(target(x), source(x))
+    for other in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert torch.equal(other(x), ours(x))
+
+
+def test_indexing_slicing_and_functions():
+    model = nn.Sequential(OrderedDict(a=linear(), b=torch.sin, c=nn.Identity()))
+    x = randn(4, 8)
+    assert model[0] is model.a and type(model[:2]) is nn.Sequential and "sin" in repr(model)
+    model.append(torch.cos)
+    model[2] = torch.exp
+    torch.testing.assert_close(model(x), model.a(x).sin().exp().cos())
+    assert nn.Sequential(abs).insert(0, lambda pair: pair[1])((1, -2)) == 2
+
+
+@pytest.mark.parametrize(("item", "message"), [(nn.ReLU, r"ReLU\(...\)"), ([nn.ReLU()], "unpack"), (3, "got int")])
+def test_what_is_no_layer_raises(item, message):
+    with pytest.raises(TypeError, match=message):
+        nn.Sequential(item)
+
+
+def test_joining_containers_keeps_fusion_and_sums():
+    block, x = nn.Residual(torch.square), torch.tensor(3.0)
+    assert block(x) == 12 and block[:](x) == 9 and (block * 2)(x) == 156
+    assert (nn.Sequential(torch.neg) + block)(x) == 6 and (torch.nn.Sequential() + block)(x) == 12
+    model = nn.Sequential(linear()) + nn.Sequential(nn.ReLU())
+    assert len(launched(2 * model)) == 2
+    empty = nn.Sequential()
+    empty += block
+    assert empty(x) == 12
+
+
+@pytest.mark.parametrize("activation", [nn.LeakyReLU(0.3, True), F.silu, tilewise.activations.tanh, nn.SquaredReLU()])
+def test_an_activation_joins_the_layer_before_it(activation):
+    model = nn.Sequential(linear(), nn.Identity(), activation)
+    assert len(launched(model)) == 1 and model[0].activation is None and len(model) == 3
+    assert_fusion_changes_nothing(model, randn(4, 8, grad=True))
+
+
+def test_a_residual_mlp_is_two_launches_and_saves_one_hidden_tensor():
+    model, x = nn.Sequential(mlp(nn.Residual), nn.ReLU()), randn(4, 8, grad=True)
+    with only_kernels() as launches, saved_tensors() as saved:
+        model(x)
+    assert len(launches) == 2 and [t.shape for t in saved].count((4, 32)) == 1
+    assert_fusion_changes_nothing(model, x)
+
+
+def test_a_sum_that_broadcasts_the_result():
+    x = randn(4, 8, grad=True)
+    model = nn.Sequential(nn.Residual(linear(), nn.Tanh(), nn.Linear(8, 1)), nn.SiLU())
+    assert model(x).shape == x.shape
+    assert_fusion_changes_nothing(model, x)
+
+
+LEAVES = [linear, linear, lambda: nn.Linear(8, 8, activation="silu"), nn.GELU, nn.Tanh, nn.Identity, lambda: torch.sin]
+
+
+@settings(max_examples=12)
+@given(
+    st.recursive(
+        st.sampled_from(LEAVES).map(lambda make: make()),
+        lambda layers: st.builds(
+            lambda kind, items: kind(*items),
+            st.sampled_from([nn.Sequential, nn.Residual]),
+            st.lists(layers, min_size=2, max_size=4),
+        ),
+        max_leaves=6,
+    )
+)
+def test_any_nesting_computes_what_its_layers_do(inner):
+    assert_fusion_changes_nothing(nn.Sequential(linear(), inner, nn.SiLU()), randn(3, 8, grad=True))
+
+
+HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+
+
+@pytest.mark.parametrize(("index", "kind"), [*enumerate(HOOKS[:3]), (1, HOOKS[0]), (0, HOOKS[3])])
+def test_hooks_see_what_they_would_in_pytorch(index, kind):
+    ours, theirs, x, seen = mlp(), mlp(torch.nn.Sequential, torch.nn), randn(4, 8, grad=True), []
+    theirs.load_state_dict(ours.state_dict())
+    for model in (ours, theirs):
+        with getattr(model[index], f"register_{kind}")(lambda _, *values: seen.append(values)):
+            model(x).sum().backward()
+    torch.testing.assert_close(*seen)
+    assert len(launched(ours)) == 2
+
+
+def test_nothing_fuses_across_other_code():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    patched, parametrised, compiled = linear(), linear(), linear()
+    patched.forward = lambda x: 2 * nn.Linear.forward(patched, x)
+    compiled._compiled_call_impl = lambda x: 2 * compiled.forward(x)
+    parametrize.register_parametrization(parametrised, "weight", torch.nn.Tanh())
+    x = randn(4, 8)
+    for layer in (Doubled(8, 8), patched, compiled, parametrised):
+        model = nn.Sequential(layer, nn.Sigmoid())
+        assert len(launched(model)) == 2
+        torch.testing.assert_close(model(x), layer(x).sigmoid())
+
+
+@nn.sequential
+class Classifier(nn.Module):
+    def __init__(self):
+        super(Classifier, self).__init__()  # noqa: UP008 - the old form must work too
+        self.flatten = nn.Flatten()
+        self.body = []
+        self.squash = torch.sin
+        self.head = nn.Linear(8, 6)
+        self.unflatten = nn.Unflatten(1, [2, 3])
+        self.body += [linear(), nn.ReLU()]
+
+
+def test_the_decorator_follows_the_order_of_assignment():
+    model, x = Classifier(), randn(4, 2, 4)
+    expected = model.head(model.body[0](x.flatten(1)).relu().sin()).view(4, 2, 3)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), expected)
+    assert len(launched(model, 4, 2, 4)) == 2
+
+
+def test_the_decorator_takes_a_torch_module_but_not_a_forward():
+    @nn.sequential
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = [linear(), nn.ReLU(), torch.sin, linear()]
+
+    assert len(list(Plain().parameters())) == 4 and len(launched(Plain())) == 2
+    with pytest.raises(TypeError, match="already has one"):
+        nn.sequential(type("Own", (nn.Module,), {"forward": lambda self, x: x}))
+
+
+def test_lazy_linear_takes_its_size_from_a_batch_or_a_checkpoint():
+    model, loaded = (nn.Sequential(nn.LazyLinear(3, activation="relu"), nn.LazyLinear(2), nn.Tanh()) for _ in "12")
+    x = randn(4, 5)
+    y = model(x)
+    assert type(model[0]) is nn.Linear and model[0].in_features == 5 and len(launched(model, 4, 5)) == 2
+    loaded = copy.deepcopy(loaded)
+    loaded.load_state_dict(model.state_dict())
+    assert torch.equal(loaded(x), y)
+    assert nn.LazyLinear(5)(x, residual=x).shape == (4, 5)
+
+
+def test_a_whole_model_compiles_to_one_graph():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [mlp(nn.Residual), nn.Sequential(linear(), nn.LeakyReLU(0.2), torch.sin)]
+            self.outputs = []
+
+        def forward(self, x):
+            self.outputs = []
+            for block in self.blocks:
+                x = block(x)
+                self.outputs.append(x)
+            return x * self.outputs[0]
+
+    model = Model()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    for rows in (4, 7):
+        x, results = randn(rows, 8, grad=True), []
+        for function in (model, compiled):
+            with recording() as launches:
+                y = function(x)
+                results.append((y, torch.autograd.grad(y.sum(), [x, *model.parameters()]), len(launches)))
+        torch.testing.assert_close(*results)

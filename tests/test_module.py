@@ -1,0 +1,298 @@
+"""What `tilewise.nn.Module` adds to PyTorch's: registration and lifetime."""
+
+import copy
+import gc
+import pickle
+import weakref
+from collections import namedtuple
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from helpers import DEVICE, randn
+from tilewise import kernels, nn
+
+Pair = namedtuple("Pair", "first second")
+
+
+def layer():
+    return nn.Linear(2, 2, bias=False)
+
+
+def parameter():
+    return torch.nn.Parameter(torch.randn(2))
+
+
+def keys(model):
+    return [key.removesuffix(".weight") for key in model.state_dict()]
+
+
+class Holder(nn.Module):
+    def __init__(self, **attributes):
+        super().__init__()
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return args, kwargs
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = layer()
+        self._blocks = blocks = []
+        self.heads = {"a": layer(), "b": (layer(), [layer()])}
+        self.scales = [parameter()]
+        self.last = layer()
+        self.skips = []
+        for _ in range(2):
+            blocks.append(layer())
+
+    def forward(self, x):
+        self.skips = []
+        for block in self._blocks:
+            self.skips.append(x)
+            x = block(x)
+        return self.heads["b"][1][0](x + self.skips.pop()) * self.scales[0]
+
+
+class Twin(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        Layers, linear = torch.nn.ModuleList, lambda: torch.nn.Linear(2, 2, bias=False)
+        self.stem = linear()
+        self._blocks = Layers([linear(), linear()])
+        self.heads = torch.nn.ModuleDict({"a": linear(), "b": Layers([linear(), Layers([linear()])])})
+        self.scales = torch.nn.ParameterList([parameter()])
+        self.last = linear()
+
+    forward = Net.forward
+
+
+def test_collections_get_the_keys_and_order_of_containers():
+    ours, theirs = Net().to(DEVICE), Twin().to(DEVICE)
+    assert keys(ours) == keys(theirs)
+    assert [name for name, _ in ours.named_parameters()] == [name for name, _ in theirs.named_parameters()]
+    x = randn(3, 2)
+    for source, target in ((ours, theirs), (Twin().to(DEVICE), ours)):
+        target.load_state_dict(source.state_dict())
+        torch.testing.assert_close(target(x), source(x))
+    assert type(ours.skips) is list
+
+
+WALKS = {
+    "parameters": lambda model, new: any(p is new.weight for p in model.parameters()),
+    "state_dict": lambda model, new: "0.later.0.weight" in model.state_dict(),
+    "load_state_dict": lambda model, new: model.load_state_dict({"0.later.0.weight": torch.ones(2, 2)}),
+    "apply": lambda model, new: model.apply(lambda m: setattr(m, "seen", True)) and new.seen,
+    "to": lambda model, new: model.double() and new.weight.dtype == torch.float64,
+    "train": lambda model, new: model.eval() and not new.training,
+    "repr": lambda model, new: "Linear" in repr(model),
+    "call": lambda model, new: model(1) and isinstance(model[0].later, torch.nn.ModuleList),
+}
+
+
+@pytest.mark.parametrize("assigned", [False, True])
+@pytest.mark.parametrize("walk", WALKS)
+def test_a_layer_added_after_init_is_registered(walk, assigned):
+    model, new = torch.nn.Sequential(Holder(later=[])), layer()
+    if assigned:
+        model[0].later = [new]
+    else:
+        model[0].later.append(new)
+    assert WALKS[walk](model, new)
+
+
+def test_registered_lists_can_grow_be_replaced_and_be_deleted():
+    model = Holder(layers=[layer()], last=layer())
+    model.layers.append(layer())
+    model.layers += [layer()]
+    assert keys(model) == ["layers.0", "layers.1", "layers.2", "last"]
+    model.layers = {"x": layer()}
+    assert keys(model) == ["layers.x", "last"]
+    model.layers = []
+    assert keys(model) == ["last"]
+    model.layers = 3
+    model.other = [layer()]
+    del model.other
+    assert keys(model) == ["last"] and not model._forward_pre_hooks
+
+
+@pytest.mark.parametrize("use", [lambda model: model(), lambda model: list(model.parameters())])
+def test_appending_to_a_replaced_list_raises(use):
+    inner = [layer()]
+    model = Holder(layers={"inner": inner})
+    use(model)
+    inner.append(layer())
+    with pytest.raises(RuntimeError, match=r"Holder\.layers.*ModuleList"):
+        use(model)
+
+
+def test_calls_are_not_slowed_when_nothing_can_change():
+    model = Holder(layers=[[layer()], (layer(),)], sizes=[1, 2], shape=(3, 4))
+    assert model(1, b=2) == ((1,), {"b": 2})
+    assert not model._forward_pre_hooks
+    assert nn.Module.__call__ is torch.nn.Module.__call__
+
+
+def test_init_may_walk_the_model_and_go_on_appending():
+    class Base(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = self.same = [layer()]
+            self.apply(lambda m: isinstance(m, nn.Linear) and torch.nn.init.zeros_(m.weight))
+
+    class Derived(Base):
+        def __init__(self):
+            super().__init__()
+            self.same.append(layer())
+
+    model = Derived()
+    assert keys(model) == ["layers.0", "layers.1"] and model.same is model.layers
+    assert not model.layers[0].weight.any()
+
+
+@pytest.mark.parametrize("list_first", [True, False])
+def test_a_list_that_is_also_a_sequential_adds_no_keys(list_first):
+    layers = [layer(), layer()]
+    attributes = [("layers", layers), ("net", nn.Sequential(*layers))]
+    model = Holder(**dict(attributes if list_first else attributes[::-1]))
+    assert keys(model) == ["net.0", "net.1"]
+    layers.append(layer())
+    assert len(list(model.parameters())) == 3
+
+
+def test_a_layer_used_twice_has_one_set_of_parameters():
+    assert len(list(Holder(layers=[layer()] * 3).parameters())) == 1
+
+
+def test_mixed_collections_keep_their_other_items():
+    constant = torch.ones(2)
+    model = Holder(steps=[("a", layer()), torch.relu, None, constant], by_stride={2: layer()}, pair=Pair(layer(), 5))
+    assert keys(model) == ["steps.0.1", "by_stride.2", "pair.0"]
+    assert list(model.steps)[1:3] == [torch.relu, None] and model.steps[-1] is constant
+    assert list(model.by_stride) == [2] and model.pair.first is model.pair[0] and model.pair.second == 5
+    assert keys(pickle.loads(pickle.dumps(model))) == keys(model) and "Linear" in repr(model)
+
+
+def test_what_cannot_be_registered_raises():
+    with pytest.raises(TypeError, match="set"):
+        Holder(layers={layer()})
+    for other in (layer(), 1):
+        with pytest.raises(KeyError, match="train"):
+            Holder(layers={"train": layer(), "other": other})
+
+
+def test_a_list_may_refer_to_the_parent():
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.child = Holder(owner=[self], own=layer())
+
+    assert keys(Parent().eval()) == ["child.own"]
+
+
+@given(
+    st.recursive(
+        st.sampled_from([layer, parameter, int]).map(lambda make: make()),
+        lambda items: st.lists(items) | st.tuples(items, items) | st.dictionaries(st.sampled_from("abc"), items),
+        max_leaves=8,
+    )
+)
+def test_any_nesting_is_registered_under_its_path(tree):
+    def leaves(value, path):
+        if not isinstance(value, list | tuple | dict):
+            return {path: value}
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, item in items for k, v in leaves(item, (*path, key)).items()}
+
+    model, expected = Holder(tree=tree), set()
+    for path, leaf in leaves(tree, ()).items():
+        found = model.tree
+        for key in path:
+            found = found[key]
+        assert found is leaf
+        if not isinstance(leaf, int):
+            expected.add(".".join(["tree", *map(str, path)]))
+    assert set(keys(model)) == expected
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies_are_whole_and_apart(duplicate):
+    model, x = Net().to(DEVICE), randn(3, 2)
+    other = duplicate(model)
+    assert torch.equal(other(x), model(x)) and not set(other.parameters()) & set(model.parameters())
+    other.skips.append(layer())
+    assert len(keys(other)) == len(keys(model)) + 1
+
+
+def closable():
+    return nn.Sequential(layer(), torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))).to(DEVICE)
+
+
+def test_close_frees_memory_that_an_optimiser_refers_to():
+    with closable() as model:
+        model[1].scratch = {"main": kernels.Workspace()}
+        model[1].scratch["main"].reserve(64, torch.device(DEVICE))
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        model(randn(3, 2)).sum().backward()
+        optimiser.step()
+        tensors = [*model.parameters(), *model.buffers()]
+        memory = [StorageWeakRef(x.untyped_storage()) for x in tensors + [p.grad for p in model.parameters()]]
+    if DEVICE == "cpu":
+        gc.collect()  # Triton's interpreter leaves the storages of a launch in a cycle
+    assert all(storage.expired() for storage in memory) and model[1].scratch["main"].nbytes == 0
+    assert all(x.numel() == 0 and x.grad is None for x in tensors)
+    assert optimiser.state[model[0].weight]["momentum_buffer"].shape == (2, 2)
+    model.close()
+
+
+def test_an_earlier_state_dict_outlives_close():
+    model = closable()
+    state, expected = model.state_dict(), copy.deepcopy(model.state_dict())
+    model.close()
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("kind", [nn.Linear, torch.nn.Linear])
+def test_a_pending_backward_pass_raises(kind, frozen):
+    with nn.Sequential(kind(2, 2, device=DEVICE)).requires_grad_(not frozen) as model:
+        y = model(randn(3, 2, grad=frozen))
+    with pytest.raises(RuntimeError, match=r"closed model|inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, torch.nn.Linear, lambda _, n: nn.LazyLinear(n)])
+def test_calling_a_closed_layer_raises(kind):
+    shared = kind(2, 2)
+    model, other = nn.Sequential(shared), nn.Sequential(shared, nn.ReLU())
+    model.close()
+    for closed in (model, shared, other):
+        with pytest.raises(RuntimeError, match="is closed"):
+            closed(randn(3, 2))
+
+
+def test_a_model_made_in_inference_mode_closes():
+    with torch.inference_mode():
+        model = closable()
+    model.close()
+    assert not any(x.numel() for x in model.state_dict().values())
+
+
+def test_deleting_a_model_frees_it_without_the_garbage_collector():
+    model = Holder(net=Net(), mlp=nn.Residual(layer(), nn.GELU(), layer())).to(DEVICE)
+    for _ in range(3):  # run, recorded and replayed
+        model.mlp(model.net(randn(3, 2))).sum().backward()
+    model.net.skips.clear()
+    references = [weakref.ref(x) for x in (model, *model.parameters())]
+    gc.disable()
+    try:
+        del model
+        assert not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
