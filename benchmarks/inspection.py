@@ -121,7 +121,7 @@ _queue: list[tuple[Variant, Target]] = []
 def _examine(index: int) -> Finding:
     variant, target = _queue[index]
     try:
-        code = offline.examine(variant.call, target)._replace(assembly="")
+        code = offline.examine(variant.call, target, disassemble=False)
     except Exception as error:
         return Finding(None, [f"does not compile: {_cause(error)}"])
     return Finding(code, faults_of(code, target, variant.is_large, variant.call.options["num_stages"]))

@@ -81,48 +81,70 @@ class MachineCode(NamedTuple):
     assembly: str
 
 
-def examine(call: Launch, target: Target) -> MachineCode:
-    """Compile one launch and read its machine code."""
+# A PTX instruction, and the machine instruction that it becomes.
+_TENSOR_INSTRUCTIONS = {
+    r"wgmma\.mma_async": "HGMMA",
+    r"tcgen05\.mma": "UTCHMMA",
+    r"mma\.sync\S+\.f64": "DMMA",
+    r"mma\.sync": "HMMA",
+}
+
+
+def examine(call: Launch, target: Target, disassemble: bool = True) -> MachineCode:
+    """Compile one launch and read its machine code. Disassembling, for `assembly`, takes half a second more."""
     compiled = build(call, target)
-    buffers = re.findall(r"local_alloc +: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", compiled.asm["ttgir"])
-    stages = max(map(int, buffers), default=1)
-    multiplies = "tt.dot" in compiled.asm["ttir"]
+    # A pipeline is a ring of tiles in shared memory, which the loop indexes. A lone tile of rank 3 is not.
+    rings = re.findall(r"memdesc_index .* : !ttg.memdesc<(\d+)x\d+x\d+x.*#smem", compiled.asm["ttgir"])
+    common = {
+        "shared_memory": compiled.metadata.shared,
+        "stages": max(map(int, rings), default=1),
+        "multiplies": "tt.dot" in compiled.asm["ttir"],
+    }
     if not target.capability:
         text = compiled.asm["amdgcn"]
         words = max(map(int, re.findall(r"(?:global|buffer)_load_dwordx(\d)", text)), default=1)
-        registers, spills = (
-            _number(r"\.vgpr_count: +(\d+)", text),
-            _number(r"\.vgpr_spill_count: +(\d+)", text),
-        )
-        instruction = "v_mfma" if "v_mfma" in text else None
-        loads = f"{32 * words}-bit"
         return MachineCode(
-            registers, 4 * spills, compiled.metadata.shared, instruction, loads, stages, False, multiplies, text
+            registers=_number(r"\.vgpr_count: +(\d+)", text),
+            spilled_bytes=4 * _number(r"\.vgpr_spill_count: +(\d+)", text),
+            tensor_instruction="v_mfma" if "v_mfma" in text else None,
+            loads=f"{32 * words}-bit",
+            serialised=False,
+            assembly=text,
+            **common,
         )
 
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(compiled.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
-        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    found = re.search(r"\b(HGMMA|UTCHMMA|HMMA|DMMA)\b", text)
-    widths = [_number(r"\.[US]?(\d+)\b", load) or 32 for load in re.findall(r"\bLDG(?:STS)?\.\S+", text)]
-    # ptxas prints C7515 only to its log. Its effect is in the code: every product closes a group of its own,
-    # although the PTX batches several.
-    products = re.findall(r"\bHGMMA\b[^;]*", text)
-    ptx = compiled.asm["ptx"]
-    batched = ptx.count("wgmma.mma_async") > ptx.count("wgmma.commit_group")
+    tools, ptx = triton.knobs.nvidia, compiled.asm["ptx"]
+    instruction = next((name for pattern, name in _TENSOR_INSTRUCTIONS.items() if re.search(pattern, ptx)), None)
+    text = _read_with(tools.cuobjdump, compiled.asm["cubin"], "-res-usage", *["-sass"] * disassemble)
+    # Triton drops ptxas's warnings, so it is asked again.
+    options = ("-v", "--gpu-name=sm_90a", "-o", "again.cubin")
+    log = _read_with(tools.ptxas, ptx.encode(), *options) if instruction == "HGMMA" else ""
     return MachineCode(
         registers=_number(r"REG:(\d+)", text),
         spilled_bytes=_number(r"STACK:(\d+)", text),
-        shared_memory=compiled.metadata.shared,
-        tensor_instruction=found[1] if found else None,
-        loads="TMA" if "UTMALDG" in text else f"{max(widths, default=0)}-bit",
-        stages=stages,
-        serialised=batched and all("gsb0" in product for product in products),
-        multiplies=multiplies,
+        tensor_instruction=instruction,
+        loads=_widest_load(ptx),
+        serialised="instructions are serialized" in log,
         assembly=text,
+        **common,
     )
+
+
+def _widest_load(ptx: str) -> str:
+    if re.search(r"cp\.async\.bulk\.tensor\.\dd\.shared", ptx):
+        return "TMA"
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*, *(\w+)", ptx)
+    widths = [int(count or 1) * int(bits) for count, bits in loads] + [8 * int(size, 0) for size in copies]
+    return f"{max(widths, default=0)}-bit"
+
+
+def _read_with(tool: Any, code: bytes, *options: str) -> str:
+    """What one of the NVIDIA tools that ship with Triton prints about `code`."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel").write_bytes(code)
+        done = subprocess.run([tool.path, *options, "kernel"], cwd=folder, check=True, capture_output=True, text=True)
+    return done.stdout + done.stderr
 
 
 @contextmanager
