@@ -1,5 +1,7 @@
 """Declare a benchmark, measure it against PyTorch, and draw the report."""
 
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
+from tilewise.benchmarks.results import BenchmarkError, Results, load
+from tilewise.benchmarks.runner import run
 
-__all__ = ["Case", "Goal", "Provider", "Suite", "flag_gems"]
+__all__ = ["BenchmarkError", "Case", "Goal", "Provider", "Results", "Suite", "flag_gems", "load", "run"]

@@ -1,13 +1,21 @@
 """The `tilewise` command."""
 
+import filecmp
 import os
 import sys
-from typing import Annotated, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
 
+import torch
 import typer
 from rich.console import Console
 
-from tilewise.benchmarks import inspection, suites, terminal
+from tilewise.benchmarks import inspection, report, suites, terminal
+from tilewise.benchmarks.analysis import sections
+from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, load
+from tilewise.benchmarks.runner import run
 from tilewise.kernels.runtime import INTERPRETING, TARGETS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -28,6 +36,59 @@ def main() -> None:
 
 
 @app.command()
+def bench(
+    names: SuiteNames = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A few cases a suite, and no torch.compile.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default a new folder under results/.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    budget: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Start no case that is likely to end later.")
+    ] = None,
+    case: Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="A case of your own, such as rows=512,out=64,features=96. Repeatable.")
+    ] = None,
+    dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16, fp32 or fp64. Repeatable.")] = None,
+    provider: Annotated[list[str] | None, typer.Option(help="Only this competitor, beside eager. Repeatable.")] = None,
+    compile: Annotated[
+        Literal["named", "all", "none"], typer.Option(help="The cases that also run torch.compile's max-autotune.")
+    ] = "named",
+    tuning: Annotated[bool, typer.Option("--tuning", help="The tuning shapes, not the reporting ones.")] = False,
+) -> None:
+    """Measure suites against PyTorch, and write the result file, a report and plots.
+
+    Without a GPU, small cases run in the interpreter and no speed is measured.
+
+    Exits with 1 if one of our results is wrong or failed.
+    """
+    if not torch.cuda.is_available():
+        _restart_unless(interpreting=True)
+    lists: dict[str, Any] = {"cases": case, "shapes": shape, "dtypes": dtype, "providers": provider}
+    options = {name: values or () for name, values in lists.items()} | {"quick": quick, "tuning": tuning}
+    with _plain_errors():
+        found = run(*suites.load(names or ()), out=out, resume=resume, budget=budget, compile=compile, **options)
+    ours = [row for part in sections(found) for row in part.rows if part.is_ours(row.provider)]
+    if any(row.status in ("wrong", "failed") for row in ours):
+        raise typer.Exit(1)
+
+
+@app.command("report")
+def redraw(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A result file, or the folder of a run.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default beside the file.")] = None,
+) -> None:
+    """Draw the report and the plots again, from the result file alone."""
+    file = file / FILE_NAME if file.is_dir() else file
+    with _plain_errors():
+        results = load(file)
+        if out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
+            _stop(f"{out} holds another run, whose report this would replace: choose another folder")
+        page = report.write(results, file, out)
+    terminal.show_results(results, file)
+    terminal.console().print(f"Report: {page}", soft_wrap=True)
+
+
+@app.command()
 def inspect(
     names: SuiteNames = None,
     target: Annotated[str, typer.Option(help=f"The card to compile for: {', '.join(TARGETS)}.")] = "sm_90",
@@ -40,10 +101,8 @@ def inspect(
     if target not in TARGETS:
         _stop(f"there is no target {target!r}: choose one of {', '.join(TARGETS)}")
     _restart_unless(interpreting=False)
-    try:
+    with _plain_errors():
         chosen = suites.load(names or ())
-    except ValueError as error:
-        _stop(str(error))
     variants, failures = inspection.collect(chosen, TARGETS[target], everything)
     variants = [variant for variant in variants if kernel in variant.call.name]
     if not variants and not failures:
@@ -59,6 +118,15 @@ def _restart_unless(interpreting: bool) -> None:
     if INTERPRETING != interpreting:
         environment = {**os.environ, "TRITON_INTERPRET": str(int(interpreting))}
         os.execve(sys.executable, [sys.executable, "-P", "-m", "tilewise", *sys.argv[1:]], environment)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """A mistake in the request needs no traceback. One in a user's own file keeps its own."""
+    try:
+        yield
+    except (BenchmarkError, OSError) as error:
+        _stop(str(error))
 
 
 def _stop(message: str) -> NoReturn:

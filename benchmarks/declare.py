@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, get_args
 
 import torch
@@ -15,6 +15,7 @@ Pass = Literal["forward", "backward", "forward+backward"]
 # "small" cases run in the interpreter, where there is no GPU.
 Role = Literal["report", "tune", "small"]
 Metric = Literal["flops", "bytes", "time", "host"]
+Measure = Literal["time", "host", "saved", "peak", "error"]
 Amount = float | tuple[float, float]  # of the forward pass, or of (forward, backward)
 
 
@@ -99,9 +100,10 @@ class Provider:
         return True
 
 
-def flag_gems(eager: Callable[..., Any]) -> Provider:
-    """The eager function, with FlagGems' Triton kernels in the place of PyTorch's."""
-    return Provider(eager, context=lambda: importlib.import_module("flag_gems").use_gems(), needs="flag_gems")
+def flag_gems(eager: Callable[..., Any] | Provider) -> Provider:
+    """The eager provider, with FlagGems' Triton kernels in the place of PyTorch's."""
+    plain = eager if isinstance(eager, Provider) else Provider(eager)
+    return replace(plain, context=lambda: importlib.import_module("flag_gems").use_gems(), needs="flag_gems")
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Goal:
     _: KW_ONLY
     # A provider; "best", the faster of eager and compile; or "copy", the measured copy bandwidth.
     against: str = "best"
-    of: Literal["time", "host", "saved", "peak"] = "time"
+    of: Measure = "time"
     pass_: Pass | None = None  # by default each case's last
     where: Callable[[Case], bool] = lambda case: True
     each: bool = False
@@ -131,7 +133,7 @@ class Suite:
 
     `inputs(case)` returns the providers' positional arguments, nested in tuples, lists and dicts at will. It runs
     with the default device set to a GPU, the CPU or meta, so it names no device and reads no values. Tensors that
-    require gradients get them in the backward passes.
+    require gradients get them in the backward passes, and `Parameter`s do not count as saved for backward.
 
     The first provider is the one under test. The one named "eager" is the baseline, and on float64 copies of the
     inputs also the oracle, unless `reference` is given. Providers return a tensor or nested tensors.

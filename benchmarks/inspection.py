@@ -9,7 +9,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 from tilewise.benchmarks.declare import Case, Suite
-from tilewise.benchmarks.workload import Contender, takes_part
+from tilewise.benchmarks.workload import Contender, cause_of, takes_part
 from tilewise.kernels.runtime import Launch, Target, compiling_for, offline
 from tilewise.kernels.runtime.offline import MachineCode
 
@@ -67,7 +67,7 @@ def collect(suites: Sequence[Suite], target: Target, everything: bool = False) -
                     if key not in chosen or variant.demand > chosen[key].demand:
                         chosen[key] = variant
             except Exception as error:
-                failures.append(f"{origin}: {_cause(error)}")
+                failures.append(f"{origin}: {cause_of(error)}")
     return sorted(chosen.values(), key=lambda v: (v.call.name, v.dtype, str(v.tile))), failures
 
 
@@ -123,7 +123,7 @@ def _examine(index: int) -> Finding:
     try:
         code = offline.examine(variant.call, target, disassemble=False)
     except Exception as error:
-        return Finding(None, [f"does not compile: {_cause(error)}"])
+        return Finding(None, [f"does not compile: {cause_of(error)}"])
     return Finding(code, faults_of(code, target, variant.is_large, variant.call.options["num_stages"]))
 
 
@@ -138,10 +138,3 @@ def _launches(suite: Suite, case: Case, target: Target) -> list[Launch]:
                     with contender.active(pass_):
                         contender.prepare(pass_, inputs)()
     return launches
-
-
-def _cause(error: BaseException) -> str:
-    """Triton wraps an error once for each jit function on the way. The innermost says what happened."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip()[-400:]}"

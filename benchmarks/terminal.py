@@ -1,14 +1,20 @@
 """What the commands print. Names come from users, so nothing here is read as markup."""
 
+import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import triton
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
+from rich.text import Text
 
+from tilewise.benchmarks import tables
+from tilewise.benchmarks.analysis import sections
 from tilewise.benchmarks.inspection import Finding, Variant
+from tilewise.benchmarks.results import Results
 
 
 def console() -> Console:
@@ -25,14 +31,32 @@ def progress_bar() -> Progress:
     return Progress(*columns, console=shown, transient=True, auto_refresh=False, disable=not shown.is_terminal)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> Table:
-    """The first `text_columns` are aligned left, and the figures after them right."""
+def show_table(table: tables.Table) -> None:
     drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for i, heading in enumerate(headings):
-        drawn.add_column(heading, justify="left" if i < text_columns else "right", overflow="fold")
-    for row in rows:
-        drawn.add_row(*row)
-    return drawn
+    for i, heading in enumerate(table.headings):
+        drawn.add_column(heading, justify="left" if i < table.text_columns else "right", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text("".join(c if c.isprintable() else " " for c in cell)) for cell in row))
+    console().print(drawn)
+    console().print()
+
+
+def show_results(results: Results, path: Path) -> None:
+    """The closing table: every row of a single suite, or a line for each of several."""
+    parts, timed = sections(results), results.environment.gpu is not None
+    if len(parts) == 1:
+        show_table(tables.details(parts[0], timed))
+    else:
+        show_table(tables.summary(results))
+        console().print(tables.summary_note(results), end="\n\n")
+    for table in (tables.goals(results), tables.failures(results))[not timed :]:
+        if table.rows:
+            show_table(table)
+    console().print(tables.claim(results), style="bold")
+    if any(row.status == "not run" for row in results.rows):
+        advice = f"To continue, repeat the command with --out {shlex.quote(str(path.parent))} --resume"
+        console().print(advice, soft_wrap=True)
+    console().print(f"Results: {path}", soft_wrap=True)
 
 
 def show_inspection(target: str, variants: Sequence[Variant], findings: Iterable[Finding], failures: list[str]) -> int:
@@ -52,7 +76,7 @@ def show_inspection(target: str, variants: Sequence[Variant], findings: Iterable
             bar.update(task, advance=1, description=name, refresh=True)
     headings = ["kernel", "dtype", "tile", "registers", "spills", "shared", "tensor cores", "loads", "depth", ""]
     shown = console()
-    shown.print(table(headings, rows, text_columns=3))
+    show_table(tables.Table(headings, rows, text_columns=3))
     for fault in faults:
         shown.print(fault, style="red", soft_wrap=True)
     shown.print(f"{target}, Triton {triton.__version__}. Variants compiled: {len(rows)}. Faults: {len(faults)}.")

@@ -43,8 +43,13 @@ class Inputs(NamedTuple):
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         """Each tensor changed and made a leaf. One that appears twice, such as a tied weight, stays one."""
+
+        def leaf(x: Tensor) -> Tensor:
+            kind = torch.nn.Parameter if type(x) is torch.nn.Parameter else Tensor.requires_grad_
+            return kind(change(x.detach()), x.requires_grad)
+
         unique = {id(x): x for x in tensors_in(self)}
-        changed = {key: change(x.detach()).requires_grad_(x.requires_grad) for key, x in unique.items()}
+        changed = {key: leaf(x) for key, x in unique.items()}
         return tree_map_only(Tensor, lambda x: changed[id(x)], self)
 
 
@@ -103,6 +108,14 @@ class Contender:
 
 def takes_part(provider: Provider, case: Case, pass_: Pass, on_gpu: bool) -> bool:
     return provider.is_available(on_gpu) and provider.when(case) and not (provider.by_hand and pass_ == "backward")
+
+
+def cause_of(error: BaseException) -> str:
+    """Triton wraps an error once for each jit function on the way. The innermost says what happened."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) < 400 else f'{text[:200]} ... {text[-200:]}'}"
 
 
 def _differentiable(result: Any) -> list[Tensor]:

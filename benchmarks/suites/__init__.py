@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewise.benchmarks.declare import Suite
+from tilewise.benchmarks.results import BenchmarkError
 
 
 def names() -> list[str]:
@@ -23,7 +24,7 @@ def load(wanted: Sequence[str] = ()) -> list[Suite]:
     suites = [suite for name in dict.fromkeys(wanted or names()) for suite in _load_one(name)]
     found = [suite.name for suite in suites]
     if repeated := {name for name in found if found.count(name) > 1}:
-        raise ValueError(f"two suites are named {min(repeated)!r}")
+        raise BenchmarkError(f"two suites are named {min(repeated)!r}")
     return suites
 
 
@@ -31,12 +32,12 @@ def _load_one(name: str) -> list[Suite]:
     if name in names():
         return [importlib.import_module(f"{__name__}.{name.replace('-', '_')}").suite]
     if not name.endswith(".py"):
-        raise ValueError(f"there is no suite {name!r}: give a Python file, or one of {', '.join(names())}")
+        raise BenchmarkError(f"there is no suite {name!r}: give a Python file, or one of {', '.join(names())}")
     if not Path(name).is_file():
-        raise ValueError(f"there is no file {name}")
+        raise BenchmarkError(f"there is no file {name}")
     suites = [value for value in vars(_import_file(Path(name).resolve())).values() if isinstance(value, Suite)]
     if not suites:
-        raise ValueError(f"{name} declares no Suite at its top level")
+        raise BenchmarkError(f"{name} declares no Suite at its top level")
     return suites
 
 

@@ -39,5 +39,9 @@ suite = Suite(
     passes=("forward", "forward+backward"),
     flops=linear.flops,
     bytes=linear.traffic,
-    goals=[Goal("2x the best baseline", 2.0), Goal("3x the best baseline", 3.0)],
+    goals=[
+        Goal("2x the best baseline", 2.0),
+        Goal("3x the best baseline", 3.0),
+        Goal("as accurate: at most twice eager's error", 0.5, against="eager", of="error"),
+    ],
 )

@@ -1,0 +1,142 @@
+"""From rows to statements: ratios, goals and losses. A ratio is theirs over ours, so above 1 is in our favour."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Literal, NamedTuple
+
+from tilewise.benchmarks.declare import Measure
+from tilewise.benchmarks.results import Ceilings, GoalRecord, Key, Results, Row, SuiteRecord
+
+_FIELDS = {"time": "median_ms", "host": "host_us", "saved": "saved_bytes", "peak": "peak_bytes", "error": "error"}
+
+Providers = dict[str, Row]
+
+
+class Ratio(NamedTuple):
+    value: float
+    against: str
+
+
+class Verdict(NamedTuple):
+    status: Literal["met", "missed", "not measured"]
+    evidence: str
+
+
+def figure(row: Row | None, name: str) -> float | None:
+    """A field of a row, or what a goal calls it. A wrong result has no figures that count."""
+    return getattr(row, _FIELDS.get(name, name)) if row is not None and row.status == "ok" else None
+
+
+class Section:
+    """One suite's rows."""
+
+    def __init__(self, suite: SuiteRecord, rows: Sequence[Row], ceilings: Ceilings | None) -> None:
+        self.suite, self.rows, self.ceilings = suite, rows, ceilings
+        self.groups: dict[Key, Providers] = {}
+        for row in rows:
+            self.groups.setdefault(row.key, {})[row.provider] = row
+        self.providers = list(dict.fromkeys(row.provider for row in rows))
+        self.passes = list(dict.fromkeys(row.pass_ for row in rows))
+        self.speed: Measure = "host" if suite.metric == "host" else "time"
+        self._several_dtypes = len({row.dtype for row in rows}) > 1
+
+    @property
+    def leading(self) -> list[Key]:
+        """Each case's last pass."""
+        return list({key[:2]: key for key in self.groups}.values())
+
+    def label(self, key: Key) -> str:
+        return f"{key[0]}, {key[1]}" if self._several_dtypes else key[0]
+
+    def ratio(self, key: Key, against: str, of: str, provider: str = "", slack_us: float = 0.0) -> Ratio | None:
+        """Against "best" is labelled "eager" where nothing was compiled."""
+        group = self.groups.get(key, {})
+        row = group.get(provider or self.suite.subject)
+        ours = figure(row, of)
+        if row is None or ours is None:
+            return None
+        if against == "copy":
+            rate = self.ceilings.copy_gb_per_s if self.ceilings else 0.0
+            theirs = row.bytes / rate / 1e6 if row.bytes and rate and of == "time" else None
+        elif against == "best":
+            eager, compiled = figure(group.get("eager"), of), figure(group.get("compile"), of)
+            theirs, against = (eager, "eager") if None in (eager, compiled) else (min(eager, compiled), "best")  # type: ignore[type-var]
+        else:
+            theirs = figure(group.get(against), of)
+        if theirs is None:
+            return None
+        if 0 <= ours - theirs <= slack_us * {"time": 1e-3, "host": 1.0}.get(of, 0.0):
+            return Ratio(1.0, against)
+        least = 1.0 if of in ("saved", "peak") else 1e-17  # no memory, or no error, has no ratio
+        return Ratio(max(theirs, least) / max(ours, least), against)
+
+    def headline(self, against: str) -> list[float]:
+        """The speed ratios of the large cases that have such a baseline."""
+        keys = [key for key in self.leading if any(row.large for row in self.groups[key].values())]
+        ratios = [self.ratio(key, against, self.speed) for key in keys]
+        return [ratio.value for ratio in ratios if ratio and ratio.against == against]
+
+    def total(self, name: str) -> tuple[float, float] | None:
+        """Ours and eager's, summed over the leading passes that have both."""
+        pairs = [[figure(self.groups[key].get(p), name) for p in (self.suite.subject, "eager")] for key in self.leading]
+        both = [(ours, eager) for ours, eager in pairs if ours is not None and eager is not None]
+        combine = max if name == "error" else sum
+        return (combine(pair[0] for pair in both), combine(pair[1] for pair in both)) if both else None
+
+    def judge(self, goal: GoalRecord) -> Verdict:
+        keys: list[Key] = [tuple(key) for key in goal.keys]  # type: ignore[misc]
+        ours = [self.groups.get(key, {}).get(goal.provider) for key in keys]
+        if broken := sum(row is not None and row.status in ("wrong", "failed") for row in ours):
+            return Verdict("missed", f"wrong or failed in {counted(broken, 'case')}")
+        ratios = [r for key in keys if (r := self.ratio(key, goal.against, goal.of, goal.provider, goal.slack_us))]
+        if not ratios:
+            return Verdict("not measured", "")
+        combine = min if goal.each else geometric_mean
+        parts = {r.against: [other.value for other in ratios if other.against == r.against] for r in ratios}
+        evidence = "; ".join(
+            f"{'at worst ' * goal.each}{_phrase(combine(values), against, goal.of)} in {counted(len(values), 'case')}"
+            for against, values in sorted(parts.items())
+        )
+        # A mean that mixes baselines flatters us, so the cases that have the real one must pass alone too.
+        value = min(combine([r.value for r in ratios]), combine(parts.get(goal.against, [float("inf")])))
+        is_met = value >= goal.at_least * (1 - 1e-9)
+        if len(ratios) < len(keys) and (is_met or not goal.each):
+            return Verdict("not measured", f"{evidence}, of {len(keys)}")
+        if is_met and goal.against not in parts:
+            return Verdict("not measured", f"{evidence}; nothing was compiled")
+        return Verdict("met" if is_met else "missed", evidence)
+
+    def losses(self) -> list[tuple[Key, Ratio]]:
+        """Where a competitor that keeps eager's precision is faster, the worst first."""
+        found = []
+        for key, group in self.groups.items():
+            rivals = [name for name, row in group.items() if not self.is_ours(name) and row.comparable]
+            ratios = [ratio for name in rivals if (ratio := self.ratio(key, name, self.speed))]
+            if ratios and min(ratios).value < 1:
+                found.append((key, min(ratios)))
+        return sorted(found, key=lambda loss: loss[1])
+
+    def is_ours(self, provider: str) -> bool:
+        return f"{provider}-".startswith(f"{self.suite.subject}-")
+
+
+def sections(results: Results) -> list[Section]:
+    ceilings = results.environment.ceilings
+    rows = [[row for row in results.rows if row.suite == suite.name] for suite in results.suites]
+    return [Section(suite, its, ceilings) for suite, its in zip(results.suites, rows, strict=True) if its]
+
+
+def problems(results: Results) -> list[Row]:
+    return [row for row in results.rows if row.status not in ("ok", "not run")]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _phrase(value: float, against: str, of: str) -> str:
+    if against == "copy":
+        return f"{value:.0%} of copy bandwidth"
+    if of in ("time", "host"):
+        return f"{value:.2f}x {against}"
+    return f"{1 / value:.3g} of {against}'s {'error' if of == 'error' else f'{of} bytes'}"

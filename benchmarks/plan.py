@@ -1,0 +1,151 @@
+"""From what the user asked for to the rows of a run, before anything is measured."""
+
+import ast
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from tilewise.benchmarks.declare import Amount, Case, Goal, Pass, Suite
+from tilewise.benchmarks.results import BenchmarkError, GoalRecord, Row, SuiteRecord
+from tilewise.benchmarks.workload import takes_part
+
+DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("float64", "fp64"), torch.float64),
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which part of the suites to run. Each field is an option of `tilewise bench`."""
+
+    quick: bool = False
+    tuning: bool = False
+    cases: Sequence[str] = ()
+    shapes: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    providers: Sequence[str] = ()
+    compile: Literal["named", "all", "none"] = "named"
+
+
+class Task(NamedTuple):
+    """The providers that are checked and timed together."""
+
+    suite: Suite
+    case: Case
+    pass_: Pass
+    rows: list[Row]
+
+
+def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[list[Task], list[SuiteRecord]]:
+    role = "small" if not on_gpu else "tune" if selection.tuning else "report"
+    if selection.tuning and not on_gpu:
+        raise BenchmarkError("the tuning set is full-size, and needs a GPU")
+    tasks, records = [], []
+    for suite in suites:
+        declared = [case for case in suite.cases if case.role == role]
+        if not declared and not selection.shapes:
+            reason = "" if on_gpu else ", and without a GPU only those run"
+            raise BenchmarkError(f"suite {suite.name!r} has no case with role={role!r}{reason}")
+        goals = [_record(goal, suite, declared, on_gpu) for goal in suite.goals]
+        records.append(SuiteRecord(suite.name, suite.subject, suite.description, suite.plotted, suite.sweep, goals))
+        for case in _cases(suite, declared, selection, on_gpu):
+            for pass_ in suite.passes_of(case)[-1 if selection.quick else 0 :]:
+                names = _providers(suite, case, pass_, selection, on_gpu)
+                tasks.append(Task(suite, case, pass_, [_row(suite, case, pass_, name) for name in names]))
+    if not tasks:
+        raise BenchmarkError(f"no case's name holds {' or '.join(map(repr, selection.cases))}")
+    present = {row.provider for task in tasks for row in task.rows}
+    for name in set(selection.providers) - present:
+        known = dict.fromkeys([*(name for suite in suites for name in suite.providers), "compile"])
+        if name in known:
+            raise BenchmarkError(f"provider {name!r} cannot run here: it needs a GPU, a package or other cases")
+        raise BenchmarkError(f"there is no provider {name!r}: choose among {', '.join(known)}")
+    return tasks, records
+
+
+def _cases(suite: Suite, cases: list[Case], selection: Selection, on_gpu: bool) -> list[Case]:
+    if selection.cases:
+        cases = [case for case in cases if any(text.lower() in case.name.lower() for text in selection.cases)]
+    if selection.shapes:
+        if selection.cases and not cases:
+            return []
+        cases = [_reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
+    elif selection.quick and not selection.cases:
+        cases = ([case for case in cases if case.autotune] or cases[:3]) if on_gpu else cases[:1]
+    if selection.dtypes:
+        if unknown := [name for name in selection.dtypes if name not in DTYPES]:
+            raise BenchmarkError(f"there is no dtype {unknown[0]!r}: choose among {', '.join(DTYPES)}")
+        cases = [
+            case
+            for dtype in map(DTYPES.get, selection.dtypes)
+            for case in [case for case in cases if case.dtype == dtype] or [case.with_(dtype=dtype) for case in cases]
+        ]
+    return list({(case.name, case.dtype): case for case in cases}.values())
+
+
+def _reshaped(suite: Suite, base: Case, shape: str) -> Case:
+    """`base` with the parameters of `shape`, such as "rows=64,out=10", changed."""
+    example = ",".join(f"{name}={value}" for name, value in base.parameters.items())
+    problem = BenchmarkError(f"cannot use the shape {shape!r} for suite {suite.name!r}, whose shapes read {example}")
+    try:
+        call: Any = ast.parse(f"case({shape})", mode="eval").body
+        words = {k.arg: ast.unparse(k.value) for k in call.keywords}
+        changes = {
+            name: word.strip("'") if isinstance(base.parameters[name], str) else ast.literal_eval(word)
+            for name, word in words.items()
+        }
+    except (SyntaxError, ValueError, KeyError, AttributeError):
+        raise problem from None
+    if call.args or not changes:
+        raise problem
+    for name, value in changes.items():
+        kinds = (type(base.parameters[name]), type(value))
+        if kinds[0] is not kinds[1] and kinds != (float, int) and type(None) not in kinds:
+            raise problem
+        if isinstance(value, int | float) and value < 0 <= (base.parameters[name] or 0):
+            raise problem
+    return base.with_("", large=True, autotune=False, **changes)
+
+
+def _providers(suite: Suite, case: Case, pass_: Pass, selection: Selection, on_gpu: bool) -> list[str]:
+    names = [name for name in suite.providers if takes_part(suite.provider(name), case, pass_, on_gpu)]
+    # Compiling takes far longer than timing, so by default it serves only the passes that goals judge.
+    judged = pass_ in (suite.passes_of(case)[-1], *(goal.pass_ for goal in suite.goals))
+    named = selection.compile == "named" and case.autotune and judged and not selection.quick
+    asked = selection.compile == "all" or "compile" in selection.providers
+    if on_gpu and (named or asked) and "compile" not in suite.providers:
+        names.append("compile")
+    return [name for name in names if name in (suite.subject, "eager", *(selection.providers or names))]
+
+
+def _row(suite: Suite, case: Case, pass_: Pass, provider: str) -> Row:
+    flops, nbytes = (_share(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
+    parameters = json.loads(json.dumps(case.parameters, default=lambda value: getattr(value, "__name__", str(value))))
+    identity = suite.name, case.name, case.dtype_name, pass_, provider
+    comparable = provider not in suite.providers or not suite.provider(provider).tolerance
+    return Row(*identity, "not run", "", case.large, comparable, parameters, flops, nbytes)
+
+
+def _share(amount: Amount, pass_: Pass) -> float | None:
+    if not isinstance(amount, tuple):
+        return float(amount) if pass_ == "forward" else None
+    return float({"forward": amount[0], "backward": amount[1], "forward+backward": sum(amount)}[pass_])
+
+
+def _record(goal: Goal, suite: Suite, cases: Sequence[Case], on_gpu: bool) -> GoalRecord:
+    """A goal covers the declared cases, however few were selected, so that part of a run cannot meet it."""
+    provider = goal.provider or suite.subject
+    involved = [suite.provider(name) for name in (provider, goal.against) if name in suite.providers]
+    keys = []
+    for case in cases:
+        pass_ = goal.pass_ or suite.passes_of(case)[-1]
+        if (case.large or not on_gpu) and pass_ in suite.passes_of(case) and goal.where(case):
+            if all(takes_part(one, case, pass_, on_gpu) for one in involved):
+                keys.append([case.name, case.dtype_name, pass_])
+    return GoalRecord(goal.text, goal.at_least, goal.against, goal.of, goal.each, goal.slack_us, provider, keys)

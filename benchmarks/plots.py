@@ -1,0 +1,268 @@
+"""The report's pictures. Each says what it was measured on, since a picture travels without its page."""
+
+import math
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from tilewise.benchmarks import tables
+from tilewise.benchmarks.analysis import Section, figure, sections
+from tilewise.benchmarks.results import Key, Results, Row
+
+_STYLE: Any = {
+    "text.parse_math": False,  # a name may hold dollar signs
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+    "ytick.major.size": 0,
+}
+# Ours are blues, eager is grey, and the rest come from Okabe and Ito's palette for colour-blind readers.
+_OURS = ("#0072b2", "#56b4e9", "#003049", "#a8d5f2")
+_RIVALS = ("#009e73", "#cc79a7", "#d55e00", "#b8a900", "#6a3d9a")
+_BASELINES = {"eager": "#999999", "compile": "#e69f00"}
+_COUNTS = {"launches": "launches", "multiplies": "multiplies", "peak": "peak memory", "saved": "saved for backward"}
+
+Reading = tuple[float, float, float] | None  # low, middle, high
+
+
+@rc_context(_STYLE)
+def save(drawn: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the page has the same names as text
+        drawn.savefig(path, dpi=110, metadata={"Software": None})
+
+
+@rc_context(_STYLE)
+def overview(results: Results) -> Figure | None:
+    """Each suite against eager: every large case and their mean, or without a GPU, launches and memory."""
+    parts, gpu = sections(results), results.environment.gpu
+    if len(parts) < 2:
+        return None
+    titles = ["speed"] if gpu else list(_COUNTS.values())
+    title = (
+        "Speed over eager's: each large case, and the geometric mean" if gpu else "Ours over eager's: less is better"
+    )
+    drawn, panels = _frame(title, gpu, len(titles), 0.3 * len(parts))
+    _name_rows(panels[0], [part.suite.name for part in parts])
+    for axes, name in zip(panels, ["speed"] if gpu else _COUNTS, strict=True):
+        for y, part in enumerate(parts):
+            if gpu:
+                ratios = part.headline("eager")
+            else:
+                ratios = [total[0] / total[1]] if (total := part.total(name)) and total[1] else []
+            if ratios:
+                mean = geometric_mean(ratios) if gpu else ratios[0]
+                axes.barh(y, mean, 0.6, color=_OURS[1] if gpu else _OURS[0])
+                axes.plot(ratios * bool(gpu), [y] * len(ratios) * bool(gpu), ".", color=_OURS[2], markersize=4)
+                _note(axes, f"{mean:.2f}x", max(ratios), y)
+        axes.axvline(1, color="#555555", linestyle="--", linewidth=1, zorder=0.8)
+        axes.set_xlim(0, 1.2 * axes.get_xlim()[1])
+        axes.set_title(_COUNTS.get(name, ""))
+    return drawn
+
+
+@rc_context(_STYLE)
+def suite(part: Section, gpu: str | None) -> Figure | None:
+    """On a GPU, throughput or time with a panel a pass. Without one, error, launches, work and memory."""
+    if all(row.status == "not run" for row in part.rows):
+        return None
+    return _speeds(part, gpu) if gpu else _counts(part)
+
+
+@rc_context(_STYLE)
+def sweep(part: Section, gpu: str | None) -> Figure | None:
+    """Time, or without a GPU the work done, against the suite's sweep parameter, with a panel a problem."""
+    variable = part.suite.sweep
+    families: dict[tuple[str, str], list[Key]] = {}
+    for key in part.leading:
+        parameters = dict(next(iter(part.groups[key].values())).parameters)
+        if type(parameters.pop(variable, None)) in (int, float):
+            others = ", ".join(f"{name}={value}" for name, value in parameters.items())
+            families.setdefault((others, f"{key[1]}, {key[2]}"), []).append(key)
+    families = {name: keys for name, keys in families.items() if len(keys) > 1}
+    work = "multiplies" if any(row.multiplies for row in part.rows) else "bytes_moved"
+    read = (lambda row: _time(row, part.speed)) if gpu else (lambda row: _exactly(figure(row, work)))
+    if not families or not any(map(read, part.rows)):
+        return None
+    columns = min(len(families), 3)
+    lines = math.ceil(len(families) / columns)
+    drawn, panels = _frame(f"{part.suite.name} by {variable}", gpu, columns, 2.7 * lines, lines, share=False)
+    colours = _colours(part)
+    for axes, (names, keys) in zip(panels, families.items(), strict=False):
+        for provider, colour in colours.items():
+            rows = [row for key in keys if (row := part.groups[key].get(provider))]
+            if points := sorted((row.parameters[variable], *reading) for row in rows if (reading := read(row))):
+                x, low, middle, high = zip(*points, strict=True)
+                axes.plot(x, middle, "o-", color=colour, markersize=4, zorder=2 + part.is_ours(provider))
+                axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0)
+        axes.set_title("\n".join([*textwrap.wrap(names[0], 120 // columns), names[1]]), fontsize=9)
+        axes.set(xlabel=variable, ylabel=_UNITS[part.speed] if gpu else work.replace("_", " "))
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: tables.scaled(value)))
+        axes.grid(axis="y")
+    for axes in panels[len(families) :]:
+        axes.remove()
+    _legend(drawn, colours)
+    return drawn
+
+
+_UNITS = {
+    "flops": "TFLOP/s (more is better)",
+    "bytes": "GB/s (more is better)",
+    "time": "device time, ms (less is better)",
+    "host": "host time, us (less is better)",
+}
+
+
+def _speeds(part: Section, gpu: str) -> Figure:
+    cases = [key[:2] for key in part.leading]
+    drawn, panels = _frame(part.suite.name, gpu, len(part.passes), _height(part))
+    _name_rows(panels[0], [part.label(key) for key in part.leading])
+    for axes, pass_ in zip(panels, part.passes, strict=True):
+        keys: list[Key] = [(*case, pass_) for case in cases]
+        metric: str = part.suite.metric
+        if metric in ("flops", "bytes") and not all(getattr(r, metric) for r in part.rows if r.pass_ == pass_):
+            metric = "time"
+        ceiling = _ceiling(part, metric)
+        longest = _bars(axes, part, keys, lambda row, metric=metric: _time(row, metric), tables.number)  # type: ignore[misc]
+        axes.set(title=pass_, xlabel=_UNITS[metric], xlim=(0, max(1.12 * longest, 1.03 * ceiling) or 1))
+        if ceiling:
+            axes.axvline(ceiling, color="#555555", linestyle="--", linewidth=1)
+            what = "copy" if metric == "bytes" else "bfloat16 product"
+            axes.set_title(f"{what}: {ceiling:,.0f}", loc="right", fontsize=8, color="#555555")
+    _legend(drawn, _colours(part))
+    return drawn
+
+
+def _counts(part: Section) -> Figure:
+    keys = part.leading
+    rows = [row for key in keys for row in part.groups[key].values()]
+    names = [name for name in _COUNTS if any(figure(row, name) for row in rows)]
+    passes = " or ".join(dict.fromkeys(key[2] for key in keys))
+    drawn, panels = _frame(f"{part.suite.name}, {passes}: less is better", None, 1 + len(names), _height(part))
+    _name_rows(panels[0], [part.label(key) for key in keys])
+
+    errors = [row.error for row in rows if row.error and row.status == "ok"] or [1e-7]
+    panels[0].set(title="error against float64", xscale="log")
+    panels[0].set_xlim(min(errors) / 10, max(errors) * (max(errors) / min(errors) * 20) ** 0.45)
+    panels[0].xaxis.set(major_locator=LogLocator(numticks=4), minor_locator=NullLocator())
+    panels[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
+    _bars(panels[0], part, keys, lambda row: _exactly(figure(row, "error")), tables.error)
+    for axes, name in zip(panels[1:], names, strict=True):
+        unit = "B" if name in ("peak", "saved") else ""
+
+        def show(value: float, _: Any = None, unit: str = unit) -> str:
+            return tables.scaled(value, unit)
+
+        longest = _bars(axes, part, keys, lambda row, name=name: _exactly(figure(row, name)), show)  # type: ignore[misc]
+        axes.set(title=_COUNTS[name], xlim=(0, 1.4 * longest))
+        axes.xaxis.set(major_locator=MaxNLocator(3, integer=True), major_formatter=FuncFormatter(show))
+    _legend(drawn, _colours(part))
+    return drawn
+
+
+def _bars(
+    axes: Any, part: Section, keys: Sequence[Key], read: Callable[[Row], Reading], show: Callable[[float], str]
+) -> float:
+    """A group of bars for each key, and the status of a row that has none. Returns the longest."""
+    colours = _colours(part)
+    thickness = 0.8 / max(map(len, part.groups.values()))
+    left = axes.get_xlim()[0] if axes.get_xscale() == "log" else 0
+    bars = []
+    for place, key in enumerate(keys):
+        group = part.groups.get(key, {})
+        for i, row in enumerate(group.values()):
+            y = place + (i - (len(group) - 1) / 2) * thickness
+            if reading := read(row):
+                bars.append((y, *reading, colours[row.provider]))
+                _note(axes, show(reading[1]), max(reading[2], left), y)
+            elif row.status != "ok":
+                _note(
+                    axes, f"{row.provider}: {row.status}", left, y, "#777777" if row.status == "not run" else "#c1121f"
+                )
+    if not bars:
+        return 0.0
+    ys, low, middle, high, fills = zip(*bars, strict=True)
+    axes.barh(ys, middle, 0.9 * thickness, color=fills)
+    if low != high:
+        axes.hlines(ys, low, high, color="black", linewidth=1)
+    return max(high)
+
+
+def _time(row: Row, metric: str) -> Reading:
+    """The percentiles of a time, or of the throughput that it means."""
+    low, middle, high = (
+        (row.host_p20_us, row.host_us, row.host_p80_us) if metric == "host" else (row.p20_ms, row.median_ms, row.p80_ms)
+    )
+    if row.status != "ok" or middle is None:
+        return None
+    times = low or middle, middle, high or middle
+    if metric in ("time", "host"):
+        return times
+    slow, median, fast = (tables.throughput(row, metric, ms) or 0.0 for ms in reversed(times))
+    return slow, median, fast
+
+
+def _exactly(value: float | None) -> Reading:
+    return None if value is None else (value, value, value)
+
+
+def _ceiling(part: Section, metric: str) -> float:
+    if part.ceilings is None:
+        return 0.0
+    return {"flops": part.ceilings.bf16_tflop_per_s, "bytes": part.ceilings.copy_gb_per_s}.get(metric, 0.0)
+
+
+def _height(part: Section) -> float:
+    return len(part.leading) * (0.13 * max(map(len, part.groups.values())) + 0.1)
+
+
+def _frame(title: str, gpu: str | None, columns: int, height: float, lines: int = 1, share: bool = True) -> Any:
+    drawn = Figure(figsize=(7.5 if columns == 1 else 11, min(height + 1.5, 200)), layout="constrained")
+    drawn.suptitle(f"{_short(title, 90)}\n{_short(gpu or tables.NOT_TIMED, 90)}", x=0.01, ha="left", fontsize=11)
+    panels = list(drawn.subplots(lines, columns, sharey=share, squeeze=False).flat)
+    for axes in panels:
+        axes.grid(axis="x")
+    return drawn, panels
+
+
+def _name_rows(axes: Any, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [textwrap.fill(name, 36, max_lines=2, placeholder="...") for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def _note(axes: Any, text: str, x: float, y: float, colour: str = "#333333") -> None:
+    note = axes.annotate(text, (x, y), (3, 0), textcoords="offset points", va="center", fontsize=7.5, color=colour)
+    note.set_in_layout(False)
+
+
+def _colours(part: Section) -> dict[str, str]:
+    ours = [name for name in part.providers if part.is_ours(name)]
+    rivals = [name for name in part.providers if name not in ours and name not in _BASELINES]
+    colours = _BASELINES | {name: _OURS[i % len(_OURS)] for i, name in enumerate(ours)}
+    colours |= {name: _RIVALS[i % len(_RIVALS)] for i, name in enumerate(rivals)}
+    return {name: colours[name] for name in part.providers}
+
+
+def _legend(drawn: Figure, colours: dict[str, str]) -> None:
+    patches = [Patch(color=colour) for colour in colours.values()]
+    # The space keeps a name that starts with an underscore, which matplotlib would take for a hidden one.
+    drawn.legend(patches, [f" {_short(name, 30)}" for name in colours], loc="outside lower center", ncols=6)
+
+
+def _short(text: str, width: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,0 +1,94 @@
+"""The Markdown report, drawn from a result file alone."""
+
+import re
+import zlib
+from pathlib import Path
+from urllib.parse import quote
+
+from tilewise.benchmarks import tables
+from tilewise.benchmarks.analysis import sections
+from tilewise.benchmarks.results import FILE_NAME, Environment, Results
+
+_TIMED = (
+    "Every result was checked against float64 before it was timed. Device time is the median of interleaved CUDA "
+    "graph replays on cold inputs, and whiskers span the 20th to the 80th percentile. A time marked (events) is of a "
+    "provider that waits for the device and cannot be captured, so it includes the host's share. Throughput counts "
+    "useful work only."
+)
+_COUNTED = (
+    "Our kernels ran with the tiles that an H100 would get, and eager is PyTorch on the CPU. Each of its operators "
+    "counts as one launch that moves each operand once, which is the least that a GPU could do. Our bytes count every "
+    "load, also of tiles that a cache would serve, and our multiplies every tile product with its padding, also the "
+    "several 16-bit ones that make a float32 product. None of these figures is a speed."
+)
+_ERROR = "Error is the largest difference from float64 over the largest magnitude, in the worst result or gradient."
+
+
+def page_of(source: Path, folder: Path | None = None) -> Path:
+    """Named after the result file, so that the reports of several can share a folder."""
+    return (folder or source.parent) / ("report.md" if source.name == FILE_NAME else f"{source.stem}-report.md")
+
+
+def write(results: Results, source: Path, folder: Path | None = None) -> Path:
+    """Write the page and its plots beside `source`, the result file, or in `folder`. Returns the page."""
+    from tilewise.benchmarks import plots  # matplotlib takes a second to import
+
+    page = page_of(source, folder)
+    pictures = page.with_name(page.stem.removesuffix("report") + "plots")
+    pictures.mkdir(parents=True, exist_ok=True)
+
+    def picture(name: str, text: str, drawn: "plots.Figure | None") -> list[str]:
+        if drawn is None:
+            return []
+        plots.save(drawn, pictures / f"{name}.png")
+        return [f"![{escape(text)}]({quote(pictures.name)}/{name}.png)"]
+
+    gpu = results.environment.gpu
+    blocks = ["# Benchmark report", f"**{escape(tables.claim(results))}**", escape(_setup(results.environment))]
+    blocks += [*picture("_overview", "Every suite against eager", plots.overview(results))]
+    blocks += [_table(tables.summary(results)), tables.summary_note(results)]
+    blocks += [f"{_TIMED if gpu else _COUNTED} {_ERROR}"]
+    if (failures := tables.failures(results)).rows:
+        blocks += ["## Wrong or failed", _table(failures)]
+    if (goals := tables.goals(results)).rows:
+        blocks += ["## Goals", _table(goals)]
+    losses = tables.losses(results)
+    blocks += ["## Where we lose", _table(losses) if losses.rows else "In none of the cases that were measured."]
+    for part in sections(results):
+        name = part.suite.name
+        blocks += [f"## {escape(name)}", escape(part.suite.description)]
+        blocks += picture(_file_name(name), name, plots.suite(part, gpu))
+        blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(part, gpu))
+        blocks += [_table(tables.details(part, gpu is not None))]
+    page.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8", errors="replace")
+    return page
+
+
+def escape(text: str) -> str:
+    """One line that Markdown shows as it is."""
+    line = re.sub(r"[\\`*\[\]<>|$&~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"^(\d*)([-+.)])(?= \S|--)", r"\1\\\2", line)  # the start of a list or a rule
+
+
+def _file_name(text: str) -> str:
+    """Safe anywhere, and different for different texts."""
+    safe = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
+    return safe if safe == text else f"{safe or 'suite'}-{zlib.crc32(ascii(text).encode()):08x}"
+
+
+def _setup(environment: Environment) -> str:
+    parts = [environment.gpu or "no GPU", *(f"{name} {version}" for name, version in environment.versions.items())]
+    parts += [f"commit {environment.commit}"] * bool(environment.commit) + [environment.date] * bool(environment.date)
+    text = f"Set-up: {', '.join(parts)}."
+    if environment.flags:
+        text += f" Flags: {', '.join(f'{name}={value}' for name, value in environment.flags.items())}."
+    if ceilings := environment.ceilings:
+        text += f" Measured ceilings: {ceilings.copy_gb_per_s:,.0f} GB/s for a copy, and"
+        text += f" {ceilings.bf16_tflop_per_s:,.0f} TFLOP/s for a large bfloat16 product."
+    return text
+
+
+def _table(table: tables.Table) -> str:
+    rule = ["---" if i < table.text_columns else "--:" for i in range(len(table.headings))]
+    lines = [table.headings, rule, *([escape(cell) for cell in row] for row in table.rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

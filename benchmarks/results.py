@@ -1,0 +1,190 @@
+"""The result file: everything that a report needs, and nothing that needs the code that measured it."""
+
+import json
+import math
+import os
+from collections import Counter
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from tilewise.benchmarks.declare import Measure, Metric, Pass
+
+FORMAT = 1
+FILE_NAME = "results.json"
+
+Status = Literal["ok", "wrong", "failed", "out of memory", "not run"]
+Key = tuple[str, str, str]  # within a suite: case, dtype, pass
+
+
+class BenchmarkError(ValueError):
+    """A request or a file that cannot be served. The message is for the user."""
+
+
+@dataclass
+class Row:
+    """One provider on one pass of one case. A figure that was not measured is None."""
+
+    suite: str
+    case: str
+    dtype: str
+    pass_: Pass
+    provider: str
+    status: Status
+    message: str = ""
+    large: bool = True
+    comparable: bool = True  # False for a provider that is allowed more error than eager, such as with TF32
+    parameters: dict = field(default_factory=dict)
+    flops: float | None = None  # as declared
+    bytes: float | None = None
+    error: float | None = None
+    peak_bytes: int | None = None
+    saved_bytes: int | None = None
+    # On a GPU.
+    timing: Literal["graph", "events"] | None = None
+    median_ms: float | None = None
+    p20_ms: float | None = None
+    p80_ms: float | None = None
+    host_us: float | None = None
+    host_p20_us: float | None = None
+    host_p80_us: float | None = None
+    # Without one.
+    launches: int | None = None
+    multiplies: int | None = None
+    bytes_moved: int | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.case, self.dtype, self.pass_
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return self.suite, *self.key, self.provider
+
+
+@dataclass
+class GoalRecord:
+    """A `Goal`, with the cases that it covers spelled out."""
+
+    text: str
+    at_least: float
+    against: str
+    of: Measure
+    each: bool
+    slack_us: float
+    provider: str
+    keys: list[list[str]]
+
+
+@dataclass
+class SuiteRecord:
+    name: str
+    subject: str = "tilewise"
+    description: str = ""
+    metric: Metric = "time"
+    sweep: str = ""
+    goals: list[GoalRecord] = field(default_factory=list)
+
+
+@dataclass
+class Ceilings:
+    copy_gb_per_s: float
+    bf16_tflop_per_s: float
+
+
+@dataclass
+class Environment:
+    gpu: str | None
+    versions: dict = field(default_factory=dict)
+    commit: str | None = None
+    flags: dict = field(default_factory=dict)
+    ceilings: Ceilings | None = None
+    date: str = ""
+
+
+@dataclass
+class Results:
+    environment: Environment
+    rows: list[Row]
+    suites: list[SuiteRecord] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        """Replace the file in one step, so that an interruption leaves the last one whole. A row is a line."""
+        data = asdict(self, dict_factory=lambda pairs: {name.removesuffix("_"): value for name, value in pairs})
+        suites, rows = (",\n".join(map(json.dumps, data[name])) for name in ("suites", "rows"))
+        head = f'"format": {FORMAT},\n"environment": {json.dumps(data["environment"])}'
+        draft = path.with_name(f".{path.name}.part")
+        draft.write_text(f'{{{head},\n"suites": [\n{suites}\n],\n"rows": [\n{rows}\n]}}\n')
+        os.replace(draft, path)
+
+
+def load(path: Path | str) -> Results:
+    """Read a result file, or raise a `BenchmarkError` that says what is wrong with it."""
+    try:
+        data = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise BenchmarkError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise BenchmarkError(f"{path} is damaged, or is not a result file: {error}") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise BenchmarkError(f'{path} is not a result file: it has no "format" number')
+    if version > FORMAT:
+        raise BenchmarkError(f"{path} has format {version}, but this version reads format {FORMAT}: upgrade tilewise")
+    try:
+        results: Results = _typed(data, Results, "")
+        _check_rows(results)
+    except BenchmarkError as error:
+        raise BenchmarkError(f"{path} is damaged: {error}") from None
+    described = {suite.name for suite in results.suites}
+    results.suites += [SuiteRecord(name) for name in Counter(r.suite for r in results.rows) if name not in described]
+    return results
+
+
+def _check_rows(results: Results) -> None:
+    if not results.rows:
+        raise BenchmarkError("it has no rows")
+    counts = Counter(row.identity for row in results.rows)
+    for i, row in enumerate(results.rows):
+        if counts[row.identity] > 1:
+            raise BenchmarkError(f"rows[{i}] ({', '.join(row.identity)}) appears more than once")
+        if results.environment.gpu is None and (row.median_ms, row.host_us) != (None, None):
+            raise BenchmarkError(f"rows[{i}] has a time, but environment.gpu is null")
+        for spread in ((row.p20_ms, row.median_ms, row.p80_ms), (row.host_p20_us, row.host_us, row.host_p80_us)):
+            times = [time for time in spread if time is not None]
+            if times != sorted(times) or 0 in times:
+                raise BenchmarkError(f"rows[{i}] has times that are zero, or percentiles out of order: {times}")
+
+
+_hints = cache(get_type_hints)
+
+
+def _typed(value: Any, kind: Any, where: str) -> Any:
+    """`value` from JSON as the annotated type `kind`. Fields that we do not know are ignored."""
+    options = get_args(kind)
+    if type(None) in options and (get_origin(kind) is UnionType or len(options) == 2):
+        return None if value is None else _typed(value, options[0], where)
+    if isinstance(kind, type) and is_dataclass(kind) and type(value) is dict:
+        found = {}
+        for item in fields(kind):
+            name = item.name.removesuffix("_")
+            if name in value:
+                found[item.name] = _typed(value[name], _hints(kind)[item.name], f"{where}.{name}".lstrip("."))
+            elif item.default is MISSING and item.default_factory is MISSING:
+                raise BenchmarkError(f'{where or "it"} has no "{name}"')
+        return kind(**found)
+    if get_origin(kind) is list and type(value) is list:
+        return [_typed(item, options[0], f"{where}[{i}]") for i, item in enumerate(value)]
+    if kind in (int, float):
+        if type(value) in (int, float) and 0 <= value < math.ldexp(1, 200):  # NaN fails too
+            return value
+        expected = "a finite number that is not negative"
+    elif type(value) is kind or (get_origin(kind) is Literal and value in options):
+        return value
+    elif get_origin(kind) is Literal:
+        expected = f"one of {', '.join(options)}"
+    else:
+        expected = {str: "text", bool: "true or false", list: "a list"}.get(get_origin(kind) or kind, "an object")
+    raise BenchmarkError(f"{where} must be {expected}, but is {json.dumps(value)[:60]}")

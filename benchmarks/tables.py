@@ -1,0 +1,156 @@
+"""The tables and sentences that the terminal and the Markdown report share, as plain text."""
+
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from tilewise.benchmarks.analysis import Section, counted, figure, problems, sections
+from tilewise.benchmarks.results import Results, Row
+
+NOT_TIMED = "Speed was not measured: no GPU was used."
+
+
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+    text_columns: int  # these come first and align left, and the figures after them right
+
+
+def number(value: float | None) -> str:
+    """Three digits, without an exponent."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 999.5 else f"{value:.3g}" if value >= 1e-4 or not value else f"{value:.6f}"
+
+
+def scaled(value: float | None, unit: str = "") -> str:
+    if value is None:
+        return "-"
+    power = min(sum(value >= 999.5 * 1000**i for i in range(4)), 4)
+    return f"{number(value / 1000**power)} {' kMGT'[power].strip()}{unit}".strip()
+
+
+def error(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}" if value else "0"
+
+
+def throughput(row: Row, metric: str, ms: float | None) -> float | None:
+    """TFLOP/s or GB/s."""
+    amount = row.flops if metric == "flops" else row.bytes
+    return amount / ms / (1e9 if metric == "flops" else 1e6) if amount and ms else None
+
+
+def claim(results: Results) -> str:
+    """What the run shows, in a sentence or two."""
+    found = sections(results)
+    ours = [row for part in found for row in part.rows if part.is_ours(row.provider) and row.status != "not run"]
+    right = f"Our results agree with float64 in {sum(row.status == 'ok' for row in ours)} of {len(ours)} checks."
+    if results.environment.gpu is None:
+        text = f"{NOT_TIMED} Small cases ran in Triton's interpreter. {right}"
+    else:
+        means = [(geometric_mean(ratios), part.suite.name) for part in found if (ratios := part.headline("eager"))]
+        speeds = " to ".join(
+            dict.fromkeys(f"{mean:.2f}x ({name})" for mean, name in sorted(means)[:: max(len(means) - 1, 1)])
+        )
+        losses = counted(sum(len(part.losses()) for part in found), "timed comparison")
+        speed = (
+            f"we run at {speeds} the speed of eager PyTorch, and lose {losses}" if means else "no large case was timed"
+        )
+        text = f"On {results.environment.gpu} {speed}. {right}"
+    waiting = sum(row.status == "not run" for row in results.rows)
+    return f"{text} The run is incomplete: {waiting} of its {len(results.rows)} rows were not run." if waiting else text
+
+
+def summary(results: Results) -> Table:
+    """A line a suite."""
+
+    def mean(ratios: list[float]) -> str:
+        return f"{geometric_mean(ratios):.2f}x in {len(ratios)}" if ratios else "-"
+
+    def pair(part: Section, name: str, show: type | object) -> str:
+        return " / ".join(map(show, total)) if (total := part.total(name)) else "-"  # type: ignore[call-overload]
+
+    def size(value: float) -> str:
+        return scaled(value, "B")
+
+    timed = results.environment.gpu is not None
+    rows = []
+    for part in sections(results):
+        speeds = [mean(part.headline("eager")), mean(part.headline("best")), str(len(part.losses()))]
+        work = [pair(part, "launches", number), pair(part, "multiplies", scaled)]
+        shared = [pair(part, "error", error), pair(part, "peak", size), pair(part, "saved", size)]
+        rows.append([part.suite.name, str(len(part.leading)), *(speeds if timed else work), *shared])
+    first = ["against eager", "against best", "losses"] if timed else ["launches", "multiplies"]
+    return Table(["suite", "cases", *first, "largest error", "peak memory", "saved for backward"], rows, 1)
+
+
+def summary_note(results: Results) -> str:
+    speeds = "Speeds are geometric means over the stated number of large cases. Best is the faster of eager and "
+    speeds += "torch.compile with max-autotune. "
+    return speeds * (results.environment.gpu is not None) + "Pairs are ours / eager's, over each case's last pass."
+
+
+def goals(results: Results) -> Table:
+    rows = [[part.suite.name, goal.text, *part.judge(goal)] for part in sections(results) for goal in part.suite.goals]
+    return Table(["suite", "goal", "verdict", "evidence" if results.environment.gpu else "on the small cases"], rows, 4)
+
+
+def failures(results: Results) -> Table:
+    rows = [[*row.identity, row.status, row.message] for row in problems(results)]
+    return Table(["suite", "case", "dtype", "pass", "provider", "status", "why"], rows, 7)
+
+
+def losses(results: Results) -> Table:
+    """With a GPU, where we are slower. Without one, where we take clearly more of something than eager does."""
+    if results.environment.gpu is not None:
+        rows = [
+            [part.suite.name, part.label(key), key[2], ratio.against, f"{ratio.value:.2f}x"]
+            for part in sections(results)
+            for key, ratio in part.losses()
+        ]
+        return Table(["suite", "case", "pass", "to", "our speed"], rows, 4)
+    rows = []
+    for part in sections(results):
+        for key in part.leading:
+            worse = []
+            for name, margin, show in _COSTS:
+                ours, eager = (figure(part.groups[key].get(p), name) for p in (part.suite.subject, "eager"))
+                if ours is not None and eager is not None and ours > margin * eager:
+                    worse.append(f"{name} {show(ours)} against {show(eager)}")
+            rows += [[part.suite.name, part.label(key), key[2], "; ".join(worse)]] * bool(worse)
+    return Table(["suite", "case", "pass", "more than eager"], rows, 4)
+
+
+_COSTS = (
+    ("launches", 1.0, number),
+    ("peak", 1.1, lambda value: scaled(value, "B")),
+    ("saved", 1.1, lambda value: scaled(value, "B")),
+    ("error", 2.0, error),
+)
+
+
+def details(part: Section, timed: bool) -> Table:
+    """A line a row."""
+    metric = part.suite.metric
+    rate = {"flops": ["TFLOP/s"], "bytes": ["GB/s"]}.get(metric, [])
+    speed = "host speed" if metric == "host" else "speed"
+    first = ["ms", "20th to 80th", *rate, "host us", f"{speed} against eager"]
+    first = first if timed else ["launches", "multiplies", "bytes moved"]
+    rows = []
+    for key, group in part.groups.items():
+        for i, row in enumerate(group.values()):
+            if row.status != "ok":
+                figures = [row.status, *[""] * (len(first) - 1)]
+            elif timed:
+                ratio = part.ratio(key, "eager", part.speed, row.provider)
+                figures = [
+                    number(row.median_ms) + " (events)" * (row.timing == "events"),
+                    f"{number(row.p20_ms)} to {number(row.p80_ms)}",
+                    *(number(throughput(row, metric, row.median_ms)) for _ in rate),
+                    number(row.host_us),
+                    f"{ratio.value:.2f}x" if ratio else "-",
+                ]
+            else:
+                figures = [number(row.launches), scaled(row.multiplies), scaled(row.bytes_moved, "B")]
+            names = ["", "", row.provider] if i else [part.label(key), row.pass_, row.provider]
+            rows.append([*names, *figures, scaled(row.peak_bytes, "B"), scaled(row.saved_bytes, "B"), error(row.error)])
+    return Table(["case", "pass", "provider", *first, "peak", "saved", "error"], rows, 3)

@@ -1,0 +1,155 @@
+"""Timing on a GPU. Device time comes from graph replay and host time from the clock, for every provider alike."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tilewise.benchmarks.results import Ceilings
+
+Call = Callable[[], Any]
+Context = Callable[[], AbstractContextManager[Any]]
+
+_WARM_UP = 3  # calls: autotuners search in the first, and our launchers record the second
+_MOST_COPIES = 32  # enough to spread a replay's few microseconds of overhead thinly
+
+
+class Entry(NamedTuple):
+    """A provider that is ready to be timed."""
+
+    calls: Sequence[Call]  # the same work, each on its own copy of the inputs
+    context: Context
+    graph: Any  # of all the calls, or None if they wait for the device and so cannot be captured
+
+    def run(self) -> None:
+        if self.graph is not None:
+            self.graph.replay()
+            return
+        with self.context():
+            for call in self.calls:
+                call()
+
+
+class Spread(NamedTuple):
+    p20: float
+    median: float
+    p80: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Spread":
+        # Events can read 0 around an empty graph, and a ratio needs more.
+        return cls(*(float(f"{max(value, 1e-6):.5g}") for value in np.percentile(samples, (20, 50, 80))))
+
+
+class Timer:
+    """`seconds` is about how long each provider of a case is timed for. Tests pass a stand-in for `cuda`."""
+
+    def __init__(self, seconds: float, cuda: Any = torch.cuda, device: str = "cuda") -> None:
+        self.seconds, self.cuda, self.device = seconds, cuda, device
+        properties = cuda.get_device_properties(cuda.current_device())
+        self.name, self.cache_bytes = properties.name, properties.L2_cache_size
+        self.stream = cuda.Stream()
+        self.evictor = torch.empty(5 * self.cache_bytes, dtype=torch.uint8, device=device)
+
+    def peak_bytes(self, call: Call) -> int:
+        """The most memory that `call` holds at once, its results included."""
+        self.cuda.reset_peak_memory_stats()
+        before = self.cuda.memory_allocated()
+        call()
+        return self.cuda.max_memory_allocated() - before
+
+    def is_alive(self) -> bool:
+        """After a fault such as an illegal address, every later call in this process fails too."""
+        try:
+            self.cuda.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+    def enter(self, prepare: Callable[[], Call], footprint: int, context: Context = nullcontext) -> Entry:
+        """Warm up and capture. `prepare` gives a call on fresh inputs, which touches about `footprint` bytes."""
+        copies = min(math.ceil(4 * self.cache_bytes / max(footprint, 1)), _MOST_COPIES)
+        self.cuda.synchronize()
+        # Backward runs on the stream that its forward ran on, so that must be the one that captures.
+        with self.cuda.stream(self.stream), context():
+            calls = [prepare() for _ in range(copies)]
+            for _ in range(_WARM_UP):
+                calls[0]()
+            graph = None if self._waits_for_device(calls[0]) else self.cuda.CUDAGraph()
+            if graph is not None:
+                with self.cuda.graph(graph, stream=self.stream):
+                    # While the results live, each call writes to memory of its own, and not to lines still in L2.
+                    results = [call() for call in calls]
+                del results
+        self.cuda.synchronize()
+        return Entry(calls, context, graph)
+
+    def device_ms(self, entries: Sequence[Entry]) -> list[Spread]:
+        """The providers take turns, so that a change of clock speed or temperature meets them all."""
+        with self.cuda.stream(self.stream):
+            slowest = max(samples[-1] for samples in self._rounds(entries, 2))
+            rounds = min(max(int(1e3 * self.seconds / max(slowest, 1e-3)), 10), 200)
+            found = self._rounds(entries, rounds)
+        return [Spread.of([ms / len(e.calls) for ms in samples]) for e, samples in zip(entries, found, strict=True)]
+
+    def host_us(self, entries: Sequence[Entry], device_ms: Sequence[float]) -> list[Spread]:
+        """The time to queue a call. Bursts are short, because a full queue would make the host wait."""
+        burst = min(max(int(1 / max(device_ms)), 1), 20)
+        samples: list[list[float]] = [[] for _ in entries]
+        deadline = time.perf_counter() + self.seconds * len(entries) / 2
+        with self.cuda.stream(self.stream):
+            while len(samples[0]) < 5 or (len(samples[0]) < 100 and time.perf_counter() < deadline):
+                for entry, found in zip(entries, samples, strict=True):
+                    call = entry.calls[0]
+                    with entry.context():
+                        call()  # a capture empties the allocator's cache, and the last provider the CPU's
+                        self.cuda.synchronize()
+                        start = time.perf_counter()
+                        for _ in range(burst):
+                            call()
+                        found.append(1e6 * (time.perf_counter() - start) / burst)
+        self.cuda.synchronize()
+        return [Spread.of(found) for found in samples]
+
+    def ceilings(self, size: int = 8192) -> Ceilings:
+        """What the card gives PyTorch for a copy far larger than L2, and for a large bfloat16 product."""
+        source = torch.randn(2 * self.cache_bytes, device=self.device)
+        a = torch.randn(size, size, dtype=torch.bfloat16, device=self.device)
+        b, copy = torch.randn_like(a), torch.empty_like(source)
+        entries = [
+            self.enter(lambda: lambda: copy.copy_(source), 4 * self.cache_bytes),
+            self.enter(lambda: lambda: a @ b.T, 4 * self.cache_bytes),
+        ]
+        copying, multiplying = self.device_ms(entries)
+        return Ceilings(2 * source.nbytes / copying.median / 1e6, 2 * size**3 / multiplying.median / 1e9)
+
+    def _rounds(self, entries: Sequence[Entry], count: int) -> list[list[float]]:
+        events: list[list[Any]] = [[] for _ in entries]
+        for turn in range(count):
+            for place in range(len(entries)):
+                index = (turn + place) % len(entries)
+                start, end = (self.cuda.Event(enable_timing=True) for _ in range(2))
+                self.evictor.zero_()  # this also keeps the device busy while the host queues the replay
+                start.record()
+                entries[index].run()
+                end.record()
+                events[index].append((start, end))
+        self.cuda.synchronize()
+        return [[start.elapsed_time(end) for start, end in pairs] for pairs in events]
+
+    def _waits_for_device(self, call: Call) -> bool:
+        """Asked beforehand, because a capture that fails can leave the allocator and the generator unusable."""
+        before = self.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.cuda.set_sync_debug_mode("warn")
+            try:
+                call()
+            finally:
+                self.cuda.set_sync_debug_mode(before)
+        return any("called a synchronizing" in str(warning.message) for warning in caught)
