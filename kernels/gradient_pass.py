@@ -4,6 +4,7 @@ It applies the activation's derivative, sums the bias gradient, and leaves the r
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -27,6 +28,18 @@ from tilewise.kernels.addressing import (
 from tilewise.kernels.epilogue import Epilogue, as_rows, load_saved
 from tilewise.kernels.reduce import reduce_partials
 from tilewise.kernels.runtime import Target, Workspace, launch, target_of
+
+
+class GradientPass(NamedTuple):
+    """The arguments of `gradient_pass`, for a caller that may run the pass another way."""
+
+    dy: Tensor
+    activation: Activation | None
+    saved: Tensor | None
+    dz: Tensor | None
+    dresidual: Tensor | None
+    dbias: Tensor | None
+    accumulate: bool
 
 
 def padded_like(x: Tensor, dtype: torch.dtype, workspace: Workspace) -> Tensor:
@@ -71,7 +84,7 @@ def gradient_pass(
             "N": hinted(N),
             "width": hinted(width),
         }
-        blocks = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index}
+        blocks = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index, "num_warps": 8}
         grid = (cdiv(width, block_n), chunks)
         launch(
             gradient_pass_kernel,
@@ -84,17 +97,22 @@ def gradient_pass(
             **blocks,
         )
         if sums is not None and dbias is not None and sums is not dbias and N:
-            reduce_partials(sums, Epilogue(dbias[None], residual=dbias if accumulate else None))
+            add_up_bias(sums, dbias, accumulate)
+
+
+def add_up_bias(sums: Tensor, dbias: Tensor, accumulate: bool) -> None:
+    """The bias gradient from `sums` [chunks, 1, columns]."""
+    reduce_partials(sums, Epilogue(dbias[None], residual=dbias if accumulate else None))
 
 
 def choose_tile(M: int, N: int, along_rows: bool, target: Target) -> tuple[int, int, int]:
-    """(block_m, block_n, chunks of rows): 4096 elements a step, and about eight programs a processor."""
+    """(block_m, block_n, chunks of rows): 4096 elements a step, and about four programs a processor."""
     block_n = power_of_two(N, 16, 64 if along_rows else 128)
     block_m = 4096 // block_n
     steps = cdiv(M, block_m)
     if steps <= 4:  # a second launch, to add the chunks' sums, would cost more than it gains
         return block_m, block_n, 1
-    chunks = cdiv(8 * target.processors, max(cdiv(N, block_n), 1))
+    chunks = cdiv(4 * target.processors, max(cdiv(N, block_n), 1))
     return block_m, block_n, cdiv(steps, cdiv(steps, chunks))
 
 
@@ -120,18 +138,38 @@ def gradient_pass_kernel(
     chunk = tl.program_id(1).to(INDEX)
     sums = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.ptr.dtype.element_ty))
     for step in range(chunk, tl.cdiv(unhint(M), BLOCK_M), tl.num_programs(1)):
-        rows = (step * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-        row_coords = unravel(rows, row_sizes)
-        coords = row_coords + (cols[None, :],)
-        exists = (rows < unhint(M)) & (cols < unhint(N))[None, :]
-        grad = widen(tl.load(pointers(dy, coords), mask=exists, other=0.0))
-        if act is not None:
-            grad = backpropagate(grad, load_saved(saved, row_coords, cols, exists), act, DERIVATIVE)
-            grad = tl.where(exists, grad, 0.0)
-        if dz is not None:
-            tl.store(pointers(dz, coords), grad, mask=(rows < unhint(M)) & (cols < unhint(width))[None, :])
-        if dresidual is not None:
-            tl.store(pointers(dresidual, coords), grad, mask=exists)
-        sums += grad
+        rows = step * BLOCK_M + tl.arange(0, BLOCK_M)
+        sums += pass_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
     if sums_ptr is not None:
         tl.store(sums_ptr + chunk * unhint(N) + cols, tl.sum(sums, axis=0), mask=cols < unhint(N))
+
+
+@triton.jit
+def pass_tile(
+    dy: Strided,
+    saved: Strided,
+    dz: Strided,
+    dresidual: Strided,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_sizes: tl.tuple,
+    M: tl.tuple,
+    N: tl.tuple,
+    width: tl.tuple,
+    act: Act,
+    DERIVATIVE: tl.constexpr,
+) -> tl.tensor:
+    """Store and return one tile of the gradient before the activation. It is zero outside the matrix."""
+    row_coords = unravel(rows[:, None], row_sizes)
+    coords = row_coords + (cols[None, :],)
+    in_rows = (rows < unhint(M))[:, None]
+    exists = in_rows & (cols < unhint(N))[None, :]
+    grad = widen(tl.load(pointers(dy, coords), mask=exists, other=0.0))
+    if act is not None:
+        grad = backpropagate(grad, load_saved(saved, row_coords, cols, exists), act, DERIVATIVE)
+        grad = tl.where(exists, grad, 0.0)
+    if dz is not None:
+        tl.store(pointers(dz, coords), grad, mask=in_rows & (cols < unhint(width))[None, :])
+    if dresidual is not None:
+        tl.store(pointers(dresidual, coords), grad, mask=exists)
+    return grad

@@ -160,20 +160,23 @@ gelu = Activation("gelu", _gelu, _gelu_derivative, F.gelu)
 
 
 @triton.jit
-def _gelu_tanh_gate(x: Tile) -> Tile:
+def _gelu_tanh_logit(x: Tile) -> Tile:
     # (1 + tanh(u)) / 2 is sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3).
-    return maths.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * (x * x)))
+    return x * (1.5957691216057308 + 0.07135481627260025 * (x * x))
 
 
 @triton.jit
 def _gelu_tanh(x: Tile) -> Tile:
-    return x * _gelu_tanh_gate(x)
+    return x * maths.sigmoid(_gelu_tanh_logit(x))
 
 
 @triton.jit
 def _gelu_tanh_derivative(x: Tile) -> Tile:
-    gate = _gelu_tanh_gate(x)
-    return gate + x * (gate * (1 - gate)) * (1.5957691216057308 + 0.21406444881780073 * (x * x))
+    # The sigmoid is `larger` or `e * larger`, so that 1 - sigmoid needs no subtraction.
+    e = tl.exp(-tl.abs(_gelu_tanh_logit(x)))
+    larger = 1 / (1 + e)
+    slope = 1.5957691216057308 + 0.21406444881780073 * (x * x)
+    return larger * (tl.where(x < 0, e, 1.0) + x * (e * larger) * slope)
 
 
 gelu_tanh = Activation("gelu_tanh", _gelu_tanh, _gelu_tanh_derivative, lambda x: F.gelu(x, approximate="tanh"))

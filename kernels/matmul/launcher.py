@@ -12,13 +12,16 @@ from tilewise.kernels.addressing import cdiv, compute_dtype, hinted
 from tilewise.kernels.epilogue import Epilogue
 from tilewise.kernels.gradient_pass import repack
 from tilewise.kernels.matmul import operands
-from tilewise.kernels.matmul.halves_kernels import Halves, Scale, halves_matmul_kernel, repair_kernel
+from tilewise.kernels.matmul.halves_kernels import Scale, halves_matmul_kernel, repair_kernel
 from tilewise.kernels.matmul.operands import as_stored, identity, is_aligned, is_transposed, matrix
 from tilewise.kernels.matmul.persistent_kernel import persistent_matmul_kernel
 from tilewise.kernels.matmul.pointer_kernel import pointer_matmul_kernel
+from tilewise.kernels.matmul.schedule import Kept
+from tilewise.kernels.matmul.split_kernels import Halves
 from tilewise.kernels.matmul.tiles import Problem, Tile, choose
+from tilewise.kernels.matmul.zero_rows import KeptRows, fill_dropped
 from tilewise.kernels.reduce import reduce_partials
-from tilewise.kernels.runtime import Workspace, launch, pins, target_of
+from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of
 
 
 class Product(NamedTuple):
@@ -30,6 +33,9 @@ class Product(NamedTuple):
     a: Tensor
     b: Tensor
     epilogue: Epilogue
+    # Skip zero rows: those of `a`, or with `along_k` those of `a.T` and the same rows of `b`.
+    kept: KeptRows | None = None
+    along_k: bool = False
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -37,14 +43,21 @@ class Product(NamedTuple):
         return math.prod(rows), N, min(self.a.shape[1], self.b.shape[0])
 
     def choose_tile(self, tf32: bool) -> Tile:
-        problem = Problem(*self.sizes, self.a.dtype, tf32, is_aligned(self.a) and is_aligned(self.b))
+        sparse = self.kept is not None and not self.along_k
+        problem = Problem(*self.sizes, self.a.dtype, tf32, is_aligned(self.a) and is_aligned(self.b), sparse)
         return choose(problem, target_of(self.a), pins("matmul"))
+
+    def splittings(self) -> list[tuple[Any, tuple[Tensor, Kept | None]]]:
+        """What to split for a and for b, under keys that are equal where the work is."""
+        kept = None if self.kept is None else self.kept.argument()
+        pairs = ((self.a, kept), (self.b, kept if self.along_k else None))
+        return [((identity(x), rows is None), (as_stored(x), rows)) for x, rows in pairs]
 
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:
     """Compute the products in order. An operand that several use is repacked or split only once."""
     plans = [(product, product.choose_tile(tf32)) for product in products if product.epilogue.out.numel()]
-    to_split = {identity(x): as_stored(x) for (*ab, _), tile in plans if tile.algorithm == "halves" for x in ab}
+    to_split = dict(item for product, tile in plans if tile.algorithm == "halves" for item in product.splittings())
     copies: dict[Any, Tensor] = {}
 
     def aligned(x: Tensor) -> Tensor:
@@ -65,69 +78,70 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
 
 
 def _multiply(product: Product, tile: Tile, halves: dict[Any, Halves], workspace: Workspace) -> None:
-    a, b, epilogue = product
+    a, b, epilogue, kept, along_k = product
     M, N, K = product.sizes
     if tile.splits > 1:
         epilogue = Epilogue(workspace.take((tile.splits, M, N), compute_dtype(a.dtype)))
-    steps = cdiv(cdiv(K, tile.block_k), tile.splits)
     work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
     shared = {
+        "kept": None if kept is None else kept.argument(along_k),
         "M": M,
         "N": hinted(N),
+        "K": K,
+        "splits": tile.splits,
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
+        "BLOCK_K": tile.block_k,
         **epilogue.arguments(),
     }
-    main = {**shared, "BLOCK_K": tile.block_k, "num_warps": tile.warps, "num_stages": tile.stages}
-    depth = steps * tile.block_k
-
-    if tile.algorithm in ("pointer", "few_rows"):
-        index = tl.int64 if max(M * tile.splits, N, K) >= 2**30 else tl.int32
-        launch(
-            pointer_matmul_kernel,
-            (work,),
-            matrix(a),
-            matrix(b),
-            depth=depth,
-            PRECISION=tile.precision,
-            INDEX=index,
-            **main,
-        )
+    if tile.algorithm == "persistent":
+        copies = (None, None) if kept is None else (kept.dz, kept.x if along_k else None)
+        _launch_resident(persistent_matmul_kernel, product, tile, work, [as_stored(a), as_stored(b), *copies], shared)
+    elif tile.algorithm == "halves":
+        x, y = (halves[key] for key, _ in product.splittings())
+        _launch_halves(product, tile, work, x, y, shared, workspace)
     else:
-        programs = min(work, target_of(a).processors * tile.resident)
-        a_transposed, b_transposed = is_transposed(a), is_transposed(b)
-        main |= {"steps": steps, "splits": tile.splits, "PIECES": tile.pieces}
-        main |= {"A_TRANSPOSED": a_transposed, "B_TRANSPOSED": b_transposed}
-        a_tile, b_tile = (
-            (a_transposed, tile.block_m, tile.block_k),
-            (b_transposed, tile.block_k, tile.block_n),
-        )
-        if tile.algorithm == "persistent":
-            descriptors = operands.tiles(as_stored(a), *a_tile), operands.tiles(as_stored(b), *b_tile)
-            launch(persistent_matmul_kernel, (programs,), *descriptors, **main)
-        else:
-            x, y = halves[identity(a)], halves[identity(b)]
-            planes = [
-                None if plane is None else operands.tiles(plane.ptr, *shape)
-                for plane, shape in ((x.high, a_tile), (x.low, a_tile), (y.high, b_tile), (y.low, b_tile))
-            ]
-            a_scale = Scale(x.exponent_ptr, x.live_cols_ptr if a_transposed else x.live_rows_ptr)
-            b_scale = Scale(y.exponent_ptr, y.live_rows_ptr if b_transposed else y.live_cols_ptr)
-            rejected = workspace.take((1 + cdiv(work, programs), programs), torch.int32)
-            launch(halves_matmul_kernel, (programs,), *planes, a_scale, b_scale, rejected, **main)
-            part = min(tile.block_m, tile.block_n, 64)
-            grid = (programs, tile.block_m // part, tile.block_n // part)
-            launch(
-                repair_kernel,
-                grid,
-                matrix(a),
-                matrix(b),
-                rejected,
-                depth=depth,
-                PART=part,
-                num_stages=2,
-                **shared,
-            )
+        index = tl.int64 if max(M * tile.splits, N, K) >= 2**30 else tl.int32
+        options = {"PRECISION": tile.precision, "INDEX": index, "num_warps": tile.warps, "num_stages": tile.stages}
+        launch(pointer_matmul_kernel, (work,), matrix(a), matrix(b), **shared, **options)
 
+    dropping = None if along_k else kept
     if tile.splits > 1:
-        reduce_partials(epilogue.out, product.epilogue)
+        reduce_partials(epilogue.out, product.epilogue, None if dropping is None else dropping.live)
+    if dropping is not None:
+        fill_dropped(dropping, product.epilogue)
+
+
+def _programs(product: Product, tile: Tile, work: int) -> int:
+    return min(work, target_of(product.a).processors * tile.resident)
+
+
+def _launch_resident(
+    kernel: Any, product: Product, tile: Tile, work: int, stored: list[Tensor | None], named: dict[str, Any]
+) -> None:
+    """Launch a TMA kernel. Its descriptors are of the `stored` matrices, which stand for a and b in turn."""
+    flipped = is_transposed(product.a), is_transposed(product.b)
+    blocks = (tile.block_m, tile.block_k), (tile.block_k, tile.block_n)
+    descriptors = [
+        None if x is None else Tiles(x, blocks[i % 2][:: -1 if flipped[i % 2] else 1]) for i, x in enumerate(stored)
+    ]
+    options = {"PIECES": tile.pieces, "num_warps": tile.warps, "num_stages": tile.stages}
+    grid = (_programs(product, tile, work),)
+    launch(kernel, grid, *descriptors, A_TRANSPOSED=flipped[0], B_TRANSPOSED=flipped[1], **named, **options)
+
+
+def _launch_halves(
+    product: Product, tile: Tile, work: int, x: Halves, y: Halves, shared: dict[str, Any], workspace: Workspace
+) -> None:
+    programs = _programs(product, tile, work)
+    rejected = workspace.take((1 + cdiv(work, programs), programs), torch.int32)
+    planes = [None if plane is None else plane.ptr for plane in (x.high, y.high, x.low, y.low)]
+    guard = {
+        "a_scale": Scale(x.exponent_ptr, x.live_cols_ptr if is_transposed(product.a) else x.live_rows_ptr),
+        "b_scale": Scale(y.exponent_ptr, y.live_rows_ptr if is_transposed(product.b) else y.live_cols_ptr),
+        "rejected_ptr": rejected,
+    }
+    _launch_resident(halves_matmul_kernel, product, tile, work, planes, shared | guard)
+    part = min(tile.block_m, tile.block_n, 64)
+    grid = (programs, tile.block_m // part, tile.block_n // part)
+    launch(repair_kernel, grid, matrix(product.a), matrix(product.b), rejected, PART=part, num_stages=2, **shared)

@@ -11,7 +11,8 @@ from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
 from tilewise.kernels.addressing import collapse
 from tilewise.kernels.epilogue import Epilogue, allocate_saved
-from tilewise.kernels.gradient_pass import gradient_pass, padded_like, repack
+from tilewise.kernels.gradient_pass import GradientPass, gradient_pass, padded_like, repack
+from tilewise.kernels.matmul import zero_rows
 from tilewise.kernels.matmul.launcher import Product, multiply_all
 from tilewise.kernels.matmul.operands import is_aligned
 from tilewise.kernels.matmul.tiles import tf32_allowed
@@ -250,18 +251,35 @@ def gradients(
             if dz is None or not is_aligned(dz):
                 written = padded_like(dy, dtype, workspace)
                 dz = _view_as_matrix(written)
-        if written is not None or dresidual is not None or db is not None:
-            gradient_pass(dy, workspace, activation, saved, written, dresidual, db, accumulate)
-
+        job = GradientPass(dy, activation, saved, written, dresidual, db, accumulate)
         products = []
         if dz is not None and to_dx is not None and weight is not None:
             products.append(Product(dz, weight, to_dx))
-        if to_dx is not None and to_dx.recomputed is not None:  # x does not exist yet
-            multiply_all(products, tf32, workspace)
-            products = []
+        x = None if dw is None or x is None else as_matrix(x, workspace)
         if dz is not None and dw is not None and x is not None:
-            products.append(Product(dz.T, as_matrix(x, workspace), Epilogue(dw, residual=dw if accumulate else None)))
-        multiply_all(products, tf32, workspace)
+            products.append(Product(dz.T, x, Epilogue(dw, residual=dw if accumulate else None), along_k=True))
+
+        if to_dx is not None and to_dx.recomputed is not None:  # x does not exist until dx is finished
+            multiply_all(_prepare(job, dz, products[:1], tf32, workspace), tf32, workspace)
+            rescan = GradientPass(dz, None, None, None, None, None, False)  # type: ignore[arg-type]
+            multiply_all(_prepare(rescan, dz, products[1:], tf32, workspace), tf32, workspace)
+        else:
+            multiply_all(_prepare(job, dz, products, tf32, workspace), tf32, workspace)
+
+
+def _prepare(
+    job: GradientPass, dz: Tensor | None, products: list[Product], tf32: bool, workspace: Workspace
+) -> list[Product]:
+    """Run the gradient pass, and where it pays let the products of `dz` skip its zero rows."""
+    x = next((product.b for product in products if product.along_k), None)
+    weight = next((product.b for product in products if not product.along_k), None)
+    if products and dz is not None and zero_rows.worth_scanning(dz, x, products[0].sizes[1]):
+        copying = any(product.choose_tile(tf32).algorithm == "persistent" for product in products)
+        kept = zero_rows.find(job, dz, x, weight, copying, workspace)
+        return [product._replace(kept=kept) for product in products]
+    if job.dz is not None or job.dresidual is not None or job.dbias is not None:
+        gradient_pass(job.dy, workspace, *job[1:])
+    return products
 
 
 def as_matrix(x: Tensor, workspace: Workspace) -> Tensor:

@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.addressing import cdiv, hinted, power_of_two, round_up, strided
-from tilewise.kernels.matmul.halves_kernels import Halves, measure_kernel, split_kernel
 from tilewise.kernels.matmul.pointer_kernel import Matrix
-from tilewise.kernels.runtime import Tiles, Workspace, launch, target_of
+from tilewise.kernels.matmul.schedule import Kept
+from tilewise.kernels.matmul.split_kernels import Halves, measure_kernel, split_kernel
+from tilewise.kernels.runtime import Workspace, launch, target_of
 
 
 def is_transposed(x: Tensor) -> bool:
@@ -44,19 +45,14 @@ def matrix(x: Tensor) -> Matrix:
     return Matrix(*operand, sizes)
 
 
-def tiles(stored: Tensor, transposed: bool, rows: int, cols: int) -> Tiles:
-    """The descriptor for `rows` x `cols` tiles of a matrix that is `stored`, or its transpose."""
-    return Tiles(stored, (cols, rows) if transposed else (rows, cols))
-
-
-def split_all(matrices: Sequence[Tensor], with_low: bool, workspace: Workspace) -> list[Halves]:
-    """Split float32 matrices into float16 planes. Two launches serve them all."""
+def split_all(matrices: Sequence[tuple[Tensor, Kept | None]], with_low: bool, workspace: Workspace) -> list[Halves]:
+    """Split float32 matrices, or their kept rows, into float16 planes. Two launches serve them all."""
     rows, cols = 16, 128
-    most = max(cdiv(x.shape[0], rows) * cdiv(x.shape[1], cols) for x in matrices)
-    slots = 8 * target_of(matrices[0]).processors
+    most = max(cdiv(x.shape[0], rows) * cdiv(x.shape[1], cols) for x, _ in matrices)
+    slots = 8 * target_of(matrices[0][0]).processors
     programs = min(most, slots)
 
-    def prepare(x: Tensor) -> Halves:
+    def prepare(x: Tensor, kept: Kept | None) -> Halves:
         height, width = x.shape
 
         def plane() -> Any:
@@ -65,6 +61,7 @@ def split_all(matrices: Sequence[Tensor], with_low: bool, workspace: Workspace) 
 
         return Halves(
             matrix(x),
+            kept,
             plane(),
             plane() if with_low else None,
             workspace.take((programs,), torch.int32),
@@ -73,7 +70,7 @@ def split_all(matrices: Sequence[Tensor], with_low: bool, workspace: Workspace) 
             workspace.take((width,), torch.int8),
         )
 
-    operands = tuple(map(prepare, matrices))
-    launch(measure_kernel, (programs,), operands, ROWS=rows, COLS=cols)
-    launch(split_kernel, (programs,), operands, ROWS=rows, COLS=cols, PROGRAMS=power_of_two(slots))
+    operands = tuple(prepare(x, kept) for x, kept in matrices)
+    launch(measure_kernel, (programs,), operands, len(operands), ROWS=rows, COLS=cols)
+    launch(split_kernel, (programs,), operands, len(operands), ROWS=rows, COLS=cols, PROGRAMS=power_of_two(slots))
     return list(operands)

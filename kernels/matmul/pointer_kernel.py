@@ -8,7 +8,7 @@ import triton.language as tl
 from tilewise.kernels.addressing import Hinted, pointers, unhint
 from tilewise.kernels.epilogue import EpilogueArguments, finish
 from tilewise.kernels.matmul.dot import accumulate, needs_exact, zeros_for
-from tilewise.kernels.matmul.schedule import find_tile
+from tilewise.kernels.matmul.schedule import Kept, extents, find_tile, locate
 
 
 class Matrix(NamedTuple):
@@ -19,13 +19,15 @@ class Matrix(NamedTuple):
     sizes: tuple[Hinted, ...]
 
 
-@triton.jit(do_not_specialize=["M", "depth"])
+@triton.jit(do_not_specialize=["M", "K", "splits"])
 def pointer_matmul_kernel(
     a: Matrix,
     b: Matrix,
+    kept: Kept,
     M: int,
     N: tl.tuple,
-    depth: int,  # of one slice of the reduction
+    K: int,
+    splits: int,
     epilogue: EpilogueArguments,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
@@ -36,70 +38,55 @@ def pointer_matmul_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     work = tl.program_id(0).to(INDEX)
+    height, terms, steps = extents(kept, M, K, splits, BLOCK_K)
     pid_m, pid_n, split = find_tile(work, tl.cdiv(M, BLOCK_M), tl.cdiv(unhint(N), BLOCK_N))
-    offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
-    offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    acc = tile_product(a, b, offs_m, offs_n, split * depth, depth, PRECISION, BLOCK_K)
-    # With several slices, the epilogue's rows are those of a stack of partial results.
-    finish(acc, split * M + offs_m, offs_m < M, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE)
+    if pid_m * BLOCK_M < height:
+        offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
+        rows = locate(kept, offs_m, height, False)
+        acc = tile_product(a, b, kept, rows, offs_n, split * steps, steps, terms, PRECISION, BLOCK_K)
+        # With several slices, the epilogue's rows are those of a stack of partial results.
+        finish(acc, split * M + rows, offs_m < height, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE)
 
 
 @triton.jit
 def tile_product(
     a: Matrix,
     b: Matrix,
-    offs_m: tl.tensor,
-    offs_n: tl.tensor,
-    first_k: tl.tensor,
-    depth: tl.tensor,
-    PRECISION: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """a[offs_m, ks] @ b[ks, offs_n] over `depth` values of k. `first_k` and `depth` are multiples of BLOCK_K."""
-    acc = _sum_steps(a, b, offs_m, offs_n, first_k // BLOCK_K, depth // BLOCK_K, PRECISION, BLOCK_K)
-    if PRECISION == "six":
-        if needs_exact(acc):  # rare: inf, NaN, or the top of the exponent range
-            acc = _sum_exactly(a, b, offs_m, offs_n, first_k, depth)
-    return acc
-
-
-@triton.jit
-def _sum_steps(
-    a: Matrix,
-    b: Matrix,
-    offs_m: tl.tensor,
-    offs_n: tl.tensor,
+    kept: Kept,
+    rows: tl.tensor,
+    cols: tl.tensor,
     first_step: tl.tensor,
     steps: tl.tensor,
+    terms: tl.tensor,
     PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    offs_k = first_step * BLOCK_K + tl.arange(0, BLOCK_K)
-    a_ptrs = pointers(a, (offs_m[:, None], offs_k[None, :]))
-    b_ptrs = pointers(b, (offs_k[:, None], offs_n[None, :]))
-    in_a = offs_m[:, None] < unhint(a.sizes[0])
-    in_b = offs_n[None, :] < unhint(b.sizes[1])
-    acc = zeros_for(a.ptr, offs_m.shape[0], offs_n.shape[0])
-    # Without the maximum, Triton 3.6 allows for an empty loop in a way that makes ptxas serialise the products.
-    for step in range(tl.maximum(steps, 1)):
-        ks = offs_k + step * BLOCK_K
-        a_tile = tl.load(a_ptrs, mask=in_a & (ks[None, :] < unhint(a.sizes[1])), other=0.0)
-        b_tile = tl.load(b_ptrs, mask=in_b & (ks[:, None] < unhint(b.sizes[0])), other=0.0)
+    """a[rows, ks] @ b[ks, cols], where ks covers `steps` steps of the reduction."""
+    a_ptrs, in_a = pointers(a, (rows,)), rows < unhint(a.sizes[0])
+    b_ptrs, in_b = pointers(b, (0, cols)), cols < unhint(b.sizes[1])
+    acc = zeros_for(a.ptr, rows.shape[0], cols.shape[0])
+    ks = locate(kept, first_step * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
+    for step in range(steps):
+        a_tile = _load_terms(a_ptrs[:, None], in_a[:, None], ks[None, :], a.strides[1], a.sizes[1])
+        b_tile = _load_terms(b_ptrs[None, :], in_b[None, :], ks[:, None], b.strides[0], b.sizes[0])
         acc = accumulate(acc, a_tile, b_tile, PRECISION)
-        a_ptrs += tl.cast(unhint(a.strides[1]), tl.int64) * BLOCK_K
-        b_ptrs += tl.cast(unhint(b.strides[0]), tl.int64) * BLOCK_K
+        # Found a step ahead: a load that depends on another in the same step halves the pipeline's depth.
+        ks = locate(kept, (first_step + step + 1) * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
+
+    if PRECISION == "six":
+        if needs_exact(acc):
+            # Rare: inf, NaN, or the top of the exponent range. One outer product a step is slow, but takes no
+            # registers or shared memory from the usual path.
+            acc = tl.zeros_like(acc)
+            for position in range(first_step * BLOCK_K, tl.minimum((first_step + steps) * BLOCK_K, terms)):
+                k = locate(kept, position, terms, True)
+                column = _load_terms(a_ptrs, in_a, k, a.strides[1], a.sizes[1])
+                row = _load_terms(b_ptrs, in_b, k, b.strides[0], b.sizes[0])
+                acc += column[:, None] * row[None, :]
     return acc
 
 
 @triton.jit
-def _sum_exactly(
-    a: Matrix, b: Matrix, offs_m: tl.tensor, offs_n: tl.tensor, first_k: tl.tensor, depth: tl.tensor
-) -> tl.tensor:
-    """One outer product a step. It is slow, but takes no registers or shared memory from the usual path."""
-    acc = zeros_for(a.ptr, offs_m.shape[0], offs_n.shape[0])
-    end = tl.minimum(first_k + depth, tl.minimum(unhint(a.sizes[1]), unhint(b.sizes[0])))
-    for k in range(first_k, end):
-        column = tl.load(pointers(a, (offs_m, k)), mask=offs_m < unhint(a.sizes[0]), other=0.0)
-        row = tl.load(pointers(b, (k, offs_n)), mask=offs_n < unhint(b.sizes[1]), other=0.0)
-        acc += column[:, None] * row[None, :]
-    return acc
+def _load_terms(ptrs: tl.tensor, exists: tl.tensor, ks: tl.tensor, stride: tl.tuple, size: tl.tuple) -> tl.tensor:
+    return tl.load(ptrs + tl.cast(ks, tl.int64) * unhint(stride), mask=exists & (ks < unhint(size)), other=0.0)

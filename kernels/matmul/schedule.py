@@ -1,7 +1,19 @@
-"""Which tile a work item stands for. A work item is one tile of the result and one slice of the reduction."""
+"""What a work item stands for: one tile of the result, and one slice of the reduction.
+
+A product may use only some rows of a gradient (see `zero_rows.py`). They are then the result's rows or the
+reduction's terms, and their number is known only on the device.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+
+
+class Kept(NamedTuple):
+    count_ptr: Any
+    index_ptr: Any  # the kept rows, in order
+    ALONG_K: Any  # they are terms of the reduction, and not rows of the result
 
 
 @triton.jit
@@ -13,3 +25,31 @@ def find_tile(work: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tup
     height = tl.minimum(tiles_m - first_m, 8)
     in_band = tile % (8 * tiles_n)
     return first_m + in_band % height, in_band // height, split
+
+
+@triton.jit
+def extents(kept: Kept, M: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tuple:
+    """(rows of the result, terms of the reduction, steps in each of its slices) that are left to compute."""
+    if kept is not None:
+        if kept.ALONG_K:
+            K = tl.load(kept.count_ptr)
+        else:
+            M = tl.load(kept.count_ptr)
+    # Without the maximum, Triton 3.6 allows for an empty loop in a way that makes ptxas serialise the products.
+    return M, K, tl.maximum(tl.cdiv(tl.cdiv(K, BLOCK_K), splits), 1)
+
+
+@triton.jit
+def locate(kept: Kept, positions: tl.tensor, count: tl.tensor, ALONG_K: tl.constexpr) -> tl.tensor:
+    """Where the rows, or with ALONG_K the terms, at `positions` lie in the whole matrix. Past `count`: outside it."""
+    if kept is not None:
+        if kept.ALONG_K == ALONG_K:
+            positions = tl.load(kept.index_ptr + positions, mask=positions < count, other=2**30)
+    return positions
+
+
+@triton.jit
+def first_term(split: tl.tensor, step: tl.tensor, steps: tl.tensor, K: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Where a step starts, for TMA. Past the last term it points outside the matrix, which reads as zeros."""
+    k = (split * steps + step) * BLOCK_K
+    return tl.where(k < K, k, 2**30)

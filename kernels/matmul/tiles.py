@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     tf32: bool = False
     aligned: bool = True  # both operands can be read 16 bytes at a time as they lie
+    sparse: bool = False  # many of the M rows may turn out to be skipped
 
 
 class Tile(NamedTuple):
@@ -51,7 +52,14 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
         raise ValueError(f"the {algorithm!r} product {refusal}")
     tiles = [_fitted(tile._replace(**pins), problem, target) for tile in _candidates(algorithm, problem, target)]
     options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
-    return min(options, key=lambda tile: _cycles(tile, problem, target))
+    cycles = {tile: _cycles(tile, problem, target) for tile in options}
+    best = min(cycles, key=cycles.__getitem__)
+    if not problem.sparse:
+        return best
+    # Skipping rows gains nothing once the tiles no longer fill the card, so prefer small work items if they are free.
+    thinned = problem._replace(M=cdiv(problem.M, 4))
+    as_good = [tile for tile in options if cycles[tile] <= 1.02 * cycles[best]]
+    return min(as_good, key=lambda tile: _cycles(tile, thinned, target))
 
 
 def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:
@@ -146,13 +154,13 @@ def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
 
 
 def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[str, Any]) -> set[int]:
-    """No split, and those that just fill one or two waves. Every slice gets at least one step."""
+    """No split, and those that just fill a few waves. Every slice gets at least one step."""
     steps = max(cdiv(problem.K, tile.block_k), 1)
     tiles = max(cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n), 1)
     slots = target.processors * tile.resident
-    counts = (
-        {pins["splits"]} if "splits" in pins else {1, target.processors // tiles, slots // tiles, 2 * slots // tiles}
-    )
+    counts = {1, target.processors // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
+    if "splits" in pins:
+        counts = {pins["splits"]}
     return {cdiv(steps, cdiv(steps, max(count, 1))) for count in counts}
 
 

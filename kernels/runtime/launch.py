@@ -10,8 +10,10 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewise.kernels.runtime import interpreter
+from tilewise.kernels.runtime import compiler, interpreter
 from tilewise.kernels.runtime.settings import INTERPRETING, settings
+
+compiler.repair()
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 

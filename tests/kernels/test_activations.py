@@ -26,6 +26,12 @@ VARIED = [
 every = pytest.mark.parametrize("activation", DEFAULTS, ids=lambda a: a.name)
 every_varied = pytest.mark.parametrize("activation", DEFAULTS + VARIED, ids=repr)
 KINKS = [0.0, 1e-6, 0.3, 0.5, 1.0, 2.1, 3.0, 6.0, 20.0]
+# PyTorch's own float64 gradients of these use a float32 constant, or cancel.
+EXACT_IN_FLOAT64 = {
+    "softsign": lambda x: torch.where(x < 0, 1 / (1 - x.clamp(max=0)) - 1, 1 - 1 / (1 + x.clamp(min=0))),
+    "hardsigmoid": lambda x: torch.nn.functional.relu6(x + 3) / 6,
+    "celu": lambda x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x / alpha)),
+}
 
 
 def with_gradient(function, x, dy=1.0):
@@ -38,20 +44,34 @@ def with_gradient(function, x, dy=1.0):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_values_and_kinks(activation, dtype):
     kinks = torch.tensor(KINKS, dtype=torch.float64, device=DEVICE)
-    compare(activation, activation.reference, torch.cat([kinks, -kinks, 2 * randn(900).double()]).to(dtype))
+    reference = activation.reference
+    if dtype == torch.float64 and activation.name in EXACT_IN_FLOAT64:
+
+        def reference(x):
+            return EXACT_IN_FLOAT64[activation.name](x, *activation.values)
+
+    compare(activation, reference, torch.cat([kinks, -kinks, 2 * randn(900).double()]).to(dtype))
+    compare(activation, reference, torch.tensor([100, -100], dtype=dtype, device=DEVICE))
 
 
 @every_varied
-@pytest.mark.parametrize("dy", [1.0, math.inf])
-def test_far_out_and_not_finite(activation, dy):
+def test_inputs_that_are_not_finite(activation):
     """PyTorch's scalar and vector code disagree on some of these, so either answer passes."""
-    values = [100.0, -100.0, math.inf, -math.inf, math.nan] if dy == 1 else [-4.0, -0.2, 0.2, 4.0]
-    x = torch.tensor(values, device=DEVICE)
-    ours = with_gradient(activation, x, dy)
-    scalar = torch.stack([with_gradient(activation.reference, value, dy) for value in x], 1)
-    vector = with_gradient(activation.reference, x.repeat(64), dy)[:, : len(x)]
-    close = [torch.isclose(ours, theirs, rtol=1e-6, atol=1e-37, equal_nan=True) for theirs in (scalar, vector)]
+    x = torch.tensor([math.inf, -math.inf, math.nan], device=DEVICE)
+    ours = with_gradient(activation, x)
+    scalar = torch.stack([with_gradient(activation.reference, value) for value in x], 1)
+    vector = with_gradient(activation.reference, x.repeat(64))[:, : len(x)]
+    close = [torch.isclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True) for theirs in (scalar, vector)]
     assert (close[0] | close[1]).all(), (ours, scalar, vector)
+
+
+@every_varied
+def test_an_infinite_gradient_is_cut_where_pytorch_cuts_it(activation):
+    x = torch.tensor([-4.0, -0.2, 0.2, 4.0, 7.0], device=DEVICE)
+    ours, theirs = (with_gradient(function, x, math.inf)[1] for function in (activation, activation.reference))
+    if activation.name in ("tanhshrink", "softsign"):  # PyTorch subtracts two infinite terms
+        theirs = theirs.nan_to_num(math.inf)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
 @every

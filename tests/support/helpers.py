@@ -75,11 +75,11 @@ def only_kernels(allow=()):
     assert not set(operators.computing) - set(allow), "PyTorch did the work"
 
 
-def assert_accurate(ours, theirs, exact, scale=None, what="result"):
+def assert_accurate(ours, theirs, exact, scale=None, what="result", their_error=0.0):
     """Our promise: PyTorch's shape, dtype, NaN and inf, and at most twice its error plus 4 rounding units.
 
     The units are those of `scale`: by default the largest result, and for a reduction the largest sum of
-    absolute terms.
+    absolute terms. `their_error` stands in for PyTorch's error in float64, where PyTorch is the oracle.
     """
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), what
     unit = torch.finfo(ours.dtype).eps / 2
@@ -91,7 +91,8 @@ def assert_accurate(ours, theirs, exact, scale=None, what="result"):
     finite &= exact.isfinite()
     if finite.any():
         scale = max(float(exact[finite].abs().max()), 0.0 if scale is None else float(scale))
-        error, their_error = (float((x - exact)[finite].abs().max()) for x in (ours, theirs))
+        error, measured = (float((x - exact)[finite].abs().max()) for x in (ours, theirs))
+        their_error = max(their_error, measured)
         assert error <= 2 * their_error + 4 * unit * scale + smallest, f"{what}: {error} against {their_error}"
 
 
@@ -116,7 +117,12 @@ def compare(ours, theirs, *inputs, terms=None, grad_output=None, allow=()):
 
     expected = run(theirs)
     exact = run(theirs, torch.Tensor.double)
-    scales = [None] * len(exact)
+    scales, their_errors = [None] * len(exact), [0.0] * len(exact)
+    if expected[0].dtype == torch.float64 and terms is None:  # as many rounding units as it is off in float32
+        pairs = zip(run(theirs, torch.Tensor.float), run(theirs, lambda x: x.float().double()), strict=True)
+        their_errors = [
+            float((a - b).detach().nan_to_num(0, 0, 0).abs().max()) / 2**29 if a.numel() else 0 for a, b in pairs
+        ]
     if terms is not None:
         sums = run(terms, lambda x: x.double().abs().nan_to_num(0, 0))
         scales = [x.detach().max() if x.numel() else None for x in sums]
@@ -133,7 +139,7 @@ def compare(ours, theirs, *inputs, terms=None, grad_output=None, allow=()):
     assert launches or not expected[0].numel(), "no kernel ran"
     assert found[0]._base is None, "the result is a view"
     for i, results in enumerate(zip(found, expected, exact, scales, strict=True)):
-        assert_accurate(*results, what=f"gradient {i - 1}" if i else "result")
+        assert_accurate(*results, what=f"gradient {i - 1}" if i else "result", their_error=their_errors[i])
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="an input was written to")
     return launches
 

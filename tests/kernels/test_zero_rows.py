@@ -1,0 +1,94 @@
+"""Skipping the zero rows of a gradient gives the dense answer, for less work."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import DEVICE, compare, names, needs_interpreter, randn
+from tilewise import activations, kernels
+from tilewise.kernels.matmul.linear import linear_reference
+from tilewise.kernels.runtime import pinned, recording, target_of
+from tilewise.nn import functional as F
+
+KERNELS = [("pointer", torch.bfloat16), ("pointer", torch.float32)]
+if target_of(randn(0)).has_tma:
+    KERNELS += [("persistent", torch.bfloat16), ("halves", torch.float32)]
+
+
+def with_zero_rows(dy, share):
+    dy[torch.randperm(len(dy))[: round(share * len(dy))]] = 0
+    return dy
+
+
+def check(x, w, b, dy, activation, algorithm, splits=1):
+    def reference(activation):
+        return lambda x, w, b: linear_reference(x, w, b, None, activation)
+
+    def ours(x, w, b):
+        return F.linear(x, w, b, activation=activation)
+
+    with pinned("zero_rows", scan=True, most=len(x) - 10), pinned("matmul", algorithm=algorithm, splits=splits):
+        launched = names(compare(ours, reference(activation), x, w, b, terms=reference(None), grad_output=dy))
+    assert {"scan", "compact", "fill"} <= set(launched)
+    return launched
+
+
+@pytest.mark.parametrize(("share", "splits"), [(0, 1), (0.3, 1), (0.6, 2), (1, 1)])
+@pytest.mark.parametrize(("algorithm", "dtype"), KERNELS)
+def test_every_kernel(algorithm, dtype, share, splits, small_card):
+    x, w, b = randn(200, 40, dtype=dtype), randn(72, 40, dtype=dtype), randn(72, dtype=dtype)
+    launched = check(x, w, b, with_zero_rows(randn(200, 72, dtype=dtype), share), activations.relu, algorithm, splits)
+    assert "gradient_pass" not in launched  # the scan is that pass
+
+
+@settings(max_examples=16)
+@given(st.sampled_from(KERNELS), st.sampled_from([math.inf, math.nan]), st.randoms(use_true_random=False))
+def test_inf_and_nan_land_where_dense_puts_them(kernel, special, random):
+    algorithm, dtype = kernel
+    x, w = randn(36, 11, dtype=dtype), randn(13, 11, dtype=dtype)
+    dy = with_zero_rows(randn(36, 13, dtype=dtype), 0.7)
+    for tensor in random.sample([x, w, dy], random.randint(1, 2)):
+        tensor[random.randrange(len(tensor)), random.randrange(11)] = special
+    check(x, w, None, dy, None, algorithm)
+
+
+def test_a_row_with_one_nonzero_in_its_last_column_is_kept():
+    dy = torch.zeros(20, 1100, dtype=torch.bfloat16, device=DEVICE)
+    dy[3, -1], dy[7, 0], dy[11, 32] = 1e-30, 2, -3
+    x, w = randn(20, 8, dtype=dy.dtype), randn(1100, 8, dtype=dy.dtype)
+    dx = torch.empty_like(x)
+    with pinned("zero_rows", scan=True):
+        kernels.linear_backward(dy, x, w, out=(dx, None, None))
+    torch.testing.assert_close(dx, dy @ w, atol=0, rtol=1e-2)
+
+
+def test_accumulating_and_replaying_as_the_zero_rows_move():
+    x, w = randn(40, 8), randn(12, 8)
+    grads, expected = ([torch.zeros_like(t) for t in (x, w, w[:, 0])] for _ in range(2))
+    workspace = kernels.Workspace()
+    with pinned("zero_rows", scan=True):
+        for share in (0.5, 0, 0.9, 0.2):
+            dy = with_zero_rows(randn(40, 12), share)
+            kernels.linear_backward(dy, x, w, out=grads, accumulate=True, workspace=workspace)
+            expected = [a + b for a, b in zip(expected, (dy @ w, dy.T @ x, dy.sum(0)), strict=True)]
+    torch.testing.assert_close(grads, expected)
+
+
+def test_small_products_are_not_scanned():
+    with recording() as launches:
+        kernels.linear_backward(randn(64, 32), randn(64, 32), randn(32, 32))
+    assert "scan" not in names(launches)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("share", "most"), [(0.5, 0.58), (0.9, 0.2)])
+def test_the_work_saved_by_default(share, most):
+    x, w, dy = (randn(rows, 768, dtype=torch.bfloat16) for rows in (4096, 768, 4096))
+    with recording() as launches:
+        grads = kernels.linear_backward(with_zero_rows(dy, share), x, w)
+    assert 0 < sum(launch.work.multiplies for launch in launches) <= most * 2 * 4096 * 768 * 768
+    torch.testing.assert_close(grads.input.float(), dy.float() @ w.float(), rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(grads.weight.float(), dy.float().T @ x.float(), rtol=1e-2, atol=1e-2)
