@@ -40,8 +40,10 @@ def is_one(value: Any) -> bool:
 
 
 def _must_be_dense(options: dict[str, Any]) -> bool:
-    """These options ask for memory, and a compiler has its own way with constants."""
-    if torch.compiler.is_compiling() or options.get("out") is not None or options.get("pin_memory"):
+    """A tracer or transform has its own way with constants, and some options ask for memory."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    if options.get("out") is not None or options.get("pin_memory"):
         return True
     return options.get("layout") not in (None, torch.strided)
 

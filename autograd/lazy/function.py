@@ -48,14 +48,20 @@ def _taking_lazy_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
         # Under create_graph the results are functions of the gradient, and must stay connected to it.
         if not torch.is_grad_enabled() and all(constant_of(grad) == 0 for grad in present):
             return _zero_gradients(ctx, present[0].device)
-        return backward(ctx, *(_readable(grad) if type(grad) is LazyTensor else grad for grad in grads))
+        return backward(ctx, *map(readable, grads))
 
     return call
 
 
-def _readable(grad: Tensor) -> Tensor:
-    differentiated = grad.requires_grad and torch.is_grad_enabled()
-    return materialize(grad) if differentiated or constant_of(grad) is None else stand_in(grad)
+def readable(x: Any) -> Any:
+    """An argument that will only be read, with an ordinary tensor in the place of a lazy one.
+
+    A constant stays without memory, unless autograd must follow it.
+    """
+    if type(x) is not LazyTensor:
+        return x
+    differentiated = x.requires_grad and torch.is_grad_enabled()
+    return materialize(x) if differentiated or x.constant is None else stand_in(x)
 
 
 def _zero_gradients(ctx: Any, device: torch.device) -> tuple[Tensor | None, ...]:

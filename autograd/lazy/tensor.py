@@ -7,7 +7,7 @@ so writes, aliasing and changes of shape are PyTorch's own.
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from tilewise.autograd.lazy.rules import Constant
 from tilewise.kernels.pointwise import arithmetic
 from tilewise.kernels.pointwise.broadcast import result_order
 from tilewise.kernels.runtime.deferred import Deferred, constant_of
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 _as_dense = torch._C._DisableTorchDispatch  # inside, PyTorch takes a lazy tensor for an ordinary one
@@ -47,12 +49,20 @@ class Cell:
 
     def __init__(self, value: int, count: int, dtype: torch.dtype) -> None:
         self.value, self.count, self.dtype = value, count, dtype
-        self.storage: torch.UntypedStorage | None = None
+        self.storage: Any = None
 
-    def fill(self, device: torch.device) -> torch.UntypedStorage:
+    def fill(self, device: torch.device) -> Any:
         if self.storage is None:
             self.storage = torch.full((self.count,), self.value, dtype=self.dtype, device=device).untyped_storage()
         return self.storage
+
+
+def _never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, without the import of Dynamo, which takes seconds."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def _on_memory(name: str) -> Callable[..., Any]:
@@ -80,15 +90,20 @@ class LazyTensor(Deferred):
         cell = self._cell
         return cell.value if cell is not None and cell.storage is None else None
 
+    @_never_compiled
     def instantiate(self) -> None:
         if self._cell is not None:
-            storage = self._cell.fill(self.device)
-            # No value changes, so autograd and the version counter are not told.
-            with _as_dense(), torch._C._AutoDispatchBelowADInplaceOrView():
-                self.set_(storage, self.storage_offset(), self.shape, self.stride())  # type: ignore[call-overload]
+            # A transform would wrap new tensors, and hide their storage.
+            with torch._C._DisableFuncTorch(), torch.inference_mode(self.is_inference()):
+                storage = self._cell.fill(self.device)
+                with _as_dense():
+                    dense = self.new_empty(0).set_(storage, self.storage_offset(), self.shape, self.stride())
+                    # No value changes, and setting `data` tells neither autograd nor the version counter.
+                    Tensor.data.__set__(self, dense)  # type: ignore[attr-defined]
             del self._cell
 
     @classmethod
+    @_never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         lazies = [x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)]
@@ -112,6 +127,9 @@ class LazyTensor(Deferred):
     untyped_storage = _on_memory("untyped_storage")
     apply_ = _on_memory("apply_")
     __dlpack__ = _on_memory("__dlpack__")
+    # torch.tensor([...]) calls these with dispatch to Python switched off.
+    __bool__, __int__, __index__ = _on_memory("__bool__"), _on_memory("__int__"), _on_memory("__index__")
+    __float__, __complex__ = _on_memory("__float__"), _on_memory("__complex__")
     numpy = _on_plain("numpy")
     tolist = _on_plain("tolist")
 
@@ -147,6 +165,7 @@ class LazyTensor(Deferred):
         """A compiled backward pass calls this when its incoming gradient is not of the type it expected."""
         return materialize(self) if kind in (None, Tensor) else None
 
+    @_never_compiled
     def _plain(self) -> Tensor:
         """An ordinary leaf over the same memory, with the same attributes."""
         self.instantiate()
