@@ -1,0 +1,200 @@
+"""The differentiable convolution. Each of its derivatives is one of the same three operations."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd import support
+from tilewise.autograd.activation import activate
+from tilewise.autograd.library import opaque
+from tilewise.autograd.linear import linear
+from tilewise.kernels import checks, reference
+from tilewise.kernels.activation import Activation, ActivationLike, as_activation
+from tilewise.kernels.convolution import launchers
+from tilewise.kernels.convolution.geometry import Geometry, is_channels_last, result_is_channels_last
+from tilewise.kernels.convolution.launchers import Operands
+from tilewise.kernels.convolution.reference import conv_reference
+from tilewise.kernels.convolution.tiles import tf32_allowed
+from tilewise.kernels.runtime import uses_kernels
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    algorithm: str | None = None,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(convolution(x, weight) + bias + residual)."""
+    activation = as_activation(activation)
+    if not uses_kernels(x, weight, bias, residual):
+        launchers.check_shapes(x, weight, bias, residual, geometry, algorithm)
+        return conv_reference(x, weight, bias, residual, activation, geometry)
+    if (dtype := support.autocast_dtype(x)) is not None:
+        x, weight, bias = support.lowered(dtype, x, weight, bias)
+        summed = checks.sum_dtype(x.dtype, residual)
+        if activation is not None and support.autocast_result(activation, summed, x) != summed:
+            return activate(convolve(x, weight, bias, geometry, algorithm, None, residual), activation)
+    if residual is not None and residual.dtype == torch.float64 != x.dtype and residual.dim():
+        launchers.check_shapes(x, weight, bias, residual, geometry, algorithm)
+        z = convolve(x, weight, bias, geometry, algorithm) + residual  # the epilogue would round it
+        return z if activation is None else activate(z, activation)
+    if not support.needs_graph(x, weight, bias, residual):
+        return _forward(x, weight, bias, residual, activation, _flat(geometry), algorithm, False)[0]  # type: ignore[return-value]
+    return Convolution.apply(x, weight, bias, residual, activation, geometry, algorithm)[0]
+
+
+def _flat(geometry: Geometry) -> list[int]:
+    """A custom operator takes lists of integers, but no tuples of them."""
+    return [
+        *geometry.stride,
+        *geometry.before,
+        *geometry.after,
+        *geometry.dilation,
+        geometry.groups,
+        +geometry.transposed,
+    ]
+
+
+def _geometry(flat: Sequence[int]) -> Geometry:
+    n, values = len(flat) // 4, tuple(flat)
+    return Geometry(values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n : -2], flat[-2], bool(flat[-1]))
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    x, weight, bias, residual, activation, geometry, algorithm, save = arguments
+    return launchers.forward_results(x, weight, bias, residual, activation, _geometry(geometry), algorithm, save)
+
+
+@opaque("conv", _fake_forward)
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: Activation | None,
+    geometry: list[int],
+    algorithm: str | None,
+    save: bool,
+) -> tuple[Tensor | None, ...]:
+    arguments = (x, weight, bias, residual, activation, _geometry(geometry), algorithm)
+    return launchers.forward(None, *arguments, tf32_allowed(), save, None, None)
+
+
+def _fake_backward(dy: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
+    *operands, geometry, algorithm, wanted = arguments[4:]
+    return launchers.backward_results(dy, Operands(*operands), _geometry(geometry), algorithm, wanted)
+
+
+@opaque("conv_backward", _fake_backward)
+def _backward(
+    dy: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    saved: Tensor | None,
+    activation: Activation | None,
+    input_shape: list[int],
+    weight_shape: list[int],
+    dtype: torch.dtype,
+    channels_last: bool,
+    weight_channels_last: bool,
+    geometry: list[int],
+    algorithm: str | None,
+    wanted: list[bool],
+) -> tuple[Tensor | None, ...]:
+    operands = Operands(tuple(input_shape), tuple(weight_shape), dtype, channels_last, weight_channels_last)
+    arguments = (dy, x, weight, saved, activation, operands, _geometry(geometry), algorithm, tuple(wanted))
+    return launchers.backward(None, *arguments, tf32_allowed(), None, None, None, False)
+
+
+class Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        activation: Activation | None,
+        geometry: Geometry,
+        algorithm: str | None,
+    ) -> tuple[Any, Any]:
+        ctx.geometry, ctx.algorithm = _flat(geometry), algorithm
+        y, saved = _forward(x, weight, bias, residual, activation, ctx.geometry, algorithm, True)
+        assert y is not None
+        saved, hidden = support.fused_outputs(ctx, y, saved, activation)
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, saved)
+        formats = result_is_channels_last(x, weight), is_channels_last(weight)
+        ctx.operands = (list(x.shape), list(weight.shape), x.dtype, *formats)
+        return y, hidden
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None and dz is None:
+            return (None,) * 7
+        x, weight, saved = ctx.saved_tensors
+        needs, activation, algorithm = ctx.needs_input_grad, ctx.activation, ctx.algorithm
+        if dz is None and support.is_plain_backward(dy):
+            wanted = [needs[0], needs[1], needs[2], needs[3] and activation is not None]
+            arguments = (dy, x, weight, saved, activation, *ctx.operands, ctx.geometry, algorithm, wanted)
+            dx, dw, db, dresidual = _backward(*arguments)
+            return dx, dw, db, dy if needs[3] and activation is None else dresidual, None, None, None
+
+        geometry, operands = _geometry(ctx.geometry), Operands(*ctx.operands)
+        dim = geometry.channel_dim
+        dy, dz, saved = (t if t is None or not t.is_floating_point() else t.movedim(dim, -1) for t in (dy, dz, saved))
+        dz = support.preactivation_gradient(dy, dz, saved, activation).movedim(-1, dim)
+        grad = dz.to(operands.dtype)
+        dx = _input_gradient(grad, weight, operands, geometry, algorithm) if needs[0] else None
+        dw = _weight_gradient(grad, x, operands, geometry, algorithm) if needs[1] else None
+        db = _bias_gradient(grad, dim, operands) if needs[2] else None
+        return dx, dw, db, dz if needs[3] else None, None, None, None
+
+
+def _input_gradient(
+    dy: Tensor, weight: Tensor, operands: Operands, geometry: Geometry, algorithm: str | None
+) -> Tensor:
+    if not all(operands.input_shape):
+        return dy.new_zeros(operands.input_shape)
+    adjoint = geometry.adjoint(operands.input_shape[-geometry.rank :], weight.shape[2:])
+    return convolve(dy, weight, None, adjoint, algorithm)
+
+
+def _weight_gradient(dy: Tensor, x: Tensor, operands: Operands, geometry: Geometry, algorithm: str | None) -> Tensor:
+    if uses_kernels(dy, x):
+        return WeightGradient.apply(dy, x, operands, geometry, algorithm)
+    weight = x.new_zeros(operands.weight_shape)  # the gradient does not depend on it
+    return reference.vjp(lambda w: conv_reference(x, w, None, None, None, geometry), [weight], dy)[0]
+
+
+def _bias_gradient(dy: Tensor, dim: int, operands: Operands) -> Tensor:
+    if not dy.shape[dim]:
+        return dy.new_zeros(operands.weight_shape[0])
+    rows = dy.movedim(dim, 0)
+    pixels = math.prod(rows.shape[1:])
+    return linear(rows.reshape(len(rows), pixels), dy.new_ones(pixels))
+
+
+class WeightGradient(torch.autograd.Function):
+    """Bilinear in dy and x, so its own gradients are the other two operations."""
+
+    @staticmethod
+    def forward(ctx: Any, dy: Tensor, x: Tensor, operands: Operands, geometry: Geometry, algorithm: str | None) -> Any:
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(dy if needs[1] else None, x if needs[0] else None)
+        ctx.description = operands, geometry, algorithm
+        return _backward(dy, x, None, None, None, *operands, _flat(geometry), algorithm, [False, True, False, False])[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (dy, x), needs = ctx.saved_tensors, ctx.needs_input_grad
+        _, geometry, algorithm = ctx.description
+        ddy = convolve(x, grad, None, geometry, algorithm) if needs[0] else None
+        dx = _input_gradient(dy, grad, *ctx.description) if needs[1] else None
+        return ddy, dx, None, None, None
