@@ -1,5 +1,6 @@
 """What can be known of a call without timing it: its error, its memory, its launches and its work."""
 
+import gc
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,18 @@ class Tally(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import torch._dynamo, which takes seconds
 
+    def __enter__(self) -> "Tally":
+        # The interpreter leaves a launch's tensors in reference cycles. While the collector is off they stay in
+        # its youngest generation, which takes no time to sweep after each launch.
+        self.was_collecting = gc.isenabled()
+        gc.disable()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self.was_collecting:
+            gc.enable()
+        super().__exit__(*error)
+
     def totals(self) -> tuple[int, int, int] | tuple[None, None, None]:
         """Launches, multiplies and bytes moved, with those of our kernels."""
         self._collect()
@@ -80,6 +93,7 @@ class Tally(TorchDispatchMode):
         """Count finished launches and let them go, since they keep their tensors alive."""
         while self.recorded and (work := self.recorded[0].work) is not None:
             del self.recorded[0]
+            gc.collect(0)
             self.launches += 1
             self.multiplies += work.multiplies
             self.bytes_moved += work.bytes_loaded + work.bytes_stored

@@ -42,8 +42,8 @@ class Case:
     ) -> None:
         _check_choices("role", [role], Role)
         _check_choices("passes", passes, Pass)
-        self.name = name or " ".join(f"{key}={value}" for key, value in parameters.items())
-        self.dtype, self.role, self.large, self.autotune = dtype, role, large, autotune
+        self.name = str(name) or " ".join(f"{key}={value}" for key, value in parameters.items())
+        self.dtype, self.role, self.large, self.autotune = dtype, role, bool(large), autotune
         self.passes, self.tolerance, self.parameters = tuple(passes), tolerance, parameters
 
     def __getattr__(self, name: str) -> Any:
@@ -169,6 +169,8 @@ class Suite:
         keys = [(case.name, case.dtype, case.role) for case in self.cases]
         if repeated := {key[0] for key in keys if keys.count(key) > 1}:
             raise ValueError(f"suite {self.name!r}: cases of one dtype and role share the name {min(repeated)!r}")
+        if self.sweep and not any(self.sweep in case.parameters for case in self.cases):
+            raise ValueError(f"suite {self.name!r}: no case has the parameter {self.sweep!r} to sweep")
         for goal in self.goals:
             if unknown := {goal.against, goal.provider} - {*self.providers, "best", "compile", "copy", ""}:
                 raise ValueError(f"suite {self.name!r}: a goal names {min(unknown)!r}, which is not a provider")

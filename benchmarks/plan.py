@@ -32,6 +32,16 @@ class Selection:
     providers: Sequence[str] = ()
     compile: Literal["named", "all", "none"] = "named"
 
+    def __post_init__(self) -> None:
+        for name in ("cases", "shapes", "dtypes", "providers"):
+            values = getattr(self, name)
+            if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
+                raise BenchmarkError(f"{name} must be a list of strings, but got {values!r}")
+        if self.compile not in ("named", "all", "none"):
+            raise BenchmarkError(f"compile must be named, all or none, but got {self.compile!r}")
+        if unknown := [name for name in self.dtypes if name not in DTYPES]:
+            raise BenchmarkError(f"there is no dtype {unknown[0]!r}: choose among {', '.join(DTYPES)}")
+
 
 class Task(NamedTuple):
     """The providers that are checked and timed together."""
@@ -47,6 +57,8 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
     if selection.tuning and not on_gpu:
         raise BenchmarkError("the tuning set is full-size, and needs a GPU")
     tasks, records = [], []
+    if selection.tuning:  # not every suite has tiles of its own to tune
+        suites = [suite for suite in suites if any(case.role == role for case in suite.cases)] or suites
     for suite in suites:
         declared = [case for case in suite.cases if case.role == role]
         if not declared and not selection.shapes:
@@ -79,8 +91,6 @@ def _cases(suite: Suite, cases: list[Case], selection: Selection, on_gpu: bool) 
     elif selection.quick and not selection.cases:
         cases = ([case for case in cases if case.autotune] or cases[:3]) if on_gpu else cases[:1]
     if selection.dtypes:
-        if unknown := [name for name in selection.dtypes if name not in DTYPES]:
-            raise BenchmarkError(f"there is no dtype {unknown[0]!r}: choose among {', '.join(DTYPES)}")
         cases = [
             case
             for dtype in map(DTYPES.get, selection.dtypes)
@@ -91,7 +101,7 @@ def _cases(suite: Suite, cases: list[Case], selection: Selection, on_gpu: bool) 
 
 def _reshaped(suite: Suite, base: Case, shape: str) -> Case:
     """`base` with the parameters of `shape`, such as "rows=64,out=10", changed."""
-    example = ",".join(f"{name}={value}" for name, value in base.parameters.items())
+    example = ",".join(f"{name}={value!r}" for name, value in base.parameters.items())
     problem = BenchmarkError(f"cannot use the shape {shape!r} for suite {suite.name!r}, whose shapes read {example}")
     try:
         call: Any = ast.parse(f"case({shape})", mode="eval").body

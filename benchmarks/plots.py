@@ -33,7 +33,12 @@ _STYLE: Any = {
 _OURS = ("#0072b2", "#56b4e9", "#003049", "#a8d5f2")
 _RIVALS = ("#009e73", "#cc79a7", "#d55e00", "#b8a900", "#6a3d9a")
 _BASELINES = {"eager": "#999999", "compile": "#e69f00"}
-_COUNTS = {"launches": "launches", "multiplies": "multiplies", "peak": "peak memory", "saved": "saved for backward"}
+_COUNTS = {
+    "launches": "launches",
+    "multiplies": "multiplies, with padding",
+    "peak": "peak memory",
+    "saved": "saved for backward",
+}
 
 Reading = tuple[float, float, float] | None  # low, middle, high
 
@@ -67,7 +72,7 @@ def overview(results: Results) -> Figure | None:
                 mean = geometric_mean(ratios) if gpu else ratios[0]
                 axes.barh(y, mean, 0.6, color=_OURS[1] if gpu else _OURS[0])
                 axes.plot(ratios * bool(gpu), [y] * len(ratios) * bool(gpu), ".", color=_OURS[2], markersize=4)
-                _note(axes, f"{mean:.2f}x", max(ratios), y)
+                _note(axes, f"{'mean ' * bool(gpu)}{mean:.2f}x", max(ratios), y)
         axes.axvline(1, color="#555555", linestyle="--", linewidth=1, zorder=0.8)
         axes.set_xlim(0, 1.2 * axes.get_xlim()[1])
         axes.set_title(_COUNTS.get(name, ""))
@@ -108,8 +113,10 @@ def sweep(part: Section, gpu: str | None) -> Figure | None:
                 x, low, middle, high = zip(*points, strict=True)
                 axes.plot(x, middle, "o-", color=colour, markersize=4, zorder=2 + part.is_ours(provider))
                 axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0)
-        axes.set_title("\n".join([*textwrap.wrap(names[0], 120 // columns), names[1]]), fontsize=9)
-        axes.set(xlabel=variable, ylabel=_UNITS[part.speed] if gpu else work.replace("_", " "))
+        axes.set_title(
+            "\n".join([*textwrap.wrap(_short(names[0], 100), 120 // max(columns, 2)), _short(names[1], 40)]), fontsize=9
+        )
+        axes.set(xlabel=_short(variable, 40), ylabel=_UNITS[part.speed] if gpu else work.replace("_", " "))
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: tables.scaled(value)))
         axes.grid(axis="y")
@@ -134,15 +141,22 @@ def _speeds(part: Section, gpu: str) -> Figure:
     for axes, pass_ in zip(panels, part.passes, strict=True):
         keys: list[Key] = [(*case, pass_) for case in cases]
         metric: str = part.suite.metric
-        if metric in ("flops", "bytes") and not all(getattr(r, metric) for r in part.rows if r.pass_ == pass_):
+        if metric in ("flops", "bytes") and not all(
+            getattr(r, metric) for r in part.rows if r.pass_ == pass_ and r.median_ms
+        ):
             metric = "time"
         ceiling = _ceiling(part, metric)
         longest = _bars(axes, part, keys, lambda row, metric=metric: _time(row, metric), tables.number)  # type: ignore[misc]
         axes.set(title=pass_, xlabel=_UNITS[metric], xlim=(0, max(1.12 * longest, 1.03 * ceiling) or 1))
         if ceiling:
             axes.axvline(ceiling, color="#555555", linestyle="--", linewidth=1)
-            what = "copy" if metric == "bytes" else "bfloat16 product"
-            axes.set_title(f"{what}: {ceiling:,.0f}", loc="right", fontsize=8, color="#555555")
+            axes.set_title(f"ceiling {ceiling:,.0f}", loc="right", fontsize=8, color="#555555")
+        for y, key in enumerate(keys):
+            row = next(iter(part.groups.get(key, {}).values()), None)
+            # A product with little reuse meets the memory's ceiling before the tensor cores'.
+            if metric == "flops" and row and row.flops and row.bytes:
+                if (limit := row.flops / row.bytes * _ceiling(part, "bytes") / 1e3) < ceiling:
+                    axes.plot([limit] * 2, [y - 0.45, y + 0.45], "--", color="#555555", linewidth=1, zorder=0.8)
     _legend(drawn, _colours(part))
     return drawn
 
@@ -191,7 +205,11 @@ def _bars(
                 _note(axes, show(reading[1]), max(reading[2], left), y)
             elif row.status != "ok":
                 _note(
-                    axes, f"{row.provider}: {row.status}", left, y, "#777777" if row.status == "not run" else "#c1121f"
+                    axes,
+                    f"{_short(row.provider, 30)}: {row.status}",
+                    left,
+                    y,
+                    "#777777" if row.status == "not run" else "#c1121f",
                 )
     if not bars:
         return 0.0
@@ -240,13 +258,13 @@ def _frame(title: str, gpu: str | None, columns: int, height: float, lines: int 
 
 
 def _name_rows(axes: Any, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), [textwrap.fill(name, 36, max_lines=2, placeholder="...") for name in names])
+    axes.set_yticks(range(len(names)), [textwrap.fill(_short(name, 70), 38) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
 
 
 def _note(axes: Any, text: str, x: float, y: float, colour: str = "#333333") -> None:
     note = axes.annotate(text, (x, y), (3, 0), textcoords="offset points", va="center", fontsize=7.5, color=colour)
-    note.set_in_layout(False)
+    note.set(in_layout=False, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0})
 
 
 def _colours(part: Section) -> dict[str, str]:
@@ -264,5 +282,5 @@ def _legend(drawn: Figure, colours: dict[str, str]) -> None:
 
 
 def _short(text: str, width: int) -> str:
-    text = " ".join(text.split())
+    text = tables.printable(text)
     return text if len(text) <= width else f"{text[: width - 3]}..."

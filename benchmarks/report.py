@@ -13,7 +13,7 @@ _TIMED = (
     "Every result was checked against float64 before it was timed. Device time is the median of interleaved CUDA "
     "graph replays on cold inputs, and whiskers span the 20th to the 80th percentile. A time marked (events) is of a "
     "provider that waits for the device and cannot be captured, so it includes the host's share. Throughput counts "
-    "useful work only."
+    "useful work only. Dashed lines are the measured ceilings, and a short one is what memory allows that case."
 )
 _COUNTED = (
     "Our kernels ran with the tiles that an H100 would get, and eager is PyTorch on the CPU. Each of its operators "
@@ -60,14 +60,14 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
         blocks += picture(_file_name(name), name, plots.suite(part, gpu))
         blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(part, gpu))
         blocks += [_table(tables.details(part, gpu is not None))]
-    page.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8", errors="replace")
+    page.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
     return page
 
 
 def escape(text: str) -> str:
     """One line that Markdown shows as it is."""
-    line = re.sub(r"[\\`*\[\]<>|$&~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-    return re.sub(r"^(\d*)([-+.)])(?= \S|--)", r"\1\\\2", line)  # the start of a list or a rule
+    line = re.sub(r"[\\`*\[\]<>|$&~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", tables.printable(text))
+    return re.sub(r"^(\d*)([-+.)])(?=[ -]|$)", r"\1\\\2", line)  # the start of a list or a rule
 
 
 def _file_name(text: str) -> str:

@@ -1,5 +1,6 @@
 """The tables and sentences that the terminal and the Markdown report share, as plain text."""
 
+from collections.abc import Callable
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -15,6 +16,11 @@ class Table(NamedTuple):
     text_columns: int  # these come first and align left, and the figures after them right
 
 
+def printable(text: str) -> str:
+    """One line, without control characters."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
 def number(value: float | None) -> str:
     """Three digits, without an exponent."""
     if value is None:
@@ -27,6 +33,10 @@ def scaled(value: float | None, unit: str = "") -> str:
         return "-"
     power = min(sum(value >= 999.5 * 1000**i for i in range(4)), 4)
     return f"{number(value / 1000**power)} {' kMGT'[power].strip()}{unit}".strip()
+
+
+def size(value: float | None) -> str:
+    return scaled(value, "B")
 
 
 def error(value: float | None) -> str:
@@ -55,7 +65,7 @@ def claim(results: Results) -> str:
         speed = (
             f"we run at {speeds} the speed of eager PyTorch, and lose {losses}" if means else "no large case was timed"
         )
-        text = f"On {results.environment.gpu} {speed}. {right}"
+        text = f"On {printable(results.environment.gpu)} {speed}. {right}"
     waiting = sum(row.status == "not run" for row in results.rows)
     return f"{text} The run is incomplete: {waiting} of its {len(results.rows)} rows were not run." if waiting else text
 
@@ -66,11 +76,8 @@ def summary(results: Results) -> Table:
     def mean(ratios: list[float]) -> str:
         return f"{geometric_mean(ratios):.2f}x in {len(ratios)}" if ratios else "-"
 
-    def pair(part: Section, name: str, show: type | object) -> str:
-        return " / ".join(map(show, total)) if (total := part.total(name)) else "-"  # type: ignore[call-overload]
-
-    def size(value: float) -> str:
-        return scaled(value, "B")
+    def pair(part: Section, name: str, show: Callable[[float], str]) -> str:
+        return " / ".join(map(show, total)) if (total := part.total(name)) else "-"
 
     timed = results.environment.gpu is not None
     rows = []
@@ -122,8 +129,8 @@ def losses(results: Results) -> Table:
 
 _COSTS = (
     ("launches", 1.0, number),
-    ("peak", 1.1, lambda value: scaled(value, "B")),
-    ("saved", 1.1, lambda value: scaled(value, "B")),
+    ("peak", 1.1, size),
+    ("saved", 1.1, size),
     ("error", 2.0, error),
 )
 
@@ -150,7 +157,7 @@ def details(part: Section, timed: bool) -> Table:
                     f"{ratio.value:.2f}x" if ratio else "-",
                 ]
             else:
-                figures = [number(row.launches), scaled(row.multiplies), scaled(row.bytes_moved, "B")]
+                figures = [number(row.launches), scaled(row.multiplies), size(row.bytes_moved)]
             names = ["", "", row.provider] if i else [part.label(key), row.pass_, row.provider]
-            rows.append([*names, *figures, scaled(row.peak_bytes, "B"), scaled(row.saved_bytes, "B"), error(row.error)])
+            rows.append([*names, *figures, size(row.peak_bytes), size(row.saved_bytes), error(row.error)])
     return Table(["case", "pass", "provider", *first, "peak", "saved", "error"], rows, 3)

@@ -16,6 +16,9 @@ from tilewise.benchmarks.analysis import sections
 from tilewise.benchmarks.inspection import Finding, Variant
 from tilewise.benchmarks.results import Results
 
+# In a narrow terminal these columns give way, in this order. The report has them all.
+_LEAST_NEEDED = ("20th to 80th", "bytes moved", "multiplies", "saved", "saved for backward", "peak", "peak memory")
+
 
 def console() -> Console:
     plain = Console(markup=False, emoji=False, highlight=False)
@@ -32,13 +35,21 @@ def progress_bar() -> Progress:
 
 
 def show_table(table: tables.Table) -> None:
+    shown = console()
+    columns = {heading: [tables.printable(row[i]) for row in table.rows] for i, heading in enumerate(table.headings)}
+    for heading in _LEAST_NEEDED:
+        if sum(max(map(len, [*name.split(), *cells, ""])) + 2 for name, cells in columns.items()) > shown.width:
+            columns.pop(heading, None)
     drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for i, heading in enumerate(table.headings):
-        drawn.add_column(heading, justify="left" if i < table.text_columns else "right", overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*(Text("".join(c if c.isprintable() else " " for c in cell)) for cell in row))
-    console().print(drawn)
-    console().print()
+    for i, (heading, cells) in enumerate(columns.items()):
+        if i < table.text_columns:
+            drawn.add_column(heading, overflow="fold")
+        else:  # a figure is never broken, but its heading may be
+            drawn.add_column(heading, justify="right", width=max(map(len, [*heading.split(), *cells, ""])))
+    for row in zip(*columns.values(), strict=True):
+        drawn.add_row(*map(Text, row))
+    shown.print(drawn)
+    shown.print()
 
 
 def show_results(results: Results, path: Path) -> None:
@@ -52,7 +63,7 @@ def show_results(results: Results, path: Path) -> None:
     for table in (tables.goals(results), tables.failures(results))[not timed :]:
         if table.rows:
             show_table(table)
-    console().print(tables.claim(results), style="bold")
+    console().print(tables.claim(results), style="bold", soft_wrap=True)
     if any(row.status == "not run" for row in results.rows):
         advice = f"To continue, repeat the command with --out {shlex.quote(str(path.parent))} --resume"
         console().print(advice, soft_wrap=True)

@@ -49,12 +49,14 @@ class Spread(NamedTuple):
 class Timer:
     """`seconds` is about how long each provider of a case is timed for. Tests pass a stand-in for `cuda`."""
 
+    least_cache_bytes = 2**26  # some cards have a larger cache behind the L2 that they report
+
     def __init__(self, seconds: float, cuda: Any = torch.cuda, device: str = "cuda") -> None:
         self.seconds, self.cuda, self.device = seconds, cuda, device
         properties = cuda.get_device_properties(cuda.current_device())
-        self.name, self.cache_bytes = properties.name, properties.L2_cache_size
+        self.name, self.cache_bytes = properties.name, max(properties.L2_cache_size, self.least_cache_bytes)
         self.stream = cuda.Stream()
-        self.evictor = torch.empty(5 * self.cache_bytes, dtype=torch.uint8, device=device)
+        self.evictor = torch.empty(4 * self.cache_bytes, dtype=torch.uint8, device=device)
 
     def peak_bytes(self, call: Call) -> int:
         """The most memory that `call` holds at once, its results included."""
@@ -121,12 +123,13 @@ class Timer:
         source = torch.randn(2 * self.cache_bytes, device=self.device)
         a = torch.randn(size, size, dtype=torch.bfloat16, device=self.device)
         b, copy = torch.randn_like(a), torch.empty_like(source)
-        entries = [
-            self.enter(lambda: lambda: copy.copy_(source), 4 * self.cache_bytes),
-            self.enter(lambda: lambda: a @ b.T, 4 * self.cache_bytes),
-        ]
-        copying, multiplying = self.device_ms(entries)
-        return Ceilings(2 * source.nbytes / copying.median / 1e6, 2 * size**3 / multiplying.median / 1e9)
+
+        def ms(call: Call) -> float:
+            return self.device_ms([self.enter(lambda: call, 4 * self.cache_bytes)])[0].median
+
+        # In a graph, copy_ may go to a copy engine, which can be slower than a kernel that moves the same bytes.
+        copying = min(ms(lambda: copy.copy_(source)), ms(lambda: torch.neg(source, out=copy)))
+        return Ceilings(2 * source.nbytes / copying / 1e6, 2 * size**3 / ms(lambda: a @ b.T) / 1e9)
 
     def _rounds(self, entries: Sequence[Entry], count: int) -> list[list[float]]:
         events: list[list[Any]] = [[] for _ in entries]

@@ -1,0 +1,169 @@
+"""`bench` and `inspect` as users start them, and what `inspect` takes for a fault."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from typer.testing import CliRunner
+
+from helpers import run_python
+from tilewise.benchmarks import load
+from tilewise.benchmarks.cli import app
+from tilewise.benchmarks.inspection import Variant, faults_of
+from tilewise.kernels.runtime import H100, TARGETS, Launch
+from tilewise.kernels.runtime.offline import MachineCode
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_benchmark.py"
+
+KERNELS = """
+import torch, triton, triton.language as tl
+from tilewise.benchmarks import Case, Suite
+from tilewise.kernels.runtime import Tiles, launch
+
+@triton.jit
+def product(a, b, c, K, KIND: tl.constexpr):
+    rows, ks = tl.arange(0, 64), tl.arange(0, 64)
+    acc = tl.zeros((64, 64), tl.float32)
+    tl.static_assert(KIND != "broken", "made to fail")
+    for step in range(tl.maximum(K // 64, 1)):
+        x = tl.load(a + rows[:, None] * K + step * 64 + ks[None, :])
+        y = tl.load(b + rows[None, :] * K + step * 64 + ks[:, None])
+        if KIND == "good":
+            acc = tl.dot(x, y, acc)
+        elif step % 3 == 0:
+            acc = tl.dot(x, y, acc)
+    tl.store(c + rows[:, None] * 64 + rows[None, :], acc)
+
+@triton.jit
+def cube(tiles, out):
+    tl.store(out + tl.arange(0, 64), tl.sum(tl.sum(tiles.load([0, 0, 0]), 0), 0))
+
+def ours(x, kind):
+    launch(product, (1,), x, x, x, len(x), kind)
+    launch(cube, (1,), Tiles(x.view(8, -1, len(x)), (4, 8, 64)), x)
+
+suite = Suite(
+    "kernels",
+    inputs=lambda case: (case.randn(case.n, case.n), case.kind),
+    providers={"ours": ours, "eager": ours},
+    cases=[Case(n=n, kind=kind) for n in (1024, 2048) for kind in ("good", "branching", "broken")],
+)
+"""
+
+
+def tilewise(*arguments, interpret):
+    command = [sys.executable, "-P", "-m", "tilewise", *map(str, arguments)]
+    return subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": interpret}, capture_output=True, text=True)
+
+
+def test_bench_runs_a_user_s_file_whatever_the_environment(tmp_path):
+    done = tilewise("bench", EXAMPLE, "--out", tmp_path, "--quick", interpret="0")
+    assert done.returncode == 0, done.stdout + done.stderr
+    mine, eager = load(tmp_path / "results.json").rows
+    assert (mine.provider, mine.status, eager.status) == ("mine", "ok", "ok")
+    if not torch.cuda.is_available():
+        assert (mine.launches, eager.launches, mine.bytes_moved) == (1, 2, 3 * 2 * 5000)
+        assert "Speed was not measured" in done.stdout
+    assert (tmp_path / "plots" / "squared-distance.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_fails_if_our_result_is_wrong(tmp_path, no_plots):
+    (tmp_path / "wrong.py").write_text(EXAMPLE.read_text().replace("(x - y) * (x - y)", "(x - y) * (x + y)"))
+    done = CliRunner().invoke(app, ["bench", str(tmp_path / "wrong.py"), "--quick", "--out", str(tmp_path)])
+    assert done.exit_code == 1 and "wrong" in done.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "lineer"], "there is no suite 'lineer'"),
+        (["bench", "missing.py"], "there is no file missing.py"),
+        (["bench", "empty.py"], "declares no Suite"),
+        (["bench", "linear", "--resume"], "give --out"),
+        (["bench", "linear", "--resume", "--out", "new"], "cannot read new/results.json"),
+        (["bench", "linear", "--out", "empty.py"], "empty.py"),
+        (["inspect", "--target", "sm_1"], "there is no target 'sm_1'"),
+    ],
+)
+def test_mistakes_get_one_line_and_write_nothing(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("empty.py").touch()
+    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert done.exit_code == 2 and message in done.output and done.output.count("\n") == 1
+    assert os.listdir() == ["empty.py"]
+
+
+def test_inspect_compiles_each_tile_once_and_finds_the_faults(tmp_path):
+    (tmp_path / "mine.py").write_text(KERNELS)
+    done = tilewise("inspect", tmp_path / "mine.py", "--jobs", 2, interpret="1")
+    assert done.returncode == 1 and "Variants compiled: 4. Faults: 2." in done.stdout, done.stdout + done.stderr
+    assert re.search(r"KIND=good .* HGMMA +128-bit +3 +ok", done.stdout)
+    assert re.search(r"cube .* TMA +1 +ok", done.stdout)
+    assert re.search(r"KIND=branching .*n=2048.*: a large product is not pipelined", done.stdout)
+    assert re.search(r"KIND=broken .*does not compile: .*made to fail", done.stdout)
+
+
+SERIALISED = """
+import torch, triton, triton.language as tl
+from tilewise.kernels.runtime import H100, compiling_for, launch, offline
+
+@triton.jit
+def product(a, c, K, LEAST: tl.constexpr):
+    rows, ks = tl.arange(0, 128), tl.arange(0, 64)
+    acc = tl.zeros((128, 128), tl.float32)
+    for step in range(tl.maximum(tl.cdiv(K, 64), LEAST)):
+        x = tl.load(a + rows[:, None] * K + step * 64 + ks[None, :])
+        acc = tl.dot(x, tl.load(a + rows[None, :] * K + step * 64 + ks[:, None]), acc)
+    tl.store(c + rows[:, None] * 128 + rows[None, :], acc, mask=rows[:, None] < K)
+
+c = torch.empty(128, 4096, device="meta")
+with compiling_for(H100) as launches:
+    for least in (0, 1):
+        launch(product, (1,), c.bfloat16(), c, 4096, least, num_warps=8)
+print([offline.examine(call, H100, disassemble=False).serialised for call in launches])
+"""
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="only Triton 3.6 is known to provoke C7515")
+def test_ptxas_s_warning_is_read(tmp_path):
+    (tmp_path / "serialised.py").write_text(SERIALISED)
+    assert run_python(tmp_path / "serialised.py", interpret=False) == "[True, False]\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "fault", "elsewhere"),
+    [
+        ({"shared_memory": 232_449}, "shared memory", True),
+        ({"spilled_bytes": 8}, "spills 8 bytes", False),
+        ({"serialised": True}, "C7515", False),
+        ({"tensor_instruction": None}, "off the tensor cores", False),
+        ({"stages": 1}, "not pipelined", False),
+    ],
+)
+def test_faults(change, fault, elsewhere):
+    clean = MachineCode(128, 0, 65_536, "HGMMA", "TMA", 3, serialised=False, multiplies=True, assembly="")
+    assert faults_of(clean, H100, True, 3) == []
+    (found,) = faults_of(clean._replace(**change), H100, True, 3)
+    assert fault in found
+    assert bool(faults_of(clean._replace(**change), TARGETS["sm_86"], True, 3)) == elsewhere
+
+
+@pytest.mark.parametrize(
+    ("M", "N", "K", "is_large"),
+    [
+        (4096, 768, 768, True),
+        (100352, 96, 96, True),
+        (16, 11008, 4096, False),
+        (10**6, 64, 16, False),
+        (256, 256, 256, False),
+    ],
+)
+def test_a_large_product_is_one_that_arithmetic_limits(M, N, K, is_large):
+    shapes = {"a": (M, K), "b": (K, N), "out": (M, N), "saved": (M, N)}
+    call = Launch(None, (1, 1, 1), {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, {})
+    assert Variant(call, "").is_large == is_large

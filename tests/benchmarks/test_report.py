@@ -1,0 +1,183 @@
+import copy
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from typer.testing import CliRunner
+
+from tilewise.benchmarks import BenchmarkError, load, plots, report, tables
+from tilewise.benchmarks.analysis import Section, sections
+from tilewise.benchmarks.cli import app
+from tilewise.benchmarks.results import Ceilings, Environment, GoalRecord, Results, Row, SuiteRecord
+
+CEILINGS = Ceilings(copy_gb_per_s=1000.0, bf16_tflop_per_s=500.0)
+AWKWARD = r"$\nope$ | [/red] <b> *x* _y_ ../z"
+
+
+def timed(case, provider, ms, suite="s", **more):
+    """`ms` may be a status instead."""
+    if isinstance(ms, str):
+        return Row(suite, case, "float32", "forward", provider, ms, **more)
+    times = {"median_ms": ms, "p20_ms": 0.8 * ms, "p80_ms": 1.25 * ms, "flops": 2e11, "bytes": 9e8}
+    return Row(suite, case, "float32", "forward", provider, "ok", **times | more)
+
+
+def section(**cases):
+    """Each case is the times of (ours, eager) or (ours, eager, compile)."""
+    providers = ("tilewise", "eager", "compile")
+    rows = [timed(case, *pair) for case, times in cases.items() for pair in zip(providers, times, strict=False)]
+    return Section(SuiteRecord("s", metric="flops"), rows, CEILINGS)
+
+
+def goal(at_least, against="best", each=False, slack_us=0.0):
+    keys = [[case, "float32", "forward"] for case in "ab"]
+    return GoalRecord("the goal", at_least, against, "time", each, slack_us, "tilewise", keys)
+
+
+def example():
+    part = section(a=(1, 4, 2), b=(2, 1))
+    part.suite.goals, part.suite.sweep = [goal(1)], "n"
+    for row in part.rows:
+        row.parameters = {"n": ord(row.case)}
+    return Results(Environment("Pretend GPU", {"torch": "2"}, ceilings=CEILINGS), list(part.rows), [part.suite])
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "aim", "status", "evidence"),
+    [
+        ((1, 8), (1, 2), goal(4, "eager"), "met", "4.00x eager in 2 cases"),
+        ((1, 8), (1, 2), goal(4, "eager", each=True), "missed", "at worst 2.00x eager in 2 cases"),
+        ((1, 8, 2), (1, 3), goal(2), "met", "2.00x best in 1 case; 3.00x eager in 1 case"),
+        ((1, 8, 1), (1, 9), goal(2), "missed", "1.00x best in 1 case; 9.00x eager in 1 case"),
+        ((1, 8), (1, 2), goal(2), "not measured", "4.00x eager in 2 cases; nothing was compiled"),
+        ((1, 1), (1, 1), goal(2), "missed", "1.00x eager in 2 cases"),
+        ((1, 8), ("not run",), goal(2, "eager"), "not measured", "8.00x eager in 1 case, of 2"),
+        ((1, 8), ("wrong", 1), goal(2, "eager"), "missed", "wrong or failed in 1 case"),
+        ((1, 1), (1, 1), goal(0.9, "copy"), "met", "90% of copy bandwidth in 2 cases"),
+        ((0.014, 0.01), (1, 1), goal(0.97, "eager", True, 5), "met", "at worst 1.00x eager in 2 cases"),
+        ((0.016, 0.01), (1, 1), goal(0.97, "eager", True, 5), "missed", "at worst 0.62x eager in 2 cases"),
+    ],
+)
+def test_goals(a, b, aim, status, evidence):
+    assert section(a=a, b=b).judge(aim) == (status, evidence)
+
+
+def test_the_claim_counts_large_cases_and_every_loss_is_listed():
+    results = example()
+    results.rows += [timed("c", "tilewise", 3, large=False), timed("c", "eager", 1, large=False)]
+    results.rows += [timed("a", "eager-tf32", 0.1, comparable=False), timed("a", "tilewise-other", 0.1)]
+    assert tables.claim(results).startswith("On Pretend GPU we run at 1.41x (s) the speed of eager PyTorch, and lose 2")
+    assert [row[1:] for row in tables.losses(results).rows] == [
+        ["c", "forward", "eager", "0.33x"],
+        ["b", "forward", "eager", "0.50x"],
+    ]
+
+
+def test_throughput_is_plotted_from_zero_to_the_ceiling_with_its_spread():
+    (axes,) = plots.suite(section(a=(1, 4), b=("wrong", 2)), "Pretend GPU").axes
+    assert [bar.get_width() for bar in axes.patches] == [200, 50, 100]
+    assert axes.get_xlim()[0] == 0 and 500 < axes.get_xlim()[1] < 550
+    assert list(axes.collections[0].get_segments()[0][:, 0]) == [160, 250]
+    assert "tilewise: wrong" in [text.get_text() for text in axes.texts]
+
+
+def test_a_sweep_is_a_line_for_each_provider():
+    (axes,) = plots.sweep(sections(example())[0], "Pretend GPU").axes
+    assert [line.get_xydata().tolist() for line in axes.lines] == [[[97, 1], [98, 2]], [[97, 4], [98, 1]], [[97, 2]]]
+
+
+@pytest.mark.parametrize("gpu", [AWKWARD, None])
+def test_names_stay_text_in_tables_plots_and_file_names(tmp_path, gpu):
+    names = [AWKWARD, AWKWARD.upper()]
+    rows = [
+        timed(AWKWARD + "\n" * n, provider, 1 if gpu else "ok", suite, error=1e-3, launches=1, parameters={AWKWARD: n})
+        for suite in names
+        for n in (0, 1)
+        for provider in (AWKWARD, "eager")
+    ]
+    described = [SuiteRecord(name, AWKWARD, AWKWARD, sweep=AWKWARD) for name in names]
+    Results(Environment(gpu), rows, described).save(tmp_path / "my run.json")
+    done = CliRunner().invoke(app, ["report", str(tmp_path / "my run.json")], catch_exceptions=False)
+    assert done.exit_code == 0 and AWKWARD in done.output
+
+    page = MarkdownIt().enable("table").parse((tmp_path / "my run-report.md").read_text())
+    spans = [token.children for token in page if token.children]
+    assert sum([(span.type, span.content) for span in found] == [("text", AWKWARD)] for found in spans) >= 12
+    linked = {span.attrs["src"].replace("%20", " ") for found in spans for span in found if span.type == "image"}
+    assert linked == {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.png")}
+    assert len(linked) == (5 if gpu else 3) and all(re.fullmatch(r"my run-plots/[\w.-]+", path) for path in linked)
+
+
+@settings(max_examples=200)
+@given(st.text("ab1 .-+)_*`$|[]<>&#~\\!\n", max_size=8))
+def test_escaped_text_is_rendered_as_it_is(text):
+    tokens = MarkdownIt().enable("strikethrough").parse(report.escape(text))
+    spans = [span for token in tokens for span in token.children or ()]
+    assert {span.type for span in spans} <= {"text"}
+    assert "".join(span.content for span in spans) == tables.printable(text)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    example().save(tmp_path / "results.json")
+    return tmp_path / "results.json"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:200], "is damaged, or is not a result file"),
+        (lambda text: "[]", 'no "format" number'),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2, but this version reads format 1"),
+        (lambda text: text.replace('"median_ms": 4', '"median_ms": "4"'), r'rows\[1\].median_ms must be .* but is "4"'),
+        (lambda text: text.replace('"median_ms": 4', '"median_ms": NaN'), "must be a finite number"),
+        (lambda text: text.replace('"median_ms": 4', '"median_ms": 40'), "percentiles out of order"),
+        (lambda text: text.replace('"pass"', '"step"'), r'rows\[0\] has no "pass"'),
+        (lambda text: text.replace('"compile"', '"eager"'), "appears more than once"),
+        (lambda text: text.replace('"Pretend GPU"', "null"), "has a time, but environment.gpu is null"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_error_and_nothing_is_written(saved, damage, message):
+    saved.write_text(damage(saved.read_text()))
+    done = CliRunner().invoke(app, ["report", str(saved)], catch_exceptions=False)
+    assert done.exit_code == 2 and re.search(message, done.output)
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_any_one_changed_value_is_refused_or_reported(saved, no_plots):
+    whole = json.loads(saved.read_text())
+    owners = [(), ("environment",), ("environment", "ceilings"), ("rows", 0), ("suites", 0), ("suites", 0, "goals", 0)]
+
+    def at(data, path):
+        return at(data[path[0]], path[1:]) if path else data
+
+    accepted = 0
+    for path in owners:
+        for name in at(whole, path):
+            for value in (None, 0, "", [], [[]], {}):
+                data = copy.deepcopy(whole)
+                at(data, path)[name] = value
+                saved.write_text(json.dumps(data))
+                try:
+                    results = load(saved)
+                except BenchmarkError:
+                    continue
+                accepted += report.write(results, saved).exists()
+    assert accepted > 40
+
+
+def test_a_file_saved_by_another_tool_reads_the_same(saved):
+    data = json.loads(saved.read_text()) | {"note": "unknown fields are ignored"}
+    saved.write_text(json.dumps(data, indent=2), encoding="utf-16", newline="\r\n")
+    assert load(saved) == example()
+
+
+def test_redrawing_spares_another_run_s_report(saved, tmp_path, no_plots):
+    other = tmp_path / "other"
+    assert CliRunner().invoke(app, ["report", str(tmp_path), "--out", str(other)]).exit_code == 0
+    assert "| s | the goal | met |" in (other / "report.md").read_text()
+    (other / "results.json").write_text("{}")
+    assert "holds another run" in CliRunner().invoke(app, ["report", str(saved), "--out", str(other)]).output

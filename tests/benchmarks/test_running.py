@@ -1,0 +1,203 @@
+"""Choosing cases, keeping runs, and what is counted without a GPU."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from helpers import needs_interpreter
+from tilewise.benchmarks import BenchmarkError, Case, Goal, Provider, Suite, load, run, runner, suites
+from tilewise.benchmarks.plan import Selection, plan
+from tilewise.benchmarks.workload import Inputs
+from tilewise.nn import functional as F
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+THREE = [Case(n=n) for n in (64, 128, 256)]
+
+
+def planned(name="linear", on_gpu=True, **selection):
+    return [row for task in plan(suites.load([name]), Selection(**selection), on_gpu)[0] for row in task.rows]
+
+
+def statuses(results):
+    return [row.status for row in results.rows if row.provider == "ours"]
+
+
+@pytest.mark.parametrize("name", suites.names())
+def test_built_in_suites_are_complete(name):
+    (suite,) = suites.load([name])
+    by_role = {role: [case for case in suite.cases if case.role == role] for role in ("report", "tune", "small")}
+    assert suite.name == name and suite.description and suite.goals and by_role["small"]
+    assert sum(case.autotune for case in by_role["report"]) >= 3
+    tuned = [(case.dtype, case.parameters) for case in by_role["tune"]]
+    assert not [case for case in by_role["report"] if (case.dtype, case.parameters) in tuned]
+    assert all(goal.keys for goal in plan([suite], Selection(), on_gpu=True)[1][0].goals)
+
+
+def test_shapes_dtypes_and_providers_can_be_chosen():
+    rows = planned(shapes=["rows=5, out=7,features=9"], dtypes=["fp16", "float32"], providers=["compile"], quick=True)
+    assert [(row.dtype, row.provider) for row in rows] == [
+        (dtype, provider) for dtype in ("float16", "float32") for provider in ("tilewise", "eager", "compile")
+    ]
+    assert {(row.case, row.flops) for row in rows} == {("rows=5 out=7 features=9", 6 * 5 * 7 * 9)}
+    assert {row.case for row in planned(cases=["llama"])} == {"Llama 8192x4096x4096", "Llama 1x4096x4096"}
+    assert planned("pointwise", shapes=["op=mish,rows=3"])[0].parameters == {"op": "mish", "rows": 3, "width": 11008}
+    assert not {row.case for row in planned(tuning=True)} & {row.case for row in planned()}
+    assert len({row.case for row in planned(quick=True)}) == 3
+    assert {row.provider for row in planned("linear-fp32", on_gpu=False)} == {"tilewise", "eager"}
+
+
+@pytest.mark.parametrize(
+    ("selection", "message"),
+    [
+        *[({"shapes": [s]}, "whose shapes read rows=4096,out=768") for s in ("64x3", "", "m=3", "rows=-1", "rows=1.5")],
+        ({"dtypes": ["int8"]}, "no dtype 'int8'"),
+        ({"cases": ["nothing"]}, "no case's name holds 'nothing'"),
+        ({"cases": "BERT"}, "must be a list of strings"),
+        ({"providers": ["cublas"]}, "no provider 'cublas'"),
+        ({"providers": ["compile"], "on_gpu": False}, "cannot run here"),
+        ({"tuning": True, "on_gpu": False}, "needs a GPU"),
+    ],
+)
+def test_a_bad_selection_is_named(selection, message):
+    with pytest.raises(BenchmarkError, match=message):
+        planned(**selection)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"providers": {"ours": abs}}, "an 'eager' one"),
+        ({"providers": {"eager": abs, "ours": abs}}, "under test first"),
+        ({"cases": [Case(n=1), Case(n=1)]}, "share the name 'n=1'"),
+        ({"passes": "forward"}, "passes must be among"),
+        ({"goals": [Goal("", 1, against="typo")]}, "names 'typo'"),
+        ({"sweep": "m"}, "no case has the parameter 'm'"),
+    ],
+)
+def test_a_bad_declaration_is_named(toy, changes, message):
+    with pytest.raises(ValueError, match=message):
+        toy(**changes)
+
+
+def test_no_run_overwrites_another(toy, timer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(3):
+        run(toy(), timer=timer)
+    files = sorted(Path("results").glob("*/results.json"))
+    before = files[0].read_bytes()
+    with pytest.raises(BenchmarkError, match="already holds a run"):
+        run(toy(), out=files[0].parent, timer=timer)
+    assert (len(files), files[0].read_bytes()) == (3, before)
+
+
+def test_a_budget_stops_the_run_and_resuming_measures_only_the_rest(toy, doubler, timer, tmp_path):
+    assert statuses(run(toy(cases=THREE), out=tmp_path, timer=timer, budget=0)) == ["ok", "not run", "not run"]
+    assert "incomplete: 4 of its 6 rows" in (tmp_path / "report.md").read_text()
+    slower = toy(cases=THREE, more={"ours": doubler("ours", 9)})
+    results = run(slower, toy("other"), out=tmp_path, timer=timer, resume=True)
+    assert [row.median_ms for row in results.rows if row.provider == "ours"] == [1, 9, 9, 1]
+    assert run(toy("other"), out=tmp_path, timer=timer, resume=True) == results
+
+
+def test_an_interrupted_run_keeps_its_rows(toy, timer, tmp_path):
+    def inputs(case):
+        if case.n == 256:
+            assert statuses(load(tmp_path / "results.json")) == ["ok", "ok", "not run"]  # as a kill would leave it
+            raise KeyboardInterrupt
+        return (case.randn(case.n),)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(toy(cases=THREE, inputs=inputs), out=tmp_path, timer=timer)
+    assert statuses(run(toy(cases=THREE), out=tmp_path, timer=timer, resume=True)) == ["ok"] * 3
+
+
+def test_resuming_refuses_to_mix_set_ups(toy, timer, tmp_path):
+    run(toy(cases=[Case("a", n=64)]), out=tmp_path, timer=timer)
+    with pytest.raises(BenchmarkError, match="parameters of case 'a' have changed"):
+        run(toy(cases=[Case("a", n=32)]), out=tmp_path, timer=timer, resume=True)
+    timer.name = "Another GPU"
+    with pytest.raises(BenchmarkError, match="gpu was Pretend GPU, and is now Another GPU"):
+        run(toy(), out=tmp_path, timer=timer, resume=True)
+
+
+def test_without_a_gpu_or_the_interpreter_the_error_says_what_to_do(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "INTERPRETING", False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(BenchmarkError, match="set TRITON_INTERPRET=1"):
+        run(toy(), out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_copies_keep_layout_ties_and_parameters():
+    view, weight = torch.randn(9, 9)[1::2, 3:], torch.nn.Parameter(torch.randn(3))
+    x, named = Inputs((view, {"a": weight, "b": weight, "stride": 2})).copy().arguments
+    assert (x.stride(), x.storage_offset()) == (view.stride(), view.storage_offset())
+    assert torch.equal(x, view) and x.data_ptr() != view.data_ptr() and not x.requires_grad
+    assert named["a"] is named["b"] is not weight and type(named["a"]) is torch.nn.Parameter and named["stride"] == 2
+
+
+@needs_interpreter
+def test_counts_of_a_linear_layer(tmp_path):
+    (suite,) = suites.load(["linear"])
+    results = run(replace(suite, passes=["forward", "backward"]), out=tmp_path, shapes=["rows=64,out=32,features=64"])
+    counts = [(row.status, row.launches, row.multiplies, row.saved_bytes) for row in results.rows]
+    product, x, weight, y = 64 * 32 * 64, 2 * 64 * 64, 2 * 32 * 64, 2 * 64 * 32
+    assert counts[:2] == [("ok", 1, product, None)] * 2
+    assert counts[2][::3] == ("ok", x + weight) and counts[3] == ("ok", 3, 2 * product, x + weight)
+    assert [row.peak_bytes for row in results.rows[:2]] == [y, y]
+    assert results.rows[1].bytes_moved == x + weight + y + 2 * 32
+    assert all(row.median_ms is row.host_us is None and 0 < row.error < 2**-7 for row in results.rows)
+    assert (tmp_path / "report.md").read_text().startswith("# Benchmark report\n\n**Speed was not measured")
+
+
+@triton.jit
+def double_kernel(x_ptr, y_ptr):
+    tl.store(y_ptr + tl.arange(0, 64), 2 * tl.load(x_ptr + tl.arange(0, 64)))
+
+
+@needs_interpreter
+def test_peak_memory_follows_frees_and_unseen_kernels_have_no_count(toy, tmp_path):
+    def bare(x):
+        double_kernel[(1,)](x, y := torch.empty_like(x))
+        return y
+
+    def in_place(x):
+        return x.mul_(2)  # which must not reach the providers after it
+
+    more = {"in place": in_place, "chain": lambda x: 2 * F.relu(F.relu(F.relu(x))), "bare": bare}
+    suite = toy(more=more, inputs=lambda case: (torch.rand(64),), cases=[Case("a", role="small")])
+    found = [(row.status, row.launches, row.peak_bytes) for row in run(suite, out=tmp_path).rows[2:]]
+    assert found == [("ok", 1, 0), ("ok", 4, 2 * 256), ("ok", None, 256)]
+
+
+@needs_interpreter
+def test_a_model_s_parameters_get_gradients_and_do_not_count_as_saved(tmp_path):
+    def model(case):
+        return torch.nn.Sequential(torch.nn.Conv1d(4, 4, 3, groups=2), torch.nn.BatchNorm1d(4))
+
+    def step(case):
+        skeleton = model(case)
+        return lambda state, x: torch.func.functional_call(skeleton, state, x)
+
+    suite = Suite(
+        "model",
+        inputs=lambda case: (model(case).state_dict(keep_vars=True), case.randn(2, 4, 10)),
+        providers={"ours": Provider(build=step), "eager": Provider(build=step)},
+        cases=[Case("tiny", dtype=torch.float32, role="small")],
+        passes=["forward+backward"],
+        grad_output=lambda case, dy: dy.tril(),
+    )
+    row = run(suite, out=tmp_path).rows[0]
+    assert (row.status, row.multiplies) == ("ok", 3 * (2 * 4 * 8) * (2 * 3)) and 0 < row.error < 1e-5
+    assert row.saved_bytes == 4 * (2 * 4 * 10 + 2 * 4 * 8 + 4 * 4)  # both layers' inputs, and the statistics
+
+
+@needs_interpreter
+@pytest.mark.parametrize("name", ["latency", "linear-fp32", "pointwise"])
+def test_built_in_suites_are_right(name, tmp_path):
+    rows = run(*suites.load([name]), out=tmp_path, quick=name != "pointwise").rows
+    assert {row.status for row in rows} == {"ok"} and all(row.launches for row in rows)
