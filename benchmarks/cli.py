@@ -63,10 +63,11 @@ def bench(
     """
     if not torch.cuda.is_available():
         _restart_unless(interpreting=True)
-    lists: dict[str, Any] = {"cases": case, "shapes": shape, "dtypes": dtype, "providers": provider}
-    options = {name: values or () for name, values in lists.items()} | {"quick": quick, "tuning": tuning}
+    lists = {"cases": case, "shapes": shape, "dtypes": dtype, "providers": provider}
+    options: dict[str, Any] = {name: values or () for name, values in lists.items()}
+    options |= {"quick": quick, "tuning": tuning, "compile": compile}
     with _plain_errors():
-        found = run(*suites.load(names or ()), out=out, resume=resume, budget=budget, compile=compile, **options)
+        found = run(*suites.load(names or ()), out=out, resume=resume, budget=budget, **options)
     ours = [row for part in sections(found) for row in part.rows if part.is_ours(row.provider)]
     if any(row.status in ("wrong", "failed") for row in ours):
         raise typer.Exit(1)

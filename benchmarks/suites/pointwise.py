@@ -12,7 +12,7 @@ import tilewise
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
 from tilewise.nn import functional as F
 
-_BINARY = {"add": torch.add, "multiply": torch.mul}
+_BINARY: dict[str, Callable[..., Tensor]] = {"add": torch.add, "multiply": torch.mul}
 _LIGER = {"gated silu": "swiglu.LigerSiLUMulFunction", "gated gelu_tanh": "geglu.LigerGELUMulFunction"}
 
 
@@ -61,8 +61,7 @@ def _case(op: str, rows: int, width: int, **settings: Any) -> Case:
     return Case(f"{op} {rows}x{width}", op=op, rows=rows, width=width, **{"passes": passes, **settings})
 
 
-_BINARY_OPS = list(_BINARY) if hasattr(tilewise, "add") else []
-_OPS = [*tilewise.registered_activations(), *_LIGER, *_BINARY_OPS]
+_OPS = [*tilewise.registered_activations(), *_LIGER, *_BINARY]
 
 suite = Suite(
     "pointwise",
@@ -79,9 +78,9 @@ suite = Suite(
         _case("gelu", 8192, 3072, dtype=torch.float32),
         _case("silu", 4097, 1001, large=False),
         _case("relu", 32, 768, large=False),
-        *(_case(op, 100352, 384, role="tune") for op in ("relu", "gelu", "tanh", "gated silu", *_BINARY_OPS)),
+        *(_case(op, 100352, 384, role="tune") for op in ("relu", "gelu", "tanh", "gated silu", *_BINARY)),
         _case("gelu", 777, 333, role="tune", large=False),
-        *(_case(op, 64, 128, role="small") for op in ("relu", "gelu", "tanh", "gated silu", *_BINARY_OPS)),
+        *(_case(op, 64, 128, role="small") for op in ("relu", "gelu", "tanh", "gated silu", *_BINARY)),
         _case("silu", 37, 101, role="small", dtype=torch.float32),
     ],
     passes=("forward", "backward"),
