@@ -1,0 +1,1 @@
+"""Max, average and adaptive average pooling in two dimensions."""
