@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd import support
+from tilewise.autograd.arithmetic import sum_to
+from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
@@ -108,7 +110,7 @@ def _glu_backward(dy: Tensor, x: Tensor, dim: int, activation: Activation) -> tu
     return (launchers.glu_gradient(None, dy, x, dim, activation),)
 
 
-class Activate(torch.autograd.Function):
+class Activate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: Activation, inplace: bool, copy: Tensor | None) -> Any:
         """In place, an activation that saves its input needs a `copy` of it."""
@@ -135,10 +137,10 @@ class Activate(torch.autograd.Function):
         return reference.activation_gradient(dy, saved, ctx.activation), None, None, None
 
 
-class Gated(torch.autograd.Function):
+class Gated(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Any:
-        ctx.activation = activation
+        ctx.activation, ctx.shapes = activation, (gate.shape, up.shape)
         ctx.save_for_backward(gate, up if ctx.needs_input_grad[0] else None)
         return _forward(gate, up, activation, False)[0]
 
@@ -147,12 +149,14 @@ class Gated(torch.autograd.Function):
         gate, up = (x if x is None or x.shape == dy.shape else x.expand(dy.shape) for x in ctx.saved_tensors)
         wanted = [ctx.needs_input_grad[0], ctx.needs_input_grad[1]]
         if support.is_plain_backward(dy):
-            return *_gated_backward(dy, gate, up, ctx.activation, wanted), None
-        grads = reference.gated_gradients(dy, gate, torch.ones_like(dy) if up is None else up, ctx.activation)
-        return grads[0] if wanted[0] else None, grads[1] if wanted[1] else None, None
+            grads = _gated_backward(dy, gate, up, ctx.activation, wanted)
+        else:
+            grads = reference.gated_gradients(dy, gate, torch.ones_like(dy) if up is None else up, ctx.activation)
+        dgate, dup = (sum_to(grads[i], ctx.shapes[i]) if wanted[i] else None for i in range(2))  # type: ignore[arg-type]
+        return dgate, dup, None
 
 
-class Glu(torch.autograd.Function):
+class Glu(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, activation: Activation) -> Any:
         ctx.dim, ctx.activation = dim, activation

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tilewise.autograd import support
 from tilewise.autograd.activation import activate
+from tilewise.autograd.arithmetic import add, sum_to
+from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
@@ -28,7 +30,7 @@ def linear(
 
     `residual` broadcasts to the result [..., out].
     """
-    activation = as_activation(activation)
+    activation, residual = as_activation(activation), readable(residual)
     launchers.check_types(input, weight, bias, residual)
     if not uses_kernels(input, weight, bias, residual):
         if weight.dim() == 2 and not input.is_nested:
@@ -42,7 +44,7 @@ def linear(
     if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return _unusual(input, weight, bias, activation, residual)
     if residual is not None and residual.dtype == torch.float64 != input.dtype and residual.dim():
-        return activate(linear(input, weight, bias) + residual, activation)  # the epilogue would round it
+        return activate(add(linear(input, weight, bias), residual), activation)  # the epilogue would round it
     if not support.needs_graph(input, weight, bias, residual):
         return _forward(input, weight, bias, residual, activation, False)[0]  # type: ignore[return-value]
     return Linear.apply(input, weight, bias, residual, activation)[0]
@@ -58,7 +60,7 @@ def _unusual(
     checks.check_broadcasts("linear", launchers.check_shapes("linear", x, weight), bias=bias)
     checks.check_dtype("linear", x.dtype, bias=bias)
     assert bias is not None
-    return linear(x, weight, activation=activation, residual=bias if residual is None else bias + residual)
+    return linear(x, weight, activation=activation, residual=bias if residual is None else add(bias, residual))
 
 
 @opaque("linear", launchers.forward_results)
@@ -88,7 +90,7 @@ def _backward(
     return launchers.backward(None, *arguments, tf32_allowed(), None, None, None, False)
 
 
-class Linear(torch.autograd.Function):
+class Linear(Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -104,24 +106,23 @@ class Linear(torch.autograd.Function):
         needs = ctx.needs_input_grad
         ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, saved)
         ctx.dtype, ctx.features = x.dtype, x.shape[-1]
+        ctx.residual_shape = None if residual is None else residual.shape
         return y, hidden
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dy is None and dz is None:
-            return None, None, None, None, None
         x, weight, saved = ctx.saved_tensors
         needs, activation = ctx.needs_input_grad, ctx.activation
         if dz is None and support.is_plain_backward(dy):
             wanted = [needs[0], needs[1], needs[2], needs[3] and activation is not None]
             dx, dw, db, dresidual = _backward(dy, x, weight, saved, activation, ctx.dtype, ctx.features, wanted)
-            return dx, dw, db, dy if needs[3] and activation is None else dresidual, None
-
-        # Each gradient is a linear layer again, so derivatives of any order run on the same kernels.
-        dz = support.preactivation_gradient(dy, dz, saved, activation)
-        grad, rows = dz.to(ctx.dtype), math.prod(dz.shape[:-1])
-        columns = grad.reshape(rows, dz.shape[-1]).T
-        dx = linear(grad, weight.T) if needs[0] else None
-        dw = linear(columns, x.reshape(rows, ctx.features).T) if needs[1] else None
-        db = linear(columns, grad.new_ones(rows)) if needs[2] else None
-        return dx, dw, db, dz if needs[3] else None, None
+            dz = dy if activation is None else dresidual
+        else:
+            # Each gradient is a linear layer again, so derivatives of any order run on the same kernels.
+            dz = support.preactivation_gradient(dy, dz, saved, activation)
+            grad, rows = dz.to(ctx.dtype), math.prod(dz.shape[:-1])
+            columns = grad.reshape(rows, dz.shape[-1]).T
+            dx = linear(grad, weight.T) if needs[0] else None
+            dw = linear(columns, x.reshape(rows, ctx.features).T) if needs[1] else None
+            db = linear(columns, grad.new_ones(rows)) if needs[2] else None
+        return dx, dw, db, sum_to(dz, ctx.residual_shape) if dz is not None and needs[3] else None, None

@@ -60,8 +60,6 @@ def fused_outputs(ctx: Any, y: Tensor, saved: Tensor | None, activation: Activat
     flow through it, and backward receives its gradient as `dz`.
     """
     ctx.activation = activation
-    if not torch.compiler.is_compiling():
-        ctx.set_materialize_grads(False)
     if activation is not None and activation.saves == "output":
         return y, None
     hidden = saved is not None and saved.is_floating_point() and not torch.compiler.is_compiling()

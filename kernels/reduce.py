@@ -17,6 +17,8 @@ def reduce_partials(partials: Tensor, epilogue: Epilogue, wanted_rows: Tensor | 
     slices, M, N = partials.shape
     if M == 1:  # many slices of one row, such as a bias gradient's
         block_s, block_m, block_n = 64, 1, 32
+    elif slices >= 16:  # a small result with a deep reduction: spread the slices over the threads too
+        block_s, block_m, block_n = 16, 4, 32
     else:
         block_n = power_of_two(N, 32, 128)
         block_s, block_m = 1, 512 // block_n

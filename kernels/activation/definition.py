@@ -1,6 +1,7 @@
 """`Activation`, and the registry behind it."""
 
 import difflib
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -120,7 +121,7 @@ class Activation:
         for key, value in parameters.items():
             if key not in values:
                 raise TypeError(f"{self._name} has no parameter {key!r}; it has: {', '.join(values) or 'none'}")
-            if not isinstance(value, int | float | Tensor) and not hasattr(value, "__float__"):
+            if not isinstance(value, (float, int, Tensor, numbers.Real)):
                 raise TypeError(f"{self._name}: {key} must be a number, but got {type(value).__name__}")
             values[key] = float(value)
         if self.definition.check is not None:
@@ -138,7 +139,9 @@ class Activation:
         return Activation.differentiable(x, self, inplace)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Activation) and self._name == other._name and self.values == other.values
+        if not isinstance(other, Activation) or self._name != other._name:
+            return False
+        return self._values == other._values or self.values == other.values
 
     def __hash__(self) -> int:
         return hash(self._name)

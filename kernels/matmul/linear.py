@@ -14,7 +14,7 @@ from tilewise.kernels.epilogue import Epilogue, allocate_saved
 from tilewise.kernels.gradient_pass import GradientPass, gradient_pass, padded_like, repack
 from tilewise.kernels.matmul import zero_rows
 from tilewise.kernels.matmul.launcher import Product, multiply_all
-from tilewise.kernels.matmul.operands import is_aligned
+from tilewise.kernels.matmul.operands import is_aligned, is_transposed
 from tilewise.kernels.matmul.tiles import tf32_allowed
 from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
 
@@ -189,9 +189,12 @@ def backward_results(
         checks.check_dtype(op, dtype, weight=weight)
         checks.check_dtype(op, checks.sum_dtype(dtype, dy), grad_output=dy)
     shapes = ((*dy.shape[:-1], features), (dy.shape[-1], features), dy.shape[-1:])
+    buffers = list(given or [None] * 3)
+    if wanted[1] and buffers[1] is None and weight is not None and is_transposed(weight):
+        buffers[1] = torch.empty_like(weight)  # in any other layout, autograd would copy it
     grads = [
         checks.result(op, f"out.{name}", buffer, shape, dtype, dy.device) if needed else None
-        for name, buffer, shape, needed in zip(Gradients._fields, given or [None] * 3, shapes, wanted, strict=False)
+        for name, buffer, shape, needed in zip(Gradients._fields, buffers, shapes, wanted, strict=False)
     ]
     return (*grads, dy.new_empty(dy.shape) if wanted[3] else None)
 

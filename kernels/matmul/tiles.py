@@ -168,7 +168,7 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     """A rough time, good only for comparing tiles of one algorithm."""
     M, N, K, dtype = problem[:4]
     work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
-    waves = cdiv(work, target.processors)
+    waves = max(cdiv(work, target.processors), 1)
     steps = cdiv(cdiv(K, tile.block_k), tile.splits)
     area = tile.block_m * tile.block_n
     # A processor does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.

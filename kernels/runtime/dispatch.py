@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch.autograd import forward_ad
 
+from tilewise.kernels.runtime.deferred import Deferred
 from tilewise.kernels.runtime.settings import INTERPRETING, settings
 
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
@@ -24,12 +25,16 @@ def uses_kernels(*tensors: torch.Tensor | None, dtypes: Collection[torch.dtype] 
         if tensor is None:
             continue
         if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
-            return False
+            if compiling or not isinstance(tensor, Deferred):
+                return False
+            tensor.instantiate()  # a kernel needs its memory, as PyTorch's would
         if not (tensor.is_cuda or (INTERPRETING and tensor.is_cpu) or (tensor.is_meta and settings.offline)):
             return False
-        if tensor.dtype not in dtypes or tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.dtype not in dtypes or tensor.is_nested:
             return False
+        if compiling:  # Dynamo cannot trace the rest, and takes none of those tensors
+            continue
         # The memory of these does not hold their values.
-        if not compiling and (tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor)):
+        if tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
             return False
     return True

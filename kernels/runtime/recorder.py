@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
             if not result.is_meta:
                 self.allocations.append(Place(len(self.buffers), 0, result.shape, result.stride(), result.dtype))
                 self.buffers.append(result)
-        elif not func.is_view and not isinstance(result, torch.dtype):
+        elif not func.is_view and func.overloadpacket.__name__ not in ("promote_types", "result_type"):
             self.repeatable = False
         return result
 

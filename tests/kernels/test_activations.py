@@ -155,7 +155,7 @@ def test_gated_broadcasts_and_promotes():
     def theirs(gate, up):
         return torch.nn.functional.silu(gate) * up
 
-    compare(F.gated, theirs, randn(4, 1, 6), randn(5, 6), allow=["sum"])
+    compare(F.gated, theirs, randn(4, 1, 6), randn(5, 6))
     compare(F.gated, theirs, randn(4, 6, dtype=torch.bfloat16), randn(4, 6))
     compare(F.gated, theirs, randn(4, 6, dtype=torch.float64), randn(4, 6))
     compare(lambda x: F.gated(x, x), lambda x: theirs(x, x), randn(4, 6), allow=["add"])

@@ -107,10 +107,10 @@ def test_the_bias_gradient_of_many_rows(small_card):
 
 def test_broadcast_extras_and_a_vector_weight():
     x, w, b = layer(5, 6, 7)
-    check(x, w, b, randn(5, 1), "silu", allow=["sum"])
+    check(x, w, b, randn(5, 1), "silu")
     check(x, w, randn(5, 6), activation="relu")
     check(x, w[0], allow=["select_backward"])
-    check(sliced(x)[None], w, b[:1], allow=["sum"])
+    check(sliced(x)[None], w, b[:1])
 
 
 @needs_interpreter

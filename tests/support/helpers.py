@@ -18,6 +18,7 @@ needs_interpreter = pytest.mark.skipif(not INTERPRETING, reason="needs the inter
 
 # What PyTorch may do inside our operators, besides views: allocate, fill, cast and copy.
 _ALLOWED = {"_to_copy", "clone", "copy_", "fill_", "zero_", "set_", "_unsafe_view", "_local_scalar_dense"}
+_ALLOWED |= {"promote_types", "result_type"}
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "new_")
 
 
@@ -60,7 +61,7 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        if not (func.is_view or isinstance(result, torch.dtype) or name in _ALLOWED or name.startswith(_ALLOCATORS)):
+        if not (func.is_view or name in _ALLOWED or name.startswith(_ALLOCATORS)):
             self.computing.append(name)
         if isinstance(result, torch.Tensor) and not func.is_view and not name.endswith("_") and result.numel():
             self.allocated.append(result.nbytes)

@@ -1,0 +1,49 @@
+"""The interpreter's repairs and checks, and the direct launch."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from helpers import needs_interpreter, randn, run_python
+from tilewise.kernels.runtime import launch
+
+
+@triton.jit
+def arithmetic_kernel(a_ptr, b_ptr, out_ptr):
+    offs = tl.arange(0, 256)
+    a, b = tl.load(a_ptr + offs), tl.load(b_ptr + offs).to(tl.bfloat16)
+    tl.store(out_ptr + offs, tl.where(a < b, -(a * b), a + b))
+
+
+@triton.jit
+def shifted_copy_kernel(x_ptr, out_ptr, load_at, store_at):
+    offs = tl.arange(0, 4)
+    tl.store(out_ptr + store_at + offs, tl.load(x_ptr + load_at + offs, mask=offs < 3))
+
+
+def test_bfloat16_arithmetic_is_pytorchs():
+    a, b = randn(256, dtype=torch.bfloat16), randn(256)
+    a[0], b[0], b[1] = 1e-39, -1e-40, torch.nan
+    out = torch.empty_like(a)
+    launch(arithmetic_kernel, (1,), a, b, out)
+    b = b.bfloat16()
+    torch.testing.assert_close(out, torch.where(a < b, -(a * b), a + b), rtol=0, atol=0, equal_nan=True)
+
+
+@needs_interpreter
+def test_the_tests_run_with_bounds_checks():
+    x, out = randn(12)[4:8], randn(12)[4:8]
+    launch(shifted_copy_kernel, (1,), x, out, 0, 0)
+    assert out.isnan().tolist() == [False, False, False, True]
+    for verb, shifts in (("load", (2, 0)), ("store", (0, -1))):
+        with pytest.raises(triton.errors.TritonError, match=f"a {verb} reaches outside"):
+            launch(shifted_copy_kernel, (1,), x, out, *shifts)
+    with pytest.raises(RuntimeError, match="exceeds the limits"):
+        launch(shifted_copy_kernel, (1, 65536), x, out, 0, 0)
+
+
+def test_direct_and_replayed_launches_pass_what_triton_would():
+    assert run_python(Path(__file__).parents[1] / "support" / "stand_in_launch.py", interpret=False) == "same\n"

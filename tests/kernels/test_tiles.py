@@ -1,0 +1,53 @@
+"""Tile choice is a pure function, so it is tested on full-size problems without running them."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import FLOATS
+from tilewise.kernels.addressing import cdiv
+from tilewise.kernels.matmul.tiles import Problem, choose, shared_memory
+from tilewise.kernels.runtime import H100, TARGETS
+
+sizes = st.one_of(st.integers(0, 300), st.integers(1, 200_000))
+
+
+@settings(max_examples=400)
+@given(
+    st.builds(Problem, sizes, sizes, sizes, st.sampled_from(FLOATS), st.booleans(), st.booleans(), st.booleans()),
+    st.sampled_from(list(TARGETS.values())),
+)
+def test_every_choice_fits_the_card(problem, target):
+    tile = choose(problem, target)
+    assert shared_memory(tile, problem.dtype) <= target.shared_memory
+    assert target.has_tma or tile.algorithm in ("pointer", "few_rows")
+    assert 1 <= tile.splits <= max(cdiv(problem.K, tile.block_k), 1)
+    assert tile.splits == 1 or tile.splits * problem.M * problem.N * 4 <= 2**27  # scratch stays small
+    assert tile.precision != "tf32" or problem.tf32
+
+
+@pytest.mark.parametrize(
+    ("problem", "algorithm", "is_split"),
+    [
+        (Problem(8192, 4096, 4096, torch.bfloat16), "persistent", False),
+        (Problem(8192, 768, 50257, torch.bfloat16, aligned=False), "persistent", True),
+        (Problem(384, 96, 100352, torch.bfloat16), "persistent", True),
+        (Problem(4096, 3072, 768, torch.float32), "halves", False),
+        (Problem(16, 11008, 4096, torch.bfloat16), "few_rows", False),
+        (Problem(64, 64, 64, torch.float32), "pointer", False),
+    ],
+)
+def test_known_shapes_on_an_h100(problem, algorithm, is_split):
+    tile = choose(problem, H100)
+    assert (tile.algorithm, tile.splits > 1) == (algorithm, is_split)
+
+
+def test_batch_sizes_share_few_tiles():
+    tiles = {choose(Problem(M, 3072, 768, torch.bfloat16), H100)._replace(splits=1) for M in range(1, 4097, 3)}
+    assert len(tiles) <= 7
+
+
+def test_a_pinned_algorithm_says_why_it_cannot_serve():
+    with pytest.raises(ValueError, match="needs TMA, which sm_80 lacks"):
+        choose(Problem(64, 64, 64, torch.bfloat16), TARGETS["sm_80"], {"algorithm": "persistent"})
