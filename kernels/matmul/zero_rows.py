@@ -86,7 +86,7 @@ def find(
         copy_of(dz),
         copy_of(x),
     )
-    tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8}
+    tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8, "registers": 128}
     with workspace.frame():
         counts = workspace.take((blocks,), torch.int32)
         sums = None if job.dbias is None else workspace.take((blocks, 1, N), compute_dtype(job.dy.dtype))

@@ -61,9 +61,18 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, num_stages: int = 3, **named: Any
+    kernel: Any,
+    grid: tuple[int, ...],
+    *args: Any,
+    num_warps: int = 4,
+    num_stages: int = 3,
+    registers: int | None = None,
+    **named: Any,
 ) -> None:
-    """Start `kernel` on its tensors' device and that device's current stream. An empty grid does nothing."""
+    """Start `kernel` on its tensors' device and that device's current stream. An empty grid does nothing.
+
+    `registers` is a thread's allowance. Without one, ptxas may spill a few to fit one more program.
+    """
     x, y, z = (*grid, 1, 1)[:3]
     if x * y * z == 0:
         return
@@ -74,6 +83,8 @@ def launch(
         raise TypeError(f"{kernel.fn.__name__} got unexpected arguments: {', '.join(named)}")
     arguments = dict(zip(kernel.arg_names, values, strict=True))
     options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
+    if registers and (settings.target.capability if settings.target else not torch.version.hip):
+        options["maxnreg"] = registers
     call = Launch(kernel, (x, y, z), arguments, options)
     (local.intercept or execute)(call)
 
