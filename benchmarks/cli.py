@@ -1,6 +1,7 @@
 """The `tilewise` command."""
 
 import filecmp
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -10,10 +11,10 @@ from typing import Annotated, Any, Literal, NoReturn
 
 import torch
 import typer
-from rich.console import Console
 
 from tilewise.benchmarks import inspection, report, suites, terminal
 from tilewise.benchmarks.analysis import sections
+from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, load
 from tilewise.benchmarks.runner import run
 from tilewise.kernels.runtime import INTERPRETING, TARGETS
@@ -33,6 +34,8 @@ SuiteNames = Annotated[
 @app.callback()
 def main() -> None:
     """Benchmark Triton kernels against PyTorch, draw the reports, and read the machine code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a case's name may not exist in the terminal's encoding
 
 
 @app.command()
@@ -67,7 +70,7 @@ def bench(
     options: dict[str, Any] = {name: values or () for name, values in lists.items()}
     options |= {"quick": quick, "tuning": tuning, "compile": compile}
     with _plain_errors():
-        found = run(*suites.load(names or ()), out=out, resume=resume, budget=budget, **options)
+        found = run(*_load(names), out=out, resume=resume, budget=budget, **options)
     ours = [row for part in sections(found) for row in part.rows if part.is_ours(row.provider)]
     if any(row.status in ("wrong", "failed") for row in ours):
         raise typer.Exit(1)
@@ -103,7 +106,7 @@ def inspect(
         _stop(f"there is no target {target!r}: choose one of {', '.join(TARGETS)}")
     _restart_unless(interpreting=False)
     with _plain_errors():
-        chosen = suites.load(names or ())
+        chosen = _load(names)
     variants, failures = inspection.collect(chosen, TARGETS[target], everything)
     variants = [variant for variant in variants if kernel in variant.call.name]
     if not variants and not failures:
@@ -112,6 +115,17 @@ def inspect(
     findings = inspection.examine_all(variants, TARGETS[target], jobs)
     if terminal.show_inspection(target, variants, findings, failures):
         raise typer.Exit(1)
+
+
+def _load(names: list[str] | None) -> list[Suite]:
+    """A suite that lacks a package is an error if it was named, and is otherwise left out."""
+    found = suites.load(names or ())
+    for suite in (suite for suite in found if suite.missing):
+        lack = f"suite {suite.name!r} needs packages that are not installed: {', '.join(suite.missing)}"
+        if names:
+            _stop(lack)
+        typer.echo(f"tilewise: {lack}. It is left out.", err=True)
+    return [suite for suite in found if not suite.missing]
 
 
 def _restart_unless(interpreting: bool) -> None:
@@ -131,5 +145,5 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _stop(message: str) -> NoReturn:
-    Console(stderr=True, soft_wrap=True).out(f"tilewise: {message}", highlight=False)
+    typer.echo(f"tilewise: {message}", err=True)
     raise typer.Exit(2)

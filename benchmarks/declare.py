@@ -154,6 +154,7 @@ class Suite:
     grad_output: Callable[[Case, Tensor], Tensor] | None = None  # from a random one, such as with rows zeroed
     context: Callable[[Case], AbstractContextManager[Any]] = lambda case: nullcontext()  # for every provider
     reference: Callable[..., Any] | None = None
+    needs: Sequence[str] = ()  # optional packages, without which the suite cannot run
 
     def __post_init__(self) -> None:
         if not self.name:
@@ -183,6 +184,10 @@ class Suite:
     def ours(self) -> list[str]:
         """The provider under test and its variants, such as "tilewise" and "tilewise-dense"."""
         return [name for name in self.providers if name == self.subject or name.startswith(f"{self.subject}-")]
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.needs if importlib.util.find_spec(name) is None]
 
     @property
     def plotted(self) -> Metric:

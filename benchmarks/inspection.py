@@ -37,9 +37,13 @@ class Variant(NamedTuple):
 
         Operands of M x K and K x N elements and a result of M x N give M N K as the root of their product.
         """
-        a, b, *rest = [x.numel() for x in self.call.tensors] + [0, 0]
-        multiplies = math.sqrt(a * b * max(rest))
-        return multiplies >= max(2**28, 32 * (a + b + max(rest)))
+        if len(tensors := self.call.tensors) < 3:
+            return False
+        a, b, result = tensors[0], tensors[1], max(x.numel() for x in tensors[2:])
+        if a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0]:
+            result = min(result, a.shape[0] * b.shape[1])  # a split reduction writes a stack of results
+        multiplies = math.sqrt(a.numel() * b.numel() * result)
+        return multiplies >= max(2**28, 32 * (a.numel() + b.numel() + result))
 
     @property
     def demand(self) -> tuple[int, ...]:

@@ -129,8 +129,9 @@ def load(path: Path | str) -> Results:
     except (ValueError, RecursionError) as error:
         raise BenchmarkError(f"{path} is damaged, or is not a result file: {error}") from None
     version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
-        raise BenchmarkError(f'{path} is not a result file: it has no "format" number')
+    if not isinstance(version, int | float) or not version >= 1:
+        found = "" if version is None else f", only {json.dumps(version)[:20]}"
+        raise BenchmarkError(f'{path} is not a result file: it has no "format" number{found}')
     if version > FORMAT:
         raise BenchmarkError(f"{path} has format {version}, but this version reads format {FORMAT}: upgrade tilewise")
     try:

@@ -12,7 +12,7 @@ import triton
 from typer.testing import CliRunner
 
 from helpers import run_python
-from tilewise.benchmarks import load
+from tilewise.benchmarks import load, suites
 from tilewise.benchmarks.cli import app
 from tilewise.benchmarks.inspection import Variant, faults_of
 from tilewise.kernels.runtime import H100, TARGETS, Launch
@@ -98,6 +98,15 @@ def test_mistakes_get_one_line_and_write_nothing(arguments, message, tmp_path, m
     assert os.listdir() == ["empty.py"]
 
 
+def test_a_suite_that_lacks_a_package_is_left_out_unless_it_is_named(toy, tmp_path, monkeypatch, no_plots):
+    (example,) = suites.load([str(EXAMPLE)])
+    monkeypatch.setattr(suites, "load", lambda names: [example, toy(needs=["torch", "not_installed"])])
+    named = CliRunner().invoke(app, ["bench", "toy", "--out", str(tmp_path)])
+    assert named.exit_code == 2 and "not installed: not_installed" in named.output
+    assert "It is left out" in CliRunner().invoke(app, ["bench", "--quick", "--out", str(tmp_path)]).output
+    assert {row.suite for row in load(tmp_path / "results.json").rows} == {"squared-distance"}
+
+
 def test_inspect_compiles_each_tile_once_and_finds_the_faults(tmp_path):
     (tmp_path / "mine.py").write_text(KERNELS)
     done = tilewise("inspect", tmp_path / "mine.py", "--jobs", 2, interpret="1")
@@ -159,11 +168,12 @@ def test_faults(change, fault, elsewhere):
         (4096, 768, 768, True),
         (100352, 96, 96, True),
         (16, 11008, 4096, False),
+        (2, 64, 524288, False),
         (10**6, 64, 16, False),
         (256, 256, 256, False),
     ],
 )
 def test_a_large_product_is_one_that_arithmetic_limits(M, N, K, is_large):
-    shapes = {"a": (M, K), "b": (K, N), "out": (M, N), "saved": (M, N)}
+    shapes = {"a": (M, K), "b": (K, N), "partials": (512, M, N), "saved": (M, N)}
     call = Launch(None, (1, 1, 1), {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, {})
     assert Variant(call, "").is_large == is_large
