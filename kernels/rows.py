@@ -39,23 +39,25 @@ class RowTile(NamedTuple):
     stages: int  # of the load pipeline, in kernels that loop
 
 
-def choose_tile(M: int, N: int, across: bool, itemsize: int, longest: int = 8192, least: int = 1) -> RowTile:
+def choose_tile(M: int, N: int, across: bool, itemsizes: Sequence[int], longest: int = 8192, least: int = 1) -> RowTile:
     """Whole rows if up to `longest` elements hold them, since then they are read once; or else pieces of rows.
 
     `across` says that memory runs across the rows. The side of the tile along memory is at least `least`.
+    `itemsizes` are those of all the matrices that the kernel reads or writes.
     """
+    itemsize = max(itemsizes)
     scale = 2 if itemsize == 8 else 1  # a float64 takes two registers
     least_m = max(least, power_of_two(M, most=32 // itemsize)) if across else 1  # a 32-byte sector
     block_n = power_of_two(N, 1 if across else least)
     if least_m * block_n <= longest // scale:
-        block_m = max(least_m, 2048 // scale // block_n)
+        block_m = max(least_m, min(2048 // scale // block_n, 256))
     else:
         block_m = max(least, power_of_two(M, most=128 // itemsize)) if across else 1  # a cache line
         block_n = 4096 // scale // block_m
-    # Sixteen elements a thread leave registers for five tiles. The pipeline's buffers hold the tiles of up to
-    # three tensors, and stay within 48 KB, which every card has.
+    # Sixteen elements a thread leave registers for five tiles. Each stage after the first buffers a tile of
+    # every matrix that is read, and 64 KB for those leave room on every card.
     warps = power_of_two(block_m * block_n * scale // 512, 4, 16)
-    return RowTile(block_m, block_n, warps, min(3, 1 + 16384 // (block_m * block_n * itemsize)))
+    return RowTile(block_m, block_n, warps, min(3, 1 + 65536 // (block_m * block_n * sum(itemsizes))))
 
 
 class View(NamedTuple):
@@ -96,8 +98,8 @@ class Matrix:
         self.M, self.N = M, N = math.prod(rows.sizes), math.prod(cols.sizes)
         across = runs_across(first, row_dims) if across is None else across
         if tile is None:
-            itemsize = 8 if compute == torch.float64 else max(tensor.element_size() for tensor in present)
-            tile = choose_tile(M, N, across, itemsize, **options)._replace(**pins("rows"))
+            itemsizes = [8 if compute == torch.float64 else tensor.element_size() for tensor in present]
+            tile = choose_tile(M, N, across, itemsizes, **options)._replace(**pins("rows"))
         self.tile = tile
         self.row_tiles, self.steps = cdiv(M, tile.block_m), cdiv(N, tile.block_n)
 

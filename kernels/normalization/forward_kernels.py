@@ -3,7 +3,7 @@
 A row that fits a tile is read once. A longer one is read twice, by one program or, where that would leave the
 card idle, by `moments_kernel`, `statistics_kernel` and `normalize_kernel` in turn.
 
-Sums are taken about the row's first element, and squares about the mean, so a large mean cancels nothing.
+Sums are taken about a pivot near the row's values, and squares about the mean, so a large mean cancels nothing.
 """
 
 from typing import Any, NamedTuple
@@ -49,16 +49,14 @@ def normalize_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
     if view.WHOLE and given is None:
         at = locate(view, rows, tile_cols(0, view, BLOCK_N))
         x = load(norm.x, at, view)
-        mean = _pivot(norm, view, rows)
-        if norm.CENTER:
-            mean += row_sum(tl.where(at[1], x - mean, 0.0)) / unhint(view.N)
-            x = tl.where(at[1], x - mean, 0.0)
-        variance = row_sum(x * x) / unhint(view.N)
-        _finish(x * inverse_deviation(variance, norm), affine, norm, y, view, at, rows, 0, FORWARD, DERIVATIVE)
+        mean, variance = _tile_statistics(x, at[1], norm, view)
+        xhat = (x - mean) * inverse_deviation(variance, norm)
+        # Loaded last: they come from cache, and until now their registers let more programs run.
+        affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
+        _finish(xhat, affine, norm, y, view, at, rows, 0, FORWARD, DERIVATIVE)
     else:
         first, count = chunk_steps(view, steps, BLOCK_N)
         if given is None:
@@ -67,6 +65,7 @@ def normalize_kernel(
         else:
             mean, variance = load_statistics(given, view, rows)
         rstd = inverse_deviation(variance, norm)
+        affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
         for done in tl.range(count, num_stages=view.STAGES):
             step = first + count - 1 - done  # backwards: what was read last is still in the cache
             cols = tile_cols(step, view, BLOCK_N)
@@ -112,7 +111,21 @@ def statistics_kernel(
 
 
 @triton.jit
+def _tile_statistics(x: tl.tensor, exists: tl.tensor, norm: Operands, view: View) -> tl.tuple:
+    """The mean and variance of whole rows. The pivot is a first, rough mean."""
+    if norm.CENTER:
+        pivot = row_sum(x) / unhint(view.N)
+        x = tl.where(exists, x - pivot, 0.0)
+        rest = row_sum(x) / unhint(view.N)
+        variance = row_sum(x * x) / unhint(view.N) - rest * rest
+        return pivot + rest, tl.where(variance < 0, 0.0, variance)
+    else:
+        return tl.zeros((x.shape[0], 1), view.COMPUTE), row_sum(x * x) / unhint(view.N)
+
+
+@triton.jit
 def _pivot(norm: Operands, view: View, rows: tl.tensor) -> tl.tensor:
+    """For rows that come in pieces: their first elements."""
     if norm.CENTER:
         return load(norm.x, locate(view, rows, tile_cols(0, view, 1)), view)
     else:

@@ -118,7 +118,10 @@ def _tile(view: View, height: int, width: int, BLOCK_M: tl.constexpr, BLOCK_N: t
     """This program's channels, its place in the tensor that is written, and its positions (image, row, column)."""
     row_tiles = tl.cdiv(unhint(view.M), BLOCK_M)
     channels = tile_rows(tl.program_id(0) % row_tiles, view, BLOCK_M)
-    positions = tile_cols(tl.program_id(0) // row_tiles, view, BLOCK_N)
+    # Left to itself, the compiler would give each thread eight neighbours for the sake of the one store, and
+    # scatter a warp's many loads over eight times as many cache lines.
+    positions = tl.cast(tl.program_id(0) // row_tiles, view.INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
+    positions = tl.max_contiguous(positions, 1)[None, :]
     return (channels, locate(view, channels, positions)) + unravel(positions, ((height, 1), (width, 1)))
 
 

@@ -16,8 +16,6 @@ from tilewise.kernels.addressing import Strided, pointers, unhint, unravel, unsc
 from tilewise.kernels.probability.softmax_kernels import LOWEST, absorb, shift_for
 from tilewise.kernels.rows import View, load, locate, per_row, piece, piece_count, row_sum, store, tile_rows
 
-_NAN = tl.constexpr(float("nan"))
-
 
 class Targets(NamedTuple):
     labels: Any  # one a row; or None, and then there are
@@ -44,8 +42,9 @@ def cross_entropy_kernel(
     label, counts, row_weight = _label(targets, view, rows)
     top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
     total, mass, loss = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
+    any_counts = 1 if view.WHOLE else tl.max(counts.to(tl.int32))  # a long ignored row costs no arithmetic either
     for edges in tl.static_range(1 + view.RAGGED):
-        for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
+        for step in tl.range(piece_count(view, edges, BLOCK_N) * any_counts, num_stages=view.STAGES):
             place, cols = piece(view, rows, step, edges, BLOCK_N)
             at = place[0], place[1] & counts
             logits = load(x, at, view, LOWEST)
@@ -143,7 +142,7 @@ def _label(targets: Targets, view: View, rows: tl.tensor) -> tl.tuple:
         counts &= label != targets.ignore_index
         label = tl.where((label >= 0) & (label < unhint(view.N)), label, -1).to(view.INDEX)
         weight = _weighted(tl.full(rows.shape, 1.0, view.COMPUTE), targets, view, label)
-        return label, counts, tl.where(counts, tl.where(label < 0, _NAN, weight), 0.0)
+        return label, counts, tl.where(counts, tl.where(label < 0, float("nan"), weight), 0.0)
 
 
 @triton.jit

@@ -1,0 +1,103 @@
+"""The norm, pooling, dropout and loss layers as stand-ins for their torch.nn namesakes."""
+
+import copy
+
+import pytest
+import torch
+
+from helpers import DEVICE, names, only_kernels, randn
+from tilewise import nn
+from tilewise.kernels.runtime import recording
+from tilewise.nn import functional as F
+
+LAYERS = [
+    ("BatchNorm1d", (4,), (5, 4)),
+    ("BatchNorm1d", (4, 1e-3, None), (5, 4, 3)),
+    ("BatchNorm2d", (4, 1e-5, 0.3, False), (2, 4, 3, 3)),
+    ("BatchNorm3d", (4, 1e-5, 0.1, True, False), (2, 4, 2, 3, 3)),
+    ("LayerNorm", ((3, 5),), (2, 3, 5)),
+    ("RMSNorm", (5,), (2, 3, 5)),
+    ("MaxPool2d", (3, 2, 1, 1, False, True), (2, 3, 6, 6)),
+    ("AvgPool2d", (3, 2, 1, True, False), (2, 3, 6, 6)),
+    ("AdaptiveAvgPool2d", ((None, 2),), (2, 3, 6, 6)),
+    ("Softmax", (0,), (4, 5)),
+    ("LogSoftmax", (1,), (4, 5)),
+    ("CrossEntropyLoss", (torch.arange(5.0), None, -100, None, "sum", 0.1), (4, 5)),
+]
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(("name", "arguments", "shape"), LAYERS)
+def test_a_layer_follows_its_namesake_through_training_and_evaluation(name, arguments, shape, swapped):
+    theirs = getattr(torch.nn, name)(*arguments).to(DEVICE)
+    if swapped:  # as convert does it, without our __init__
+        ours = copy.deepcopy(theirs)
+        ours.__class__ = getattr(nn, name)
+    else:
+        ours = getattr(nn, name)(*arguments).to(DEVICE)
+    assert isinstance(ours, type(theirs)) and isinstance(ours, nn.Module)
+    assert repr(ours) == repr(theirs)
+    for training in (True, True, False):
+        inputs = [randn(*shape) + 2 for _ in range(2 if "Loss" in name else 1)]
+        with only_kernels(["add", "add_", "reciprocal", "mul"]) as launches:  # BatchNorm's counter
+            y = ours.train(training)(*inputs)
+        assert launches
+        torch.testing.assert_close(y, theirs.train(training)(*inputs))
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("name", ["BatchNorm1d", "LayerNorm", "RMSNorm"])
+def test_norms_fuse_in_one_launch(name):
+    x, r = randn(6, 4), randn(6, 4)
+    expected = (getattr(torch.nn, name)(4, device=DEVICE)(x) + r).relu()
+    layer = getattr(nn, name)(4, device=DEVICE, activation="relu")
+    with recording() as launches:
+        torch.testing.assert_close(layer(x, residual=r), expected)
+        nn.Sequential(getattr(nn, name)(4, device=DEVICE), nn.GELU())(x)
+    assert names(launches) == ["normalize"] * 2
+
+
+def test_dropout_is_off_in_evaluation():
+    x, layer = randn(100), nn.Dropout(0.5)
+    assert 20 < layer(x).count_nonzero() < 80
+    assert layer.eval()(x) is x
+
+
+def test_a_refused_batch_is_not_counted():
+    layer = nn.BatchNorm1d(4, device=DEVICE)
+    with pytest.raises(ValueError, match="more than 1 value"):
+        layer(randn(1, 4))
+    assert layer.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_follows_cudas_rules(dtype):
+    x, weight = randn(2, 4, 4, 4, dtype=dtype, grad=True), randn(4, grad=True)
+    target = torch.randint(4, (2, 4, 4), device=DEVICE)
+    rms_in_float32 = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+    calls = [
+        (torch.float32, lambda f, x: f.layer_norm(x, (4,), weight)),
+        (torch.float32 if rms_in_float32 else dtype, lambda f, x: f.rms_norm(x, (4,), weight, 1e-5)),
+        (torch.float32, lambda f, x: f.softmax(x, 1)),
+        (torch.float32, lambda f, x: f.log_softmax(x, 1)),
+        (torch.float32, lambda f, x: f.cross_entropy(x, target, weight.detach().abs())),
+        (dtype, lambda f, x: f.batch_norm(x, None, None, weight, None, True)),
+        (dtype, lambda f, x: f.max_pool2d(x, 2)),
+    ]
+    for expected_dtype, call in calls:
+        with torch.autocast(DEVICE, dtype), only_kernels(["abs"]):
+            y = call(F, x)
+        expected = call(torch.nn.functional, x.float()).to(expected_dtype)
+        torch.testing.assert_close(y, expected)
+        dy = torch.randn_like(y)
+        torch.testing.assert_close(*(torch.autograd.grad(result, x, dy) for result in (y, expected)))
+
+
+@pytest.mark.parametrize(("name", "arguments", "shape"), LAYERS[2::2])
+def test_meta_tensors_and_transforms_run_the_reference(name, arguments, shape):
+    layer, x = getattr(nn, name)(*arguments).to(DEVICE).eval(), randn(*shape)
+    expected = layer(x)
+    with recording() as launches:
+        torch.testing.assert_close(torch.func.vmap(layer)(x[None])[0], expected)
+        assert layer.to("meta")(x.to("meta")).shape == expected.shape
+    assert not launches
