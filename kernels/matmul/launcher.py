@@ -43,8 +43,15 @@ class Product(NamedTuple):
         return math.prod(rows), N, min(self.a.shape[1], self.b.shape[0])
 
     def choose_tile(self, tf32: bool) -> Tile:
-        sparse = self.kept is not None and not self.along_k
-        problem = Problem(*self.sizes, self.a.dtype, tf32, is_aligned(self.a) and is_aligned(self.b), sparse)
+        out, _, residual, _, saved = self.epilogue[:5]
+        problem = Problem(
+            *self.sizes,
+            self.a.dtype,
+            tf32,
+            aligned=is_aligned(self.a) and is_aligned(self.b),
+            sparse=self.kept is not None and not self.along_k,
+            ragged=(residual is not None or saved is not None) and (out.shape[-1] % 4 != 0 or out.stride(-1) != 1),
+        )
         return choose(problem, target_of(self.a), pins("matmul"))
 
     def splittings(self) -> list[tuple[Any, tuple[Tensor, Kept | None]]]:

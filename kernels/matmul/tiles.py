@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     tf32: bool = False
     aligned: bool = True  # both operands can be read 16 bytes at a time as they lie
     sparse: bool = False  # many of the M rows may turn out to be skipped
+    ragged: bool = False  # the epilogue has several operands, and must address them an element at a time
 
 
 class Tile(NamedTuple):
@@ -100,6 +101,9 @@ def _worth_repacking(problem: Problem) -> bool:
 def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Iterator[Tile]:
     M, _, K, dtype = problem[:4]
     if algorithm == "persistent":
+        if problem.ragged:  # half the sums for each thread, to leave registers for the addresses
+            yield Tile(algorithm, 128, 128, 64, 8, 5, pieces=4, repack=True)
+            return
         yield Tile(algorithm, 128, 256, 64, 8, 4, pieces=4, repack=True)
         yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=2, resident=2, repack=True)
         yield Tile(algorithm, 64, 128, 64, 4, 4, pieces=2, resident=2, repack=True)
@@ -108,7 +112,7 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
         if problem.tf32:
             yield Tile(algorithm, 128, 128, 64, 8, 5, "tf32", pieces=2)
         else:
-            yield Tile(algorithm, 128, 128, 64, 8, 3, "three", pieces=2)
+            yield Tile(algorithm, 128, 128, 64, 8, 3, "three", pieces=4 if problem.ragged else 2)
         return
     size = dtype.itemsize
     if algorithm == "few_rows":

@@ -1,0 +1,30 @@
+"""The Python in the README and the docs runs. A page's blocks form one program."""
+
+import os
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tilewise.kernels.activation import definition
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PROGRAMS = {name: "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)) for name, text in PAGES.items()}
+
+
+@pytest.mark.parametrize("page", [name for name, program in PROGRAMS.items() if program])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for registry in ("_definitions", "_defaults"):  # so that a page's own activations do not outlive it
+        monkeypatch.setattr(definition, registry, dict(getattr(definition, registry)))
+    Path("page.py").write_text(PROGRAMS[page])
+    runpy.run_path(os.path.abspath("page.py"))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page])
+    assert [target for target in targets if not (folder / target).exists()] == []
