@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tilewise.autograd import linear as single
 from tilewise.autograd import support
+from tilewise.autograd.arithmetic import sum_to
+from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.kernels import reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
@@ -29,7 +31,7 @@ def mlp(
     """
     if not layers or any(not isinstance(layer, tuple | list) or len(layer) != 3 for layer in layers):
         raise TypeError("mlp(): layers must be a non-empty sequence of (weight, bias, activation)")
-    activations, parameters = [], []
+    activations, parameters, residual = [], [], readable(residual)
     for weight, bias, activation in layers:
         check_types(input, weight, bias, residual)
         activations.append(as_activation(activation))
@@ -78,7 +80,7 @@ def _backward(
     return launchers.backward(None, dy, hidden, mask, inner, weight, saved, outer, tuple(wanted), tf32_allowed())
 
 
-class Mlp(torch.autograd.Function):
+class Mlp(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, activations: Any, *parameters: Any) -> Tensor:
         """`parameters` are each layer's weight and bias."""
@@ -91,7 +93,7 @@ class Mlp(torch.autograd.Function):
         y, saved = single._forward(y, parameters[-2], parameters[-1], residual, outer, True)
         if outer is not None and outer.saves == "output":
             saved = y
-        ctx.activations = activations
+        ctx.activations, ctx.residual_shape = activations, None if residual is None else residual.shape
         ctx.save_for_backward(x, None if outer is None else residual, saved, *parameters, *kept)
         return y
 
@@ -101,11 +103,11 @@ class Mlp(torch.autograd.Function):
         x, residual, saved, *rest = ctx.saved_tensors
         parameters, kept = rest[: 2 * len(activations)], rest[2 * len(activations) :]
         needs_bias, outer = needs[4::2], activations[-1]
+        dresidual = sum_to(dy, ctx.residual_shape) if needs[1] and outer is None else None
         if not support.is_plain_backward(dy):
-            dx, dresidual, *grads = _differentiable_gradients(dy, x, residual, activations, parameters)
-            return dx, dy if needs[1] and outer is None else dresidual, None, *grads
+            dx, dsum, *grads = _differentiable_gradients(dy, x, residual, activations, parameters)
+            return dx, dresidual if dsum is None else dsum, None, *grads
 
-        dresidual = dy if needs[1] and outer is None else None
         dz: Any = dy
         grads = []
         for i in range(len(activations) - 1, 0, -1):
@@ -113,7 +115,7 @@ class Mlp(torch.autograd.Function):
             hidden, mask = kept[2 * i - 2], kept[2 * i - 1]
             dz, dw, db, dsum = _backward(dz, hidden, mask, activations[i - 1], parameters[2 * i], saved, outer, wanted)
             grads = [dw, db, *grads]
-            dresidual = dresidual if dsum is None else dsum
+            dresidual = dresidual if dsum is None else sum_to(dsum, ctx.residual_shape)
             saved = outer = None  # from here on, the derivative is already in dz
         wanted = [needs[0], True, needs_bias[0], False]
         dx, dw, db, _ = single._backward(dz, x, parameters[0], None, None, x.dtype, x.shape[-1], wanted)

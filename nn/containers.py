@@ -75,7 +75,7 @@ class Sequential(Chain, torch.nn.Sequential):
         return Sequential(*_parts(self), *_parts(other))
 
     def __radd__(self, other: Any) -> "Sequential":
-        return Sequential.__add__(other, self) if isinstance(other, torch.nn.Sequential) else NotImplemented
+        return Sequential(*other, *_parts(self)) if isinstance(other, torch.nn.Sequential) else NotImplemented
 
     def __iadd__(self, other: Any) -> Self:
         return super().__iadd__(Sequential(other) if isinstance(other, Residual) else other)
@@ -132,5 +132,5 @@ def sequential(cls: T) -> T:
     if not issubclass(cls, _InAssignedOrder):
         cls.__bases__ = (_InAssignedOrder, *cls.__bases__)
     cls.forward = Chain.forward
-    super(cls, cls).__init_subclass__()
+    super(cls, cls).__init_subclass__()  # type: ignore[arg-type]
     return cls

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 
 from tilewise.autograd.activation import activate
+from tilewise.autograd.arithmetic import add
 from tilewise.autograd.mlp import mlp
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.linear import Affine, FusesActivation
@@ -126,7 +127,7 @@ def run(layers: Iterable[Any], x: Any) -> Any:
         elif isinstance(layer, Fork):
             kept.append(x if layer.shortcut is None else layer.shortcut(x))
         elif isinstance(layer, Join):
-            x = x + kept.pop()
+            x = add(x, kept.pop())
         else:
             x = layer(x)
     return x
@@ -138,9 +139,10 @@ def _run_fused(step: Step, waiting: list[Any], x: Tensor, residual: Any) -> Tens
     apart = step.adds and not (
         isinstance(x, Tensor) and isinstance(residual, Tensor) and residual.shape == tuple(layer.result_shape(x))
     )
-    inside = (None, None) if apart else (activation, residual)
+    inside: Any = (None, None) if apart else (activation, residual)
     if waiting:
-        y = mlp(x, [*waiting, (*layer.operands(), inside[0])], residual=inside[1])
+        weight, bias = layer.operands()
+        y = mlp(x, [*waiting, (weight, bias, inside[0])], residual=inside[1])
     else:
         y = layer.fused(x, *inside)
-    return activate(y + residual, activation) if apart else y
+    return activate(add(y, residual), activation) if apart else y

@@ -11,7 +11,8 @@ from torch.nn.parameter import is_lazy
 from tilewise.kernels.runtime import Workspace
 from tilewise.nn.registration import COLLECTIONS, Watch, find, needs_watching
 
-_BOOKKEEPING = frozenset(vars(torch.nn.Module()))  # PyTorch's own dicts, such as _modules
+# PyTorch's own dicts: _modules and the like, and one that DataParallel gives its replicas.
+_BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_former_parameters"})
 _CLOSED = -2  # the key of a closed layer's forward pre-hook
 
 

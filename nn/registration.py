@@ -157,8 +157,9 @@ def is_being_built(module: Any) -> bool:
 
 
 def _before_call(module: Any, _: Any) -> None:
-    if not torch.compiler.is_compiling():
-        module._watch.before_call(module)
+    # A shallow copy shares its original's hooks, so a module may get this one without having a watch.
+    if not torch.compiler.is_compiling() and (watch := vars(module).get("_watch")) is not None:
+        watch.before_call(module)
 
 
 def _holds_scalars(value: Any) -> bool:

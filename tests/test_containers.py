@@ -102,6 +102,30 @@ def test_a_residual_mlp_is_two_launches_and_saves_one_hidden_tensor():
     assert_fusion_changes_nothing(model, x)
 
 
+def test_convolutions_and_norms_take_the_sum_and_the_activation():
+    x = randn(2, 4, 5, grad=True)
+    for last in (nn.Conv1d(4, 4, 3, padding=1), nn.ConvTranspose1d(4, 4, 1), nn.BatchNorm1d(4), nn.LayerNorm(5)):
+        model = nn.Sequential(nn.Residual(last), nn.SiLU())
+        assert launched(model, *x.shape) == launched(last, *x.shape)
+        assert_fusion_changes_nothing(model, x)
+    assert_fusion_changes_nothing(nn.Residual(nn.Conv1d(4, 4, 5)), x)
+
+
+def test_dropout_separates_neighbours_only_while_it_drops():
+    model = nn.Sequential(linear(), nn.Dropout(0.5), nn.ReLU())
+    assert len(launched(model)) == 3 and len(launched(model.eval())) == 1
+
+
+def test_lora_is_not_fused_across():
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model, x = mlp(), randn(4, 8)
+    plain = model(x)
+    inject_adapter_in_model(LoraConfig(target_modules=["0"], init_lora_weights=False), model)
+    torch.testing.assert_close(model(x), model[2](model[1](model[0](x))))
+    assert not torch.allclose(model(x), plain)
+
+
 def test_a_sum_that_broadcasts_the_result():
     x = randn(4, 8, grad=True)
     model = nn.Sequential(nn.Residual(linear(), nn.Tanh(), nn.Linear(8, 1)), nn.SiLU())

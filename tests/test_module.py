@@ -230,6 +230,12 @@ def test_copies_are_whole_and_apart(duplicate):
     assert len(keys(other)) == len(keys(model)) + 1
 
 
+def test_a_shallow_copy_does_not_break_its_original():
+    model = Holder()
+    copy.copy(model).outputs = []
+    assert model(1) == ((1,), {})
+
+
 def closable():
     return nn.Sequential(layer(), torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))).to(DEVICE)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tilewise
 from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, only_kernels, randn, saved_tensors
 from tilewise.kernels.matmul.linear import linear_reference
-from tilewise.kernels.runtime import pinned, target_of
+from tilewise.kernels.runtime import pinned, recording, target_of
 from tilewise.nn import functional as F
 
 
@@ -57,6 +57,15 @@ def test_on_the_tensor_core_kernels(algorithm, dtype, splits, small_card):
     assert names(launches).count(f"{algorithm}_matmul") == 6
 
 
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_zero_rows_are_skipped_in_both_layers(activation):
+    dy = randn(40, 8) * (torch.arange(40, device=DEVICE) % 3 == 0)[:, None]
+    with pinned("zero_rows", scan=True):
+        launches = check([activation, None], randn(40, 16), None, *parameters(16, 32, 8), grad_output=dy)
+    totals = [int(launch.tensors[2]) for launch in launches if launch.name == "compact_kernel"]
+    assert len(totals) >= 2 and set(totals) == {14}
+
+
 @settings(max_examples=12)
 @given(st.data())
 def test_any_depth_shape_layout_and_dtype(data):
@@ -77,6 +86,19 @@ def test_one_tensor_is_saved_for_each_hidden_layer(activation):
     with saved_tensors() as saved:
         ours(activation, activation, None)(x, x, *p)
     assert [t.shape[1] for t in saved if t.shape[0] == 5 and t.is_floating_point()] == [8, 32, 64]
+
+
+@pytest.mark.parametrize("outer", [None, "relu"])
+def test_a_broadcast_residual(outer):
+    check(["silu", outer], randn(5, 8), randn(5, 1), *parameters(8, 16, 8))
+
+
+def test_a_lazy_zero_gradient_launches_nothing():
+    x = randn(5, 8, grad=True)
+    y = ours("gelu", None)(x, tilewise.ones_like(x), *parameters(8, 16, 8))
+    with recording() as launches:
+        (dx,) = torch.autograd.grad(y, x, tilewise.zeros_like(y))
+    assert tilewise.is_zero(dx) and not launches
 
 
 def test_frozen_weights_keep_no_input():
@@ -106,7 +128,7 @@ def test_autocast_with_a_float32_residual():
         return lambda *tensors: torch.autocast(DEVICE, torch.bfloat16)(function)(*tensors)
 
     functions = [under_autocast(kind("gelu", None)) for kind in (ours, theirs)]
-    launches = compare(*functions, x, x.clone(), *p, allow=["promote_types"])
+    launches = compare(*functions, x, x.clone(), *p)
     assert any(launch.arguments["epilogue"].recomputed for launch in launches if "epilogue" in launch.arguments)
 
 
