@@ -110,7 +110,7 @@ class Linear(Function):
         return y, hidden
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Any, dz: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, saved = ctx.saved_tensors
         needs, activation = ctx.needs_input_grad, ctx.activation
         if dz is None and support.is_plain_backward(dy):

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewise.kernels.runtime.memory import span
 
 
-def check_tensors(op: str, optional: Iterable[str] = (), **arguments: Any) -> None:
+def check_tensors(op: str, optional: Iterable[str] = (), /, **arguments: Any) -> None:
     """Each argument is a tensor on the first one's device. Those named in `optional` may be None."""
     first = None
     for name, value in arguments.items():

@@ -14,7 +14,6 @@ from torch import Tensor
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import (
     MASK_BITS,
-    Act,
     apply,
     backpropagate,
     bind,
@@ -49,10 +48,12 @@ class Epilogue(NamedTuple):
         """The kernel arguments `epilogue`, `FORWARD` and `DERIVATIVE`."""
         out = self.out
         residual = None if self.residual is None else self.residual.expand(out.shape)
-        row_sizes, operands = as_rows([out, residual, self.saved, self.recomputed])
+        row_sizes, (to, added, saved, recomputed) = as_rows([out, residual, self.saved, self.recomputed])
         bound = bind(self.activation, out.dtype)
         bias = None if self.bias is None else strided(self.bias.expand(out.shape[-1]))
-        ep = EpilogueArguments(*operands, bias, row_sizes, bound.pop("act"), tl.constexpr(self.backward))
+        ep = EpilogueArguments(
+            to, added, saved, recomputed, bias, row_sizes, bound.pop("act"), tl.constexpr(self.backward)
+        )
         return {"epilogue": ep, **bound}
 
 
@@ -63,7 +64,7 @@ class EpilogueArguments(NamedTuple):
     recomputed: Any
     bias: Any
     row_sizes: tuple[Hinted, ...]
-    act: Act | None
+    act: Any  # an Act
     BACKWARD: Any
 
 

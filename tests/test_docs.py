@@ -26,5 +26,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     folder = ROOT if page == "README.md" else ROOT / "docs"
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page])
+    prose = re.sub(r"```.*?```|`.*?`", "", PAGES[page], flags=re.S)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (folder / target).exists()] == []

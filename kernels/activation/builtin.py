@@ -11,16 +11,14 @@ import triton.language as tl
 from tilewise.kernels.activation import maths
 from tilewise.kernels.activation.definition import Activation, seal_builtin
 
-Tile = tl.tensor
-
 
 @triton.jit
-def _relu(x: Tile) -> Tile:
+def _relu(x: tl.tensor) -> tl.tensor:
     return tl.where(x <= 0, 0.0, x)
 
 
 @triton.jit
-def _relu_derivative(x: Tile) -> Tile:
+def _relu_derivative(x: tl.tensor) -> tl.tensor:
     return tl.where(x <= 0, 0.0, 1.0)
 
 
@@ -28,12 +26,12 @@ relu = Activation("relu", _relu, _relu_derivative, F.relu, saves="mask")
 
 
 @triton.jit
-def _hardtanh(x: Tile, low: Tile, high: Tile) -> Tile:
+def _hardtanh(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return maths.clamp(x, low, high)
 
 
 @triton.jit
-def _hardtanh_derivative(x: Tile, low: Tile, high: Tile) -> Tile:
+def _hardtanh_derivative(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.where((x <= low) | (x >= high), 0.0, 1.0)
 
 
@@ -54,12 +52,12 @@ hardtanh = Activation(
 
 
 @triton.jit
-def _relu6(x: Tile) -> Tile:
+def _relu6(x: tl.tensor) -> tl.tensor:
     return _hardtanh(x, 0.0, 6.0)
 
 
 @triton.jit
-def _relu6_derivative(x: Tile) -> Tile:
+def _relu6_derivative(x: tl.tensor) -> tl.tensor:
     return _hardtanh_derivative(x, 0.0, 6.0)
 
 
@@ -67,12 +65,12 @@ relu6 = Activation("relu6", _relu6, _relu6_derivative, F.relu6, saves="mask")
 
 
 @triton.jit
-def _leaky_relu(x: Tile, slope: Tile) -> Tile:
+def _leaky_relu(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x, x * slope)
 
 
 @triton.jit
-def _leaky_relu_derivative(x: Tile, slope: Tile) -> Tile:
+def _leaky_relu_derivative(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, 1.0, slope)
 
 
@@ -88,12 +86,12 @@ leaky_relu = Activation(
 
 
 @triton.jit
-def _squared_relu(x: Tile) -> Tile:
+def _squared_relu(x: tl.tensor) -> tl.tensor:
     return _relu(x) * _relu(x)
 
 
 @triton.jit
-def _squared_relu_derivative(x: Tile) -> Tile:
+def _squared_relu_derivative(x: tl.tensor) -> tl.tensor:
     return 2 * _relu(x)
 
 
@@ -103,12 +101,12 @@ squared_relu = Activation(
 
 
 @triton.jit
-def _elu(x: Tile, alpha: Tile) -> Tile:
+def _elu(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return tl.where(x <= 0, alpha * maths.expm1(x), x)
 
 
 @triton.jit
-def _elu_derivative(x: Tile, alpha: Tile) -> Tile:
+def _elu_derivative(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return tl.where(x <= 0, alpha * tl.exp(x), 1.0)
 
 
@@ -116,12 +114,12 @@ elu = Activation("elu", _elu, _elu_derivative, F.elu, parameters={"alpha": 1.0})
 
 
 @triton.jit
-def _celu(x: Tile, alpha: Tile) -> Tile:
+def _celu(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return tl.where(x <= 0, alpha * maths.expm1(x * (1 / alpha)), x)
 
 
 @triton.jit
-def _celu_derivative(x: Tile, alpha: Tile) -> Tile:
+def _celu_derivative(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return tl.where(x <= 0, tl.exp(x * (1 / alpha)), 1.0)
 
 
@@ -134,12 +132,12 @@ celu = Activation("celu", _celu, _celu_derivative, F.celu, parameters={"alpha": 
 
 
 @triton.jit
-def _selu(x: Tile) -> Tile:
+def _selu(x: tl.tensor) -> tl.tensor:
     return 1.0507009873554805 * _elu(x, 1.6732632423543772)
 
 
 @triton.jit
-def _selu_derivative(x: Tile) -> Tile:
+def _selu_derivative(x: tl.tensor) -> tl.tensor:
     return 1.0507009873554805 * _elu_derivative(x, 1.6732632423543772)
 
 
@@ -147,12 +145,12 @@ selu = Activation("selu", _selu, _selu_derivative, F.selu)
 
 
 @triton.jit
-def _gelu(x: Tile) -> Tile:
+def _gelu(x: tl.tensor) -> tl.tensor:
     return x * maths.normal_cdf(x)
 
 
 @triton.jit
-def _gelu_derivative(x: Tile) -> Tile:
+def _gelu_derivative(x: tl.tensor) -> tl.tensor:
     return maths.normal_cdf(x) + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
 
 
@@ -160,18 +158,18 @@ gelu = Activation("gelu", _gelu, _gelu_derivative, F.gelu)
 
 
 @triton.jit
-def _gelu_tanh_logit(x: Tile) -> Tile:
+def _gelu_tanh_logit(x: tl.tensor) -> tl.tensor:
     # (1 + tanh(u)) / 2 is sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3).
     return x * (1.5957691216057308 + 0.07135481627260025 * (x * x))
 
 
 @triton.jit
-def _gelu_tanh(x: Tile) -> Tile:
+def _gelu_tanh(x: tl.tensor) -> tl.tensor:
     return x * maths.sigmoid(_gelu_tanh_logit(x))
 
 
 @triton.jit
-def _gelu_tanh_derivative(x: Tile) -> Tile:
+def _gelu_tanh_derivative(x: tl.tensor) -> tl.tensor:
     # The sigmoid is `larger` or `e * larger`, so that 1 - sigmoid needs no subtraction.
     e = tl.exp(-tl.abs(_gelu_tanh_logit(x)))
     larger = 1 / (1 + e)
@@ -183,12 +181,12 @@ gelu_tanh = Activation("gelu_tanh", _gelu_tanh, _gelu_tanh_derivative, lambda x:
 
 
 @triton.jit
-def _silu(x: Tile) -> Tile:
+def _silu(x: tl.tensor) -> tl.tensor:
     return x / (1 + tl.exp(-x))
 
 
 @triton.jit
-def _silu_derivative(x: Tile) -> Tile:
+def _silu_derivative(x: tl.tensor) -> tl.tensor:
     gate = maths.sigmoid(x)
     return gate * (1 + x * (1 - gate))
 
@@ -197,7 +195,7 @@ silu = Activation("silu", _silu, _silu_derivative, F.silu)
 
 
 @triton.jit
-def _mish_gate(x: Tile) -> Tile:
+def _mish_gate(x: tl.tensor) -> tl.tensor:
     # tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). From x = 20 on it rounds to 1.
     e = tl.exp(tl.where(x > 20, 20.0, x))
     n = e * (e + 2)
@@ -205,12 +203,12 @@ def _mish_gate(x: Tile) -> Tile:
 
 
 @triton.jit
-def _mish(x: Tile) -> Tile:
+def _mish(x: tl.tensor) -> tl.tensor:
     return x * _mish_gate(x)
 
 
 @triton.jit
-def _mish_derivative(x: Tile) -> Tile:
+def _mish_derivative(x: tl.tensor) -> tl.tensor:
     gate = _mish_gate(x)
     return gate + x * maths.sigmoid(x) * (1 - gate * gate)
 
@@ -219,7 +217,7 @@ mish = Activation("mish", _mish, _mish_derivative, F.mish)
 
 
 @triton.jit
-def _sigmoid_derivative(y: Tile) -> Tile:
+def _sigmoid_derivative(y: tl.tensor) -> tl.tensor:
     return y * (1 - y)
 
 
@@ -234,12 +232,12 @@ sigmoid = Activation(
 
 
 @triton.jit
-def _logsigmoid(x: Tile) -> Tile:
+def _logsigmoid(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, x, 0.0) - maths.log1p(tl.exp(-tl.abs(x)))
 
 
 @triton.jit
-def _logsigmoid_derivative(x: Tile) -> Tile:
+def _logsigmoid_derivative(x: tl.tensor) -> tl.tensor:
     return maths.sigmoid(-x)
 
 
@@ -247,7 +245,7 @@ logsigmoid = Activation("logsigmoid", _logsigmoid, _logsigmoid_derivative, F.log
 
 
 @triton.jit
-def _tanh_derivative(y: Tile) -> Tile:
+def _tanh_derivative(y: tl.tensor) -> tl.tensor:
     return 1 - y * y
 
 
@@ -257,7 +255,7 @@ tanh = Activation(
 
 
 @triton.jit
-def _tanhshrink(x: Tile) -> Tile:
+def _tanhshrink(x: tl.tensor) -> tl.tensor:
     # x - tanh(x) cancels near 0. Lambert's fraction tanh(x) = x / (1 + r), r = x^2 / (3 + x^2 / (5 + ...)),
     # gives it as x r / (1 + r), and r is kept as top / bottom to divide only once.
     depth: tl.constexpr = 10 if x.dtype == tl.float64 else 5
@@ -268,7 +266,7 @@ def _tanhshrink(x: Tile) -> Tile:
 
 
 @triton.jit
-def _tanhshrink_derivative(x: Tile) -> Tile:
+def _tanhshrink_derivative(x: tl.tensor) -> tl.tensor:
     y = maths.tanh(x)
     return y * y
 
@@ -277,12 +275,12 @@ tanhshrink = Activation("tanhshrink", _tanhshrink, _tanhshrink_derivative, F.tan
 
 
 @triton.jit
-def _hardsigmoid(x: Tile) -> Tile:
+def _hardsigmoid(x: tl.tensor) -> tl.tensor:
     return maths.clamp(x + 3, 0.0, 6.0) * (1 / 6)
 
 
 @triton.jit
-def _hardsigmoid_derivative(x: Tile) -> Tile:
+def _hardsigmoid_derivative(x: tl.tensor) -> tl.tensor:
     return (tl.abs(x) < 3).to(x.dtype) * (1 / 6)
 
 
@@ -298,12 +296,12 @@ hardsigmoid = Activation(
 
 
 @triton.jit
-def _hardswish(x: Tile) -> Tile:
+def _hardswish(x: tl.tensor) -> tl.tensor:
     return x * _hardsigmoid(x)
 
 
 @triton.jit
-def _hardswish_derivative(x: Tile) -> Tile:
+def _hardswish_derivative(x: tl.tensor) -> tl.tensor:
     return tl.where(x <= -3, 0.0, tl.where(x < 3, x * (1 / 3) + 0.5, 1.0))
 
 
@@ -311,17 +309,17 @@ hardswish = Activation("hardswish", _hardswish, _hardswish_derivative, F.hardswi
 
 
 @triton.jit
-def _hardshrink(x: Tile, lambd: Tile) -> Tile:
+def _hardshrink(x: tl.tensor, lambd: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) <= lambd, 0.0, x)
 
 
 @triton.jit
-def _softshrink(x: Tile, lambd: Tile) -> Tile:
+def _softshrink(x: tl.tensor, lambd: tl.tensor) -> tl.tensor:
     return x - maths.clamp(x, -lambd, lambd)
 
 
 @triton.jit
-def _shrink_derivative(x: Tile, lambd: Tile) -> Tile:
+def _shrink_derivative(x: tl.tensor, lambd: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) <= lambd, 0.0, 1.0)
 
 
@@ -352,12 +350,12 @@ softshrink = Activation(
 
 
 @triton.jit
-def _softplus(x: Tile, beta: Tile, threshold: Tile) -> Tile:
+def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     return tl.where(x * beta > threshold, x, maths.log1p(tl.exp(x * beta)) * (1 / beta))
 
 
 @triton.jit
-def _softplus_derivative(x: Tile, beta: Tile, threshold: Tile) -> Tile:
+def _softplus_derivative(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     e = tl.exp(x * beta)
     return tl.where(x * beta > threshold, 1.0, e / (e + 1))
 
@@ -368,12 +366,12 @@ softplus = Activation(
 
 
 @triton.jit
-def _softsign(x: Tile) -> Tile:
+def _softsign(x: tl.tensor) -> tl.tensor:
     return x / (1 + tl.abs(x))
 
 
 @triton.jit
-def _softsign_derivative(x: Tile) -> Tile:
+def _softsign_derivative(x: tl.tensor) -> tl.tensor:
     inverse = 1 / (1 + tl.abs(x))
     return inverse * inverse + 0 * x  # NaN at inf, like the function itself
 

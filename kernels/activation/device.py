@@ -30,7 +30,7 @@ def bind(activation: Activation | None, dtype: torch.dtype) -> dict[str, Any]:
     definition, values = activation.definition, activation.values
     if definition.rounds_parameters:
         with torch._C._DisableTorchDispatch():  # not work to be recorded
-            values = torch.tensor(values, dtype=dtype, device="cpu").tolist()
+            values = tuple(torch.tensor(values, dtype=dtype, device="cpu").tolist())
     act = Act(
         tuple(scalar(value, dtype) for value in values),
         tuple(scalar(slope, dtype) for slope in definition.slopes(*values) if definition.saves == "mask"),

@@ -88,7 +88,8 @@ def linear_backward(
     wanted = (*wanted, False)
     if uses_kernels(grad_output, input, weight, saved, *given):
         arguments = (grad_output, input, weight, saved, activation, input.dtype, input.shape[-1], wanted)
-        grads = backward(workspace, *arguments, tf32_allowed(), *given, accumulate)
+        dx, dw, db = given
+        grads = backward(workspace, *arguments, tf32_allowed(), dx, dw, db, accumulate)
         checks.mark_written(*given)
         return Gradients(*grads[:3])
     buffers = backward_results(grad_output, input, weight, input.dtype, input.shape[-1], wanted, *given)

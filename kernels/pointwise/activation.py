@@ -82,7 +82,7 @@ def gated_backward(
     inputs: dict[str, Any] = {"grad_output": grad_output, "gate": gate, "up": up}
     checks.check_writable(op, {"out.gate": given[0], "out.up": given[1]}, inputs, in_place=inputs)
     if uses_kernels(grad_output, gate, up, *given):
-        grads = gated_gradients(None, grad_output, gate, up, activation, wanted, *given, accumulate)
+        grads = gated_gradients(None, grad_output, gate, up, activation, wanted, given[0], given[1], accumulate)
         checks.mark_written(*given)
         return GatedGradients(*grads)
     buffers = gated_results(grad_output, gate, up, wanted, *given)

@@ -60,31 +60,29 @@ observers: list[list[Launch]] = []
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def launch(
-    kernel: Any,
-    grid: tuple[int, ...],
-    *args: Any,
-    num_warps: int = 4,
-    num_stages: int = 3,
-    registers: int | None = None,
-    **named: Any,
-) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **named: Any) -> None:
     """Start `kernel` on its tensors' device and that device's current stream. An empty grid does nothing.
 
-    `registers` is a thread's allowance. Without one, ptxas may spill a few to fit one more program.
+    Beside the kernel's arguments it takes `num_warps` (4), `num_stages` (3) and `registers`, a thread's
+    allowance. Without one, ptxas may spill a few to fit one more program.
     """
     x, y, z = (*grid, 1, 1)[:3]
     if x * y * z == 0:
         return
     if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=False)):
         raise RuntimeError(f"{kernel.fn.__name__}: the grid {grid} exceeds the limits {_GRID_LIMITS}")
+    options = {
+        "num_warps": named.pop("num_warps", 4),
+        "num_stages": named.pop("num_stages", 3),
+        "enable_fp_fusion": True,
+    }
+    registers = named.pop("registers", None)
+    if registers and (settings.target.capability if settings.target else not torch.version.hip):
+        options["maxnreg"] = registers
     values = (*args, *(named.pop(name) for name in kernel.arg_names[len(args) :]))
     if named:
         raise TypeError(f"{kernel.fn.__name__} got unexpected arguments: {', '.join(named)}")
     arguments = dict(zip(kernel.arg_names, values, strict=True))
-    options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
-    if registers and (settings.target.capability if settings.target else not torch.version.hip):
-        options["maxnreg"] = registers
     call = Launch(kernel, (x, y, z), arguments, options)
     (local.intercept or execute)(call)
 
