@@ -84,10 +84,13 @@ class Tally(TorchDispatchMode):
             gc.enable()
         super().__exit__(*error)
 
-    def totals(self) -> tuple[int, int, int] | tuple[None, None, None]:
+    def totals(self) -> tuple[int | None, int | None, int | None]:
         """Launches, multiplies and bytes moved, with those of our kernels."""
         self._collect()
-        return (None, None, None) if self.missed_a_kernel else (self.launches, self.multiplies, self.bytes_moved)
+        if self.missed_a_kernel:
+            return None, None, None
+        # Only matrix products are counted, so a kernel that multiplies element by element must not show 0.
+        return self.launches, self.multiplies or None, self.bytes_moved
 
     def _collect(self) -> None:
         """Count finished launches and let them go, since they keep their tensors alive."""

@@ -30,7 +30,7 @@ _STYLE: Any = {
     "ytick.major.size": 0,
 }
 # Ours are blues, eager is grey, and the rest come from Okabe and Ito's palette for colour-blind readers.
-_OURS = ("#0072b2", "#56b4e9", "#003049", "#a8d5f2")
+_OURS = ("#0072b2", "#56b4e9", "#1d4e73", "#a8d5f2")
 _RIVALS = ("#009e73", "#cc79a7", "#d55e00", "#b8a900", "#6a3d9a")
 _BASELINES = {"eager": "#999999", "compile": "#e69f00"}
 _COUNTS = {
@@ -98,20 +98,22 @@ def sweep(part: Section, gpu: str | None) -> Figure | None:
             others = ", ".join(f"{name}={value}" for name, value in parameters.items())
             families.setdefault((others, f"{key[1]}, {key[2]}"), []).append(key)
     families = {name: keys for name, keys in families.items() if len(keys) > 1}
-    work = "multiplies" if any(row.multiplies for row in part.rows) else "bytes_moved"
+    work = _work(part)
     read = (lambda row: _time(row, part.speed)) if gpu else (lambda row: _exactly(figure(row, work)))
     if not families or not any(map(read, part.rows)):
         return None
-    columns = min(len(families), 3)
+    columns = 2 if len(families) == 4 else min(len(families), 3)
     lines = math.ceil(len(families) / columns)
     drawn, panels = _frame(f"{part.suite.name} by {variable}", gpu, columns, 2.7 * lines, lines, share=False)
     colours = _colours(part)
     for axes, (names, keys) in zip(panels, families.items(), strict=False):
-        for provider, colour in colours.items():
+        for i, (provider, colour) in enumerate(colours.items()):
             rows = [row for key in keys if (row := part.groups[key].get(provider))]
             if points := sorted((row.parameters[variable], *reading) for row in rows if (reading := read(row))):
                 x, low, middle, high = zip(*points, strict=True)
-                axes.plot(x, middle, "o-", color=colour, markersize=4, zorder=2 + part.is_ours(provider))
+                # Each line lies under the one before it and is wider, so that equal ones still show.
+                width = 1.5 + (0 if gpu else 1.5 * i)
+                axes.plot(x, middle, "o-", color=colour, linewidth=width, markersize=3 + width, zorder=3 - i / 100)
                 axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0)
         axes.set_title(
             "\n".join([*textwrap.wrap(_short(names[0], 100), 120 // max(columns, 2)), _short(names[1], 40)]), fontsize=9
@@ -164,7 +166,7 @@ def _speeds(part: Section, gpu: str) -> Figure:
 def _counts(part: Section) -> Figure:
     keys = part.leading
     rows = [row for key in keys for row in part.groups[key].values()]
-    names = [name for name in _COUNTS if any(figure(row, name) for row in rows)]
+    names = [name for name in ("launches", _work(part), "peak", "saved") if any(figure(row, name) for row in rows)]
     passes = " or ".join(dict.fromkeys(key[2] for key in keys))
     drawn, panels = _frame(f"{part.suite.name}, {passes}: less is better", None, 1 + len(names), _height(part))
     _name_rows(panels[0], [part.label(key) for key in keys])
@@ -176,13 +178,13 @@ def _counts(part: Section) -> Figure:
     panels[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
     _bars(panels[0], part, keys, lambda row: _exactly(figure(row, "error")), tables.error)
     for axes, name in zip(panels[1:], names, strict=True):
-        unit = "B" if name in ("peak", "saved") else ""
+        unit = "" if name in ("launches", "multiplies") else "B"
 
         def show(value: float, _: Any = None, unit: str = unit) -> str:
             return tables.scaled(value, unit)
 
         longest = _bars(axes, part, keys, lambda row, name=name: _exactly(figure(row, name)), show)  # type: ignore[misc]
-        axes.set(title=_COUNTS[name], xlim=(0, 1.4 * longest))
+        axes.set(title=_COUNTS.get(name, "bytes moved"), xlim=(0, 1.4 * longest))
         axes.xaxis.set(major_locator=MaxNLocator(3, integer=True), major_formatter=FuncFormatter(show))
     _legend(drawn, _colours(part))
     return drawn
@@ -232,6 +234,10 @@ def _time(row: Row, metric: str) -> Reading:
         return times
     slow, median, fast = (tables.throughput(row, metric, ms) or 0.0 for ms in reversed(times))
     return slow, median, fast
+
+
+def _work(part: Section) -> str:
+    return "multiplies" if any(row.multiplies for row in part.rows if part.is_ours(row.provider)) else "bytes_moved"
 
 
 def _exactly(value: float | None) -> Reading:

@@ -3,8 +3,8 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,12 +27,17 @@ class Entry(NamedTuple):
     graph: Any  # of all the calls, or None if they wait for the device and so cannot be captured
 
     def run(self) -> None:
-        if self.graph is not None:
-            self.graph.replay()
-            return
-        with self.context():
-            for call in self.calls:
-                call()
+        for call in self.calls if self.graph is None else [self.graph.replay]:
+            call()
+
+
+@contextmanager
+def _warm(entry: Entry) -> Iterator[None]:
+    """For ordinary calls. Entering a context can drop cached launches, and a capture empties the allocator."""
+    with entry.context():
+        for _ in range(_WARM_UP):
+            entry.calls[0]()
+        yield
 
 
 class Spread(NamedTuple):
@@ -108,8 +113,7 @@ class Timer:
             while len(samples[0]) < 5 or (len(samples[0]) < 100 and time.perf_counter() < deadline):
                 for entry, found in zip(entries, samples, strict=True):
                     call = entry.calls[0]
-                    with entry.context():
-                        call()  # a capture empties the allocator's cache, and the last provider the CPU's
+                    with _warm(entry):
                         self.cuda.synchronize()
                         start = time.perf_counter()
                         for _ in range(burst):
@@ -137,10 +141,11 @@ class Timer:
             for place in range(len(entries)):
                 index = (turn + place) % len(entries)
                 start, end = (self.cuda.Event(enable_timing=True) for _ in range(2))
-                self.evictor.zero_()  # this also keeps the device busy while the host queues the replay
-                start.record()
-                entries[index].run()
-                end.record()
+                with _warm(entries[index]) if entries[index].graph is None else nullcontext():
+                    self.evictor.zero_()  # this also keeps the device busy while the host queues the replay
+                    start.record()
+                    entries[index].run()
+                    end.record()
                 events[index].append((start, end))
         self.cuda.synchronize()
         return [[start.elapsed_time(end) for start, end in pairs] for pairs in events]

@@ -46,12 +46,13 @@ def test_host_time_is_apart_from_device_time(toy, doubler, timer, tmp_path, monk
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def slow_to_launch(x, function=doubler("slow", 0.01)):  # noqa: B008
-        clock.now += 7e-6
+        clock.now += 7e-6 if clock.calls >= 2 else 1e-3  # as our launchers do after a setting has changed
+        clock.calls += 1
         return function(x)
 
     @contextmanager
     def slow_to_enter():
-        clock.now += 1
+        clock.now, clock.calls = clock.now + 1, 0
         yield
 
     row = run(toy(more={"slow": Provider(slow_to_launch, context=slow_to_enter)}), out=tmp_path, timer=timer).rows[-1]
