@@ -113,12 +113,14 @@ def examine(call: Launch, target: Target, disassemble: bool = True) -> MachineCo
             **common,
         )
 
-    tools, ptx = triton.knobs.nvidia, compiled.asm["ptx"]
+    from triton.backends.nvidia.compiler import get_ptxas  # builds for other makers may lack it
+
+    ptx = compiled.asm["ptx"]
     instruction = next((name for pattern, name in _TENSOR_INSTRUCTIONS.items() if re.search(pattern, ptx)), None)
-    text = _read_with(tools.cuobjdump, compiled.asm["cubin"], "-res-usage", *["-sass"] * disassemble)
+    text = _read_with(triton.knobs.nvidia.cuobjdump, compiled.asm["cubin"], "-res-usage", *["-sass"] * disassemble)
     # Triton drops ptxas's warnings, so it is asked again.
     options = ("-v", "--gpu-name=sm_90a", "-o", "again.cubin")
-    log = _read_with(tools.ptxas, ptx.encode(), *options) if instruction == "HGMMA" else ""
+    log = _read_with(get_ptxas(target.capability), ptx.encode(), *options) if instruction == "HGMMA" else ""
     return MachineCode(
         registers=_number(r"REG:(\d+)", text),
         spilled_bytes=_number(r"STACK:(\d+)", text),
