@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd import support
+from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
 from tilewise.kernels.pointwise import dropout as launchers
@@ -45,7 +46,7 @@ def _dropout(x: Tensor, p: float, seed: Tensor, order: list[int]) -> tuple[Tenso
     return (launchers.forward(None, x, p, seed, tuple(order), None, False),)
 
 
-class Dropout(torch.autograd.Function):
+class Dropout(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float, seed: Tensor, order: list[int], inplace: bool) -> Any:
         ctx.p, ctx.order = p, order

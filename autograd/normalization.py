@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewise.autograd import support
 from tilewise.autograd.arithmetic import sum_to
+from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
@@ -87,7 +88,7 @@ def _normalize(
     variance: Tensor | None = None,
     momentum: Tensor | float = 0.0,
 ) -> Tensor:
-    activation = as_activation(activation)
+    activation, residual = as_activation(activation), readable(residual)
     definition.check_types(
         norm.op, x, weight=weight, bias=bias, residual=residual, running_mean=mean, running_var=variance
     )
@@ -109,7 +110,8 @@ def _normalize(
     momenta = (0.0, momentum) if isinstance(momentum, Tensor) else (momentum, None)
     settings = (mean, variance, dtype, *momenta, updates, updates and compiling)
     if support.needs_graph(x, weight, bias, residual):
-        residual = x.view_as(x) if compiling and residual is x else residual
+        if compiling:  # Dynamo refuses a tensor that is passed twice
+            weight, bias, residual = (t if t is None else t.view_as(t) for t in (weight, bias, residual))
         y, *new = Normalize.apply(x, weight, bias, residual, activation, norm, settings)
     else:
         y, _, _, *new = _forward(*_flat(norm), x, weight, bias, residual, activation, False, *settings)
@@ -186,7 +188,7 @@ def _backward(
     return launcher.backward(None, norm, dy, x, weight, bias, residual, activation, saved, mask, tuple(wanted), False)
 
 
-class Normalize(torch.autograd.Function):
+class Normalize(Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -216,11 +218,11 @@ class Normalize(torch.autograd.Function):
             wanted = [needs[0], needs[1], needs[2], needs[3] and activation is not None]
             x = dy if x is None else x  # then only its shape counts
             *grads, dresidual = _backward(*_flat(norm), dy, x, weight, bias, residual, activation, saved, mask, wanted)
-            if needs[3]:
-                dresidual = sum_to(dy if dresidual is None else dresidual, ctx.residual_shape)
-            return *grads, dresidual, None, None, None
-        x = saved.new_zeros(dy.shape) if x is None else x
-        if mask is not None:
-            dy, activation = reference.activation_gradient(dy, definition.unpack_mask(mask, x), activation), None
-        found = definition.reference_gradients(norm, dy, x, weight, bias, residual, activation, saved)
-        return *(grad if needed else None for grad, needed in zip(found, needs, strict=False)), None, None, None
+        else:
+            x = saved.new_zeros(dy.shape) if x is None else x
+            if mask is not None:
+                dy, activation = reference.activation_gradient(dy, definition.unpack_mask(mask, x), activation), None
+            *found, dresidual = definition.reference_gradients(norm, dy, x, weight, bias, residual, activation, saved)
+            grads = [grad if needed else None for grad, needed in zip(found, needs, strict=False)]
+        dresidual = sum_to(dy if dresidual is None else dresidual, ctx.residual_shape) if needs[3] else None
+        return *grads, dresidual, None, None, None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd import support
+from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
 from tilewise.kernels.pooling import definition, launcher
@@ -89,21 +90,17 @@ def _backward(
     return (launcher.backward(None, pool, dy, saved, tuple(shape), channels_last, None, False),)
 
 
-class Pooling(torch.autograd.Function):
+class Pooling(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, pool: Pool, save: torch.dtype | None) -> tuple[Any, Any]:
         y, saved = _forward(x, save, *_flat(pool))
         ctx.pool, ctx.shape = pool, list(x.shape)
         ctx.channels_last = x.dim() == 4 and x.stride(1) == 1 and x.shape[1] > 1
         ctx.save_for_backward(saved)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)  # or autograd would fill zeros for the indices
         return y, saved if save == INDICES else None
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
-        if dy is None:
-            return None, None, None
+    def backward(ctx: Any, dy: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         (saved,) = ctx.saved_tensors
         if support.is_plain_backward(dy):
             return _backward(dy, saved, ctx.shape, ctx.channels_last, *_flat(ctx.pool))[0], None, None

@@ -8,6 +8,7 @@ from torch.nn import _reduction
 from torch.nn.functional import _get_softmax_dim  # type: ignore[attr-defined]
 
 from tilewise.autograd import support
+from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
 from tilewise.kernels.addressing import compute_dtype
@@ -115,7 +116,7 @@ def _cross_entropy_backward(
     return losses.backward(None, loss, dy, x, target, weight, saved, tuple(wanted), None, None, False)
 
 
-class Softmax(torch.autograd.Function):
+class Softmax(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Any:
         (y,) = _softmax(x, dim, log, dtype)
@@ -131,7 +132,7 @@ class Softmax(torch.autograd.Function):
         return softmaxes.gradient_reference(dy, y, ctx.dim, ctx.log), None, None, None
 
 
-class CrossEntropy(torch.autograd.Function):
+class CrossEntropy(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, loss: Loss, autocast: bool) -> Any:
         y, saved = _cross_entropy(x, target, weight, *loss, autocast, True)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import tilewise
 from helpers import DEVICE, names, only_kernels, randn
 from tilewise import nn
 from tilewise.kernels.runtime import recording
@@ -101,3 +102,38 @@ def test_meta_tensors_and_transforms_run_the_reference(name, arguments, shape):
         torch.testing.assert_close(torch.func.vmap(layer)(x[None])[0], expected)
         assert layer.to("meta")(x.to("meta")).shape == expected.shape
     assert not launches
+
+
+def block(x, weight, target, mean, variance):
+    """Every operator but dropout, whose seed a compiled graph may draw in its own way."""
+    y = F.batch_norm(x, mean, variance, weight, None, True, activation="relu", residual=x)
+    y = F.max_pool2d(y, 3, 2, 1) + F.avg_pool2d(F.batch_norm(x, weight.detach(), weight.detach().exp()), 2)
+    y = F.layer_norm(F.adaptive_avg_pool2d(y, 1).flatten(1), (4,), weight, activation="gelu", residual=weight)
+    return F.cross_entropy(F.log_softmax(F.rms_norm(y, (4,)), 0), target, label_smoothing=0.1)
+
+
+def test_compile_with_changing_batch_sizes_updates_running_statistics():
+    torch.compiler.reset()
+    compiled, weight = torch.compile(block, fullgraph=True, backend="aot_eager"), randn(4, grad=True)
+    running = [[torch.zeros(4, device=DEVICE), torch.ones(4, device=DEVICE)] for _ in range(2)]
+    for batch in (3, 5, 7):
+        x = randn(batch, 4, 6, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+        if batch == 3:
+            torch._dynamo.mark_dynamic(x, 0)
+        target, results, launched = torch.randint(4, (batch,), device=DEVICE), [], []
+        torch._dynamo.maybe_mark_dynamic(target, 0)
+        for function, statistics in zip((compiled, block), running, strict=True):
+            with recording() as launches, torch.compiler.set_stance("default" if batch == 3 else "fail_on_recompile"):
+                loss = function(x, weight, target, *statistics)
+                results.append((loss, *torch.autograd.grad(loss, (x, weight)), *statistics))
+            launched.append(sorted(names(launches)))
+        torch.testing.assert_close(*results)
+        assert launched[0] == launched[1]
+
+
+def test_a_zero_gradient_launches_nothing():
+    x = randn(3, 4, 6, 6, grad=True)
+    for y in (F.batch_norm(x, None, None, training=True), F.max_pool2d(x, 2), F.softmax(x, 1), F.dropout(x)):
+        with recording() as launches:
+            assert tilewise.is_zero(torch.autograd.grad(y, x, tilewise.zeros_like(y))[0])
+        assert not launches
