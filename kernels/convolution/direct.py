@@ -1,5 +1,57 @@
-"""Direct convolution, for groups too small to fill a tensor core."""
+"""Direct convolution, for groups too small to fill a tensor core. Depthwise filters that fit in registers slide."""
 
-from tilewise.kernels.convolution.tapwise import convolve, weight_gradient
+from torch import Tensor
 
-__all__ = ["convolve", "weight_gradient"]
+from tilewise.kernels.convolution import sliding, sliding_tiles, tapwise
+from tilewise.kernels.convolution.operation import Operation
+from tilewise.kernels.epilogue import Epilogue
+from tilewise.kernels.gradient_pass import GradientPass, gradient_pass
+
+
+def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
+    if sliding.serves(operation, source.dtype):
+        sliding.slide(operation, _laid_out_as(source, epilogue.out, operation), weight, epilogue)
+    else:
+        tapwise.convolve(operation, source, weight, epilogue)
+
+
+def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:
+    if sliding.serves(operation, x.dtype):
+        adjoint = operation._replace(geometry=operation.geometry.adjoint(x.shape[1:-1], operation.kernel))
+        sliding.slide(adjoint, dy, None, None, _laid_out_as(x, dy, operation), dw, None, accumulate)
+    else:
+        tapwise.weight_gradient(operation, x, dy, dw, accumulate)
+
+
+def backward_in_one_pass(
+    adjoint: Operation,
+    first: GradientPass,
+    x: Tensor | None,
+    weight: Tensor | None,
+    to_dx: Epilogue | None,
+    dw: Tensor | None,
+) -> bool:
+    """The gradient pass and both gradients in one kernel, if that can be done. Returns whether it was."""
+    dy, target = first.dy, x if to_dx is None else to_dx.out
+    if target is None or first.dresidual is not None or dy.dtype != target.dtype or not adjoint.geometry.transposed:
+        return False
+    if not sliding.serves(adjoint, dy.dtype):
+        return False
+    if not sliding_tiles.shares_a_pass(*sliding_tiles.lines_of(adjoint.kernel, adjoint.geometry)):
+        return False
+    # A packed mask, like a dy in the other layout, could not be read along with the rest.
+    if any(t is not None and sliding.is_planar(t) != sliding.is_planar(target) for t in (dy, first.saved)):
+        return False
+    x = None if x is None or dw is None else _laid_out_as(x, target, adjoint)
+    weight = None if to_dx is None else weight
+    sliding.slide(adjoint, dy, weight, to_dx, x, dw, first.dbias, first.accumulate, first.activation, first.saved)
+    return True
+
+
+def _laid_out_as(x: Tensor, like: Tensor, operation: Operation) -> Tensor:
+    """x, or a copy of it, in planes if `like` is and else with its channels last."""
+    if sliding.is_planar(x) == sliding.is_planar(like):
+        return x
+    copy = operation.scratch(x.shape, x.dtype, sliding.is_planar(like))
+    gradient_pass(x, operation.workspace, dz=copy)
+    return copy

@@ -53,6 +53,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         hinted(M) if out.stride(-1) != 1 or planes is not None else plain([M])[0],
         plain(pixel_sizes) if planes is None else (hinted(sizes[0]),),
         (tile.splits, rows if tile.splits > 1 else 0),
+        cdiv(cdiv(K, tile.block_k), tile.splits),
         axes_of(source.shape[1:-1], sizes, filters.shape[2:-1], geometry),
         filter_of(groups, operation.taps, depth, width, phases, geometry.transposed),
         **stored.arguments(),

@@ -14,13 +14,14 @@ from tilewise.kernels.matmul.dot import accumulate, needs_exact, round_to_tf32, 
 from tilewise.kernels.pointwise.tiles import locate
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["steps"])
 def implicit_gemm_kernel(
     source: Strided,  # [batch, *spatial, groups * DEPTH]
     weight: Strided,  # [groups, WIDTH, *kernel, DEPTH]
     M: tl.tuple,  # target pixels in one phase
     pixel_sizes: tl.tuple,  # their spatial sizes
     slices: tl.tuple,  # of the reduction: how many, and the rows of each one's partial result
+    steps: int,  # in one slice. As a constant, it would have the loop unrolled, which takes more registers
     axes: tl.tuple,
     filter: Filter,
     epilogue: EpilogueArguments,
@@ -67,7 +68,8 @@ def implicit_gemm_kernel(
         corner, taps = corner_of(pixel, axes), filter.TAPS
 
     K = taps * filter.DEPTH
-    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), splits)
+    if filter.PHASES > 1:
+        steps = tl.cdiv(tl.cdiv(K, BLOCK_K), splits)
     tile = (corner, row_exists[:, None], offs_n[None, :], group, firsts, counts, K)
     acc = _sum_taps(source, weight, tile, split * steps, steps, axes, filter, PRECISION, BLOCK_K)
     if PRECISION == "six":

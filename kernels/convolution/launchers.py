@@ -9,11 +9,11 @@ from torch import Tensor
 from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import MASK_BITS
-from tilewise.kernels.convolution import algorithms, implicit
+from tilewise.kernels.convolution import algorithms, direct, implicit, sliding
 from tilewise.kernels.convolution.geometry import Geometry, dimension_order, result_is_channels_last, result_shape
 from tilewise.kernels.convolution.operation import Operation
 from tilewise.kernels.epilogue import Epilogue, allocate_saved
-from tilewise.kernels.gradient_pass import gradient_pass, padded_like
+from tilewise.kernels.gradient_pass import GradientPass, gradient_pass, padded_like
 from tilewise.kernels.runtime import Workspace, replayed
 
 
@@ -170,12 +170,24 @@ def backward(
     adjoint = operation._replace(geometry=geometry.adjoint(operands.input_shape[-geometry.rank :], kernel))
     to_dx = None if dx is None else Epilogue(dx, residual=dx if accumulate else None)
 
+    chosen = algorithm or algorithms.choose(adjoint, dy)
+    first = GradientPass(dy, activation, saved, None, dresidual, db, accumulate)
+    if chosen == "direct" and direct.backward_in_one_pass(adjoint, first, None if dw is None else x, weight, to_dx, dw):
+        return results
+
     dz, written = dy, None
     if dx is not None or dw is not None:
-        keeps_layout = _reads_planes(adjoint, algorithm, dy)
-        is_ready = keeps_layout or geometry.groups > 1 or implicit.is_packed(dy)
+        if chosen == "direct":
+            planar = not operands.channels_last
+            is_ready = sliding.is_planar(dy) == planar
+        else:
+            planar = chosen == "implicit" and implicit.as_planes(adjoint, dy) is not None
+            is_ready = planar or geometry.groups > 1 or implicit.is_packed(dy)
         if activation is not None or dy.dtype != operands.dtype or not is_ready:
-            dz = written = _scratch_like(dy, operands.dtype, keeps_layout, operation)
+            if planar or geometry.groups > 1 or chosen == "direct":
+                dz = written = operation.scratch(dy.shape, operands.dtype, planar)
+            else:
+                dz = written = padded_like(dy, operands.dtype, workspace)
     if written is not None or dresidual is not None or db is not None:
         gradient_pass(dy, workspace, activation, saved, written, dresidual, db, accumulate)
     if to_dx is not None and weight is not None:
@@ -183,21 +195,6 @@ def backward(
     if dw is not None and x is not None:
         algorithms.weight_gradient(operation, algorithm, x, dz, dw, accumulate)
     return results
-
-
-def _reads_planes(adjoint: Operation, algorithm: str | None, dy: Tensor) -> bool:
-    """Whether the gradients' kernels read dy along its pixels. Otherwise they want its channels last."""
-    chosen = algorithm or algorithms.choose(adjoint, dy)
-    if chosen == "direct":
-        return dy.stride(-2) == 1
-    return chosen == "implicit" and implicit.as_planes(adjoint, dy) is not None
-
-
-def _scratch_like(dy: Tensor, dtype: torch.dtype, as_planes: bool, operation: Operation) -> Tensor:
-    workspace = operation.workspace
-    if as_planes:
-        return workspace.take(dy.movedim(-1, 1).shape, dtype).movedim(1, -1)
-    return padded_like(dy, dtype, workspace) if operation.geometry.groups == 1 else workspace.take(dy.shape, dtype)
 
 
 def _views(geometry: Geometry, *tensors: Tensor | None) -> list[Tensor]:

@@ -1,9 +1,11 @@
 """What every algorithm is asked to do."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tilewise.kernels.convolution.geometry import Geometry
@@ -51,6 +53,12 @@ class Operation(NamedTuple):
         """The weight as [groups, width, *kernel, depth]."""
         grouped = weight.unflatten(0, (self.geometry.groups, -1))
         return grouped.transpose(1, -1) if self.geometry.transposed else grouped
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype, planar: bool) -> Tensor:
+        """For an activation [batch, *spatial, channels] that lies in planes, or with its channels last."""
+        if planar:
+            return self.workspace.take((shape[0], shape[-1], *shape[1:-1]), dtype).movedim(1, -1)
+        return self.workspace.take(shape, dtype)
 
 
 def loads_widely(x: Tensor, dim: int = -1, count: int = 0) -> bool:

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, only_kernels, randn
+from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, needs_interpreter, only_kernels, randn
 from tilewise.kernels import reference
+from tilewise.kernels.runtime import pinned
 from tilewise.nn import functional as F
 
 ALGORITHMS = ["implicit", "matrix", "direct", "im2col"]
@@ -96,3 +97,154 @@ def test_any_geometry_layout_and_dtype(algorithm, random):
     r, dy = (tensor(randn(*shape, dtype=dtype)) for _ in range(2))
     extras = random.choice([None, b]), random.choice([None, r]), random.choice([None, "relu", "silu", "tanh"])
     check(x, w, *extras, algorithm, transposed, dy, **geometry)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+@settings(max_examples=12)
+@given(random=st.randoms(use_true_random=True))
+def test_sliding_over_any_geometry(layout, random):
+    rank, transposed, dtype = random.choice([1, 2, 2]), random.random() < 0.25, random.choice(FLOATS)
+    shapes = [(1, 1), (2, 1), (3, 1), (3, 1), (3, 1), (2, 2), (4, 1)] if rank == 2 else [(2, 3), (4, 1), (3, 2)]
+    kernel, dilation = zip(*(random.choice(shapes) for _ in range(rank)), strict=True)
+    reaches = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
+    stride, padding = [random.choice([1, 2]) for _ in kernel], [random.randint(0, reach) for reach in reaches]
+    sizes = [reach + random.randint(1, most) for reach, most in zip(reaches, (3, 18)[-rank:], strict=True)]
+    channels = random.choice([3, 5, 36] if layout is channels_last and rank == 2 else [3, 5])
+    x, w, b = layer(2, channels, channels, sizes, kernel, channels, dtype, transposed, layout)
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": channels}
+    shape = getattr(torch.nn.functional, function_name(w, transposed))(x.to("meta"), w.to("meta"), **geometry).shape
+    r, dy = (layout(randn(*shape, dtype=dtype)) for _ in range(2))
+    extras = b, random.choice([None, None, None, r]), random.choice([None, "relu", "leaky_relu", "silu", "tanh"])
+    with pinned("sliding", chunk_steps=random.choice([3, 100])):
+        launched = names(check(x, w, *extras, None, transposed, dy, **geometry))
+    assert "sliding" in launched and "tapwise" not in launched
+
+
+@pytest.mark.parametrize(("layout", "channels"), [(torch.clone, 6), (channels_last, 36)])
+def test_depthwise_takes_one_pass_in_each_direction(layout, channels):
+    operands = layer(3, channels, channels, (4, 24), (3, 3), channels, torch.bfloat16, layout=layout)
+    dy = torch.randn_like(operands[0])
+    launched = names(check(*operands, activation="relu6", grad_output=dy, padding=1, groups=channels))
+    assert [name for name in launched if name != "reduce_partials"] == ["sliding", "sliding"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes", "kernel", "options"),
+    [
+        (torch.clone, (7, 9), (7, 7), {"padding": 3}),
+        (channels_last, (7, 9), (7, 7), {"padding": 3}),
+        (channels_last, (8, 7), (5, 5), {"padding": 2, "stride": 2}),
+        (torch.clone, (150,), (31,), {"padding": "same"}),
+        (channels_last, (40,), (4,), {"padding": 3}),
+    ],
+)
+def test_large_depthwise_filters(layout, sizes, kernel, options):
+    launched = names(check(*layer(2, 4, 4, sizes, kernel, 4, layout=layout), activation="gelu", groups=4, **options))
+    assert "sliding" in launched and "tapwise" not in launched
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(torch.bfloat16, "native"), (torch.float32, "six"), (torch.float64, "native")]
+)
+def test_implicit_with_several_tiles_in_each_dimension(dtype, precision, splits):
+    with pinned("implicit", block_m=64, block_n=32, block_k=64, splits=splits, precision=precision):
+        operands = layer(3, 40, 40, (11, 8), (3, 2), dtype=dtype, layout=channels_last)
+        launched = names(check(*operands, activation="relu", stride=(2, 1), padding=1))
+    assert launched.count("implicit_gemm") == 2 and "implicit_weight_gradient" in launched
+
+
+@pytest.mark.parametrize(("width", "mask"), [(32, torch.int32), (24, torch.int8)])
+def test_groups_pack_their_masks_if_they_are_whole_words(width, mask):
+    launches = check(*layer(1, 16, 2 * width, (4, 4), (3, 3), 2, torch.float16), activation="relu", groups=2)
+    assert mask in {x.dtype for launch in launches for x in launch.tensors}
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_direct_with_several_tiles_in_each_dimension(transposed, small_card):
+    operands = layer(2, 36, 72, (4, 3), (2, 2), 36, transposed=transposed, layout=channels_last)
+    launched = names(check(*operands, None, "relu", None, transposed, stride=(2, 1), groups=36))
+    assert launched.count("tapwise") == 2
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+@pytest.mark.parametrize("budget", [700, 4000])
+def test_im2col_works_in_boxes(budget, layout):
+    operands = layer(2, 3, 20, (5, 9), (3, 3), layout=layout)
+    with pinned("im2col", bytes=budget):
+        launches = check(*operands, randn(2, 20, 3, 9), "relu", "im2col", stride=(2, 1), padding=1)
+    unfolded = [launch.arguments["columns"].ptr.nbytes for launch in launches if launch.name == "unfold_kernel"]
+    assert len(unfolded) >= 4 and max(unfolded) <= budget
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "options", "layout", "expected"),
+    [
+        (24, 1, {}, channels_last, ["pointer_matmul"]),
+        (24, 1, {}, torch.clone, ["implicit_gemm"]),
+        (24, 1, {"stride": 2}, channels_last, ["implicit_gemm"]),
+        (24, 3, {}, channels_last, ["implicit_gemm"]),
+        (24, 3, {}, torch.clone, ["gradient_pass", "gradient_pass", "implicit_gemm"]),
+        (3, 3, {}, channels_last, ["gradient_pass", "gradient_pass", "implicit_gemm"]),
+        (3, 2, {"stride": 2}, torch.clone, ["unfold", "pointer_matmul"]),
+    ],
+)
+def test_the_shapes_choose_the_algorithm(channels, kernel, options, layout, expected):
+    operands = layer(2, channels, 40, (4, 6), (kernel, kernel), dtype=torch.bfloat16, layout=layout)
+    assert names(check(*operands, activation="relu", **options))[: len(expected)] == expected
+
+
+def test_a_transposed_convolution_to_few_channels_is_a_product_and_col2im():
+    operands = layer(2, 24, 3, (4, 4), (4, 4), transposed=True, layout=channels_last)
+    assert names(check(*operands, None, "tanh", None, True, stride=2, padding=1))[:2] == ["pointer_matmul", "tapwise"]
+
+
+@needs_interpreter
+def test_a_strided_input_gradient_multiplies_no_inserted_zeros():
+    operands = layer(2, 64, 64, (16, 16), (3, 3), dtype=torch.bfloat16, layout=channels_last)
+    launches = check(*operands, stride=2, padding=1)
+    forward, backward = (launch.work.multiplies for launch in launches if launch.name == "implicit_gemm_kernel")
+    assert forward == backward == 2 * 8 * 8 * 64 * 64 * 9
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_tf32_follows_the_flag_and_rounds_its_operands(layout):
+    """With one tap and one channel, each result is one product, and 1 + 2^-10 is the next number after 1."""
+    x = layout(torch.zeros(1, 4, 2, 2, device=DEVICE))
+    w = x.clone()
+    x[0, 0, 0, 0] = w[0, 0, 0, 0] = almost = 1 + 2**-10 - 2**-13
+    leaves = x.requires_grad_(), w.requires_grad_()
+    for allowed, value in ((True, 1 + 2**-10), (False, almost)):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            y = F.conv2d(x, w, algorithm="implicit")
+            grads = torch.autograd.grad(y, leaves, torch.full_like(y, almost))
+        assert [float(t.detach().max()) for t in (y, *grads)] == [pytest.approx(value**2, rel=2e-7)] * 3
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "groups", "layout"),
+    [("implicit", 1, channels_last), ("im2col", 1, torch.clone), (None, 4, torch.clone), (None, 4, channels_last)],
+)
+def test_an_infinite_pixel_reaches_only_the_sums_that_hold_it(algorithm, groups, layout):
+    x, w, b = layer(1, 4, 4, (3, 5), (3, 3), groups, layout=layout)
+    x[0, 0, 0, 0], x[0, 1, 2, 4], x[0, 2, 1, 2] = torch.inf, -torch.inf, torch.nan
+    with pinned("implicit", precision="six", block_k=16):
+        check(x, w, b, algorithm=algorithm, padding=1, groups=groups)
+
+
+def test_the_gradient_of_a_sum():
+    for groups in (1, 4):
+        x, w, b = layer(2, 4, 4, (3, 4), (3, 3), groups, layout=channels_last)
+        check(x, w, b, activation="relu", grad_output=x.new_ones(()).expand_as(x), padding=1, groups=groups)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("algorithm", "groups"), [("implicit", 1), ("im2col", 1), ("direct", 4), ("direct", 8)])
+def test_offsets_beyond_32_bits(algorithm, groups):
+    """The buffers are never touched between the images, so they take no memory."""
+
+    def spread(x):
+        return torch.empty(2**31 + 64, dtype=x.dtype).as_strided(x.shape, (2**30, *x.stride()[1:])).copy_(x)
+
+    x, w, b = layer(3, 8, 8, (2, 2), (1, 2), groups, torch.bfloat16, layout=channels_last)
+    check(spread(x), w, b, None, None, algorithm, False, spread(channels_last(x[..., :1])), groups=groups)
