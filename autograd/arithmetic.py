@@ -126,7 +126,7 @@ def _gradient(dy: Tensor, factor: Any, like: Any) -> Tensor | None:
 
 
 def _is_plain(factor: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (constant_of(factor) is None and uses_kernels(factor, dtypes=DTYPES))
+    return constant_of(factor) is None and uses_kernels(factor, dtypes=DTYPES)
 
 
 class Add(Function):

@@ -1,5 +1,5 @@
 """Zeros and ones that are neither stored nor computed with.
 
-`rules` says what their sums and products are. `tensor` applies that to eager code, and `graph` to the graphs
-that `transform` captures.
+`rules` says what their sums and products are. `tensor` applies that to eager code. `transform` captures a
+function's graphs, where `simplify` applies it and `aliasing` removes the copies that this leaves.
 """

@@ -1,12 +1,15 @@
 """What adding or multiplying by a lazy constant comes to. Eager tensors and the graph pass both ask here.
 
-The rules see values only. Whoever applies them broadcasts and promotes the outcome.
+The rules see values only. Whoever applies them broadcasts and promotes the outcome, or has `compute` do so.
 """
 
 from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
+from tilewise.kernels.pointwise import arithmetic
 
 aten = torch.ops.aten
 
@@ -22,26 +25,18 @@ class Same(NamedTuple):
     index: int
 
 
-class Scaled(NamedTuple):
-    """The result is operand number `index` times alpha."""
-
-    index: int
-
-
 ZERO, ONE = Constant
 # An operand is a Constant, a Python number, or None for an ordinary tensor.
 Value = Constant | complex | None
-# None: there is arithmetic to do, in which a constant can take part as a number.
-Outcome = Constant | Same | Scaled | None
+# None: there is arithmetic left for `compute`.
+Outcome = Constant | Same | None
 
 
 def add(a: Value, b: Value, alpha: Any = 1) -> Outcome:
     """a + alpha * b, where at least one is a Constant."""
     if b is ZERO or (isinstance(a, Constant) and b == 0):
         return _itself(0, a)
-    if a is ZERO:
-        return _itself(1, b) if alpha == 1 else Scaled(1) if b is None else None
-    return None
+    return _itself(1, b) if a is ZERO and alpha == 1 else None
 
 
 def multiply(a: Value, b: Value, alpha: Any = 1) -> Outcome:
@@ -58,6 +53,19 @@ def _itself(index: int, value: Value) -> Outcome:
     return Same(index) if value is None else ONE if value == 1 else None
 
 
+def compute(op: str, a: Any, b: Any, alpha: Any, dtype: torch.dtype, out: Tensor) -> None:
+    """Write to `out` a result of `dtype` that the rules do not settle. A Constant takes part as a number."""
+    terms = [bool(x.value) if isinstance(x, Constant) else x for x in (a, b)]  # bool promotes nothing
+    read = 0 if isinstance(a, Tensor) or (isinstance(a, Constant) and not isinstance(b, Tensor)) else 1
+    x = (
+        terms[read].to(out.device, dtype)
+        if isinstance(terms[read], Tensor)
+        else out.new_full((), terms[read], dtype=dtype)
+    )
+    terms[read] = x.expand(out.shape)
+    arithmetic.apply(op, terms[0], terms[1], alpha, out)
+
+
 RULES = {"add": add, "multiply": multiply}
 # PyTorch's operators, by the name of their rule.
 OPERATORS = {aten.add.Tensor: "add", aten.add.Scalar: "add", aten.mul.Tensor: "multiply", aten.mul.Scalar: "multiply"}
@@ -65,13 +73,14 @@ OPERATORS = {aten.add.Tensor: "add", aten.add.Scalar: "add", aten.mul.Tensor: "m
 COPIES = {aten.clone.default, aten._to_copy.default}
 # The result of these is Zero if their first argument is. Autograd applies them to the gradient of a broadcast.
 SUMS = {aten.sum.default, aten.sum.dim_IntList}
+_UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 
 
 def is_view(operator: Any) -> bool:
     """Whether the result shares its first argument's memory."""
-    return getattr(operator, "is_view", False) or operator is aten._unsafe_view.default
+    return getattr(operator, "is_view", False) or operator in _UNDECLARED_VIEWS
 
 
-def survives_view(constant: Constant, base: torch.Tensor, view: torch.Tensor) -> bool:
+def survives_view(constant: Constant, base: Tensor, view: Tensor) -> bool:
     """Whether a view of a constant is that constant. The bits of a 1 mean something else in another dtype."""
     return not view.is_neg() and not view.is_conj() and (constant is ZERO or view.dtype == base.dtype)

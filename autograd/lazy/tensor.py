@@ -247,7 +247,8 @@ def _without_memory(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return make(value, meta_like(x, **options), resolve(kwargs.get("device") or x.device))
     elif func in rules.SUMS and value == 0:
         # The same sum over at most one element a dimension checks the arguments and gives the dtype.
-        small = func(torch.zeros([1] * x.dim(), dtype=x.dtype, device="cpu"), *args[1:], **kwargs)
+        with _as_dense():
+            small = func(torch.zeros([1] * x.dim(), dtype=x.dtype, device="cpu"), *args[1:], **kwargs)
         dims = {dim % max(x.dim(), 1) for dim in (args[1:] and args[1]) or range(x.dim())}
         keep = small.dim() == x.dim()
         shape = [1 if dim in dims else size for dim, size in enumerate(x.shape) if keep or dim not in dims]
@@ -293,18 +294,8 @@ def _arithmetic(op: str, a: Any, b: Any, alpha: Any, out: Tensor | None) -> Any:
     if isinstance(outcome, rules.Same):
         source = (a, b)[outcome.index]
         return out if source is out else out.copy_(source if out.dtype == dtype else source.to(dtype))
-
-    # One tensor is read: the ordinary operand, or else one element. Every other constant is a number.
-    read = values.index(None) if None in values else 0 if isinstance(a, Tensor) else 1
-    x = (a, b)[read] if None in values else stand_in((a, b)[read])
-    terms = [bool(value.value) if isinstance(value, Constant) else value for value in values]
-    terms[read] = materialize(x).to(device, dtype).expand(shape)
-    if isinstance(outcome, rules.Scaled):
-        arithmetic.multiply(terms[read], bool(alpha) if dtype == torch.bool else alpha, out=materialize(out))
-    elif op == "add":
-        arithmetic.add(*terms, alpha=alpha, out=materialize(out))
-    else:
-        arithmetic.multiply(*terms, out=materialize(out))
+    terms = [materialize(x) if value is None else value for x, value in zip((a, b), values, strict=True)]
+    rules.compute(op, terms[0], terms[1], alpha, dtype, materialize(out))
     return out
 
 

@@ -1,0 +1,95 @@
+"""The second half of `lazy_init`'s pass: remove the copies that `simplify` made, where nobody could tell.
+
+Nothing inside a functional graph is written to, so a copy matters only if its memory leaves the graph, or if a
+later operator depends on its layout.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from tilewise.autograd.lazy import rules
+from tilewise.autograd.lazy.simplify import computed, copied, filled, keeps_layout, same_layout, surely_equal, value_of
+
+aten = torch.ops.aten
+
+_ANY_STRIDES = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.cat}
+
+
+def remove_copies(graph: Graph, results: int | None = None, written: Sequence[int] = ()) -> None:
+    """Replace each copy by its source, unless that would make two tensors outside the graph share memory.
+
+    The first `results` outputs, by default all, reach the caller, and the rest are saved for the backward pass.
+    The inputs numbered in `written` are overwritten after the graph has run, with its first outputs.
+    """
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    overwritten = [inputs[index] for index in written]
+    # An operator that addresses storage itself also depends on where a tensor starts in it.
+    offsets_matter = any("as_strided" in str(node.target) for node in graph.nodes)
+    for copy in [node for node in graph.nodes if node.target is copied]:
+        source: Any = copy.args[0]
+        new, old = value_of(source), value_of(copy)
+        if (new.dtype, new.device) != (old.dtype, old.device) or new.is_conj() or new.is_neg():
+            continue
+        root = _root(source)
+        outputs: Any = output.args[0]
+        roots = [_root(x) if isinstance(x, Node) else None for x in outputs]
+        returned = roots[:results]
+        saved = roots[len(returned) :]
+        if copy in saved and (root in returned or root in overwritten):
+            continue
+        # After x += Zero, the write that follows the graph becomes x.copy_(x), which does nothing.
+        goes_back = source in overwritten and outputs[overwritten.index(source)] is copy
+        shared = root.op != "call_function" or root in roots
+        if copy in returned and not goes_back and (shared or not _is_all_of(source, root)):
+            continue
+
+        if same_layout(new, old) and (not offsets_matter or surely_equal(new.storage_offset(), 0)):
+            # Autograd forbids writing to a result that is a view, so this one must not be known as one.
+            view = aten._unsafe_view.default if copy in returned and source is not root else None
+        elif copy not in roots and _takes_broadcast(copy, new.expand(old.shape)):
+            view = aten.expand.default
+        else:
+            continue
+        if view is None:
+            copy.replace_all_uses_with(source)
+        else:
+            copy.target, copy.args = view, (source, copy.args[1])
+            copy.meta["val"] = new.expand(old.shape)
+    graph.eliminate_dead_code()
+    for node in [node for node in graph.nodes if node.target is filled]:
+        min(node.users).prepend(node)  # memory is taken when it is first needed
+
+
+def _root(node: Any) -> Node:
+    """The node that owns the memory of this one."""
+    while True:
+        maker = node.args[0] if node.target is operator.getitem else node
+        if not rules.is_view(maker.target):
+            return node
+        node = maker.args[0]
+
+
+def _is_all_of(view: Node, root: Node) -> bool:
+    """A result that was a part of a larger tensor would keep the rest alive."""
+    return surely_equal(value_of(view).numel(), value_of(root).numel())
+
+
+def _takes_broadcast(copy: Node, value: torch.Tensor) -> bool:
+    """Whether every user of `copy` could read `value`, which has other strides, and give the same result."""
+
+    def accepts(user: Any) -> bool:
+        target = user.target
+        if target is copied or target is computed:
+            return True
+        if not isinstance(target, torch._ops.OpOverload):
+            return False
+        takes_any = torch.Tag.pointwise in target.tags or target.overloadpacket in _ANY_STRIDES
+        if not takes_any and target.namespace != "tilewise":
+            return False
+        return keeps_layout(user, user.args, lambda node: value if node is copy else value_of(node))
+
+    return all(map(accepts, copy.users))
