@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of, pack, unpack
+from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of
 from tilewise.kernels.addressing import Strided, pointers, unhint, widen
 from tilewise.kernels.pointwise.tiles import locate
 
@@ -27,9 +27,11 @@ def activate_kernel(
         result *= widen(tl.load(pointers(up, coords), mask=exists))
     tl.store(pointers(y, coords), result, mask=exists)
     if mask_ptr is not None:
-        words = tl.reshape(pack(mask_of(value, act, DERIVATIVE)[None, :]), (BLOCK // 32,))
-        offs = tl.program_id(0).to(tl.int64) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)
-        tl.store(mask_ptr + offs, words, mask=offs * 32 < unhint(walk[0]))
+        # Reshaped in one step: after adding an axis, Triton would move every flag through shared memory.
+        flags = tl.reshape(mask_of(value, act, DERIVATIVE), (BLOCK // 8, 8))
+        packed = tl.sum(flags.to(tl.int32) << tl.arange(0, 8)[None, :], axis=1)
+        ptrs, in_mask = _mask_bytes(mask_ptr, walk, BLOCK)
+        tl.store(ptrs, packed.to(tl.uint8), mask=in_mask)
 
 
 @triton.jit
@@ -45,10 +47,12 @@ def activate_backward_kernel(
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, coords, exists = locate(walk, BLOCK)
+    _, coords, exists = locate(walk, BLOCK)
     grad = widen(tl.load(pointers(dy, coords), mask=exists))
     if mask_ptr is not None:
-        kept = unpack(tl.load(mask_ptr + index // 32, mask=exists), index)
+        ptrs, in_mask = _mask_bytes(mask_ptr, walk, BLOCK)
+        bits = tl.load(ptrs, mask=in_mask).to(tl.int32)[:, None] & (1 << tl.arange(0, 8))[None, :]
+        kept = tl.reshape(bits != 0, (BLOCK,))
     else:
         kept = tl.load(pointers(saved, coords), mask=exists)
     _store_gradient(dx, coords, backpropagate(grad, kept, act, DERIVATIVE), exists, ACCUMULATE)
@@ -78,6 +82,16 @@ def gated_backward_kernel(
         _store_gradient(dgate, coords, result, exists, ACCUMULATE)
     if dup is not None:
         _store_gradient(dup, coords, grad * activated, exists, ACCUMULATE)
+
+
+@triton.jit
+def _mask_bytes(mask_ptr: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's bytes of the mask, and which of them lie in a word that exists.
+
+    A thread that moves 16 bytes of a 16-bit tensor owns exactly one byte.
+    """
+    offs = tl.program_id(0).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
+    return mask_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk[0])
 
 
 @triton.jit

@@ -53,6 +53,7 @@ class Launch:
 class _Local(threading.local):
     # While a launch sequence is recorded, this runs each launch in the place of `execute`.
     intercept: Callable[[Launch], None] | None = None
+    devices: frozenset[int] = frozenset()  # those that `bind_context` has seen
 
 
 local = _Local()
@@ -71,11 +72,8 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **named: Any) -> N
         return
     if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=False)):
         raise RuntimeError(f"{kernel.fn.__name__}: the grid {grid} exceeds the limits {_GRID_LIMITS}")
-    options = {
-        "num_warps": named.pop("num_warps", 4),
-        "num_stages": named.pop("num_stages", 3),
-        "enable_fp_fusion": True,
-    }
+    options = {"num_warps": named.pop("num_warps", 4), "num_stages": named.pop("num_stages", 3)}
+    options["enable_fp_fusion"] = True  # Triton is changing the default
     registers = named.pop("registers", None)
     if registers and (settings.target.capability if settings.target else not torch.version.hip):
         options["maxnreg"] = registers
@@ -83,6 +81,9 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **named: Any) -> N
     if named:
         raise TypeError(f"{kernel.fn.__name__} got unexpected arguments: {', '.join(named)}")
     arguments = dict(zip(kernel.arg_names, values, strict=True))
+    for name, value in arguments.items():
+        if kernel.fn.__annotations__.get(name) is int and abs(value) >= 2**31:  # Triton would truncate it
+            raise RuntimeError(f"{kernel.fn.__name__}: {name} is {value}, but must be less than 2^31")
     call = Launch(kernel, (x, y, z), arguments, options)
     (local.intercept or execute)(call)
 
@@ -99,7 +100,18 @@ def execute(call: Launch) -> Any:
         return None
     device = tensors[0].get_device()
     with torch.cuda.device(device):
+        bind_context(device)
         return run_directly(call, device)
+
+
+def bind_context(device: int) -> None:
+    """Give this thread the current device's CUDA context.
+
+    Autograd's thread starts with none, and encoding a TMA descriptor needs one.
+    """
+    if device not in local.devices:
+        torch.cuda.set_device(device)
+        local.devices |= {device}
 
 
 def run_directly(call: Launch, device: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewise.kernels.runtime.launch import Launch, Tiles, execute, local
+from tilewise.kernels.runtime.launch import Launch, Tiles, bind_context, execute, local
 from tilewise.kernels.runtime.memory import span
 from tilewise.kernels.runtime.workspace import Workspace
 
@@ -100,6 +100,7 @@ class Recording(NamedTuple):
         index = self.device.index
         previous = torch.cuda._exchange_device(index)
         try:
+            bind_context(index)
             stream = torch._C._cuda_getCurrentRawStream(index)
             for step in self.steps:
                 step.run(addresses, stream)

@@ -19,7 +19,7 @@ def arithmetic_kernel(a_ptr, b_ptr, out_ptr):
 
 
 @triton.jit
-def shifted_copy_kernel(x_ptr, out_ptr, load_at, store_at):
+def shifted_copy_kernel(x_ptr, out_ptr, load_at: int, store_at):
     offs = tl.arange(0, 4)
     tl.store(out_ptr + store_at + offs, tl.load(x_ptr + load_at + offs, mask=offs < 3))
 
@@ -43,6 +43,8 @@ def test_the_tests_run_with_bounds_checks():
             launch(shifted_copy_kernel, (1,), x, out, *shifts)
     with pytest.raises(RuntimeError, match="exceeds the limits"):
         launch(shifted_copy_kernel, (1, 65536), x, out, 0, 0)
+    with pytest.raises(RuntimeError, match="load_at is 2147483648"):
+        launch(shifted_copy_kernel, (1,), x, out, 2**31, 0)
 
 
 def test_direct_and_replayed_launches_pass_what_triton_would():

@@ -43,7 +43,7 @@ def launched(function):
 
 dispatch.INTERPRETING = True  # let CPU tensors through to the launch
 torch.cuda.device = lambda index: contextlib.nullcontext()
-torch.cuda._exchange_device = lambda index: index
+torch.cuda.set_device = torch.cuda._exchange_device = lambda index: index
 torch._C._cuda_getCurrentRawStream = lambda index: 0
 
 flat = torch.empty(2**16, dtype=torch.bfloat16)
