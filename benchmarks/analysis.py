@@ -60,7 +60,9 @@ class Section:
             theirs = row.bytes / rate / 1e6 if row.bytes and rate and of == "time" else None
         elif against == "best":
             eager, compiled = figure(group.get("eager"), of), figure(group.get("compile"), of)
-            theirs, against = (eager, "eager") if None in (eager, compiled) else (min(eager, compiled), "best")  # type: ignore[type-var]
+            theirs, against = eager, "eager"
+            if eager is not None and compiled is not None:
+                theirs, against = min(eager, compiled), "best"
         else:
             theirs = figure(group.get(against), of)
         if theirs is None:
@@ -84,7 +86,7 @@ class Section:
         return (combine(pair[0] for pair in both), combine(pair[1] for pair in both)) if both else None
 
     def judge(self, goal: GoalRecord) -> Verdict:
-        keys: list[Key] = [tuple(key) for key in goal.keys]  # type: ignore[misc]
+        keys = [(case, dtype, pass_) for case, dtype, pass_ in goal.keys]
         ours = [self.groups.get(key, {}).get(goal.provider) for key in keys]
         if broken := sum(row is not None and row.status in ("wrong", "failed") for row in ours):
             return Verdict("missed", f"wrong or failed in {counted(broken, 'case')}")

@@ -1,5 +1,6 @@
 """Measuring one pass of one case: check every provider against float64, then time those that are right."""
 
+import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor
 from tilewise.benchmarks import counting
 from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
 from tilewise.benchmarks.results import Row
-from tilewise.benchmarks.timing import Entry, Timer
+from tilewise.benchmarks.timing import Call, Entry, Timer
 from tilewise.benchmarks.workload import Contender, Inputs, cause_of, tensors_in
 from tilewise.kernels.runtime import recording
 
@@ -22,8 +23,9 @@ class DeviceLostError(RuntimeError):
 
 def compiled(eager: Provider, pass_: Pass) -> Provider:
     """`torch.compile(mode="max-autotune")`, less its own CUDA graphs: the timer captures every provider alike."""
-    from torch._functorch import config
     from torch._inductor import list_mode_options
+
+    config = importlib.import_module("torch._functorch.config")
 
     def build(case: Case) -> Any:
         torch.compiler.reset()  # or the ninth shape of one function would silently run eagerly
@@ -34,7 +36,7 @@ def compiled(eager: Provider, pass_: Pass) -> Provider:
     @contextmanager
     def context() -> Iterator[None]:
         # A backward that reuses the saved tensors' memory could not run twice on one graph.
-        with eager.context(), config.patch(donated_buffer=False) if pass_ == "backward" else nullcontext():  # type: ignore[attr-defined]
+        with eager.context(), config.patch(donated_buffer=False) if pass_ == "backward" else nullcontext():
             yield
 
     return Provider(build=build, context=context, tolerance=eager.tolerance)
@@ -121,12 +123,15 @@ def _observe(row: Row, contender: Contender, pass_: Pass, inputs: Inputs, timer:
 
 def _time(right: Sequence[tuple[Row, Contender]], pass_: Pass, inputs: Inputs, timer: Timer) -> None:
     footprint = inputs.nbytes + min((row.peak_bytes or 0 for row, _ in right), default=0)
+
+    def on_a_copy(contender: Contender) -> Call:
+        return contender.prepare(pass_, inputs.copy())
+
     rows: list[Row] = []
     entries: list[Entry] = []
     for row, contender in right:
         with _attempt([row], timer):
-            prepare = lambda: contender.prepare(pass_, inputs.copy())  # noqa: B023, E731
-            entries.append(timer.enter(prepare, footprint, partial(contender.active, pass_)))
+            entries.append(timer.enter(partial(on_a_copy, contender), footprint, partial(contender.active, pass_)))
             rows.append(row)
     if not rows:
         return

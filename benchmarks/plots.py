@@ -4,6 +4,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -99,7 +100,7 @@ def sweep(part: Section, gpu: str | None) -> Figure | None:
             families.setdefault((others, f"{key[1]}, {key[2]}"), []).append(key)
     families = {name: keys for name, keys in families.items() if len(keys) > 1}
     work = _work(part)
-    read = (lambda row: _time(row, part.speed)) if gpu else (lambda row: _exactly(figure(row, work)))
+    read = partial(_time, metric=part.speed) if gpu else partial(_count, name=work)
     if not families or not any(map(read, part.rows)):
         return None
     columns = 2 if len(families) == 4 else min(len(families), 3)
@@ -148,7 +149,7 @@ def _speeds(part: Section, gpu: str) -> Figure:
         ):
             metric = "time"
         ceiling = _ceiling(part, metric)
-        longest = _bars(axes, part, keys, lambda row, metric=metric: _time(row, metric), tables.number)  # type: ignore[misc]
+        longest = _bars(axes, part, keys, partial(_time, metric=metric), tables.number)
         axes.set(title=pass_, xlabel=_UNITS[metric], xlim=(0, max(1.12 * longest, 1.03 * ceiling) or 1))
         if ceiling:
             axes.axvline(ceiling, color="#555555", linestyle="--", linewidth=1)
@@ -176,14 +177,14 @@ def _counts(part: Section) -> Figure:
     panels[0].set_xlim(min(errors) / 10, max(errors) * (max(errors) / min(errors) * 20) ** 0.45)
     panels[0].xaxis.set(major_locator=LogLocator(numticks=4), minor_locator=NullLocator())
     panels[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
-    _bars(panels[0], part, keys, lambda row: _exactly(figure(row, "error")), tables.error)
+    _bars(panels[0], part, keys, partial(_count, name="error"), tables.error)
     for axes, name in zip(panels[1:], names, strict=True):
         unit = "" if name in ("launches", "multiplies") else "B"
 
         def show(value: float, _: Any = None, unit: str = unit) -> str:
             return tables.scaled(value, unit)
 
-        longest = _bars(axes, part, keys, lambda row, name=name: _exactly(figure(row, name)), show)  # type: ignore[misc]
+        longest = _bars(axes, part, keys, partial(_count, name=name), show)
         axes.set(title=_COUNTS.get(name, "bytes moved"), xlim=(0, 1.4 * longest))
         axes.xaxis.set(major_locator=MaxNLocator(3, integer=True), major_formatter=FuncFormatter(show))
     _legend(drawn, _colours(part))
@@ -240,7 +241,8 @@ def _work(part: Section) -> str:
     return "multiplies" if any(row.multiplies for row in part.rows if part.is_ours(row.provider)) else "bytes_moved"
 
 
-def _exactly(value: float | None) -> Reading:
+def _count(row: Row, name: str) -> Reading:
+    value = figure(row, name)
     return None if value is None else (value, value, value)
 
 

@@ -136,7 +136,7 @@ def load(path: Path | str) -> Results:
         raise BenchmarkError(f"{path} has format {version}, but this version reads format {FORMAT}: upgrade tilewise")
     try:
         results: Results = _typed(data, Results, "")
-        _check_rows(results)
+        _check(results)
     except BenchmarkError as error:
         raise BenchmarkError(f"{path} is damaged: {error}") from None
     described = {suite.name for suite in results.suites}
@@ -144,9 +144,11 @@ def load(path: Path | str) -> Results:
     return results
 
 
-def _check_rows(results: Results) -> None:
+def _check(results: Results) -> None:
     if not results.rows:
         raise BenchmarkError("it has no rows")
+    if any(len(key) != 3 for suite in results.suites for goal in suite.goals for key in goal.keys):
+        raise BenchmarkError("each of a goal's keys must be [case, dtype, pass]")
     counts = Counter(row.identity for row in results.rows)
     for i, row in enumerate(results.rows):
         if counts[row.identity] > 1:

@@ -19,6 +19,7 @@ from tilewise.benchmarks.measure import DeviceLostError, measure
 from tilewise.benchmarks.plan import Selection, Task, plan
 from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, Environment, Results, load
 from tilewise.benchmarks.timing import Timer
+from tilewise.kernels.matmul import tf32_allowed
 from tilewise.kernels.runtime import INTERPRETING
 
 
@@ -136,8 +137,8 @@ def _environment(timer: Timer | None, selection: Selection) -> Environment:
     flags = {
         "cases": "small" if timer is None else "tuning" if selection.tuning else "reporting",
         "quick": selection.quick,
-        "matmul_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
-        "conv_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        "matmul_tf32": tf32_allowed(),
+        "conv_tf32": torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
     }
     if timer is not None:
         versions |= {"cuda": str(torch.version.cuda or torch.version.hip), "cudnn": str(torch.backends.cudnn.version())}

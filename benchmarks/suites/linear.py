@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilewise.benchmarks.declare import Case, Goal, Suite, flag_gems
+from tilewise.benchmarks.declare import Case, Goal, Role, Suite, flag_gems
 from tilewise.nn import functional as F
 
 # (rows, out, in). No shape is in both sets.
@@ -30,18 +30,19 @@ AUTOTUNED = [(4096, 3072, 768), (100352, 384, 96), (8192, 4096, 4096)]
 
 
 def cases(dtype: torch.dtype) -> list[Case]:
+    sets: dict[Role, dict[str, list[tuple[int, int, int]]]] = {"report": REPORTING, "tune": TUNING, "small": SMALL}
     return [
         Case(
             f"{model} {rows}x{out}x{features}",
             dtype=dtype,
-            role=role,  # type: ignore[arg-type]
+            role=role,
             large=rows >= 4096,
             autotune=(rows, out, features) in AUTOTUNED,
             rows=rows,
             out=out,
             features=features,
         )
-        for role, models in (("report", REPORTING), ("tune", TUNING), ("small", SMALL))
+        for role, models in sets.items()
         for model, shapes in models.items()
         for rows, out, features in shapes
     ]

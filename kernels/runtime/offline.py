@@ -118,12 +118,16 @@ def examine(call: Launch, target: Target, disassemble: bool = True) -> MachineCo
     ptx = compiled.asm["ptx"]
     instruction = next((name for pattern, name in _TENSOR_INSTRUCTIONS.items() if re.search(pattern, ptx)), None)
     text = _read_with(triton.knobs.nvidia.cuobjdump, compiled.asm["cubin"], "-res-usage", *["-sass"] * disassemble)
+    # A stack frame can be left over from an array that ptxas kept in registers. Only stores to it are spills.
+    frame = _number(r"STACK:(\d+)", text)
+    if frame and not disassemble:
+        text += _read_with(triton.knobs.nvidia.cuobjdump, compiled.asm["cubin"], "-sass")
     # Triton drops ptxas's warnings, so it is asked again.
     options = ("-v", "--gpu-name=sm_90a", "-o", "again.cubin")
     log = _read_with(get_ptxas(target.capability), ptx.encode(), *options) if instruction == "HGMMA" else ""
     return MachineCode(
         registers=_number(r"REG:(\d+)", text),
-        spilled_bytes=_number(r"STACK:(\d+)", text),
+        spilled_bytes=frame if re.search(r"\bSTL\b", text) else 0,
         tensor_instruction=instruction,
         loads=_widest_load(ptx),
         serialised="instructions are serialized" in log,
