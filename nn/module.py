@@ -67,10 +67,9 @@ class Module(torch.nn.Module):
             self._watch.remove(self, name)
         if not watches or name in self._parameters or name in self._buffers:
             return super().__setattr__(name, value)
-        if self._watch is None:
-            vars(self)["_watch"] = Watch()
+        watch = vars(self)["_watch"] = self._watch or Watch()
         object.__setattr__(self, name, value)
-        self._watch.add(self, name)  # type: ignore[union-attr]
+        watch.add(self, name)
 
     def __delattr__(self, name: str) -> None:
         if self._watch is not None:

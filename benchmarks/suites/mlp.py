@@ -23,7 +23,7 @@ def inputs(case: Case) -> tuple[Tensor | str, ...]:
     width, hidden = case.width, 4 * case.width
     first = case.randn(hidden, width, scale=width**-0.5), case.randn(hidden)
     second = case.randn(width, hidden, scale=hidden**-0.5), case.randn(width)
-    return case.randn(case.rows, width), *first, *second, case.activation
+    return case.randn(case.rows, width), *map(torch.nn.Parameter, (*first, *second)), case.activation
 
 
 def fused(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, activation: str) -> Tensor:

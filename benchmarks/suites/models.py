@@ -1,10 +1,10 @@
 """A training step of real models, from random weights, before and after `convert`.
 
-It needs torchvision and transformers. Dropout is off, so that results can be checked, and the optimiser, which
-is PyTorch's on both sides, is left out.
+Dropout is off, so that results can be checked. The optimiser, which is PyTorch's on both sides, is left out.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -118,6 +118,11 @@ def provider(change: Callable[[torch.nn.Module], torch.nn.Module]) -> Provider:
     return Provider(build=build)
 
 
+def precision_of(case: Case) -> AbstractContextManager[None]:
+    """Small cases are checked against the CPU, whose convolutions have no TF32."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if case.role == "small" else nullcontext()
+
+
 IMAGES = {"ResNet-18": "resnet18", "MobileNetV2": "mobilenet_v2", "ConvNeXt-T": "convnext_tiny", "ViT-B/16": "vit_b_16"}
 PADDED_BERT = Case("BERT-base, half padding", model="bert_base", batch=32, length=128, padding=0.5)
 FULL_SIZE = [
@@ -133,7 +138,7 @@ SMALL = [
         dtype=torch.float32,
         autotune=False,
         batch=2,
-        **({"side": 16, "tolerance": 0.02} if "side" in case.parameters else {"length": 8}),  # convolutions use TF32
+        **({"side": 16} if "side" in case.parameters else {"length": 8}),
     )
     for case in FULL_SIZE
     if case.dtype == torch.bfloat16
@@ -146,6 +151,8 @@ suite = Suite(
     providers={"tilewise": provider(convert), "eager": provider(lambda model: model)},
     cases=[*FULL_SIZE, *SMALL],
     passes=("forward+backward",),
+    needs=("torchvision", "transformers"),
+    context=precision_of,
     goals=[
         Goal("padded BERT-base in float32: 2x eager", 2.0, against="eager", where=lambda c: c.dtype == torch.float32),
         Goal(

@@ -51,8 +51,8 @@ def namesakes() -> dict[type, type[Module]]:
 
 
 def replacement(cls: type) -> type[Module] | None:
-    behaviour = _lookalikes.get(cls) or _lookalikes.get(f"{cls.__module__}.{cls.__qualname__}")
-    return namesakes().get(cls) if behaviour is None else _subclass(cls, behaviour)  # type: ignore[arg-type]
+    behaviour: Any = _lookalikes.get(cls) or _lookalikes.get(f"{cls.__module__}.{cls.__qualname__}")
+    return namesakes().get(cls) if behaviour is None else _subclass(cls, behaviour)
 
 
 def original(cls: type) -> type | None:
@@ -73,7 +73,7 @@ def refusal(layer: torch.nn.Module) -> str | None:
     own = [*layer._modules, *layer._parameters, *layer._buffers, *vars(layer).keys() & {"activation"}]
     if clashes := [name for name in own if hasattr(ours, name) and not hasattr(cls, name)]:
         return f"its attribute {clashes[0]!r} would mean something else to our class"
-    return ours.refusal(layer) if hasattr(ours, "refusal") else None  # type: ignore[operator]
+    return getattr(ours, "refusal", lambda _: None)(layer)
 
 
 def _why_unknown(layer: torch.nn.Module) -> str:

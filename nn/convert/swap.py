@@ -52,8 +52,8 @@ def _check(op: str, model: Any, only: Only) -> tuple[type, ...]:
     check_model(op, model)
     if only is None:
         return (torch.nn.Module,)
-    kinds = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str | torch.nn.Module) else (only,)
+    kinds: Any = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str | torch.nn.Module) else (only,)
     for kind in kinds:
         if not isinstance(kind, type) or not issubclass(kind, torch.nn.Module):
             raise TypeError(f"{op}(): only must hold layer classes, such as torch.nn.Linear, but got {kind!r}")
-    return kinds  # type: ignore[return-value]
+    return kinds
