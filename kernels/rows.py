@@ -39,24 +39,26 @@ class RowTile(NamedTuple):
     stages: int  # of the load pipeline, in kernels that loop
 
 
-def choose_tile(M: int, N: int, across: bool, itemsizes: Sequence[int], longest: int = 8192, least: int = 1) -> RowTile:
+def choose_tile(
+    M: int, N: int, across: bool, itemsizes: Sequence[int], longest: int = 8192, least: int = 1, per_thread: int = 16
+) -> RowTile:
     """Whole rows if up to `longest` elements hold them, since then they are read once; or else pieces of rows.
 
     `across` says that memory runs across the rows. The side of the tile along memory is at least `least`.
     `itemsizes` are those of all the matrices that the kernel reads or writes.
     """
     itemsize = max(itemsizes)
-    scale = 2 if itemsize == 8 else 1  # a float64 takes two registers
+    scale = 2 if itemsize == 8 else 1  # a float64 takes two registers, and its divisions and exponentials many
     least_m = max(least, power_of_two(M, most=32 // itemsize)) if across else 1  # a 32-byte sector
     block_n = power_of_two(N, 1 if across else least)
-    if least_m * block_n <= longest // scale:
+    if least_m * block_n <= longest // scale**2:
         block_m = max(least_m, min(2048 // scale // block_n, 256))
     else:
         block_m = max(least, power_of_two(M, most=128 // itemsize)) if across else 1  # a cache line
         block_n = 4096 // scale // block_m
     # Sixteen elements a thread leave registers for five tiles. Each stage after the first buffers a tile of
     # every matrix that is read, and 64 KB for those leave room on every card.
-    warps = power_of_two(block_m * block_n * scale // 512, 4, 16)
+    warps = power_of_two(block_m * block_n * scale // (32 * per_thread), 4, 16)
     return RowTile(block_m, block_n, warps, min(3, 1 + 65536 // (block_m * block_n * sum(itemsizes))))
 
 
@@ -97,15 +99,16 @@ class Matrix:
         rows, cols = collapse(tensors, row_dims), collapse(tensors, col_dims)
         self.M, self.N = M, N = math.prod(rows.sizes), math.prod(cols.sizes)
         across = runs_across(first, row_dims) if across is None else across
+        strides = [None if r is None or c is None else r + c for r, c in zip(rows.strides, cols.strides, strict=True)]
+        ragged = ragged and N % 8 > 0 and all(s in (None, (N if M > 1 else 0, 1)) for s in strides)
+        if ragged:  # a second read, from cache, costs less than narrow loads
+            options["longest"] = 4096
         if tile is None:
             itemsizes = [8 if compute == torch.float64 else tensor.element_size() for tensor in present]
             tile = choose_tile(M, N, across, itemsizes, **options)._replace(**pins("rows"))
         self.tile = tile
         self.row_tiles, self.steps = cdiv(M, tile.block_m), cdiv(N, tile.block_n)
-
-        strides = [None if r is None or c is None else r + c for r, c in zip(rows.strides, cols.strides, strict=True)]
-        ragged = ragged and N % 8 > 0 and self.steps > 1 and tile.block_m == 1
-        ragged = ragged and all(s in (None, (N if M > 1 else 0, 1)) for s in strides)
+        ragged = ragged and self.steps > 1 and tile.block_m == 1
         self.operands = list(map(strided, tensors, [(1,)] * len(tensors) if ragged else strides))
         self.view = View(
             _hinted(M) if across else (M, tl.constexpr(1)),

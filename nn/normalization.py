@@ -24,7 +24,7 @@ class _BatchNorm(_Norm, torch.nn.modules.batchnorm._BatchNorm):
         tracks = self.track_running_stats or not self.training
         mean, variance = (self.running_mean, self.running_var) if tracks else (None, None)
         count = self.num_batches_tracked if self.training and self.track_running_stats else None
-        momentum: Tensor | float = self.momentum or 0.0
+        momentum: Tensor | float = 0.0 if self.momentum is None else self.momentum
         if self.momentum is None and count is not None:  # the plain average of all batches so far
             momentum = 1 / (count + 1).to(compute_dtype(input.dtype))
         training = self.training or (mean is None and variance is None)

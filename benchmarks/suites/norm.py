@@ -19,7 +19,7 @@ _NORMS = ("batch_norm", "layer_norm", "rms_norm")
 def _operator(case: Case, functional: Any, **extras: Any) -> Callable[..., Tensor]:
     function = getattr(functional, case.op)
     if case.op == "batch_norm":
-        return lambda x, weight, bias, **more: function(x, None, None, weight, bias, True, **extras, **more)
+        return lambda x, weight, bias, *running, **more: function(x, *running, weight, bias, True, **extras, **more)
     if case.op in _NORMS:
         return lambda x, *parameters, **more: function(x, x.shape[-1:], *parameters, eps=1e-5, **extras, **more)
     return lambda *tensors: function(*tensors, *case.arguments)
@@ -64,7 +64,8 @@ def inputs(case: Case) -> list[Tensor | None]:
         (case.with_(dtype=torch.float32), case.shape[1]) if case.op == "batch_norm" else (case, case.shape[-1])
     )
     parameters = [torch.nn.Parameter(source.randn(width)) for _ in range(1 if case.op == "rms_norm" else 2)]
-    return [activations() if case.residual else None, activations(), *parameters]
+    running = [torch.ones(width) for _ in range(2 if case.op == "batch_norm" else 0)]
+    return [activations() if case.residual else None, activations(), *parameters, *running]
 
 
 def traffic(case: Case) -> tuple[float, float]:

@@ -31,7 +31,7 @@ class Running(NamedTuple):
     old: Any
     new: Any
     momentum: Any
-    momentum_ptr: Any  # if given, it stands in for `momentum`
+    IN_MEMORY: Any  # `momentum` is a pointer
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -197,10 +197,10 @@ def _record(
         store(saved[0], at, mean)
         store(saved[1], at, variance)
     if running is not None:
-        if running.momentum_ptr is None:
-            momentum = unscalar(running.momentum, view.COMPUTE)
+        if running.IN_MEMORY:
+            momentum = tl.load(running.momentum).to(view.COMPUTE)
         else:
-            momentum = tl.load(running.momentum_ptr).to(view.COMPUTE)
+            momentum = unscalar(running.momentum, view.COMPUTE)
         old_mean, old_variance = load_statistics(running.old, view, rows)
         unbiased = variance + variance / (length - 1)
         store(running.new[0], at, (1 - momentum) * old_mean + momentum * mean)

@@ -66,8 +66,10 @@ def forward(
     given = None if norm.training else _pair([mean, variance])
     running = None
     if new_mean is not None:
-        number, tensor = (0.0, momentum) if isinstance(momentum, Tensor) else (momentum, None)
-        running = Running(_pair([mean, variance]), _pair([new_mean, new_variance]), scalar(number, compute), tensor)
+        rate = momentum if isinstance(momentum, Tensor) else scalar(momentum, compute)
+        running = Running(
+            _pair([mean, variance]), _pair([new_mean, new_variance]), rate, tl.constexpr(isinstance(rate, Tensor))
+        )
     recorded = None if saved is None else _pair(saved)
 
     chunks = choose_chunks(matrix.row_tiles, matrix.steps, matrix.tile.warps, target_of(x)) if norm.per_channel else 1
@@ -109,8 +111,11 @@ def backward(
         return grads
     if activation is None:
         bias = residual = None
+    # Walking along the rows reads them twice even if a tile holds them, so smaller tiles serve. Walking down the
+    # columns holds the weight and both its sums: with an activation, 16 elements a thread pass 128 registers.
+    options = {"longest": 4096} if norm.per_channel else {"per_thread": 16 if activation is None else 8}
     matrix, operands, streams, functions = _describe(
-        norm, x, weight, bias, residual, activation, mask, [dy, dx, dresidual], saved.dtype
+        norm, x, weight, bias, residual, activation, mask, [dy, dx, dresidual], saved.dtype, **options
     )
     flow = Flow._make([*streams, tl.constexpr(accumulate)])
     arguments = (matrix, operands, flow, saved, [dweight, dbias], accumulate, functions, workspace)
@@ -191,12 +196,14 @@ def _describe(
     mask: Tensor | None,
     others: Sequence[Tensor | None],
     compute: torch.dtype,
+    **options: int,
 ) -> tuple[Matrix, Operands, list[Strided | None], dict[str, Any]]:
     """The matrix, and as kernel arguments the operands, `others` of x's shape, and the activation's functions."""
     broadcast = [residual, None, None] if norm.per_channel else [residual, weight, bias]
     tensors = [x, *(None if tensor is None else tensor.expand(x.shape) for tensor in broadcast), *others]
     across = None if mask is None else packs_channels(mask, x)
-    matrix = Matrix(tensors, norm.row_dims(x), compute, across=across, least=1 if mask is None else MASK_BITS)
+    options["least"] = 1 if mask is None else MASK_BITS
+    matrix = Matrix(tensors, norm.row_dims(x), compute, across=across, **options)
     source, added, scale, shift, *rest = matrix.operands
     if norm.per_channel:
         scale, shift = strided(weight), strided(bias)

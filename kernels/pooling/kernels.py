@@ -48,7 +48,7 @@ def pool_kernel(
     for tap in tl.range(down.TAPS * across.TAPS, loop_unroll_factor=UNROLL):
         h, w = _tap_position(tl.cast(tap, tl.int32), top, left, down, across)
         inside = at[1] & ((h >= 0) & (h < bottom) & (w >= 0) & (w < right))
-        value = load(x, ((image, channels, h, w), inside), view)
+        value = load(x, ((image, h, w, channels), inside), view)
         if MAX:  # the first of equals and the last NaN, as in PyTorch
             wins = inside & ((value > acc) | (value != value) | (best < 0))
             acc, best = tl.where(wins, value, acc), tl.where(wins, tap, best)
@@ -90,7 +90,7 @@ def pool_backward_kernel(
         left, right, width = _window(across, j, COUNT_PADDING)
         covers = (i >= 0) & (h < bottom) & ((h - top) % down.DILATION == 0)
         covers &= (j >= 0) & (w < right) & ((w - left) % across.DILATION == 0)
-        window = (image, channels, i, j), at[1] & covers
+        window = (image, i, j, channels), at[1] & covers
         grad = load(dy, window, view)
         if saved is None:
             acc += grad / (tl.where(covers, height * width, 1) if divisor is None else divisor)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels import checks, reference
-from tilewise.kernels.addressing import cdiv, compute_dtype, power_of_two, strided
+from tilewise.kernels.addressing import Strided, cdiv, compute_dtype, power_of_two, strided
 from tilewise.kernels.pooling import definition
 from tilewise.kernels.pooling.definition import Pool, Size, adaptive, sliding
 from tilewise.kernels.pooling.kernels import Axis, mean_kernel, pool_backward_kernel, pool_kernel
@@ -156,7 +156,7 @@ def forward(
         matrix.launch(mean_kernel, *matrix.operands, pool.divisor_override or area)
         return results
     matrix = _matrix([y, where])
-    _launch(pool_kernel, matrix, pool, [strided(x), *matrix.operands], _axes(pool, x, y, False), MAX=is_max)
+    _launch(pool_kernel, matrix, pool, [_gathered(x), *matrix.operands], _axes(pool, x, y, False), MAX=is_max)
     return results
 
 
@@ -176,19 +176,27 @@ def backward(
         return result if accumulate else result.zero_()
     dy, saved, dx = _batched(dy, saved, result)
     matrix = _matrix([dx])
-    operands = [strided(dy), strided(saved), *matrix.operands]
+    operands = [_gathered(dy), _gathered(saved), *matrix.operands]
     _launch(pool_backward_kernel, matrix, pool, operands, _axes(pool, dx, dy, True), ACCUMULATE=accumulate)
     return result
 
 
 def choose_tile(channels: int, channels_last: bool) -> RowTile:
-    """Eight channels a thread, which share a position's index arithmetic and, channels-last, one 16-byte load."""
-    block_m = power_of_two(channels, most=64 if channels_last else 8)
-    return RowTile(block_m, 1024 // block_m, 4, 1)
+    """A thread takes one position, and channels that share its index arithmetic.
+
+    Channels-last, eight channels are one load. Otherwise each needs an address of its own, so four must do.
+    """
+    block_m = power_of_two(channels, most=64 if channels_last else 4)
+    return RowTile(block_m, (1024 if channels_last and channels % 4 == 0 else 512) // block_m, 4, 1)
 
 
 def _batched(*tensors: Tensor | None) -> list[Any]:
     return [tensor if tensor is None or tensor.dim() == 4 else tensor[None] for tensor in tensors]
+
+
+def _gathered(tensor: Tensor | None) -> Strided | None:
+    """With the channel as the last coordinate, so that a position's address is worked out once for all channels."""
+    return None if tensor is None else strided(tensor.movedim(1, -1))
 
 
 def _matrix(written: list[Any]) -> Matrix:
@@ -211,6 +219,7 @@ def _axes(pool: Pool, x: Tensor, y: Tensor, backward: bool) -> list[Axis]:
 
 def _launch(kernel: Any, matrix: Matrix, pool: Pool, operands: list[Any], axes: list[Axis], **flags: bool) -> None:
     taps = axes[0].TAPS.value * axes[1].TAPS.value
-    unroll = taps if taps <= 9 else min(axes[1].TAPS.value, 8)  # so that a window's loads are in flight together
+    # A small window's loads are all in flight together. Backward has two loads a tap, so half the room.
+    unroll = taps if taps <= (9 if kernel is pool_kernel else 4) else 2
     named = {"COUNT_PADDING": pool.count_include_pad, "UNROLL": unroll, **flags}
     matrix.launch(kernel, *operands, *axes, pool.divisor_override, grid=(matrix.row_tiles * matrix.steps,), **named)
