@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from tilewise.benchmarks.declare import Measure
-from tilewise.benchmarks.results import Ceilings, GoalRecord, Key, Results, Row, SuiteRecord
+from tilewise.benchmarks.results import Environment, GoalRecord, Key, Results, Row, SuiteRecord
 
 _FIELDS = {"time": "median_ms", "host": "host_us", "saved": "saved_bytes", "peak": "peak_bytes", "error": "error"}
 
@@ -30,8 +30,9 @@ def figure(row: Row | None, name: str) -> float | None:
 class Section:
     """One suite's rows."""
 
-    def __init__(self, suite: SuiteRecord, rows: Sequence[Row], ceilings: Ceilings | None) -> None:
-        self.suite, self.rows, self.ceilings = suite, rows, ceilings
+    def __init__(self, suite: SuiteRecord, rows: Sequence[Row], environment: Environment) -> None:
+        self.suite, self.rows = suite, rows
+        self.ceilings, self.timed = environment.ceilings, environment.gpu is not None
         self.groups: dict[Key, Providers] = {}
         for row in rows:
             self.groups.setdefault(row.key, {})[row.provider] = row
@@ -86,6 +87,8 @@ class Section:
         return (combine(pair[0] for pair in both), combine(pair[1] for pair in both)) if both else None
 
     def judge(self, goal: GoalRecord) -> Verdict:
+        if goal.of in ("time", "host") and not self.timed:
+            return Verdict("not measured", "")
         keys = [(case, dtype, pass_) for case, dtype, pass_ in goal.keys]
         ours = [self.groups.get(key, {}).get(goal.provider) for key in keys]
         if broken := sum(row is not None and row.status in ("wrong", "failed") for row in ours):
@@ -123,9 +126,8 @@ class Section:
 
 
 def sections(results: Results) -> list[Section]:
-    ceilings = results.environment.ceilings
     rows = [[row for row in results.rows if row.suite == suite.name] for suite in results.suites]
-    return [Section(suite, its, ceilings) for suite, its in zip(results.suites, rows, strict=True) if its]
+    return [Section(suite, its, results.environment) for suite, its in zip(results.suites, rows, strict=True) if its]
 
 
 def problems(results: Results) -> list[Row]:

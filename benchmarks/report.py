@@ -59,7 +59,7 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
         blocks += [f"## {escape(name)}", escape(part.suite.description)]
         blocks += picture(_file_name(name), name, plots.suite(part, gpu))
         blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(part, gpu))
-        blocks += [_table(tables.details(part, gpu is not None))]
+        blocks += [_table(tables.details(part))]
     page.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
     return page
 

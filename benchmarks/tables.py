@@ -135,9 +135,9 @@ _COSTS = (
 )
 
 
-def details(part: Section, timed: bool) -> Table:
+def details(part: Section) -> Table:
     """A line a row."""
-    metric = part.suite.metric
+    metric, timed = part.suite.metric, part.timed
     rate = {"flops": ["TFLOP/s"], "bytes": ["GB/s"]}.get(metric, [])
     speed = "host speed" if metric == "host" else "speed"
     first = ["ms", "20th to 80th", *rate, "host us", f"{speed} against eager"]

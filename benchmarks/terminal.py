@@ -56,7 +56,7 @@ def show_results(results: Results, path: Path) -> None:
     """The closing table: every row of a single suite, or a line for each of several."""
     parts, timed = sections(results), results.environment.gpu is not None
     if len(parts) == 1:
-        show_table(tables.details(parts[0], timed))
+        show_table(tables.details(parts[0]))
     else:
         show_table(tables.summary(results))
         console().print(tables.summary_note(results), end="\n\n")

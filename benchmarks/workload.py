@@ -1,7 +1,9 @@
 """Turning a declaration into calls: the same ones are checked, counted, timed and compiled offline."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -115,7 +117,9 @@ def cause_of(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) < 400 else f'{text[:200]} ... {text[-200:]}'}"
+    text = text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"
+    places = [f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)]
+    return f"{type(error).__name__}: {text}{''.join(places[-1:])}"
 
 
 def _differentiable(result: Any) -> list[Tensor]:

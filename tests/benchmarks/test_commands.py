@@ -43,7 +43,14 @@ def product(a, b, c, K, KIND: tl.constexpr):
 def cube(tiles, out):
     tl.store(out + tl.arange(0, 64), tl.sum(tl.sum(tiles.load([0, 0, 0]), 0), 0))
 
+@triton.jit
+def crowded(x):
+    offs = tl.arange(0, 1024)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    values = tl.load(x + offs)
+    tl.store(x + offs, values + tl.sum(values))
+
 def ours(x, kind):
+    launch(crowded, (1,), x.float(), num_warps=1)  # 512 values a thread
     launch(product, (1,), x, x, x, len(x), kind)
     launch(cube, (1,), Tiles(x.view(8, -1, len(x)), (4, 8, 64)), x)
 
@@ -110,8 +117,9 @@ def test_a_suite_that_lacks_a_package_is_left_out_unless_it_is_named(toy, tmp_pa
 def test_inspect_compiles_each_tile_once_and_finds_the_faults(tmp_path):
     (tmp_path / "mine.py").write_text(KERNELS)
     done = tilewise("inspect", tmp_path / "mine.py", "--jobs", 2, interpret="1")
-    assert done.returncode == 1 and "Variants compiled: 4. Faults: 2." in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 1 and "Variants compiled: 5. Faults: 3." in done.stdout, done.stdout + done.stderr
     assert re.search(r"KIND=good .* HGMMA +128-bit +3 +ok", done.stdout)
+    assert re.search(r"crowded .*: spills \d+ bytes", done.stdout)
     assert re.search(r"cube .* TMA +1 +ok", done.stdout)
     assert re.search(r"KIND=branching .*n=2048.*: a large product is not pipelined", done.stdout)
     assert re.search(r"KIND=broken .*does not compile: .*made to fail", done.stdout)

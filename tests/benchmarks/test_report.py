@@ -29,7 +29,7 @@ def section(**cases):
     """Each case is the times of (ours, eager) or (ours, eager, compile)."""
     providers = ("tilewise", "eager", "compile")
     rows = [timed(case, *pair) for case, times in cases.items() for pair in zip(providers, times, strict=False)]
-    return Section(SuiteRecord("s", metric="flops"), rows, CEILINGS)
+    return Section(SuiteRecord("s", metric="flops"), rows, Environment("Pretend GPU", ceilings=CEILINGS))
 
 
 def goal(at_least, against="best", each=False, slack_us=0.0):
@@ -63,6 +63,11 @@ def example():
 )
 def test_goals(a, b, aim, status, evidence):
     assert section(a=a, b=b).judge(aim) == (status, evidence)
+
+
+def test_without_a_gpu_no_speed_goal_is_judged():
+    part = Section(SuiteRecord("s"), [timed("a", "tilewise", "wrong")], Environment(None))
+    assert part.judge(goal(1)) == ("not measured", "")
 
 
 def test_the_claim_counts_large_cases_and_every_loss_is_listed():

@@ -114,7 +114,7 @@ def test_what_goes_wrong_is_a_row_and_is_not_timed(toy, doubler, card, timer, tm
     }
     assert all((row.median_ms is not None) == (row.status == "ok") for row in rows.values())
     assert rows["gradient"].error == pytest.approx(5e-4, rel=1e-2)
-    assert "ZeroDivisionError" in rows["raises"].message
+    assert rows["raises"].message.startswith("ZeroDivisionError: division by zero (test_timing.py:")
     assert load(tmp_path / "results.json").rows == list(rows.values())
 
 
