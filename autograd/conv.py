@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tilewise.autograd import support
 from tilewise.autograd.activation import activate
+from tilewise.autograd.arithmetic import add, sum_to
+from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.autograd.linear import linear
 from tilewise.kernels import checks, reference
@@ -31,7 +33,7 @@ def convolve(
     residual: Tensor | None = None,
 ) -> Tensor:
     """activation(convolution(x, weight) + bias + residual)."""
-    activation = as_activation(activation)
+    activation, residual = as_activation(activation), readable(residual)
     if not uses_kernels(x, weight, bias, residual):
         launchers.check_shapes(x, weight, bias, residual, geometry, algorithm)
         return conv_reference(x, weight, bias, residual, activation, geometry)
@@ -42,10 +44,10 @@ def convolve(
             return activate(convolve(x, weight, bias, geometry, algorithm, None, residual), activation)
     if residual is not None and residual.dtype == torch.float64 != x.dtype and residual.dim():
         launchers.check_shapes(x, weight, bias, residual, geometry, algorithm)
-        z = convolve(x, weight, bias, geometry, algorithm) + residual  # the epilogue would round it
+        z = add(convolve(x, weight, bias, geometry, algorithm), residual)  # the epilogue would round it
         return z if activation is None else activate(z, activation)
     if not support.needs_graph(x, weight, bias, residual):
-        return _forward(x, weight, bias, residual, activation, _flat(geometry), algorithm, False)[0]  # type: ignore[return-value]
+        return _forward(x, weight, bias, residual, activation, _flat(geometry), algorithm, False)[0]
     return Convolution.apply(x, weight, bias, residual, activation, geometry, algorithm)[0]
 
 
@@ -81,7 +83,7 @@ def _forward(
     geometry: list[int],
     algorithm: str | None,
     save: bool,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Any, ...]:
     arguments = (x, weight, bias, residual, activation, _geometry(geometry), algorithm)
     return launchers.forward(None, *arguments, tf32_allowed(), save, None, None)
 
@@ -112,7 +114,7 @@ def _backward(
     return launchers.backward(None, *arguments, tf32_allowed(), None, None, None, False)
 
 
-class Convolution(torch.autograd.Function):
+class Convolution(Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -132,29 +134,28 @@ class Convolution(torch.autograd.Function):
         ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, saved)
         formats = result_is_channels_last(x, weight), is_channels_last(weight)
         ctx.operands = (list(x.shape), list(weight.shape), x.dtype, *formats)
+        ctx.residual_shape = None if residual is None else residual.shape
         return y, hidden
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dz: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dy is None and dz is None:
-            return (None,) * 7
+    def backward(ctx: Any, dy: Any, dz: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, saved = ctx.saved_tensors
         needs, activation, algorithm = ctx.needs_input_grad, ctx.activation, ctx.algorithm
         if dz is None and support.is_plain_backward(dy):
             wanted = [needs[0], needs[1], needs[2], needs[3] and activation is not None]
             arguments = (dy, x, weight, saved, activation, *ctx.operands, ctx.geometry, algorithm, wanted)
             dx, dw, db, dresidual = _backward(*arguments)
-            return dx, dw, db, dy if needs[3] and activation is None else dresidual, None, None, None
-
-        geometry, operands = _geometry(ctx.geometry), Operands(*ctx.operands)
-        dim = geometry.channel_dim
-        dy, dz, saved = (t if t is None or not t.is_floating_point() else t.movedim(dim, -1) for t in (dy, dz, saved))
-        dz = support.preactivation_gradient(dy, dz, saved, activation).movedim(-1, dim)
-        grad = dz.to(operands.dtype)
-        dx = _input_gradient(grad, weight, operands, geometry, algorithm) if needs[0] else None
-        dw = _weight_gradient(grad, x, operands, geometry, algorithm) if needs[1] else None
-        db = _bias_gradient(grad, dim, operands) if needs[2] else None
-        return dx, dw, db, dz if needs[3] else None, None, None, None
+            dz = dy if activation is None else dresidual
+        else:
+            geometry, operands = _geometry(ctx.geometry), Operands(*ctx.operands)
+            dim = geometry.channel_dim
+            dy, dz, saved = (launchers.channels_last_view(t, geometry) for t in (dy, dz, saved))
+            dz = support.preactivation_gradient(dy, dz, saved, activation).movedim(-1, dim)
+            grad = dz.to(operands.dtype)
+            dx = _input_gradient(grad, weight, operands, geometry, algorithm) if needs[0] else None
+            dw = _weight_gradient(grad, x, operands, geometry, algorithm) if needs[1] else None
+            db = _bias_gradient(grad, dim, operands) if needs[2] else None
+        return dx, dw, db, sum_to(dz, ctx.residual_shape) if dz is not None and needs[3] else None, None, None, None
 
 
 def _input_gradient(
@@ -181,7 +182,7 @@ def _bias_gradient(dy: Tensor, dim: int, operands: Operands) -> Tensor:
     return linear(rows.reshape(len(rows), pixels), dy.new_ones(pixels))
 
 
-class WeightGradient(torch.autograd.Function):
+class WeightGradient(Function):
     """Bilinear in dy and x, so its own gradients are the other two operations."""
 
     @staticmethod

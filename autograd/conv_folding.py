@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd import support
+from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels.convolution import folding
 from tilewise.kernels.convolution.geometry import Sizes
@@ -17,7 +18,7 @@ def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Size
     window = folding.parse("unfold", input, kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
     if not uses_kernels(input):
         return torch.nn.functional.unfold(input, *window)
-    return Unfold.apply(input, window) if support.needs_graph(input) else _unfold(input, *window)[0]  # type: ignore[return-value]
+    return Unfold.apply(input, window) if support.needs_graph(input) else _unfold(input, *window)[0]
 
 
 def fold(
@@ -28,41 +29,39 @@ def fold(
     window = folding.parse("fold", input, output_size=output_size, **named)
     if not uses_kernels(input):
         return torch.nn.functional.fold(input, *window)
-    return Fold.apply(input, window) if support.needs_graph(input) else _fold(input, *window)[0]  # type: ignore[return-value]
+    return Fold.apply(input, window) if support.needs_graph(input) else _fold(input, *window)[0]
 
 
 @opaque("unfold", lambda *arguments: (folding.unfold_result(*arguments),))
-def _unfold(
-    x: Tensor, kernel: list[int], dilation: list[int], padding: list[int], stride: list[int]
-) -> tuple[Tensor | None, ...]:
+def _unfold(x: Tensor, kernel: list[int], dilation: list[int], padding: list[int], stride: list[int]) -> tuple[Tensor]:
     return (folding.run_unfold(None, x, tuple(kernel), tuple(dilation), tuple(padding), tuple(stride), None),)
 
 
 @opaque("fold", lambda *arguments: (folding.fold_result(*arguments),))
 def _fold(
     x: Tensor, sizes: list[int], kernel: list[int], dilation: list[int], padding: list[int], stride: list[int]
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor]:
     window = tuple(kernel), tuple(dilation), tuple(padding), tuple(stride)
     return (folding.run_fold(None, x, tuple(sizes), *window, None, False),)
 
 
-class Unfold(torch.autograd.Function):
+class Unfold(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, window: list[Any]) -> Any:
         ctx.window = [tuple(x.shape[-2:]), *window]
         return _unfold(x, *window)[0]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:
-        return _fold(dy, *ctx.window)[0] if support.is_plain_backward(dy) else fold(dy, *ctx.window), None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return fold(dy, *ctx.window), None
 
 
-class Fold(torch.autograd.Function):
+class Fold(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, window: list[Any]) -> Any:
         ctx.window = window[1:]
         return _fold(x, *window)[0]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:
-        return _unfold(dy, *ctx.window)[0] if support.is_plain_backward(dy) else unfold(dy, *ctx.window), None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return unfold(dy, *ctx.window), None

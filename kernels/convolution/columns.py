@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewise.kernels.addressing import cdiv, compute_dtype, round_up
 from tilewise.kernels.convolution import tapwise
-from tilewise.kernels.convolution.operation import Operation, merged
+from tilewise.kernels.convolution.operation import Operation, is_planar, merged
 from tilewise.kernels.epilogue import Epilogue
 from tilewise.kernels.gradient_pass import gradient_pass
 from tilewise.kernels.matmul import Product, multiply_all
@@ -70,11 +70,15 @@ def _unfolded(operation: Operation, x: Tensor, box: Box, taps_innermost: bool) -
     """The rows of the im2col matrix for the target pixels in `box`."""
     geometry, (images, *sizes) = operation.geometry, [part.stop - part.start for part in box]
     K = operation.taps * operation.depth
-    columns = operation.workspace.take((images, math.prod(sizes), round_up(K, 16 // x.element_size())), x.dtype)
+    M, vector = images * math.prod(sizes), 16 // x.element_size()
+    if is_planar(x):  # then so is the matrix, and reads and writes both run along the pixels
+        columns = operation.workspace.take((K, round_up(M, vector)), x.dtype)[:, :M].T
+    else:
+        columns = operation.workspace.take((M, round_up(K, vector)), x.dtype)[:, :K]
     before = tuple(p - part.start * s for p, s, part in zip(geometry.before, geometry.stride, box[1:], strict=True))
-    source = x[box[0]][..., : operation.depth]
-    tapwise.unfold(source, columns[..., :K], sizes, operation.kernel, geometry._replace(before=before), taps_innermost)
-    return columns.flatten(0, 1)[:, :K]
+    source, shifted = x[box[0]][..., : operation.depth], geometry._replace(before=before)
+    tapwise.unfold(source, columns.unflatten(0, (images, -1)), sizes, operation.kernel, shifted, taps_innermost)
+    return columns
 
 
 def _multiply_and_fold(

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tilewise.kernels.convolution import sliding, sliding_tiles, tapwise
-from tilewise.kernels.convolution.operation import Operation
+from tilewise.kernels.convolution.operation import Operation, is_planar
 from tilewise.kernels.epilogue import Epilogue
 from tilewise.kernels.gradient_pass import GradientPass, gradient_pass
 
@@ -40,7 +40,7 @@ def backward_in_one_pass(
     if not sliding_tiles.shares_a_pass(*sliding_tiles.lines_of(adjoint.kernel, adjoint.geometry)):
         return False
     # A packed mask, like a dy in the other layout, could not be read along with the rest.
-    if any(t is not None and sliding.is_planar(t) != sliding.is_planar(target) for t in (dy, first.saved)):
+    if any(t is not None and is_planar(t) != is_planar(target) for t in (dy, first.saved)):
         return False
     x = None if x is None or dw is None else _laid_out_as(x, target, adjoint)
     weight = None if to_dx is None else weight
@@ -50,8 +50,8 @@ def backward_in_one_pass(
 
 def _laid_out_as(x: Tensor, like: Tensor, operation: Operation) -> Tensor:
     """x, or a copy of it, in planes if `like` is and else with its channels last."""
-    if sliding.is_planar(x) == sliding.is_planar(like):
+    if is_planar(x) == is_planar(like):
         return x
-    copy = operation.scratch(x.shape, x.dtype, sliding.is_planar(like))
+    copy = operation.scratch(x.shape, x.dtype, is_planar(like))
     gradient_pass(x, operation.workspace, dz=copy)
     return copy

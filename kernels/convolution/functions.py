@@ -1,6 +1,7 @@
 """Level 1: y = activation(convolution(x, weight) + bias + residual) and its gradients, without autograd."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -185,7 +186,8 @@ def _backward(
         if activation is not None and saved is not None:
             dy = reference.activation_gradient(dy, saved, activation)
         operands = [x, weight, weight.new_zeros(dy.shape[geometry.channel_dim] or len(weight))]
-        found = reference.vjp(lambda *xs: conv_reference(*xs, None, None, geometry), operands, dy.to(x.dtype))  # type: ignore[call-arg]
+        function = partial(conv_reference, residual=None, activation=None, geometry=geometry)
+        found = reference.vjp(function, operands, dy.to(x.dtype))
         return Gradients(*reference.deliver_all(found, buffers[:3], accumulate))
 
 

@@ -45,12 +45,14 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
     stored = epilogue
     if tile.splits > 1:
         stored = Epilogue(workspace.take((tile.splits, rows, out.shape[-1]), compute_dtype(source.dtype)))
+    elif phases > 1 and out.stride(-1) > 1:  # a phase would write to planes 2 bytes of each 32-byte sector
+        stored = epilogue._replace(out=workspace.take(out.shape, out.dtype))
     launch(
         implicit_gemm_kernel,
         (cdiv(M, tile.block_m) * tile.splits * phases * groups * cdiv(width, tile.block_n),),
         strided(source),
         strided(filters),
-        hinted(M) if out.stride(-1) != 1 or planes is not None else plain([M])[0],
+        hinted(M) if stored.out.stride(-1) != 1 or planes is not None else plain([M])[0],
         plain(pixel_sizes) if planes is None else (hinted(sizes[0]),),
         (tile.splits, rows if tile.splits > 1 else 0),
         cdiv(cdiv(K, tile.block_k), tile.splits),
@@ -62,6 +64,8 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
     )
     if tile.splits > 1:
         reduce_partials(stored.out, epilogue)
+    elif stored is not epilogue:
+        gradient_pass(stored.out, workspace, dz=out)
 
 
 def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:

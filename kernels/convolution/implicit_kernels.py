@@ -113,7 +113,10 @@ def _sum_taps(
         b = tl.load(columns + within, mask=(ks[:, None] < K) & (cols < filter.WIDTH), other=0.0)
 
         if PRECISION == "tf32":  # the weights were rounded when they were packed
-            acc = tl.dot(round_to_tf32(a), b, acc, input_precision="tf32")
+            summed = tl.dot(round_to_tf32(a), b, acc, input_precision="tf32")
+            # Using the sum, at no cost, makes Triton wait for the step's products together. Otherwise it rounds
+            # half of `a` while the other half is in flight, and ptxas serialises every instruction (C7513).
+            acc = tl.where(step >= 0, summed, acc)
         else:
             acc = _accumulate(acc, a, b, PRECISION)
     return acc

@@ -1,7 +1,7 @@
 """A convolution and its backward pass as sequences of launches, with the checks that come first."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,9 @@ from torch import Tensor
 from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import MASK_BITS
-from tilewise.kernels.convolution import algorithms, direct, implicit, sliding
+from tilewise.kernels.convolution import algorithms, direct, implicit
 from tilewise.kernels.convolution.geometry import Geometry, dimension_order, result_is_channels_last, result_shape
-from tilewise.kernels.convolution.operation import Operation
+from tilewise.kernels.convolution.operation import Operation, is_planar
 from tilewise.kernels.epilogue import Epilogue, allocate_saved
 from tilewise.kernels.gradient_pass import GradientPass, gradient_pass, padded_like
 from tilewise.kernels.runtime import Workspace, replayed
@@ -179,7 +179,7 @@ def backward(
     if dx is not None or dw is not None:
         if chosen == "direct":
             planar = not operands.channels_last
-            is_ready = sliding.is_planar(dy) == planar
+            is_ready = is_planar(dy) == planar
         else:
             planar = chosen == "implicit" and implicit.as_planes(adjoint, dy) is not None
             is_ready = planar or geometry.groups > 1 or implicit.is_packed(dy)
@@ -197,14 +197,15 @@ def backward(
     return results
 
 
-def _views(geometry: Geometry, *tensors: Tensor | None) -> list[Tensor]:
-    """The tensors batched and with their channels last, as a mask already has them. None stays None."""
+def channels_last_view(x: Tensor | None, geometry: Geometry) -> Tensor | None:
+    """A mask has its channels last already."""
+    return x if x is None or not x.is_floating_point() else x.movedim(geometry.channel_dim, -1)
 
-    def view(x: Tensor) -> Tensor:
-        x = x.movedim(geometry.channel_dim, -1) if x.is_floating_point() else x
-        return x[None] if x.dim() == geometry.rank + 1 else x
 
-    return [None if x is None else view(x) for x in tensors]  # type: ignore[misc]
+def _views(geometry: Geometry, *tensors: Tensor | None) -> list[Any]:
+    """The tensors as the algorithms take them: batched, and with their channels last."""
+    views = [channels_last_view(x, geometry) for x in tensors]
+    return [x[None] if x is not None and x.dim() == geometry.rank + 1 else x for x in views]
 
 
 def _result(

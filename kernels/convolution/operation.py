@@ -61,6 +61,11 @@ class Operation(NamedTuple):
         return self.workspace.take(shape, dtype)
 
 
+def is_planar(x: Tensor) -> bool:
+    """Whether threads should run along the rows of x, and not along its channels."""
+    return x.stride(-1) != 1 or x.shape[-1] == 1
+
+
 def loads_widely(x: Tensor, dim: int = -1, count: int = 0) -> bool:
     """Whether `x` can be read along `dim` in aligned runs of `count` elements, by default 16 bytes."""
     count = count or 16 // x.element_size()

@@ -11,7 +11,7 @@ from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import bind
 from tilewise.kernels.addressing import Strided, cdiv, compute_dtype, hinted, strided
 from tilewise.kernels.convolution import sliding_tiles
-from tilewise.kernels.convolution.operation import Operation, merged
+from tilewise.kernels.convolution.operation import Operation, is_planar, merged
 from tilewise.kernels.convolution.sliding_kernel import Extent, sliding_kernel
 from tilewise.kernels.convolution.window import index_type
 from tilewise.kernels.epilogue import Epilogue
@@ -21,11 +21,6 @@ from tilewise.kernels.runtime import launch, pins, target_of
 
 def serves(operation: Operation, dtype: torch.dtype) -> bool:
     return operation.depth == operation.width == 1 and sliding_tiles.fits(operation.kernel, operation.geometry, dtype)
-
-
-def is_planar(x: Tensor) -> bool:
-    """Whether lanes should run along the rows of x, and not along its channels."""
-    return x.stride(-1) != 1 or x.shape[-1] == 1
 
 
 def slide(

@@ -65,11 +65,11 @@ def sliding_kernel(
     dw: Strided,  # [slices, channels, rows, columns]
     db: Strided,  # [slices, channels]
     extent: Extent,
-    strips: int,  # of all images
-    strips_across: int,
-    first_step: int,
-    end_step: int,
-    chunk_steps: int,  # a work item slides over this many
+    strips: tl.tensor,  # of all images
+    strips_across: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    chunk_steps: tl.tensor,  # a work item slides over this many
     pattern: Pattern,
     act: Act,
     epilogue: EpilogueArguments,

@@ -16,7 +16,7 @@ from tilewise.kernels.convolution.tapwise_kernels import tapwise_kernel, tapwise
 from tilewise.kernels.convolution.window import axes_of, divisors, filter_of, index_type, plain
 from tilewise.kernels.epilogue import Epilogue
 from tilewise.kernels.reduce import reduce_partials
-from tilewise.kernels.runtime import launch, pins, target_of
+from tilewise.kernels.runtime import launch, target_of
 
 
 def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
@@ -34,7 +34,8 @@ def unfold(
 ) -> None:
     """im2col into `columns` [batch, pixels, K], for windows at `sizes` places."""
     batch, pixels, K = columns.shape
-    block_m, block_n = choose_tile(K, columns.stride(-1) == 1)
+    along_pixels = columns.stride(-1) != 1
+    block_m, block_n = (128, 16) if along_pixels else choose_tile(batch * pixels, K, True)
     launch(
         unfold_kernel,
         (cdiv(batch * pixels, block_m) * cdiv(K, block_n),),
@@ -46,6 +47,7 @@ def unfold(
         axes_of(x.shape[1:-1], sizes, kernel, geometry._replace(transposed=False)),
         filter_of(1, math.prod(kernel), x.shape[-1], 1),
         taps_innermost,
+        along_pixels,
         block_m,
         block_n,
         index_type(x, columns),
@@ -54,7 +56,7 @@ def unfold(
 
 def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:
     sizes, M, N = dy.shape[1:-1], math.prod(dy.shape[:-1]), len(dw)
-    block_m, block_n = choose_tile(N, dy.stride(-1) == 1)
+    block_m, block_n = choose_tile(M, N, dy.stride(-1) == 1)
     programs, blocks = cdiv(N, block_n) * operation.taps * operation.depth, cdiv(M, block_m)
     steps = cdiv(blocks, cdiv(8 * target_of(x).processors, programs))
     splits, index = cdiv(blocks, steps), index_type(x, dy)
@@ -77,10 +79,10 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
     reduce_partials(partials.flatten(1, -2), Epilogue(dw, residual=dw if accumulate else None))
 
 
-def choose_tile(columns: int, along_columns: bool) -> tuple[int, int]:
+def choose_tile(pixels: int, columns: int, along_columns: bool) -> tuple[int, int]:
     """(pixels, columns): 8 elements a thread, and long on the side that is contiguous."""
-    block_n = power_of_two(columns, 1, 64 if along_columns else 8)
-    return pins("tapwise").get("block_m", 1024 // block_n), block_n
+    block_n = power_of_two(columns, 1, 64 if along_columns else 1 if pixels > 512 else 8)
+    return 1024 // block_n, block_n
 
 
 def _sum_taps(
@@ -94,7 +96,7 @@ def _sum_taps(
     out = epilogue.out
     sizes, M, N = out.shape[1:-1], math.prod(out.shape[:-1]), out.shape[-1]
     packs = epilogue.saved is not None and epilogue.saved.dtype == torch.int32
-    block_m, block_n = choose_tile(max(N, MASK_BITS) if packs else N, packs or out.stride(-1) == 1)
+    block_m, block_n = choose_tile(M, max(N, MASK_BITS) if packs else N, packs or out.stride(-1) == 1)
     axes = axes_of(source.shape[1:-1], sizes, kernel, geometry)
     steps = [cdiv(k, axis.PERIOD.value) if geometry.transposed else k for k, axis in zip(kernel, axes, strict=True)]
     groups, depth = (1, 1) if filters is None else (len(filters), filters.shape[-1])

@@ -74,7 +74,7 @@ def tapwise_kernel(
 def tapwise_weight_gradient_kernel(
     x: Strided,
     dy: Strided,
-    M: int,  # pixels of dy
+    M: tl.tensor,  # pixels of dy
     pixel_sizes: tl.tuple,  # hinted, or from `divisors`
     steps: int,  # in one slice of the pixels
     axes: tl.tuple,
@@ -111,6 +111,7 @@ def unfold_kernel(
     axes: tl.tuple,
     filter: Filter,
     TAPS_INNERMOST: tl.constexpr,
+    ALONG_PIXELS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
@@ -118,8 +119,12 @@ def unfold_kernel(
     """im2col. A column is (channel, tap) as in PyTorch, or (tap, channel) as a channels-last weight has it."""
     K: tl.constexpr = filter.TAPS * filter.DEPTH
     pid_m, pid_n = unravel(tl.program_id(0).to(INDEX), (((K + BLOCK_N - 1) // BLOCK_N, 1),))
-    rows = (pid_m * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    ks = (pid_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    rows, ks = pid_m * BLOCK_M + tl.arange(0, BLOCK_M), pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    # Where Triton sees nothing contiguous, it runs a warp along a tile's last dimension.
+    if ALONG_PIXELS:
+        rows, ks = rows[None, :], ks[:, None]
+    else:
+        rows, ks = rows[:, None], ks[None, :]
     if TAPS_INNERMOST:
         tap, channel = ks % filter.TAPS, ks // filter.TAPS
     else:

@@ -31,11 +31,13 @@ class Tile(NamedTuple):
     stages: int
     precision: str  # see matmul/dot.py
     splits: int = 1  # slices of the reduction
+    registers: int = 255  # a thread
 
     @property
     def arguments(self) -> dict[str, Any]:
         blocks = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "BLOCK_K": self.block_k}
-        return {**blocks, "PRECISION": self.precision, "num_warps": self.warps, "num_stages": self.stages}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "registers": self.registers}
+        return {**blocks, "PRECISION": self.precision, **options}
 
 
 def tf32_allowed() -> bool:
@@ -58,6 +60,8 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     # Two programs share a processor, so that one's epilogue overlaps the other's products.
     warps = 8 if block_m * block_n > (8192 if dtype.itemsize == 2 else 4096 if on_tensor_cores else 2048) else 4
     tile = Tile(block_m, block_n, block_k, warps, 3, precision)._replace(**pins)
+    if on_tensor_cores and tile.warps == 8 and tile.block_m * tile.block_n <= 128 * 128 and target.capability == 90:
+        tile = tile._replace(registers=pins.get("registers", 128))
     while tile.stages > 1 and shared_memory(tile, dtype) > target.shared_memory:
         tile = tile._replace(stages=tile.stages - 1)
 
