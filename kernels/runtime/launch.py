@@ -82,7 +82,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **named: Any) -> N
         raise TypeError(f"{kernel.fn.__name__} got unexpected arguments: {', '.join(named)}")
     arguments = dict(zip(kernel.arg_names, values, strict=True))
     for name, value in arguments.items():
-        if kernel.fn.__annotations__.get(name) is int and abs(value) >= 2**31:  # Triton would truncate it
+        if kernel.fn.__annotations__.get(name) is int and abs(value or 0) >= 2**31:  # Triton would truncate it
             raise RuntimeError(f"{kernel.fn.__name__}: {name} is {value}, but must be less than 2^31")
     call = Launch(kernel, (x, y, z), arguments, options)
     (local.intercept or execute)(call)
