@@ -72,7 +72,8 @@ def _is_lazy_beside_kernels(a: Any, b: Any, alpha: Any) -> bool:
     """Whether only a lazy constant keeps the kernels from the forward pass. They then serve the backward pass."""
     if constant_of(a) is None and constant_of(b) is None:
         return False
-    return launchers.served(*(x if constant_of(x) is None else x.new_empty(0) for x in (a, b)), alpha)
+    a, b = (x if constant_of(x) is None else x.new_empty(0) for x in (a, b))
+    return launchers.served(a, b, alpha)
 
 
 def _forward(op: str, a: Any, b: Any, alpha: Any) -> Tensor:
@@ -81,7 +82,8 @@ def _forward(op: str, a: Any, b: Any, alpha: Any) -> Tensor:
     if not torch.compiler.is_compiling():
         return launchers.forward(op, a, b, alpha, None)
     number = a if not isinstance(a, Tensor) else b if not isinstance(b, Tensor) else 0
-    return _arithmetic(op, *(x if isinstance(x, Tensor) else None for x in (a, b)), number, alpha)[0]  # type: ignore[arg-type, call-arg, return-value]
+    a, b = (x if isinstance(x, Tensor) else None for x in (a, b))
+    return _arithmetic(op, a, b, number, alpha)[0]  # type: ignore[return-value]
 
 
 def with_number(a: Any, b: Any, number: Any) -> tuple[Any, Any]:
@@ -152,7 +154,8 @@ class Multiply(Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        b, a = with_number(*ctx.saved_tensors, ctx.number)
+        b, a = ctx.saved_tensors
+        a, b = with_number(a, b, ctx.number)
         like_a, like_b = ctx.likes
         both = like_a is not None and like_b is not None
         # A compiled graph keeps the two apart, so that a pass can drop either.

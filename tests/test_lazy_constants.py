@@ -334,6 +334,12 @@ FUNCTIONS = {
     "gated": with_shapes(F.gated, (3, 4), (3, 4)),
     "glu": with_shapes(F.glu, (3, 4)),
     "mlp": with_shapes(lambda x, w, v: F.mlp(x, [(w, None, "gelu"), (v, None, None)]), (3, 4), (5, 4), (2, 5)),
+    "conv": with_shapes(lambda x, w, b: F.conv1d(x, w, b, activation="silu"), (1, 2, 5), (3, 2, 2), (3,)),
+    "layer_norm": with_shapes(lambda x, w, b: F.layer_norm(x, (4,), w, b), (3, 4), (4,), (4,)),
+    "max_pool": with_shapes(lambda x: F.max_pool2d(x, 2), (1, 2, 4, 4)),
+    "softmax": with_shapes(lambda x: F.softmax(x, -1), (3, 4)),
+    "cross_entropy": with_shapes(lambda x: F.cross_entropy(x, torch.arange(3, device=DEVICE)), (3, 4)),
+    "dropout": with_shapes(F.dropout, (3, 4)),
 }
 EACH_FUNCTION = pytest.mark.parametrize(("function", "shapes"), FUNCTIONS.values(), ids=FUNCTIONS)
 

@@ -20,9 +20,9 @@ class Constant(Enum):
 
 
 class Same(NamedTuple):
-    """The result has the values of operand number `index`."""
+    """The result has the values of one operand, 0 or 1."""
 
-    index: int
+    operand: int
 
 
 ZERO, ONE = Constant
@@ -55,13 +55,11 @@ def _itself(index: int, value: Value) -> Outcome:
 
 def compute(op: str, a: Any, b: Any, alpha: Any, dtype: torch.dtype, out: Tensor) -> None:
     """Write to `out` a result of `dtype` that the rules do not settle. A Constant takes part as a number."""
-    terms = [bool(x.value) if isinstance(x, Constant) else x for x in (a, b)]  # bool promotes nothing
+    terms: list[Any] = [bool(x.value) if isinstance(x, Constant) else x for x in (a, b)]  # bool promotes nothing
+    # The kernel needs one tensor: the ordinary operand, or else a single element.
     read = 0 if isinstance(a, Tensor) or (isinstance(a, Constant) and not isinstance(b, Tensor)) else 1
-    x = (
-        terms[read].to(out.device, dtype)
-        if isinstance(terms[read], Tensor)
-        else out.new_full((), terms[read], dtype=dtype)
-    )
+    x = terms[read]
+    x = x.to(out.device, dtype) if isinstance(x, Tensor) else out.new_full((), x, dtype=dtype)
     terms[read] = x.expand(out.shape)
     arithmetic.apply(op, terms[0], terms[1], alpha, out)
 

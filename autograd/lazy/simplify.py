@@ -138,7 +138,7 @@ class _Rewriter:
         values = [None if is_tensor else x for x, is_tensor in zip(terms, tensors, strict=True)]
         outcome = rules.RULES[op](values[0], values[1], alpha)
         if isinstance(outcome, Same):
-            return copied, terms[outcome.index]
+            return copied, terms[outcome.operand]
         return outcome or (computed, op, *terms, alpha)
 
     def _constant(self, x: Any) -> Constant | None:

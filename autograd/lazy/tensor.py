@@ -104,7 +104,7 @@ class LazyTensor(Deferred):
 
     @classmethod
     @_never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         lazies = [x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)]
         alone = all(kind is LazyTensor for kind in types)
@@ -145,7 +145,7 @@ class LazyTensor(Deferred):
         Tensor.data.__set__(self, materialize(value))  # type: ignore[attr-defined]
         vars(self).pop("_cell", None)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._plain())
 
     def __format__(self, format_spec: str) -> str:
@@ -183,7 +183,7 @@ def make(value: int, like: Tensor, device: torch.device) -> Tensor:
     tensor._cell = Cell(value, like.numel(), like.dtype)
     # Code that goes straight to the memory gets an error in the place of a null pointer.
     if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
-        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _NO_MEMORY)
+        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _NO_MEMORY)  # type: ignore[attr-defined]
     return tensor
 
 
@@ -225,7 +225,7 @@ def _without_memory(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of an operator that needs no element of its lazy arguments, or NotImplemented."""
     if func in _ARITHMETIC:
         out = args[0] if func in _IN_PLACE else kwargs.get("out")
-        return _arithmetic(_ARITHMETIC[func], *args[:2], args[2] if args[2:] else kwargs.get("alpha", 1), out)
+        return _arithmetic(_ARITHMETIC[func], args[0], args[1], args[2] if args[2:] else kwargs.get("alpha", 1), out)
     if func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive whole in inference mode
         return func._op_dk(_COMPOSITE, *args, **kwargs)
     if func.overloadpacket in _SHAPE_ONLY:
@@ -283,7 +283,7 @@ def _arithmetic(op: str, a: Any, b: Any, alpha: Any, out: Tensor | None) -> Any:
     if devices or (out is not None and not _fits(out, shape, dtype, device)):
         return NotImplemented
 
-    outcome = rules.RULES[op](*values, alpha)
+    outcome = rules.RULES[op](values[0], values[1], alpha)
     if out is None:
         order = result_order(shape, tensors)
         if isinstance(outcome, Constant):
@@ -292,7 +292,7 @@ def _arithmetic(op: str, a: Any, b: Any, alpha: Any, out: Tensor | None) -> Any:
     if isinstance(outcome, Constant):
         return out if constant_of(out) == outcome.value else out.fill_(outcome.value)
     if isinstance(outcome, rules.Same):
-        source = (a, b)[outcome.index]
+        source = (a, b)[outcome.operand]
         return out if source is out else out.copy_(source if out.dtype == dtype else source.to(dtype))
     terms = [materialize(x) if value is None else value for x, value in zip((a, b), values, strict=True)]
     rules.compute(op, terms[0], terms[1], alpha, dtype, materialize(out))

@@ -252,7 +252,7 @@ def _apply_backward(
         likes.append((tuple(x.shape), x.dtype) if is_wanted and has_gradient else None)
     factors = (b, a) if op == "multiply" else (1, alpha)
     if served(a, b, alpha) and uses_kernels(dy, *given):
-        grads = backward(workspace, dy, *factors, *likes, *given, accumulate)
+        grads = backward(workspace, dy, factors[0], factors[1], likes[0], likes[1], given[0], given[1], accumulate)
         checks.mark_written(*given)
         return ArithmeticGradients(*grads)
     results: list[Tensor | None] = [None, None]
