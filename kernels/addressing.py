@@ -33,6 +33,8 @@ def hinted(n: int) -> Hinted:
     """
     if n == 0:
         return tl.constexpr(0), tl.constexpr(1)
+    if n >= 2**31:  # the product of two 32-bit factors would wrap
+        return n, tl.constexpr(1)
     factor = 8 if n % 16 == 8 else 4 if n % 8 == 4 else 1
     return n // factor, tl.constexpr(factor)
 
@@ -55,8 +57,7 @@ def strided(tensor: torch.Tensor | None, strides: Sequence[int] | None = None) -
         return None
     if strides is None:
         strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    # A factor times the stride must not wrap in 32 bits.
-    return Strided(tensor, tuple(hinted(s) if s < 2**31 else (s, tl.constexpr(1)) for s in strides))
+    return Strided(tensor, tuple(map(hinted, strides)))
 
 
 @triton.jit
@@ -87,7 +88,7 @@ class Layout(NamedTuple):
 
     @property
     def inner_sizes(self) -> tuple[Hinted, ...]:
-        return tuple(hinted(size) if size < 2**31 else (size, tl.constexpr(1)) for size in self.sizes[1:])
+        return tuple(map(hinted, self.sizes[1:]))
 
 
 def collapse(tensors: Sequence[torch.Tensor | None], dims: Sequence[int]) -> Layout:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of
 from tilewise.kernels.addressing import Strided, pointers, unhint, widen
-from tilewise.kernels.pointwise.tiles import locate
+from tilewise.kernels.pointwise.tiles import block_number, locate
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _mask_bytes(mask_ptr: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr) -> tl.
 
     A thread that moves 16 bytes of a 16-bit tensor owns exactly one byte.
     """
-    offs = tl.program_id(0).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
+    offs = block_number(walk).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
     return mask_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk[0])
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewise.kernels import checks, reference
 from tilewise.kernels.addressing import Strided, pointers, scalar, unscalar, widen
-from tilewise.kernels.pointwise.tiles import launch_elementwise, locate
+from tilewise.kernels.pointwise.tiles import block_number, launch_elementwise, locate
 from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
 
 # Philox's authors found that seven rounds pass their statistical tests. The usual ten would take about as long
@@ -88,7 +88,7 @@ def dropout_kernel(
     _, coords, exists = locate(walk, BLOCK)
     value = widen(tl.load(pointers(x, coords), mask=exists))
     # One counter gives four numbers, for four neighbours.
-    counters = tl.program_id(0).to(walk[2]) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
+    counters = block_number(walk) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
     a, b, c, d = tl.randint4x(tl.load(seed_ptr), counters, _ROUNDS)
     random = tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (BLOCK,))
     # A product, so that a dropped inf or NaN gives NaN, as in PyTorch.

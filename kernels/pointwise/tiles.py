@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewise.kernels.addressing import Strided, cdiv, collapse, strided, unhint, unravel
+from tilewise.kernels.addressing import Strided, cdiv, collapse, hinted, strided, unhint, unravel
 from tilewise.kernels.runtime import launch, pins
 
 
@@ -25,13 +25,21 @@ def launch_elementwise(kernel: Any, tensors: Sequence[torch.Tensor | None], orde
     block = pins("pointwise").get("block") or choose_block(max(tensor.element_size() for tensor in present))
     # The last program's indices pass the count, and must not wrap either.
     index_type = tl.constexpr(tl.int64 if count + block >= 2**31 else tl.int32)
-    whole = (count, tl.constexpr(1)) if count >= 2**31 or count % 16 != 8 else (count // 8, tl.constexpr(8))
-    walk = (whole, layout.inner_sizes, index_type)
-    launch(kernel, (cdiv(count, block),), *operands, walk, BLOCK=block, **named)
+    # A count that may end within 16 bytes makes every load narrow, so a large job leaves its odd end to another launch.
+    bulk = count // block if count % 8 and count >= 128 * block else 0
+    for first, end in ((0, bulk * block), (bulk, count)):
+        walk = (hinted(end), layout.inner_sizes, first or None, index_type)
+        launch(kernel, (cdiv(end, block) - first,), *operands, walk, BLOCK=block, **named)
+
+
+@triton.jit
+def block_number(walk: tl.tuple) -> tl.tensor:
+    number = tl.program_id(0).to(walk[3])
+    return number if walk[2] is None else number + walk[2]
 
 
 @triton.jit
 def locate(walk: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's flat indices, their coordinates, and which of them exist."""
-    index = tl.program_id(0).to(walk[2]) * BLOCK + tl.arange(0, BLOCK)
+    index = block_number(walk) * BLOCK + tl.arange(0, BLOCK)
     return index, unravel(index, walk[1]), index < unhint(walk[0])

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import tilewise
 from helpers import DEVICE, FLOATS, LAYOUTS, compare, needs_interpreter, randn, saved_tensors
 from tilewise import activations, kernels
+from tilewise.kernels.runtime import pinned
 from tilewise.nn import functional as F
 
 DEFAULTS = list(tilewise.registered_activations().values())
@@ -159,6 +160,12 @@ def test_gated_broadcasts_and_promotes():
     compare(F.gated, theirs, randn(4, 6, dtype=torch.bfloat16), randn(4, 6))
     compare(F.gated, theirs, randn(4, 6, dtype=torch.float64), randn(4, 6))
     compare(lambda x: F.gated(x, x), lambda x: theirs(x, x), randn(4, 6), allow=["add"])
+
+
+def test_an_odd_end_gets_its_own_launch():
+    with pinned("pointwise", block=32):
+        launches = compare(F.relu, torch.relu, randn(4133))
+    assert [launch.grid[0] for launch in launches] == [129, 1, 129, 1]
 
 
 def test_channels_last_stays():
