@@ -38,11 +38,11 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         order = [0, *order[2:], 1]
     if inplace or support.needs_graph(input):
         return Dropout.apply(input, float(p), seed, order, inplace)
-    return _dropout(input, float(p), seed, order)[0]  # type: ignore[return-value]
+    return _dropout(input, float(p), seed, order)[0]
 
 
 @opaque("dropout", lambda x, *_: (torch.empty_like(x),))
-def _dropout(x: Tensor, p: float, seed: Tensor, order: list[int]) -> tuple[Tensor | None, ...]:
+def _dropout(x: Tensor, p: float, seed: Tensor, order: list[int]) -> tuple[Tensor]:
     return (launchers.forward(None, x, p, seed, tuple(order), None, False),)
 
 
@@ -62,4 +62,4 @@ class Dropout(Function):
         if support.is_plain_backward(dy):
             return _dropout(dy, ctx.p, seed, ctx.order)[0], None, None, None, None
         ones = torch.ones((), dtype=dy.dtype, device=seed.device).expand(dy.shape)
-        return dy * _dropout(ones, ctx.p, seed, ctx.order)[0], None, None, None, None  # type: ignore[operator]
+        return dy * _dropout(ones, ctx.p, seed, ctx.order)[0], None, None, None, None

@@ -107,8 +107,8 @@ def _normalize(
     if updates and not compiling:
         checks.check_writable(norm.op, {"running_mean": mean, "running_var": variance}, {})
     momentum = momentum_for(x, momentum)
-    momenta = (0.0, momentum) if isinstance(momentum, Tensor) else (momentum, None)
-    settings = (mean, variance, dtype, *momenta, updates, updates and compiling)
+    number, tensor = (0.0, momentum) if isinstance(momentum, Tensor) else (momentum, None)
+    settings: tuple[Any, ...] = (mean, variance, dtype, number, tensor, updates, updates and compiling)
     if support.needs_graph(x, weight, bias, residual):
         if compiling:  # Dynamo refuses a tensor that is passed twice
             weight, bias, residual = (t if t is None else t.view_as(t) for t in (weight, bias, residual))
@@ -116,8 +116,9 @@ def _normalize(
     else:
         y, _, _, *new = _forward(*_flat(norm), x, weight, bias, residual, activation, False, *settings)
     if updates and compiling:  # a compiled graph's operators change nothing, so it is told of the write
-        for old, value in zip((mean, variance), new, strict=True):
-            old.copy_(value)  # type: ignore[union-attr]
+        assert mean is not None and variance is not None
+        mean.copy_(new[0])
+        variance.copy_(new[1])
     elif updates:
         checks.mark_written(mean, variance)
     return y
@@ -128,8 +129,9 @@ def _flat(norm: Norm) -> tuple[str, list[int], float, bool]:
 
 
 def _forward_results(op: str, shape: list[int], eps: float, training: bool, *arguments: Any) -> tuple[Any, ...]:
-    *operands, save, mean, variance, dtype, _, _, _, copies = arguments
-    results = definition.forward_results(Norm(op, tuple(shape), eps, training), *operands, mean, variance, dtype, save)  # type: ignore[call-arg]
+    x, weight, bias, residual, activation, save, mean, variance, dtype, *_, copies = arguments
+    norm = Norm(op, tuple(shape), eps, training)
+    results = definition.forward_results(norm, x, weight, bias, residual, activation, mean, variance, dtype, save)
     return *results, *(torch.empty_like(old) if copies else None for old in (mean, variance))
 
 

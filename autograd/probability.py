@@ -42,7 +42,7 @@ def _either(x: Tensor, dim: int | None, log: bool, stacklevel: int, dtype: torch
     if dtype is None:
         dtype = x.dtype if support.autocast_dtype(x) is None else compute_dtype(x.dtype)
     if not support.needs_graph(x):
-        return _softmax(x, dim, log, dtype)[0]  # type: ignore[return-value]
+        return _softmax(x, dim, log, dtype)[0]
     return Softmax.apply(x, dim, log, dtype)
 
 
@@ -71,12 +71,12 @@ def cross_entropy(
         return loss.reference(input, target, weight)
     autocast = support.autocast_dtype(input) is not None
     if not support.needs_graph(input, target):
-        return _cross_entropy(input, target, weight, *loss, autocast, False)[0]  # type: ignore[return-value]
+        return _cross_entropy(input, target, weight, *loss, autocast, False)[0]
     return CrossEntropy.apply(input, target.view_as(target) if target is input else target, weight, loss, autocast)
 
 
 @opaque("softmax", lambda *arguments: (softmaxes.forward_result(*arguments),))
-def _softmax(x: Tensor, dim: int, log: bool, dtype: torch.dtype) -> tuple[Tensor | None, ...]:
+def _softmax(x: Tensor, dim: int, log: bool, dtype: torch.dtype) -> tuple[Tensor]:
     return (softmaxes.forward(None, x, dim, log, dtype, None),)
 
 
@@ -95,7 +95,7 @@ def _cross_entropy(
     smoothing: float,
     autocast: bool,
     save: bool,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, Tensor | None]:
     loss = Loss(ignore_index, reduction, smoothing)
     return losses.forward(None, loss, x, target, weight, autocast, save, None, None)
 

@@ -87,7 +87,8 @@ def plot(generator: nn.Module, path: Path) -> None:
 
     with torch.no_grad():
         samples = generator.eval()(torch.randn(32, NOISE, 1, 1, device=DEVICE))
-    sheet = samples.reshape(4, 8, 8, 8).transpose(1, 2).reshape(32, 64).cpu()
+    framed = torch.nn.functional.pad(samples, (1, 1, 1, 1), value=-1)
+    sheet = framed.reshape(4, 8, 10, 10).transpose(1, 2).reshape(40, 80).cpu()
     imsave(path, torch.kron(sheet, torch.ones(8, 8)), cmap="gray_r", vmin=-1, vmax=1)
 
 

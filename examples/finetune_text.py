@@ -1,6 +1,6 @@
 """Fine-tune a converted text classifier on padded batches, beside the original.
 
-    python examples/finetune_text.py [--model bert-base-uncased] [--steps 20]
+    python examples/finetune_text.py [--model google-bert/bert-base-uncased] [--steps 20]
 
 `--model` is any encoder that transformers can load; without it, a tiny BERT starts from random weights. The task
 is to tell warm reviews from cold ones, in sentences made from templates. Padding has no gradient, so large

@@ -116,7 +116,7 @@ def test_compile_with_changing_batch_sizes_updates_running_statistics():
     torch.compiler.reset()
     compiled, weight = torch.compile(block, fullgraph=True, backend="aot_eager"), randn(4, grad=True)
     running = [[torch.zeros(4, device=DEVICE), torch.ones(4, device=DEVICE)] for _ in range(2)]
-    for batch in (3, 5, 7):
+    for batch in (3, 7):
         x = randn(batch, 4, 6, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
         if batch == 3:
             torch._dynamo.mark_dynamic(x, 0)

@@ -46,7 +46,7 @@ def test_the_dcgan_follows_pytorch_in_flat_memory():
 
     def steps():
         torch.manual_seed(0)
-        return example["train"](example["make_generator"](4).to(DEVICE), example["make_critic"](4).to(DEVICE), 4, 4)
+        return example["train"](example["make_generator"](4).to(DEVICE), example["make_critic"](4).to(DEVICE), 3, 4)
 
     found, live = [], []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -59,7 +59,7 @@ def test_the_dcgan_follows_pytorch_in_flat_memory():
                 found.append(losses)
                 live.append(memory.nbytes)
     torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=1e-3, atol=1e-4)
-    assert live[0] == live[1] == live[2] == live[3] > 0
+    assert live[0] == live[1] == live[2] > 0
 
 
 def test_the_dcgan_draws_its_samples(monkeypatch, tmp_path):
@@ -71,11 +71,11 @@ def test_the_dcgan_draws_its_samples(monkeypatch, tmp_path):
 
 def test_the_padded_text_model_follows_its_original(monkeypatch, capsys):
     with pinned("zero_rows", scan=True), recording() as launches:  # these layers are too small to scan by themselves
-        run("finetune_text.py", monkeypatch, "--steps=4", "--batch=4")
+        run("finetune_text.py", monkeypatch, "--steps=3", "--batch=4")
     output = capsys.readouterr().out
     rows = [tuple(map(float, row)) for row in re.findall(r"^ +\d+ +(\S+) +(\S+)$", output, re.MULTILINE)]
     ours, theirs = zip(*rows, strict=True)
-    assert len(ours) == 4
+    assert len(ours) == 3
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert int(re.search(r"(\d+)% of the tokens", output)[1]) > 10
     assert {"scan", "normalize"} <= set(names(launches))

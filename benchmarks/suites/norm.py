@@ -92,8 +92,8 @@ def _case(
     channels_last: bool = False,
     **settings: Any,
 ) -> Case:
-    words = [op, "x".join(map(str, shape)), channels_last and "channels-last", residual and "residual", activation]
-    parameters = {"activation": activation, "residual": residual, "channels_last": channels_last}
+    words = [op, "x".join(map(str, shape)), "channels-last" * channels_last, "residual" * residual, activation]
+    parameters: dict[str, Any] = {"activation": activation, "residual": residual, "channels_last": channels_last}
     return Case(" ".join(filter(None, words)), op=op, shape=shape, arguments=arguments, **parameters, **settings)
 
 

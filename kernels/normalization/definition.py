@@ -62,9 +62,11 @@ class Norm(NamedTuple):
 def over_features(op: str, x: Tensor, normalized_shape: Sequence[int], eps: float | None) -> Norm:
     if not isinstance(normalized_shape, tuple | list):
         raise TypeError(f"{op}(): normalized_shape must be a tuple of ints, but got {type(normalized_shape).__name__}")
-    if eps is None and op == "rms_norm":
+    if eps is None:
+        if op != "rms_norm":
+            raise TypeError(f"{op}(): eps must be a number, but got None")
         eps = torch.finfo(compute_dtype(x.dtype)).eps
-    return Norm(op, tuple(normalized_shape), float(eps))  # type: ignore[arg-type]
+    return Norm(op, tuple(normalized_shape), float(eps))
 
 
 def check_types(op: str, x: Tensor, **optional: Tensor | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.activation.device import Act, pack
+from tilewise.kernels.activation.device import pack
 from tilewise.kernels.addressing import pointers, unhint, unscalar
 from tilewise.kernels.rows import View, load, locate, per_row
 
@@ -20,7 +20,7 @@ class Operands(NamedTuple):
     # The activation's mask, packed along memory: words [M / 32, N] if PACK_ROWS, and otherwise [M, N / 32].
     mask: Any
     eps: Any
-    act: Act | None
+    act: Any
     CENTER: Any  # false for RMSNorm, whose mean is 0
     PER_ROW: Any  # weight and bias are vectors [M], as for BatchNorm, and not matrices whose rows are alike
     PACK_ROWS: Any

@@ -96,8 +96,8 @@ def statistics_kernel(
     pivots: Strided,
     saved: tl.tuple,
     running: Running,
-    length: int,  # of the rows that were cut into chunks
-    span: int,  # of a chunk
+    length: tl.tensor,  # of the rows that were cut into chunks
+    span: tl.tensor,  # of a chunk
     view: View,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -190,7 +190,13 @@ def _finish(
 
 @triton.jit
 def _record(
-    mean: tl.tensor, variance: tl.tensor, length: int, saved: tl.tuple, running: Running, view: View, rows: tl.tensor
+    mean: tl.tensor,
+    variance: tl.tensor,
+    length: tl.tensor,
+    saved: tl.tuple,
+    running: Running,
+    view: View,
+    rows: tl.tensor,
 ) -> None:
     at = per_row(view, rows)
     if saved is not None:

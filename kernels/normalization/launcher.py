@@ -196,7 +196,7 @@ def _describe(
     mask: Tensor | None,
     others: Sequence[Tensor | None],
     compute: torch.dtype,
-    **options: int,
+    **options: Any,
 ) -> tuple[Matrix, Operands, list[Strided | None], dict[str, Any]]:
     """The matrix, and as kernel arguments the operands, `others` of x's shape, and the activation's functions."""
     broadcast = [residual, None, None] if norm.per_channel else [residual, weight, bias]

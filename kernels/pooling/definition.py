@@ -38,12 +38,13 @@ class Pool(NamedTuple):
         return TAPS if self.size[0] * self.size[1] <= 255 else INDICES
 
     def reference(self, x: Tensor, return_indices: bool = False) -> Any:
-        window: Any = self[1:4]
+        size, stride, padding, dilation = (list(pair) for pair in self[1:5])
         if self.op == "max_pool2d":
-            return F.max_pool2d(x, *window, self.dilation, ceil_mode=self.ceil_mode, return_indices=return_indices)
+            function: Any = F.max_pool2d_with_indices if return_indices else F.max_pool2d
+            return function(x, size, stride, padding, dilation, self.ceil_mode)
         if self.op == "avg_pool2d":
-            return F.avg_pool2d(x, *window, self.ceil_mode, self.count_include_pad, self.divisor_override)
-        return F.adaptive_avg_pool2d(x, window[0])
+            return F.avg_pool2d(x, size, stride, padding, self.ceil_mode, self.count_include_pad, self.divisor_override)
+        return F.adaptive_avg_pool2d(x, (size[0], size[1]))
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         adaptive = self.op == "adaptive_avg_pool2d"

@@ -32,7 +32,7 @@ def pool_kernel(
     saved: Strided,
     down: Axis,
     across: Axis,
-    divisor: int,
+    divisor: tl.tensor,
     view: View,
     MAX: tl.constexpr,
     COUNT_PADDING: tl.constexpr,
@@ -72,7 +72,7 @@ def pool_backward_kernel(
     dx: Strided,
     down: Axis,
     across: Axis,
-    divisor: int,
+    divisor: tl.tensor,
     view: View,
     COUNT_PADDING: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -104,7 +104,9 @@ def pool_backward_kernel(
 
 
 @triton.jit
-def mean_kernel(x: Strided, y: Strided, divisor: int, view: View, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
+def mean_kernel(
+    x: Strided, y: Strided, divisor: tl.tensor, view: View, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
     """Global average pooling, in which a row is one channel of one image."""
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     acc = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
@@ -114,7 +116,7 @@ def mean_kernel(x: Strided, y: Strided, divisor: int, view: View, BLOCK_M: tl.co
 
 
 @triton.jit
-def _tile(view: View, height: int, width: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
+def _tile(view: View, height: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """This program's channels, its place in the tensor that is written, and its positions (image, row, column)."""
     row_tiles = tl.cdiv(unhint(view.M), BLOCK_M)
     channels = tile_rows(tl.program_id(0) % row_tiles, view, BLOCK_M)

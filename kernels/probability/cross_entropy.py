@@ -93,7 +93,7 @@ def cross_entropy_backward(
     if out is None:
         wanted = (True, target.is_floating_point())
     checks.check_writable(op, {"out.input": given[0], "out.target": given[1]}, inputs)
-    arguments = (loss, grad_output, input, target, weight, saved, wanted, *given)
+    arguments = (loss, grad_output, input, target, weight, saved, wanted, given[0], given[1])
     if served(input, target, weight, grad_output, saved, *given):
         grads = backward(None, *arguments, accumulate)
         checks.mark_written(*given)

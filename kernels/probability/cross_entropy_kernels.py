@@ -77,7 +77,7 @@ def cross_entropy_kernel(
 @triton.jit(do_not_specialize=["count"])
 def total_loss_kernel(
     partials_ptr: tl.tensor,
-    count: int,
+    count: tl.tensor,
     loss_ptr: tl.tensor,
     divisor_ptr: tl.tensor,
     MEAN: tl.constexpr,
