@@ -92,8 +92,9 @@ def adaptive(x: Tensor, output_size: int | Sequence[int | None] | None) -> Pool:
     op = "adaptive_avg_pool2d"
     checks.check_tensors(op, input=x)
     sizes = output_size if isinstance(output_size, tuple | list) else (output_size, output_size)
-    if len(sizes) != 2:
-        raise RuntimeError(f"{op}(): output_size must be 2, but got {output_size}")
+    if len(sizes) != 2 or any(isinstance(size, int) and size < 0 for size in sizes):
+        # The type of this error depends on PyTorch's version, so PyTorch raises it.
+        F.adaptive_avg_pool2d(torch.empty(1, 1, 1, 1, device="cpu"), output_size)  # type: ignore[arg-type]
     if x.dim() < 3 and sizes is output_size:
         raise ValueError(f"{op}(): Input dimension should be at least 3, but its shape is {tuple(x.shape)}")
     kept = [x.shape[dim] if size is None else size for dim, size in zip((-2, -1), sizes, strict=True)]
