@@ -69,7 +69,9 @@ def find(
     processors = target_of(dz).processors
     # A program for each processor, but no thinner: each writes a row of float32 sums for the bias.
     block_m = power_of_two(M // processors, 16, 64)
-    block_n, blocks = 16384 // job.dy.element_size() // block_m, cdiv(M, block_m)
+    # 64 bytes a thread; or 16 elements, where ragged rows make each take an address of its own.
+    elements = 16384 // max(job.dy.element_size(), 2 if N % 4 == features % 4 == 0 else 4)
+    block_n, blocks = elements // block_m, cdiv(M, block_m)
     most = pins("zero_rows").get("most", most_rows(M, N, features, copying))
 
     def copy_of(source: Tensor | None) -> Tensor | None:
