@@ -143,8 +143,8 @@ class Convolution(Function):
         needs, activation, algorithm = ctx.needs_input_grad, ctx.activation, ctx.algorithm
         if dz is None and support.is_plain_backward(dy):
             wanted = [needs[0], needs[1], needs[2], needs[3] and activation is not None]
-            arguments = (dy, x, weight, saved, activation, *ctx.operands, ctx.geometry, algorithm, wanted)
-            dx, dw, db, dresidual = _backward(*arguments)
+            description: list[Any] = [*ctx.operands, ctx.geometry, algorithm, wanted]
+            dx, dw, db, dresidual = _backward(dy, x, weight, saved, activation, *description)
             dz = dy if activation is None else dresidual
         else:
             geometry, operands = _geometry(ctx.geometry), Operands(*ctx.operands)
@@ -190,7 +190,8 @@ class WeightGradient(Function):
         needs = ctx.needs_input_grad
         ctx.save_for_backward(dy if needs[1] else None, x if needs[0] else None)
         ctx.description = operands, geometry, algorithm
-        return _backward(dy, x, None, None, None, *operands, _flat(geometry), algorithm, [False, True, False, False])[1]
+        description: list[Any] = [*operands, _flat(geometry), algorithm, [False, True, False, False]]
+        return _backward(dy, x, None, None, None, *description)[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -47,8 +47,8 @@ def _fold(
 
 class Unfold(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, window: list[Any]) -> Any:
-        ctx.window = [tuple(x.shape[-2:]), *window]
+    def forward(ctx: Any, x: Tensor, window: tuple[Any, ...]) -> Any:
+        ctx.window = (tuple(x.shape[-2:]), *window)
         return _unfold(x, *window)[0]
 
     @staticmethod
@@ -58,7 +58,7 @@ class Unfold(Function):
 
 class Fold(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, window: list[Any]) -> Any:
+    def forward(ctx: Any, x: Tensor, window: tuple[Any, ...]) -> Any:
         ctx.window = window[1:]
         return _fold(x, *window)[0]
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from tilewise.autograd.conv import convolve
 from tilewise.autograd.conv_folding import fold, unfold
 from tilewise.kernels.activation import ActivationLike
-from tilewise.kernels.convolution import algorithms
-from tilewise.kernels.convolution.geometry import Geometry, parse, result_shape
+from tilewise.kernels.convolution.algorithms import Algorithm
+from tilewise.kernels.convolution.geometry import Geometry, Sizes, parse, result_shape
 from tilewise.kernels.convolution.launchers import check_types
 from tilewise.nn.linear import FusesActivation
 from tilewise.nn.module import Module
@@ -20,18 +20,7 @@ class Convolution(FusesActivation, torch.nn.modules.conv._ConvNd):
     """What the convolution layers share: activation(convolution(input) + bias + residual)."""
 
     # A class-level default, for layers that were converted and never ran our __init__.
-    algorithm: algorithms.Algorithm | None = None
-
-    def __init__(
-        self,
-        *args: Any,
-        activation: ActivationLike = None,
-        algorithm: algorithms.Algorithm | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self._set_activation(activation)
-        self.algorithm = algorithm
+    algorithm: Algorithm | None = None
 
     def fused(
         self,
@@ -60,8 +49,66 @@ class Convolution(FusesActivation, torch.nn.modules.conv._ConvNd):
         return parse(len(self.kernel_size), weight, self.stride, padding, self.dilation, self.groups)
 
 
-class TransposedConvolution(Convolution):
-    def forward(  # type: ignore[override]
+class PlainConvolution(Convolution):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: ActivationLike = None,
+        algorithm: Algorithm | None = None,
+    ) -> None:
+        rest: list[Any] = [kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype]
+        super().__init__(in_channels, out_channels, *rest)
+        self._set_activation(activation)
+        self.algorithm = algorithm
+
+
+class TransposedConvolution(Convolution, torch.nn.modules.conv._ConvTransposeNd):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: ActivationLike = None,
+        algorithm: Algorithm | None = None,
+    ) -> None:
+        rest: list[Any] = [
+            kernel_size,
+            stride,
+            padding,
+            output_padding,
+            groups,
+            bias,
+            dilation,
+            padding_mode,
+            device,
+            dtype,
+        ]
+        super().__init__(in_channels, out_channels, *rest)
+        self._set_activation(activation)
+        self.algorithm = algorithm
+
+    def forward(
         self, input: Tensor, output_size: Sequence[int] | None = None, *, residual: Tensor | None = None
     ) -> Tensor:
         """`output_size` chooses among the sizes that a stride leaves open, in the place of `output_padding`."""
@@ -70,66 +117,125 @@ class TransposedConvolution(Convolution):
     def _geometry(self, input: Tensor, weight: Tensor, padding: Any, output_size: Sequence[int] | None) -> Geometry:
         if self.padding_mode != "zeros":
             raise ValueError(f"{type(self).__name__} supports only padding_mode='zeros', not {self.padding_mode!r}")
-        rank, stride, dilation = len(self.kernel_size), self.stride, self.dilation
-        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, rank, dilation)  # type: ignore[operator]
-        return parse(rank, weight, stride, padding, dilation, self.groups, True, extra)
+        rank = len(self.kernel_size)
+        sizes: list[Any] = [output_size, self.stride, padding, self.kernel_size, rank, self.dilation]
+        extra = self._output_padding(input, *sizes)
+        return parse(rank, weight, self.stride, padding, self.dilation, self.groups, True, extra)
 
 
-class Conv1d(Convolution, torch.nn.Conv1d):
+class Conv1d(PlainConvolution, torch.nn.Conv1d):
     """`torch.nn.Conv1d`, for input [batch, in_channels, length]."""
 
 
-class Conv2d(Convolution, torch.nn.Conv2d):
+class Conv2d(PlainConvolution, torch.nn.Conv2d):
     """`torch.nn.Conv2d`, for input [batch, in_channels, height, width]."""
 
 
-class Conv3d(Convolution, torch.nn.Conv3d):
+class Conv3d(PlainConvolution, torch.nn.Conv3d):
     """`torch.nn.Conv3d`, for input [batch, in_channels, depth, height, width]."""
 
 
-class ConvTranspose1d(TransposedConvolution, torch.nn.ConvTranspose1d):  # type: ignore[misc]
+class ConvTranspose1d(TransposedConvolution, torch.nn.ConvTranspose1d):
     """`torch.nn.ConvTranspose1d`, for input [batch, in_channels, length]."""
 
 
-class ConvTranspose2d(TransposedConvolution, torch.nn.ConvTranspose2d):  # type: ignore[misc]
+class ConvTranspose2d(TransposedConvolution, torch.nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d`, for input [batch, in_channels, height, width]."""
 
 
-class ConvTranspose3d(TransposedConvolution, torch.nn.ConvTranspose3d):  # type: ignore[misc]
+class ConvTranspose3d(TransposedConvolution, torch.nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d`, for input [batch, in_channels, depth, height, width]."""
 
 
-class LazyConv1d(Conv1d, torch.nn.LazyConv1d):
+class LazyConvolution(Convolution):
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: ActivationLike = None,
+        algorithm: Algorithm | None = None,
+    ) -> None:
+        rest: list[Any] = [kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype]
+        super().__init__(out_channels, *rest)
+        self._set_activation(activation)
+        self.algorithm = algorithm
+
+
+class LazyTransposedConvolution(Convolution):
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: ActivationLike = None,
+        algorithm: Algorithm | None = None,
+    ) -> None:
+        rest: list[Any] = [
+            kernel_size,
+            stride,
+            padding,
+            output_padding,
+            groups,
+            bias,
+            dilation,
+            padding_mode,
+            device,
+            dtype,
+        ]
+        super().__init__(out_channels, *rest)
+        self._set_activation(activation)
+        self.algorithm = algorithm
+
+
+class LazyConv1d(LazyConvolution, torch.nn.LazyConv1d, Conv1d):  # type: ignore[misc]
     """A `Conv1d` that takes `in_channels` from its first input, or from a checkpoint."""
 
     cls_to_become = Conv1d
 
 
-class LazyConv2d(Conv2d, torch.nn.LazyConv2d):
+class LazyConv2d(LazyConvolution, torch.nn.LazyConv2d, Conv2d):  # type: ignore[misc]
     """A `Conv2d` that takes `in_channels` from its first input, or from a checkpoint."""
 
     cls_to_become = Conv2d
 
 
-class LazyConv3d(Conv3d, torch.nn.LazyConv3d):
+class LazyConv3d(LazyConvolution, torch.nn.LazyConv3d, Conv3d):  # type: ignore[misc]
     """A `Conv3d` that takes `in_channels` from its first input, or from a checkpoint."""
 
     cls_to_become = Conv3d
 
 
-class LazyConvTranspose1d(ConvTranspose1d, torch.nn.LazyConvTranspose1d):  # type: ignore[misc]
+class LazyConvTranspose1d(LazyTransposedConvolution, torch.nn.LazyConvTranspose1d, ConvTranspose1d):  # type: ignore[misc]
     """A `ConvTranspose1d` that takes `in_channels` from its first input, or from a checkpoint."""
 
     cls_to_become = ConvTranspose1d
 
 
-class LazyConvTranspose2d(ConvTranspose2d, torch.nn.LazyConvTranspose2d):  # type: ignore[misc]
+class LazyConvTranspose2d(LazyTransposedConvolution, torch.nn.LazyConvTranspose2d, ConvTranspose2d):  # type: ignore[misc]
     """A `ConvTranspose2d` that takes `in_channels` from its first input, or from a checkpoint."""
 
     cls_to_become = ConvTranspose2d
 
 
-class LazyConvTranspose3d(ConvTranspose3d, torch.nn.LazyConvTranspose3d):  # type: ignore[misc]
+class LazyConvTranspose3d(LazyTransposedConvolution, torch.nn.LazyConvTranspose3d, ConvTranspose3d):  # type: ignore[misc]
     """A `ConvTranspose3d` that takes `in_channels` from its first input, or from a checkpoint."""
 
     cls_to_become = ConvTranspose3d

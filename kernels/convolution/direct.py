@@ -1,5 +1,6 @@
 """Direct convolution, for groups too small to fill a tensor core. Depthwise filters that fit in registers slide."""
 
+import torch
 from torch import Tensor
 
 from tilewise.kernels.convolution import sliding, sliding_tiles, tapwise
@@ -39,8 +40,8 @@ def backward_in_one_pass(
         return False
     if not sliding_tiles.shares_a_pass(*sliding_tiles.lines_of(adjoint.kernel, adjoint.geometry)):
         return False
-    # A packed mask, like a dy in the other layout, could not be read along with the rest.
-    if any(t is not None and is_planar(t) != is_planar(target) for t in (dy, first.saved)):
+    # Everything must lie one way, and a packed mask lies along the channels.
+    if any(t is not None and (t.dtype != torch.int32 and is_planar(t)) != is_planar(target) for t in (dy, first.saved)):
         return False
     x = None if x is None or dw is None else _laid_out_as(x, target, adjoint)
     weight = None if to_dx is None else weight

@@ -26,7 +26,9 @@ def unfold(
     out: Tensor | None = None,
 ) -> Tensor:
     """Every window of input [batch, channels, height, width] as a column: [batch, channels * taps, windows]."""
-    window = parse("unfold", input, kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
+    window: tuple[Pair, Pair, Pair, Pair] = parse(
+        "unfold", input, kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride
+    )
     checks.check_writable("unfold", {"out": out}, {"input": input})
     if uses_kernels(input, out):
         columns = run_unfold(None, input, *window, out)
@@ -52,7 +54,7 @@ def fold(
     With `accumulate`, it is added to `out`.
     """
     named = {"kernel_size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
-    window = parse("fold", input, output_size=output_size, **named)
+    window: tuple[Pair, Pair, Pair, Pair, Pair] = parse("fold", input, output_size=output_size, **named)
     checks.check_accumulate("fold", accumulate, out)
     checks.check_writable("fold", {"out": out}, {"input": input})
     if uses_kernels(input, out):
@@ -71,7 +73,7 @@ def parse(op: str, x: Tensor, **arguments: Any) -> Any:
     for name, value in arguments.items():
         if isinstance(value, tuple | list) and len(value) != 2:
             raise RuntimeError(f"{op}(): {name} must be one integer or two, but got {tuple(value)}")
-    return [per_dimension(op, name, value, 2, 0 if name == "padding" else 1) for name, value in arguments.items()]
+    return tuple(per_dimension(op, name, value, 2, 0 if name == "padding" else 1) for name, value in arguments.items())
 
 
 def unfold_result(

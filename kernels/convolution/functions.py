@@ -178,7 +178,7 @@ def _backward(
     described = (launchers.Operands(x.shape, weight.shape, x.dtype, *formats), geometry, algorithm, (*wanted, False))
     if uses_kernels(dy, x, weight, saved, *given):
         arguments = (dy, x, weight, saved, activation, *described, tf32_allowed())
-        grads = launchers.backward(workspace, *arguments, *given, accumulate)
+        grads = launchers.backward(workspace, *arguments, given[0], given[1], given[2], accumulate)
         checks.mark_written(*given)
         return Gradients(*grads[:3])
     buffers = launchers.backward_results(dy, *described, *given)

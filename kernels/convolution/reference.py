@@ -36,7 +36,9 @@ def _extended(x: Tensor, extra: list[int]) -> Tensor:
 
 def _in_format(y: Tensor, rank: int, channels_last: bool) -> Tensor:
     """PyTorch's own choice of format varies with the backend, and with a residual's."""
-    order = dimension_order(y.dim(), rank, channels_last)
+    if not channels_last:
+        return y.contiguous()
+    order = dimension_order(y.dim(), rank, True)
     if y.permute(order).is_contiguous():
         return y
     return y.permute(order).contiguous().permute([order.index(dim) for dim in range(y.dim())]).clone()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import bind
-from tilewise.kernels.addressing import Strided, cdiv, compute_dtype, hinted, strided
+from tilewise.kernels.addressing import Hinted, Strided, cdiv, compute_dtype, hinted, strided
 from tilewise.kernels.convolution import sliding_tiles
 from tilewise.kernels.convolution.operation import Operation, is_planar, merged
 from tilewise.kernels.convolution.sliding_kernel import Extent, sliding_kernel
@@ -55,6 +55,8 @@ def slide(
     strips = batch * strips_across
     if planes:
         tile = sliding_tiles.spread(tile, strips)
+    streams = [0 if t is None else t.element_size() for t in (source, saved, x)]
+    tile = sliding_tiles.fitted(tile, pattern, streams[0] + streams[1], streams[2], target_of(source))
     first_step, end_step = 0, height
     if transposed:
         first_step, end_step = down.padding // down.stride, cdiv(height + down.padding, down.stride)
@@ -70,6 +72,8 @@ def slide(
         None if grad is None else grad[None] if is_final else workspace.take((slices, *grad.shape), dtype)
         for grad in (dw, db)
     )
+    # Only what is contiguous is worth a hint, since each makes a kernel variant.
+    hint = _hinted if planes else lambda n: (n, tl.constexpr(1))
     flat = (height * width, width, 0)
     if planes:
         flat = (channels * height * width, width, height * width) if target.dim() == 4 else (0, channels * width, width)
@@ -89,7 +93,7 @@ def slide(
         _operand(x, planes),
         strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel)),
         strided(db_sums),
-        Extent(source_height, hinted(source_width), height, hinted(width), hinted(channels), tuple(map(hinted, flat))),
+        Extent(source_height, hint(source_width), height, hint(width), _hinted(channels), tuple(map(hint, flat))),
         strips,
         strips_across,
         first_step,
@@ -116,13 +120,21 @@ def _as_images(x: Tensor, dim: int = 0) -> Tensor:
     return x if x.dim() == 4 else x.unsqueeze(dim)
 
 
+def _hinted(n: int) -> Hinted:
+    """Planes as narrow as 14 are common, and two elements are the least that an asynchronous copy takes."""
+    return (n // 2, tl.constexpr(2)) if n % 4 == 2 else hinted(n)
+
+
 def _operand(x: Tensor | None, planes: bool) -> Strided | None:
-    """From one pixel to the next is a constant of the layer, which is compiled into the loads."""
     operand = None if x is None else strided(_as_images(x))
-    if x is None or operand is None or planes or x.stride(-2) != x.shape[-1]:
-        return operand
-    image, row, _, channel = operand.strides
-    return operand._replace(strides=(image, row, (tl.constexpr(x.shape[-1]), tl.constexpr(1)), channel))
+    if x is None or operand is None:
+        return None
+    strides = list(operand.strides)
+    if planes:
+        strides = [_hinted(n) if type(n) is int and factor == 1 else (n, factor) for n, factor in strides]
+    elif x.stride(-2) == x.shape[-1]:  # a constant of the layer, which is compiled into the loads
+        strides[2] = tl.constexpr(x.shape[-1]), tl.constexpr(1)
+    return operand._replace(strides=tuple(strides))
 
 
 def _as_elements(epilogue: Epilogue) -> Epilogue:

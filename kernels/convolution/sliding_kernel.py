@@ -232,6 +232,7 @@ def _source_row(
         values = widen(tl.load(_pointers(source, image, y, first, xs, channel), mask=mask, other=0.0))
         if act is not None:
             if saved.ptr.dtype.element_ty == tl.int32:  # the program's 32 channels are one word
+                tl.static_assert(channel.shape[1] == 32)
                 words = tl.load(_pointers(saved, image, y, first, xs, block_c), mask=inside & row_exists, other=0)
                 kept = unpack(words, channel)
             else:

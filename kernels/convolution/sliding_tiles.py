@@ -15,6 +15,7 @@ from tilewise.kernels.activation.device import MASK_BITS
 from tilewise.kernels.addressing import cdiv, power_of_two, round_up
 from tilewise.kernels.convolution.geometry import Geometry
 from tilewise.kernels.convolution.sliding_kernel import Pattern
+from tilewise.kernels.runtime import Target
 
 THREADS = 128
 
@@ -86,6 +87,14 @@ def spread(tile: Tile, strips: int) -> Tile:
     """A warp takes 32 strips of one plane. Where a channel has few in all, it takes those of four."""
     block_s = 32 if strips > 16 else 8
     return tile._replace(block_s=block_s, block_c=tile.block_s * tile.block_c // block_s)
+
+
+def fitted(tile: Tile, pattern: Pattern, source_bytes: int, partner_bytes: int, target: Target) -> Tile:
+    """With no more stages than leave room for two programs. The bytes are those of one element of each stream."""
+    source = pattern.ROWS_IN.value * sum(length for _, length in pattern.RUNS.value) * source_bytes
+    stage = tile.block_s * tile.block_c * (source + pattern.ROWS_OUT.value * tile.width * partner_bytes)
+    epilogue = tile.block_s * tile.block_c * tile.width * 8
+    return tile._replace(stages=max(min(tile.stages, (target.shared_memory // 2 - epilogue) // stage), 1))
 
 
 def divide(steps: int, warm_up: int, blocks_s: int, blocks_c: int, has_sums: bool, slots: int) -> tuple[int, int]:

@@ -13,12 +13,12 @@ from tilewise.kernels.runtime import Target
 
 
 class Problem(NamedTuple):
-    """`count` products [M, K] @ [K, N]: one for each group and phase."""
+    """Products [M, K] @ [K, N]: one for each group and phase."""
 
     M: int
     N: int
     K: int
-    count: int
+    products: int
     dtype: torch.dtype
     tf32: bool
 
@@ -47,7 +47,7 @@ def tf32_allowed() -> bool:
 
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """`pins` overrides any field."""
-    M, N, K, count, dtype, _ = problem
+    M, N, K, products, dtype, _ = problem
     precision = pins.get("precision") or _precision(problem, target)
     on_tensor_cores = dtype.itemsize == 2 or precision == "tf32"
     # "six" holds three parts of each operand, and FMA tiles hold whole rows of them.
@@ -66,19 +66,19 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
         tile = tile._replace(stages=tile.stages - 1)
 
     steps = cdiv(K, tile.block_k)
-    tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * count
+    tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products
     # A slice costs a trip to memory for its partial sums, which takes about as long as eight steps.
     splits = pins.get("splits") or (min(2 * target.processors // tiles, steps // 8) if steps >= 32 else 1)
     return tile._replace(splits=cdiv(steps, cdiv(steps, max(splits, 1))))
 
 
 def _precision(problem: Problem, target: Target) -> str:
-    M, N, K, count, dtype, tf32 = problem
+    M, N, K, products, dtype, tf32 = problem
     if dtype != torch.float32:
         return "native"
     if tf32 and target.capability >= 80:
         return "tf32"
-    return "six" if target.has_fast_tensor_cores and M * N * K * count >= 2**21 else "native"
+    return "six" if target.has_fast_tensor_cores and M * N * K * products >= 2**21 else "native"
 
 
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:

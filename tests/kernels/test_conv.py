@@ -120,7 +120,7 @@ def test_sliding_over_any_geometry(layout, random):
     assert "sliding" in launched and "tapwise" not in launched
 
 
-@pytest.mark.parametrize(("layout", "channels"), [(torch.clone, 6), (channels_last, 36)])
+@pytest.mark.parametrize(("layout", "channels"), [(torch.clone, 6), (channels_last, 32), (channels_last, 36)])
 def test_depthwise_takes_one_pass_in_each_direction(layout, channels):
     operands = layer(3, channels, channels, (4, 24), (3, 3), channels, torch.bfloat16, layout=layout)
     dy = torch.randn_like(operands[0])
@@ -248,3 +248,12 @@ def test_offsets_beyond_32_bits(algorithm, groups):
 
     x, w, b = layer(3, 8, 8, (2, 2), (1, 2), groups, torch.bfloat16, layout=channels_last)
     check(spread(x), w, b, None, None, algorithm, False, spread(channels_last(x[..., :1])), groups=groups)
+
+
+def test_a_weight_gradient_alone_with_every_tensor_in_another_layout():
+    x, w, _ = layer(1, 20, 20, (3, 4), (3, 3), 20)
+    dy, w = torch.randn_like(x), channels_last(w).requires_grad_()
+    with only_kernels():
+        found = torch.autograd.grad(F.conv2d(x, w, padding=1, groups=20, activation="relu"), w, dy)
+    expected = torch.autograd.grad(torch.nn.functional.conv2d(x, w, padding=1, groups=20).relu(), w, dy)
+    torch.testing.assert_close(found, expected)

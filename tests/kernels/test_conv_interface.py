@@ -1,6 +1,7 @@
 """Convolution's promises at the three levels: buffers, formats, errors, autograd, layers and compiling."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -197,6 +198,9 @@ def test_layers_lazy_layers_and_converted_layers_follow_their_namesakes(name, op
     theirs = getattr(torch.nn, name)(2, 4, 2, **options, device=DEVICE)
     ours = getattr(nn, name)(2, 4, 2, **options, device=DEVICE, activation="relu")
     lazy = getattr(nn, f"Lazy{name}")(4, 2, **options, device=DEVICE, activation="relu")
+    for kind in (name, f"Lazy{name}"):
+        arguments = [list(inspect.signature(getattr(package, kind)).parameters) for package in (nn, torch.nn)]
+        assert arguments[0] == [*arguments[1], "activation", "algorithm"]
     converted = copy.deepcopy(theirs)
     converted.__class__ = type(ours)
     ours.load_state_dict(theirs.state_dict())
@@ -219,7 +223,7 @@ def test_autocast():
     x, w, r = randn(1, 3, 5, 5, grad=True), randn(4, 3, 3, 3, grad=True), randn(1, 4, 3, 3)
     with torch.autocast(DEVICE, torch.bfloat16):
         expected = TF.conv2d(x, w)
-        with only_kernels(allow=["promote_types"]):
+        with only_kernels():
             y, summed = F.conv2d(x, w), F.conv2d(x, w, residual=r, activation="relu")
     torch.testing.assert_close(y, expected)
     torch.testing.assert_close(summed, (expected + r).relu(), atol=0.05, rtol=0.02)
