@@ -28,7 +28,10 @@ def activate(input: Tensor, activation: ActivationLike, inplace: bool = False) -
         if served and not torch.compiler.is_compiling():
             return _activate_in_place(input, activation)
         # Whatever the activation saves must survive the write.
-        return input.copy_(activate(input.clone() if support.needs_graph(input) else input, activation))
+        result = activate(input.clone() if support.needs_graph(input) else input, activation)
+        if result.is_floating_point() and not input.is_floating_point():
+            raise RuntimeError(f"{activation.name}(): result type {result.dtype} can't be cast to {input.dtype}")
+        return input.copy_(result)
     if not served:
         return activation.reference(input)
     if support.autocast_dtype(input) is not None:
@@ -50,11 +53,11 @@ def gated(gate: Tensor, up: Tensor, activation: Activation | str = "silu") -> Te
     if support.autocast_dtype(gate) is not None:
         gate = gate.to(support.autocast_result(activation, gate.dtype, gate))
     if gate.dtype != up.dtype and torch.float64 in (gate.dtype, up.dtype):
-        dtype = torch.result_type(gate, up)
+        dtype = launchers.gated_dtype(gate, up)
         gate, up = gate.to(dtype), up.to(dtype)
     if not support.needs_graph(gate, up):
         return _forward(gate, up, activation, False)[0]  # type: ignore[return-value]
-    return Gated.apply(gate, up.view_as(up) if up is gate else up, activation)
+    return Gated.apply(*support.distinct(gate, up), activation)
 
 
 def glu(input: Tensor, dim: int = -1, *, activation: Activation | str = "sigmoid") -> Tensor:

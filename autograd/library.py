@@ -61,16 +61,21 @@ def opaque(name: str, fake: Callable[..., tuple[Tensor | None, ...]]) -> Callabl
                 if not is_one:
                     flat.append(value)
                 else:
-                    flat += ("", []) if value is None else (value.name, list(value.values))
-            return tuple(None if result.dim() == len(_ABSENT) else result for result in overload(*flat))
+                    flat += ("", []) if value is None else (f"{value.saves}:{value.name}", list(value.values))
+            return tuple(None if _is_absent(result) else result for result in overload(*flat))
 
         return call  # type: ignore[return-value]
 
     return decorate
 
 
-def _restore(name: str, values: list[float]) -> Activation | None:
-    if not name:
+def _is_absent(result: Tensor) -> bool:
+    return result.dim() == len(_ABSENT) and tuple(result.shape) == _ABSENT
+
+
+def _restore(label: str, values: list[float]) -> Activation | None:
+    """The label also holds what the activation saves, which shapes the results and so must key Inductor's cache."""
+    if not label:
         return None
-    activation = named(name)
+    activation = named(label.partition(":")[2])
     return activation.with_(**dict(zip(activation.parameters, values, strict=True))) if values else activation

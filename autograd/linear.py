@@ -43,11 +43,9 @@ def linear(
             return activate(linear(input, weight, bias, residual=residual), activation)
     if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return _unusual(input, weight, bias, activation, residual)
-    if residual is not None and residual.dtype == torch.float64 != input.dtype and residual.dim():
-        return activate(add(linear(input, weight, bias), residual), activation)  # the epilogue would round it
     if not support.needs_graph(input, weight, bias, residual):
         return _forward(input, weight, bias, residual, activation, False)[0]  # type: ignore[return-value]
-    return Linear.apply(input, weight, bias, residual, activation)[0]
+    return Linear.apply(*support.distinct(input, weight, bias, residual), activation)[0]
 
 
 def _unusual(

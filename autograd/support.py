@@ -19,6 +19,19 @@ def needs_graph(*tensors: Tensor | None) -> bool:
     return False
 
 
+def distinct(*arguments: Any) -> tuple[Any, ...]:
+    """A Function's arguments, with an alias for a tensor that comes again.
+
+    Dynamo refuses to trace a Function that gets one tensor twice, and torch 2.11 drops one of its gradients.
+    """
+    if not torch.compiler.is_compiling():
+        return arguments
+    return tuple(
+        x.view_as(x) if isinstance(x, Tensor) and any(x is earlier for earlier in arguments[:i]) else x
+        for i, x in enumerate(arguments)
+    )
+
+
 def is_plain_backward(*grads: Tensor | None) -> bool:
     """Whether backward may launch kernels directly.
 
@@ -36,7 +49,16 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def lowered(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
     """The tensors as autocast casts a product's operands."""
-    return [x if x is None or x.dtype == torch.float64 else x.to(dtype) for x in tensors]
+    return [x if x is None or x.dtype == torch.float64 else _through_cache(x).to(dtype) for x in tensors]
+
+
+def _through_cache(x: Tensor) -> Tensor:
+    """Autocast casts a weight once a region, so that a recurrent layer does not save a copy at each step.
+
+    It has no call for that, but on CUDA it casts einsum's operands, and this einsum is only a view.
+    """
+    cached = x.is_cuda and x.requires_grad and not torch.compiler.is_compiling() and x.is_leaf
+    return torch.einsum("...", x) if cached else x
 
 
 def autocast_result(activation: Activation, dtype: torch.dtype, like: Tensor) -> torch.dtype:

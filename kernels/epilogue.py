@@ -116,6 +116,8 @@ def finish(
         finish(left, rows, row_exists, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
         finish(right, rows, row_exists, first_col + half, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
     else:
+        if epilogue.out.ptr.dtype.element_ty == tl.float64:  # also where only the residual is float64
+            acc = acc.to(tl.float64)
         cols = first_col + tl.arange(0, acc.shape[1])
         row_coords = unravel(rows[:, None], epilogue.row_sizes)
         coords = row_coords + (cols[None, :],)

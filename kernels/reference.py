@@ -4,13 +4,21 @@ An operator's reference serves CPU and other tensors that the kernels do not, an
 also the tests' oracle and the benchmarks' eager baseline.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import MASK_BITS
+
+
+@contextmanager
+def as_launcher(like: Tensor) -> Iterator[None]:
+    """Level 1 knows neither autograd nor autocast, also where its reference runs."""
+    with torch.no_grad(), torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False):
+        yield
 
 
 def finish(y: Tensor, residual: Tensor | None, activation: Activation | None) -> Tensor:

@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import tilewise
 from helpers import DEVICE, names, needs_gpu, only_kernels, randn, saved_tensors
+from tilewise.autograd import support
 from tilewise.kernels.matmul.linear import linear_reference
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.nn import functional as F
@@ -119,6 +121,34 @@ def test_compile_with_changing_batch_sizes(backend):
                 found = results(compiled, args)
             assert {"pointer_matmul", "scan", "activate_backward", "gated_backward"} <= set(names(launches))
             torch.testing.assert_close(found, results(block, args))
+
+
+def test_compile_with_one_tensor_passed_twice():
+    def block(x, w):
+        return F.gated(*[F.linear(x, w, residual=x)] * 2) + F.linear(w, w)[0] + F.gated(x, x.double())
+
+    args = randn(5, 4, grad=True), randn(4, 4, grad=True)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results(compiled, args), results(block, args))
+
+
+def test_level_1_breaks_a_compiled_graph():
+    x = randn(*[1] * 8, 5)
+    compiled = torch.compile(lambda x: F.relu(tilewise.kernels.activate(x + 1, "relu")) + 1, backend="eager")
+    torch.testing.assert_close(compiled(x), (x + 1).relu() + 1)
+
+
+def test_cuda_autocast_casts_a_weight_once():
+    torch.set_autocast_enabled("cuda", True)  # the context manager would want a real GPU
+    try:
+        with FakeTensorMode():
+            weight = torch.empty(4, 4, device="cuda", requires_grad=True)
+            first, second = (support.lowered(torch.float16, weight)[0] for _ in range(2))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.clear_autocast_cache()
+    assert first.dtype == torch.float16
+    assert first._base is second._base is not None
 
 
 def test_transforms_and_other_tensors_run_the_reference():

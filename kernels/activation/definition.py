@@ -55,8 +55,6 @@ class Activation:
         check: a function of the parameters that raises for bad values.
     """
 
-    __slots__ = ("_name", "_values")
-
     # Level 2 puts its differentiable function here, since imports run only downward.
     differentiable: ClassVar[Callable[..., Tensor]]
 
@@ -205,6 +203,8 @@ def _check_definition(name: str, definition: Definition) -> None:
                 f"{name}: {role} takes {function.arg_names}, but must take a tile "
                 f"and then the parameters {list(definition.defaults)}"
             )
+    if definition.saves == "mask" and definition.cuts_gradient and definition.slopes(*definition.defaults.values())[0]:
+        raise ValueError(f"{name}: with cuts_gradient, the first of the two slopes must be 0")
     if definition.saves == "mask" and _builtin:
         _check_slopes(name, definition)
 

@@ -54,7 +54,7 @@ def linear(
             checks.mark_written(out, saved)
         return y
     y, _ = forward_results(input, weight, bias, residual, activation, False, out, saved)
-    with torch.no_grad(), torch.autocast(input.device.type if not input.is_meta else "cpu", enabled=False):
+    with reference.as_launcher(input):
         z = linear_reference(input, weight, bias, residual, None)
         y.copy_(reference.finish(z, None, activation))
         if saved is not None:
@@ -93,7 +93,7 @@ def linear_backward(
         checks.mark_written(*given)
         return Gradients(*grads[:3])
     buffers = backward_results(grad_output, input, weight, input.dtype, input.shape[-1], wanted, *given)
-    with torch.no_grad():
+    with reference.as_launcher(input):
         dz = grad_output
         if activation is not None and saved is not None:
             dz = reference.activation_gradient(dz, saved, activation)

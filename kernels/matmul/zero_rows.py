@@ -42,7 +42,7 @@ class KeptRows(NamedTuple):
 def worth_scanning(dz: Tensor, x: Tensor | None, features: int) -> bool:
     """Whether the products are long enough to repay two more launches. Rows must be contiguous."""
     M, N = dz.shape
-    if not all(rows is None or (rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] > 0) for rows in (dz, x)):
+    if not all(rows is None or (rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] > 1) for rows in (dz, x)):
         return False
     multiplies = M * N * features * (1 if dz.element_size() == 2 else 4)
     large = M >= 512 and min(N, features) >= 64 and multiplies >= 2**31
@@ -69,8 +69,8 @@ def find(
     processors = target_of(dz).processors
     # A program for each processor, but no thinner: each writes a row of float32 sums for the bias.
     block_m = power_of_two(M // processors, 16, 64)
-    # 64 bytes a thread; or 16 elements, where ragged rows make each take an address of its own.
-    elements = 16384 // max(job.dy.element_size(), 2 if N % 4 == features % 4 == 0 else 4)
+    # 64 bytes a thread; or 8 elements, where ragged rows make each take an address of its own.
+    elements = 16384 // max(job.dy.element_size(), 2 if N % 4 == features % 4 == 0 else 8)
     block_n, blocks = elements // block_m, cdiv(M, block_m)
     most = pins("zero_rows").get("most", most_rows(M, N, features, copying))
 

@@ -113,13 +113,21 @@ def _apply(op: str, x: Tensor, up: Tensor | None, activation: Activation, out: T
         return y if out is None else checks.result(op, "out", out, y.shape, y.dtype, y.device).copy_(y)
 
 
+def gated_dtype(gate: Tensor, up: Tensor) -> torch.dtype:
+    """torch.result_type for two floating-point tensors, in a form that torch.compile traces."""
+    if gate.dim() == up.dim():
+        return torch.promote_types(gate.dtype, up.dtype)
+    return checks.sum_dtype(gate.dtype, up) if gate.dim() else up.dtype
+
+
 def forward_results(
     x: Tensor, up: Tensor | None, activation: Activation, out: Tensor | None, with_mask: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Where `forward` writes: y, laid out as PyTorch would, and the mask."""
     op, like, dtype = "activate", x, x.dtype
     if up is not None:
-        op, like, dtype = "gated", torch.broadcast_tensors(x, up)[0], torch.result_type(x, up)
+        wide_gate, wide_up = torch.broadcast_tensors(x, up)
+        op, like, dtype = "gated", wide_gate if x.numel() >= up.numel() else wide_up, gated_dtype(x, up)
     y = checks.result_like(op, "out", out, like, dtype)
     return y, x.new_empty(cdiv(y.numel(), MASK_BITS), dtype=torch.int32) if with_mask else None
 
@@ -130,7 +138,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """y, and if asked the mask, whose bits follow the order of y's memory."""
     y, mask = forward_results(x, up, activation, out, with_mask)
-    operands = (x.expand(y.shape), None if up is None else up.expand(y.shape), y)
+    operands = [t if t is None or t.shape == y.shape else t.expand(y.shape) for t in (x, up, y)]
     launch_elementwise(activate_kernel, operands, memory_order(y.stride()), mask_ptr=mask, **bind(activation, x.dtype))
     return y, mask
 

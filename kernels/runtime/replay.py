@@ -40,6 +40,10 @@ def replayed(
 
     @wraps(launcher)
     def call(workspace: Workspace | None, /, *arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # level 1 is no operator, so it breaks the graph
+            return untraced(workspace, *arguments)
+        if workspace is not None and not isinstance(workspace, Workspace):
+            raise TypeError(f"workspace must be a kernels.Workspace, but got {type(workspace).__name__}")
         signature: list[Any] = [settings.generation]
         tensors, addresses = [], []
         for value in arguments:
@@ -59,7 +63,8 @@ def replayed(
             else:
                 signature.append(value)
         if len(set(addresses)) < len(addresses):
-            signature += map(addresses.index, addresses)
+            objects = list(map(id, tensors))
+            signature += (*map(addresses.index, addresses), *map(objects.index, objects))
         key = tuple(signature)
         entry = known.get(key, -1)
         # Whoever watches launches or PyTorch's operators sees the launcher as written.
@@ -86,6 +91,7 @@ def replayed(
             known[key] = scratch.needed
         return result
 
+    untraced = torch._disable_dynamo(call)
     return call  # type: ignore[return-value]
 
 

@@ -171,7 +171,7 @@ def test_an_odd_end_gets_its_own_launch():
 def test_channels_last_stays():
     x = randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     compare(F.relu, torch.relu, x, grad_output=randn(2, 3, 4, 5))
-    assert F.relu(x).stride() == x.stride()
+    assert F.relu(x).stride() == F.gated(randn(2, 3, 1, 1), x).stride() == x.stride()
 
 
 @needs_interpreter

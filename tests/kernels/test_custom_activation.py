@@ -97,6 +97,8 @@ def test_defining_it_again_runs_the_new_code(mine):
 def test_a_mask_with_its_own_slopes(mine):
     with pytest.raises(ValueError, match="also -1"):
         Activation("mine", absolute, sign, torch.abs, saves="mask")
+    with pytest.raises(ValueError, match="first of the two slopes must be 0"):
+        Activation("mine", absolute, sign, torch.abs, saves="mask", slopes=lambda: (-1, 1), cuts_gradient=True)
     magnitude = Activation("mine", absolute, sign, torch.abs, saves="mask", slopes=lambda: (-1, 1))
     compare(magnitude, torch.abs, randn(64))
     with saved_tensors() as saved:

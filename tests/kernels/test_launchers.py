@@ -8,6 +8,7 @@ import torch
 from helpers import LAYOUTS, Operators, misaligned, randn, run_python
 from tilewise import activations, kernels
 from tilewise.kernels.matmul import linear as launchers
+from tilewise.kernels.pointwise import activation as pointwise
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.nn import functional as F
 
@@ -84,6 +85,22 @@ def test_replay_tells_apart_arguments_that_were_one_tensor():
     torch.testing.assert_close(kernels.linear(x, w), x @ w.T)
 
 
+def test_replay_returns_the_out_that_it_was_given():
+    x = randn(6)
+    for out in (x, x, x, x.detach()):
+        assert kernels.activate(x, "relu", out=out) is out
+
+
+def test_the_halves_of_one_tensor_are_replayed(monkeypatch):
+    calls = []
+    original = pointwise.launch_elementwise
+    monkeypatch.setattr(pointwise, "launch_elementwise", lambda *args, **named: calls.append(original(*args, **named)))
+    for _ in range(4):
+        x = randn(3, 14)
+        torch.testing.assert_close(F.glu(x), torch.nn.functional.glu(x))
+    assert len(calls) == 2
+
+
 def test_disjoint_slices_of_one_buffer_may_be_input_and_output():
     buffer, w = randn(5, 12), randn(6, 6)
     for _ in range(3):
@@ -121,6 +138,8 @@ BAD = {
     "no saved": (lambda x, w: kernels.linear_backward(x, x, w, activation="relu"), ValueError, "saved="),
     "nothing to add to": (lambda x, w: kernels.linear_backward(x, x, w, accumulate=True), ValueError, "needs out="),
     "gradient shape": (lambda x, w: kernels.linear_backward(x[1:], x, w), RuntimeError, "grad_output has shape"),
+    "workspace": (lambda x, w: kernels.linear(x, w, workspace=x), TypeError, "must be a kernels.Workspace"),
+    "integers in place": (lambda x, w: F.activate(x.long(), "tanh", inplace=True), RuntimeError, "can't be cast"),
     "no memory": (lambda x, w: F.linear(x, freed(w)), RuntimeError, "has no memory"),
 }
 

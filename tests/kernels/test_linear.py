@@ -105,6 +105,17 @@ def test_the_bias_gradient_of_many_rows(small_card):
     assert "reduce_partials" in check(*layer(1300, 130, 8), activation="leaky_relu")
 
 
+def test_a_float64_residual_widens_the_result():
+    x, w, b = layer(5, 6, 7)
+    r = randn(5, 6, dtype=torch.float64, grad=True)
+    ours, theirs = (
+        F.linear(x, w, b, activation="leaky_relu", residual=r),
+        torch.nn.functional.leaky_relu(x @ w.T + b + r),
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), r) for y in (ours, theirs)))
+
+
 def test_broadcast_extras_and_a_vector_weight():
     x, w, b = layer(5, 6, 7)
     check(x, w, b, randn(5, 1), "silu")
