@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewise.autograd import support
 from tilewise.autograd.activation import activate
-from tilewise.autograd.arithmetic import add, sum_to
+from tilewise.autograd.arithmetic import sum_to
 from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.autograd.linear import linear
@@ -42,13 +42,9 @@ def convolve(
         summed = checks.sum_dtype(x.dtype, residual)
         if activation is not None and support.autocast_result(activation, summed, x) != summed:
             return activate(convolve(x, weight, bias, geometry, algorithm, None, residual), activation)
-    if residual is not None and residual.dtype == torch.float64 != x.dtype and residual.dim():
-        launchers.check_shapes(x, weight, bias, residual, geometry, algorithm)
-        z = add(convolve(x, weight, bias, geometry, algorithm), residual)  # the epilogue would round it
-        return z if activation is None else activate(z, activation)
     if not support.needs_graph(x, weight, bias, residual):
         return _forward(x, weight, bias, residual, activation, _flat(geometry), algorithm, False)[0]
-    return Convolution.apply(x, weight, bias, residual, activation, geometry, algorithm)[0]
+    return Convolution.apply(*support.distinct(x, weight, bias, residual), activation, geometry, algorithm)[0]
 
 
 def _flat(geometry: Geometry) -> list[int]:
@@ -169,7 +165,7 @@ def _input_gradient(
 
 def _weight_gradient(dy: Tensor, x: Tensor, operands: Operands, geometry: Geometry, algorithm: str | None) -> Tensor:
     if uses_kernels(dy, x):
-        return WeightGradient.apply(dy, x, operands, geometry, algorithm)
+        return WeightGradient.apply(*support.distinct(dy, x), operands, geometry, algorithm)
     weight = x.new_zeros(operands.weight_shape)  # the gradient does not depend on it
     return reference.vjp(lambda w: conv_reference(x, w, None, None, None, geometry), [weight], dy)[0]
 

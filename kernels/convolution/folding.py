@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
+from tilewise.kernels import checks, reference
 from tilewise.kernels.convolution import tapwise
 from tilewise.kernels.convolution.geometry import Geometry, Sizes, per_dimension
 from tilewise.kernels.epilogue import Epilogue
@@ -34,7 +34,7 @@ def unfold(
         columns = run_unfold(None, input, *window, out)
         checks.mark_written(out)
         return columns
-    with torch.no_grad():
+    with reference.as_launcher(input):
         return unfold_result(input, *window, out).copy_(torch.nn.functional.unfold(input, *window))
 
 
@@ -61,9 +61,9 @@ def fold(
         image = run_fold(None, input, *window, out, accumulate)
         checks.mark_written(out)
         return image
-    with torch.no_grad():
-        image, found = fold_result(input, *window, out), torch.nn.functional.fold(input, *window)
-        return image.add_(found) if accumulate else image.copy_(found)
+    with reference.as_launcher(input):
+        image = fold_result(input, *window, out)
+        return reference.deliver(torch.nn.functional.fold(input, *window), image, accumulate)
 
 
 def parse(op: str, x: Tensor, **arguments: Any) -> Any:

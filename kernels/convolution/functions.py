@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from tilewise.kernels import checks, reference
@@ -146,7 +145,7 @@ def _forward(
             checks.mark_written(out, saved)
         return y
     y, _ = launchers.forward_results(*arguments, False, out, saved)
-    with torch.no_grad(), _without_autocast(x):
+    with reference.as_launcher(x):
         z = conv_reference(x, weight, bias, residual, None, geometry)
         y.copy_(reference.finish(z, None, activation))
         if saved is not None:
@@ -182,14 +181,10 @@ def _backward(
         checks.mark_written(*given)
         return Gradients(*grads[:3])
     buffers = launchers.backward_results(dy, *described, *given)
-    with torch.no_grad(), _without_autocast(x):
+    with reference.as_launcher(x):
         if activation is not None and saved is not None:
             dy = reference.activation_gradient(dy, saved, activation)
         operands = [x, weight, weight.new_zeros(dy.shape[geometry.channel_dim] or len(weight))]
         function = partial(conv_reference, residual=None, activation=None, geometry=geometry)
         found = reference.vjp(function, operands, dy.to(x.dtype))
         return Gradients(*reference.deliver_all(found, buffers[:3], accumulate))
-
-
-def _without_autocast(x: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)

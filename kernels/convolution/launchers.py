@@ -106,7 +106,8 @@ def forward(
     """y, and with `save` the least that the activation's backward needs beside y."""
     y, saved = forward_results(x, weight, bias, residual, activation, geometry, algorithm, save, out, saved)
     if y.numel():
-        residual = None if residual is None else residual.expand(y.shape)
+        if residual is not None and residual.shape != y.shape:
+            residual = residual.expand(y.shape)
         source, filters, target, added, kept = _views(geometry, x, weight, y, residual, saved)
         operation = Operation(geometry, tuple(filters.shape), tf32, workspace)
         algorithms.convolve(operation, algorithm, source, filters, Epilogue(target, bias, added, activation, kept))

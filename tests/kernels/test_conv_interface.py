@@ -247,6 +247,23 @@ def test_compiles_whole_with_changing_batch_sizes():
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaves) for y in (found, expected)), rtol=0, atol=0)
 
 
+def test_a_compiled_layer_whose_input_is_its_residual():
+    x, w = leaves = randn(1, 2, 4, grad=True), randn(2, 2, 3, grad=True)
+    compiled = torch.compile(lambda x: F.conv1d(x, w, padding=1, residual=x), fullgraph=True, backend="aot_eager")
+    found, expected = (torch.autograd.grad(y.sum(), leaves) for y in (compiled(x), TF.conv1d(x, w, padding=1) + x))
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_broadcast_float64_residual(groups):
+    x, w, r = randn(2, 2, 4), randn(2, 2 // groups, 3), randn(2, 1, dtype=torch.float64, grad=True)
+    with only_kernels():
+        y = F.conv1d(x, w, groups=groups, residual=r, activation="tanh")
+        (dr,) = torch.autograd.grad(y, r, torch.ones_like(y))
+    expected = (F.conv1d(x, w, groups=groups) + r).tanh()
+    torch.testing.assert_close((y, dr), (expected, *torch.autograd.grad(expected.sum(), r)), rtol=1e-12, atol=1e-12)
+
+
 def test_vmap_takes_the_reference():
     xs, w = randn(3, 2, 5), randn(4, 2, 2)
     found = torch.vmap(lambda x: F.conv1d(x, w, padding="same", activation="relu"))(xs)
