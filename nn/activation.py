@@ -74,7 +74,12 @@ class ReLU(ActivationLayer, torch.nn.ReLU):
 
 
 class ReLU6(ActivationLayer, torch.nn.ReLU6):
-    base = builtin.relu6
+    base = builtin.hardtanh
+
+    @property
+    def activation(self) -> Activation:
+        """PyTorch's is a Hardtanh, and follows a change of its bounds."""
+        return builtin.relu6 if (self.min_val, self.max_val) == (0, 6) else super().activation
 
 
 class LeakyReLU(ActivationLayer, torch.nn.LeakyReLU):

@@ -1,9 +1,9 @@
 """Containers: ModuleList and ModuleDict store layers, and the others run them in order."""
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -11,10 +11,14 @@ import torch
 from tilewise.kernels.activation import Activation, registered
 from tilewise.nn.activation import Activate
 from tilewise.nn.functional import activation as functions
-from tilewise.nn.fusion import FORK, JOIN, Chain
+from tilewise.nn.fusion import FORK, JOIN, Chain, Fork
 from tilewise.nn.module import Module
+from tilewise.nn.registration import MEMBERS
 
 T = TypeVar("T", bound=type)
+
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, partial, Activation)
+_MAY_RETURN_INPUT = (torch.nn.Identity, torch.nn.Flatten, torch.nn.Unflatten, torch.nn.modules.dropout._DropoutNd)
 
 
 class ModuleList(Module, torch.nn.ModuleList):
@@ -48,6 +52,7 @@ def as_layer(item: Any) -> torch.nn.Module:
         raise TypeError(f"expected a layer, but got the class {item.__name__}; write {item.__name__}(...)")
     if not callable(item):
         hint = "; unpack it with *" if isinstance(item, list | tuple) else ""
+        hint = "; use an OrderedDict" if type(item) is dict else hint
         raise TypeError(f"expected a layer or a function, but got {type(item).__name__}{hint}")
     if getattr(item, "__module__", None) == functions.__name__ and item.__name__ in registered():
         return Activate(item.__name__)  # so that F.gelu fuses as GELU() does
@@ -88,7 +93,8 @@ class Residual(Sequential):
     """A `Sequential` that adds its input to its output. A slice of it is a plain `Sequential`."""
 
     def data_flow(self) -> Iterable[Any]:
-        return (FORK, *self._modules.values(), JOIN)
+        layers = self._modules.values()
+        return (Fork(torch.clone) if _overwrite_input(layers) else FORK, *layers, JOIN)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -96,17 +102,37 @@ class Residual(Sequential):
         return super().__getitem__(index)
 
 
+def _overwrite_input(layers: Iterable[Any]) -> bool:
+    """Whether a layer with `inplace=True` gets the input itself, as in a block that starts with its activation."""
+    for layer in layers:
+        if isinstance(layer, torch.nn.Sequential):
+            return _overwrite_input(layer._modules.values())
+        if layer.__dict__.get("inplace"):
+            return True
+        if not isinstance(layer, _MAY_RETURN_INPUT):
+            break
+    return False
+
+
 def _parts(layers: torch.nn.Sequential) -> Iterable[torch.nn.Module]:
     return [layers] if isinstance(layers, Residual) else layers
 
 
 class _InAssignedOrder(Chain):
+    _collects = (*MEMBERS, *_FUNCTIONS)
+
+    def _has_already(self, members: set[Any], children: Iterable[Any]) -> bool:
+        """A list has its own turn even if its layers have had one, unless it is what a `Sequential` was made from."""
+        if layers := {member for member in members if isinstance(member, torch.nn.Module)}:
+            return any(isinstance(child, torch.nn.Sequential) and layers <= set(child) for child in children)
+        return super()._has_already(members, children)
+
     def data_flow(self) -> Iterable[Any]:
         return list(_unpacked(self._modules.values()))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_function = inspect.isfunction(value) or inspect.isbuiltin(value) or isinstance(value, Activation | partial)
-        super().__setattr__(name, as_layer(value) if is_function and not hasattr(type(self), name) else value)
+        is_step = isinstance(value, _FUNCTIONS) and not hasattr(type(self), name)
+        super().__setattr__(name, as_layer(value) if is_step else value)
 
 
 def _unpacked(items: Iterable[Any]) -> Iterator[Any]:

@@ -16,7 +16,7 @@ from tilewise.autograd.arithmetic import add
 from tilewise.autograd.mlp import mlp
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.linear import Affine, FusesActivation
-from tilewise.nn.module import Module
+from tilewise.nn.module import Module, has_stock_forward
 from tilewise.nn.shapes import Identity
 
 
@@ -79,7 +79,7 @@ def has_global_hooks() -> bool:
 
 def can_bypass(layer: Any) -> bool:
     """Whether the layer's work may be done without calling it. A parametrisation is a child, and prevents that."""
-    if not isinstance(layer, Module) or not layer._stock_forward or is_watched(layer):
+    if not has_stock_forward(layer) or is_watched(layer):
         return False
     return isinstance(layer, Chain) or not layer._modules
 
@@ -103,7 +103,7 @@ def _extend(steps: list[Step], layers: Iterable[Any]) -> None:
             steps.append(Step(layer, False))
         elif isinstance(layer, FusesActivation):
             if last is not None and last.activation is not None and not last.adds:
-                last.leads_on = isinstance(last.layer, Affine) and isinstance(layer, Affine)
+                last.leads_on = type(last.layer).fused is Affine.fused and type(layer).fused is Affine.fused
             steps.append(Step(layer, True))
         elif isinstance(layer, ActivationLayer) and last is not None and last.activation is None:
             last.activation, last.follower = layer.activation, layer

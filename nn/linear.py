@@ -33,7 +33,11 @@ class FusesActivation(Module):
         return input.shape
 
     def _set_activation(self, activation: ActivationLike) -> None:
-        self.activation = as_activation(activation)
+        self.activation = activation
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Unchecked, a layer assigned here would become a child that the class's default hides, and never run.
+        super().__setattr__(name, as_activation(value) if name == "activation" else value)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.activation is None else f", activation={self.activation!r}")
@@ -68,10 +72,6 @@ class Linear(Affine, torch.nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self._set_activation(activation)
-
-    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        """activation(input @ weight.T + bias + residual)."""
-        return linear(input, self.weight, self.bias, activation=self.activation, residual=residual)
 
 
 class LazyLinear(torch.nn.LazyLinear, Linear):  # type: ignore[misc]

@@ -1,15 +1,15 @@
 """The base class of Tilewise's layers and containers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from tilewise.kernels.runtime import Workspace
-from tilewise.nn.registration import COLLECTIONS, Watch, find, needs_watching
+from tilewise.nn.registration import COLLECTIONS, MEMBERS, Watch, find, needs_watching, within
 
 # PyTorch's own dicts: _modules and the like, and one that DataParallel gives its replicas.
 _BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_former_parameters"})
@@ -49,23 +49,29 @@ class Module(torch.nn.Module):
 
     # A class-level default, for layers that were converted and never ran our __init__.
     _watch: Watch | None = None
-    # Whether `forward` is one of Tilewise's, so that a container knows what it computes.
-    _stock_forward = False
+    # Set by `convert`. Such a layer treats its lists as its original did.
+    _tilewise_converted = False
+    # What makes a list worth registering.
+    _collects: ClassVar[tuple[type, ...]] = MEMBERS
+    # `forward`, if it was one of Tilewise's when the class was made.
+    _stock_forward: ClassVar[Any] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        owner = getattr(cls.forward, "__module__", None) or ""
-        cls._stock_forward = owner.startswith("tilewise.") and cls.__call__ is torch.nn.Module.__call__
+        # Not `__module__`, which a decorator such as torch.no_grad() copies to its wrapper.
+        owner = getattr(cls.forward, "__globals__", {}).get("__name__", "")
+        is_stock = owner.startswith("tilewise.nn.") and cls.__call__ is torch.nn.Module.__call__
+        cls._stock_forward = cls.forward if is_stock else None
         if "__init__" in vars(cls):
             cls.__init__ = _registering_afterwards(cls.__init__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if torch.compiler.is_compiling() or name in _BOOKKEEPING:
+        if torch.compiler.is_compiling() or name in _BOOKKEEPING or self._tilewise_converted:
             return super().__setattr__(name, value)
-        watches = isinstance(value, COLLECTIONS) and needs_watching(value) and "_modules" in vars(self)
+        watches = isinstance(value, COLLECTIONS) and needs_watching(value)
         if self._watch is not None and not watches:
             self._watch.remove(self, name)
-        if not watches or name in self._parameters or name in self._buffers:
+        if not watches or any(name in vars(self).get(kind, ()) for kind in ("_parameters", "_buffers")):
             return super().__setattr__(name, value)
         watch = vars(self)["_watch"] = self._watch or Watch()
         object.__setattr__(self, name, value)
@@ -75,6 +81,21 @@ class Module(torch.nn.Module):
         if self._watch is not None:
             self._watch.remove(self, name)
         super().__delattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A shallow copy gets a watch of its own, or registering its lists would end the look at the original's."""
+        state = super().__getstate__()
+        state.pop("_being_built", None)
+        return state if self._watch is None else {**state, "_watch": self._watch.copy()}
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        vars(replica).pop("_watch", None)  # its real lists hold the original's layers, which are not its to register
+        return replica
+
+    def _has_already(self, members: set[Any], children: Iterable[Any]) -> bool:
+        """Whether registering a list of these would only add duplicate keys."""
+        return members <= {*self._parameters.values(), *within(children)}
 
     # Everything else that walks a model, such as parameters(), apply(), to() and train(), goes through these.
     named_children = _registering_first("named_children")
@@ -108,10 +129,15 @@ class Module(torch.nn.Module):
         self.close()
 
 
+def has_stock_forward(layer: Any) -> bool:
+    """Whether the class's `forward` is one of Tilewise's, so that a container knows what it computes."""
+    return isinstance(layer, Module) and type(layer).forward is type(layer)._stock_forward
+
+
 def _release(tensor: Tensor) -> None:
     tensor.grad = None
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.data = tensor.new_empty(0)
+        tensor.data = tensor.new_empty(0 if tensor.layout == torch.strided else [0] * tensor.dim())
     # A pending backward pass either reads the tensor, and sees the version, or only sends it a gradient.
     torch.autograd.graph.increment_version(tensor)
     if tensor.requires_grad:

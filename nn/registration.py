@@ -8,7 +8,7 @@ and are looked at again whenever the module is called or traversed.
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from typing import Any
 
@@ -25,7 +25,7 @@ _HOOK = -1
 _RECENT = 32
 
 
-def find(value: Any, kinds: Any = MEMBERS, recent: int | None = None) -> Iterator[Any]:
+def find(value: Any, kinds: Any, recent: int | None = None) -> Iterator[Any]:
     """The instances of `kinds` in nested collections, with the outer ones first."""
     if isinstance(value, kinds):
         yield value
@@ -37,6 +37,10 @@ def find(value: Any, kinds: Any = MEMBERS, recent: int | None = None) -> Iterato
         if any(issubclass(kind, (kinds, COLLECTIONS)) for kind in set(map(type, items))):
             for item in items:
                 yield from find(item, kinds, recent)
+
+
+def holds(value: Any, kinds: Any) -> bool:
+    return next(find(value, kinds), None) is not None
 
 
 @dataclass
@@ -67,13 +71,20 @@ class Watch:
         self.watched: dict[str, _Watched] = {}
         self.aliases: list[_Alias] = []
 
+    def copy(self) -> "Watch":
+        other = Watch()
+        other.watched = {name: replace(watched) for name, watched in self.watched.items()}
+        other.aliases = list(self.aliases)
+        return other
+
     def add(self, module: Module, name: str) -> None:
         """Watch what has just been assigned. If it replaces a child or a collection, it keeps that one's place."""
+        children = vars(module).get("_modules", {})  # a dataclass assigns its fields before Module.__init__ runs
         if name in self.watched:
             earlier = self.watched[name].earlier
         else:
-            earlier = {*takewhile(name.__ne__, module._modules), *self.watched}
-        module._modules.pop(name, None)
+            earlier = {*takewhile(name.__ne__, children), *self.watched}
+        children.pop(name, None)
         self.aliases = [alias for alias in self.aliases if alias.name != name]
         self.watched[name] = _Watched(earlier, set())
         self._set_hook(module)
@@ -81,32 +92,33 @@ class Watch:
     def remove(self, module: Module, name: str) -> None:
         self.aliases = [alias for alias in self.aliases if alias.name != name]
         if self.watched.pop(name, None) is not None:
-            module._modules.pop(name, None)
+            vars(module).get("_modules", {}).pop(name, None)
         self._set_hook(module)
 
-    def register(self, module: Module) -> None:
+    def register(self, module: Any) -> None:
         """Make a child of every watched collection that has a member which the module would otherwise lack."""
         self._check_aliases(module, None)
-        state = vars(module)
-        filled = {name: members for name in self.watched if (members := set(find(state.get(name))))}
+        state, kinds = vars(module), module._collects
+        filled = {name: members for name in self.watched if (members := set(find(state.get(name), kinds)))}
         if not filled and module._modules.keys().isdisjoint(self.watched):
             return
+        from tilewise.nn.stand_ins import stand_in  # they are modules with a watch themselves
+
         # A new dict, since the caller may be iterating over the old one.
         children = {name: child for name, child in module._modules.items() if name not in self.watched}
-        known = {*module._parameters.values(), *_within(children.values())}
         containers: dict[int, Module] = {}
         for name, members in filled.items():
             value, watched = state[name], self.watched[name]
             watched.seen = members
             if id(value) not in containers:
-                if members <= known or _leads_back(members, module):
+                if module._has_already(members, children.values()) or _leads_back(members, module):
                     continue
-                children[name] = containers[id(value)] = _container(value, f"{type(module).__name__}.{name}")
+                children[name] = containers[id(value)] = stand_in(value, kinds, f"{type(module).__name__}.{name}")
                 for later in [key for key in children if key not in watched.earlier and key != name]:
                     children[later] = children.pop(later)
-                known |= _within([children[name]])
             if not is_being_built(module):
-                self.aliases += [_Alias(name, part, members) for part in find(value, (list, dict, deque))]
+                replaced = [part for part in find(value, (list, dict, deque)) if holds(part, kinds)]
+                self.aliases += [_Alias(name, part, members) for part in replaced]
                 del self.watched[name], state[name]
                 if name not in children:  # a second name for one list
                     state[name] = containers[id(value)]
@@ -114,11 +126,11 @@ class Watch:
             state["_modules"] = children
         self._set_hook(module)
 
-    def before_call(self, module: Module) -> None:
+    def before_call(self, module: Any) -> None:
         self._check_aliases(module, _RECENT)
         state = vars(module)
         for name, watched in self.watched.items():
-            if not watched.seen.issuperset(find(state.get(name), recent=_RECENT)):
+            if not watched.seen.issuperset(find(state.get(name), module._collects, _RECENT)):
                 return self.register(module)
 
     def _check_aliases(self, module: Module, recent: int | None) -> None:
@@ -131,8 +143,8 @@ class Watch:
                 self.aliases.append(alias)
         self._set_hook(module)
         for alias in self.aliases:
-            added = set(find(alias.collection, recent=recent)) - alias.seen
-            if added and not added <= _within(module._modules.values()):
+            added = set(find(alias.collection, MEMBERS, recent)) - alias.seen
+            if added and not added <= within(module._modules.values()):
                 raise RuntimeError(
                     f"a layer or parameter was added to the {type(alias.collection).__name__} that was assigned to "
                     f"{type(module).__name__}.{alias.name}, after a ModuleList or ModuleDict had taken its place, so "
@@ -141,10 +153,11 @@ class Watch:
 
     def _set_hook(self, module: Module) -> None:
         """Only a module with something to look for pays for a look at each call."""
+        hooks = vars(module).get("_forward_pre_hooks", {})
         if self.aliases or not all(_holds_scalars(vars(module).get(name)) for name in self.watched):
-            module._forward_pre_hooks[_HOOK] = _before_call
+            hooks[_HOOK] = _before_call
         else:
-            module._forward_pre_hooks.pop(_HOOK, None)
+            hooks.pop(_HOOK, None)
 
 
 def needs_watching(value: Any) -> bool:
@@ -167,7 +180,7 @@ def _holds_scalars(value: Any) -> bool:
     return bool(value) and all(isinstance(item, _SCALARS) for item in islice(items, _RECENT))
 
 
-def _within(modules: Iterable[Module | None]) -> set[Any]:
+def within(modules: Iterable[Module | None]) -> set[Any]:
     """The modules, their descendants and all their parameters, found without registering anything."""
     found: set[Any] = set()
     waiting = list(modules)
@@ -181,66 +194,4 @@ def _within(modules: Iterable[Module | None]) -> set[Any]:
 def _leads_back(members: set[Any], module: Module) -> bool:
     """`self.owner = [owner]` is the usual way to refer to a parent, and registering that would make a cycle."""
     modules = [member for member in members if isinstance(member, Module)]
-    return any(map(is_being_built, modules)) or module in _within(modules)
-
-
-def _container(value: Any, where: str) -> Any:
-    """`value` with its collections of layers as containers. An empty one may yet receive layers."""
-    if not isinstance(value, COLLECTIONS) or (value and next(find(value), None) is None):
-        return value
-    if isinstance(value, set):
-        if value:
-            raise TypeError(f"{where} keeps layers in a set, which has no order; use a list or a ModuleList")
-        return value
-    if isinstance(value, dict):
-        entries = {key: _container(item, where) for key, item in value.items()}
-        if all(isinstance(key, str) and isinstance(item, Module) for key, item in entries.items()):
-            return torch.nn.ModuleDict(entries)
-        return MixedDict(list(entries.items()))
-    items = [_container(item, where) for item in value]
-    if all(isinstance(item, Module) for item in items) and not hasattr(value, "_fields"):
-        return torch.nn.ModuleList(items)
-    return MixedList(items, getattr(value, "_fields", ()))
-
-
-class MixedList(torch.nn.ParameterList):
-    """Parameters, layers and anything else, by position, and by name if they came in a named tuple."""
-
-    def __init__(self, values: Iterable[Any] = (), fields: tuple[str, ...] = ()) -> None:
-        super().__init__(values)
-        self._fields = fields
-
-    def __setitem__(self, index: int, value: Any) -> None:
-        setattr(self, self._get_abs_string_index(index), value)  # ParameterList would start to train a plain tensor
-
-    def __getattr__(self, name: str) -> Any:
-        fields = vars(self).get("_fields", ())
-        return self[fields.index(name)] if name in fields else super().__getattr__(name)
-
-    def extra_repr(self) -> str:
-        return _describe(enumerate(self))
-
-
-class MixedDict(torch.nn.ParameterDict):
-    """Parameters, layers and anything else, under keys of any type."""
-
-    def _key_to_attr(self, key: Any) -> str:
-        if "." in str(key) or hasattr(type(self), str(key)):
-            raise KeyError(f"{key!r} cannot name an entry beside layers: as in a ModuleDict, it becomes an attribute")
-        return str(key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        setattr(self, self._key_to_attr(key), value)
-        self._keys[key] = None
-
-    def extra_repr(self) -> str:
-        return _describe(self.items())
-
-
-def _describe(entries: Iterable[tuple[Any, Any]]) -> str:
-    """A line for each entry but the layers, which print themselves."""
-    return "\n".join(
-        f"({key}): {type(item).__name__}{list(item.shape) if isinstance(item, torch.Tensor) else ''}"
-        for key, item in entries
-        if not isinstance(item, Module)
-    )
+    return any(map(is_being_built, modules)) or module in within(modules)

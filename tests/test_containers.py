@@ -171,15 +171,46 @@ def test_nothing_fuses_across_other_code():
         def forward(self, x):
             return 2 * super().forward(x)
 
+    class Decorated(nn.Linear):
+        forward = torch.no_grad()(nn.Linear.forward)
+
+    class PatchedLater(nn.Linear):
+        pass
+
+    PatchedLater.forward = lambda self, x: 2 * nn.Linear.forward(self, x)
     patched, parametrised, compiled = linear(), linear(), linear()
     patched.forward = lambda x: 2 * nn.Linear.forward(patched, x)
     compiled._compiled_call_impl = lambda x: 2 * compiled.forward(x)
     parametrize.register_parametrization(parametrised, "weight", torch.nn.Tanh())
     x = randn(4, 8)
-    for layer in (Doubled(8, 8), patched, compiled, parametrised):
+    for layer in (Doubled(8, 8), Decorated(8, 8), PatchedLater(8, 8), patched, compiled, parametrised):
         model = nn.Sequential(layer, nn.Sigmoid())
         assert len(launched(model)) == 2
         torch.testing.assert_close(model(x), layer(x).sigmoid())
+
+
+def test_a_subclass_keeps_its_fused_method_alone_and_between_linear_layers():
+    class Halved(nn.Linear):
+        def fused(self, x, activation, residual):
+            return super().fused(x / 2, activation, residual)
+
+    layer, x = Halved(8, 8), randn(4, 8, grad=True)
+    torch.testing.assert_close(layer(x), torch.nn.functional.linear(x / 2, layer.weight, layer.bias))
+    assert_fusion_changes_nothing(nn.Sequential(linear(), nn.GELU(), layer, nn.GELU(), linear()), x)
+
+
+def test_an_assigned_activation_is_checked():
+    layer = linear()
+    layer.activation = "relu"
+    with pytest.raises(TypeError, match="got GELU"):
+        layer.activation = nn.GELU()
+    assert layer.activation == tilewise.activations.relu
+
+
+@pytest.mark.parametrize("first", [nn.ReLU(True), torch.nn.Sequential(nn.Identity(), torch.nn.ReLU(True))])
+def test_a_residual_adds_its_input_as_it_was_before_an_in_place_layer(first):
+    layer, x = linear(), randn(4, 8)
+    torch.testing.assert_close(nn.Residual(first, layer)(x.clone()), x + layer(x.relu()))
 
 
 @nn.sequential
@@ -199,6 +230,21 @@ def test_the_decorator_follows_the_order_of_assignment():
     expected = model.head(model.body[0](x.flatten(1)).relu().sin()).view(4, 2, 3)
     torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), expected)
     assert len(launched(model, 4, 2, 4)) == 2
+
+
+def test_the_decorator_skips_no_list_but_the_one_that_a_sequential_was_made_from():
+    @nn.sequential
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = linear()
+            self.functions = [torch.sin, [torch.exp]]
+            self.again = [self.first]
+            self.layers = [linear(), torch.cos]
+            self.net = nn.Sequential(*self.layers)
+
+    model, x = Model(), randn(4, 8)
+    torch.testing.assert_close(model(x), model.net(model.first(model.first(x).sin().exp())))
 
 
 def test_the_decorator_takes_a_torch_module_but_not_a_forward():

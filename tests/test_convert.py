@@ -174,6 +174,30 @@ def test_a_block_whose_forward_has_changed_is_left():
     assert type(layer) is Changed and "not the one" in explain(layer).left[0].note
 
 
+def test_code_that_was_patched_in_is_not_converted_away(monkeypatch):
+    from torchvision.models import ResNet
+
+    resnet = object.__new__(ResNet)
+    torch.nn.Module.__init__(resnet)
+    resnet._forward_impl = torch.sin
+    monkeypatch.setattr(torch.nn.GELU, "forward", lambda self, x: x.cos())
+    x = randn(3)
+    assert torch.equal(convert(torch.nn.Sequential(resnet, torch.nn.GELU()))(x), x.sin().cos())
+
+
+def test_a_converted_layer_treats_lists_as_its_original_does():
+    model = convert(mlp())
+    keys = list(model.state_dict())
+    model.teacher, model[0].log = [mlp()], []
+    assert list(model.state_dict()) == keys and explain(model).fused
+
+
+def test_relu6_follows_its_bounds():
+    layer, x = torch.nn.ReLU6(), 4 * randn(20)
+    layer.max_val = 1.0
+    assert torch.equal(convert(layer)(x), x.clamp(0, 1))
+
+
 def test_users_can_register_their_own():
     class Leaky(torch.nn.Module):
         def forward(self, x):

@@ -1,6 +1,7 @@
 """What `tilewise.nn.Module` adds to PyTorch's: registration and lifetime."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 import weakref
@@ -179,7 +180,30 @@ def test_mixed_collections_keep_their_other_items():
     assert keys(pickle.loads(pickle.dumps(model))) == keys(model) and "Linear" in repr(model)
 
 
+def test_collections_beside_layers_stay_real_and_may_get_layers_later():
+    model = Holder(parts={"net": layer(), "losses": [], "extra": []}, steps=[layer(), 1])
+    model.parts["losses"].append(0.5)
+    model.parts["extra"].append(layer())
+    model.parts["new"] = [layer()]
+    model.steps.append({"a": layer()})
+    assert keys(model) == ["parts.net", "parts.extra.0", "parts.new.0", "steps.0", "steps.2.a"]
+    assert model.parts["losses"] == [0.5]
+
+
+def test_a_list_assigned_before_the_base_class_is_initialised():
+    @dataclasses.dataclass(eq=False)
+    class Fields(nn.Module):
+        layers: list
+
+        def __post_init__(self):
+            super().__init__()
+
+    assert keys(Fields([layer()])) == ["layers.0"]
+
+
 def test_what_cannot_be_registered_raises():
+    with pytest.raises(KeyError, match="training"):
+        Holder(parts={"net": layer(), "training": True})
     with pytest.raises(TypeError, match="set"):
         Holder(layers={layer()})
     for other in (layer(), 1):
@@ -236,6 +260,15 @@ def test_a_shallow_copy_does_not_break_its_original():
     assert model(1) == ((1,), {})
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda model: model._replicate_for_data_parallel()])
+def test_walking_a_copy_or_a_replica_leaves_the_original_its_layers(duplicate):
+    model = Holder(later=[])
+    other = duplicate(model)
+    model.later.append(layer())
+    keys(other)
+    assert keys(model) == ["later.0"]
+
+
 def closable():
     return nn.Sequential(layer(), torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))).to(DEVICE)
 
@@ -281,6 +314,15 @@ def test_calling_a_closed_layer_raises(kind):
     for closed in (model, shared, other):
         with pytest.raises(RuntimeError, match="is closed"):
             closed(randn(3, 2))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_views_and_sparse_buffers_close():
+    model, base = Holder(), torch.eye(2)
+    for name, buffer in {"row": base[0], "coo": base.to_sparse(), "csr": base.to_sparse_csr()}.items():
+        model.register_buffer(name, buffer)
+    model.close()
+    assert not any(x.numel() for x in model.buffers()) and torch.equal(base, torch.eye(2))
 
 
 def test_a_model_made_in_inference_mode_closes():

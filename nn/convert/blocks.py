@@ -25,7 +25,7 @@ class Restated(Module):
     @classmethod
     def refusal(cls, layer: Any) -> str | None:
         code = getattr(getattr(type(layer), cls.restates, None), "__code__", None)
-        if code is None or set(code.co_names) != set(cls.mentions.split()):
+        if code is None or cls.restates in vars(layer) or set(code.co_names) != set(cls.mentions.split()):
             return f"its {cls.restates} is not the one that Tilewise knows, so its layers do not fuse"
         return None
 

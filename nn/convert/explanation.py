@@ -17,7 +17,7 @@ from tilewise.nn.convert import registry
 from tilewise.nn.convert.blocks import GatedMlp
 from tilewise.nn.convert.swap import check_model
 from tilewise.nn.linear import FusesActivation
-from tilewise.nn.module import Module
+from tilewise.nn.module import Module, has_stock_forward
 
 Names = dict[torch.nn.Module, str]
 
@@ -82,7 +82,7 @@ def _why_left(layer: torch.nn.Module) -> str | None:
         return reason
     if isinstance(layer, Function):
         return "a plain function"
-    if isinstance(layer, Module) and (layer._stock_forward or hasattr(layer, "_lookalike")):
+    if has_stock_forward(layer) or hasattr(layer, "_lookalike"):
         for tensor in layer._parameters.values():
             if tensor is not None and not is_lazy(tensor) and not uses_kernels(tensor):
                 kind = f"{str(tensor.dtype).removeprefix('torch.')} {type(tensor).__name__}"

@@ -69,11 +69,18 @@ def refusal(layer: torch.nn.Module) -> str | None:
         return _why_unknown(layer)
     if "forward" in vars(layer):
         return "its forward was replaced on the instance"
+    if not _has_own_forward(cls):
+        return "its class's forward was replaced by another package"
     # A class attribute would hide a child of that name, and our layers would apply an `activation`.
     own = [*layer._modules, *layer._parameters, *layer._buffers, *vars(layer).keys() & {"activation"}]
     if clashes := [name for name in own if hasattr(ours, name) and not hasattr(cls, name)]:
         return f"its attribute {clashes[0]!r} would mean something else to our class"
     return getattr(ours, "refusal", lambda _: None)(layer)
+
+
+def _has_own_forward(cls: Any) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    return (getattr(cls.forward, "__module__", None) or "").partition(".")[0] in packages
 
 
 def _why_unknown(layer: torch.nn.Module) -> str:

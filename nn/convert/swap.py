@@ -13,7 +13,7 @@ from tilewise.nn.convert import registry
 M = TypeVar("M", bound=torch.nn.Module)
 Only = type | Iterable[type] | None
 
-_MARK = "_tilewise_converted"  # tells a converted layer from one that was built as ours
+_MARK = "_tilewise_converted"  # an attribute of Module, which tells a converted layer from one built as ours
 
 
 def convert(model: M, *, only: Only = None) -> M:
