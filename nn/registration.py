@@ -106,7 +106,7 @@ class Watch:
 
         # A new dict, since the caller may be iterating over the old one.
         children = {name: child for name, child in module._modules.items() if name not in self.watched}
-        containers: dict[int, Module] = {}
+        containers = {id(child): child for child in children.values()}
         for name, members in filled.items():
             value, watched = state[name], self.watched[name]
             watched.seen = members
@@ -119,8 +119,9 @@ class Watch:
             if not is_being_built(module):
                 replaced = [part for part in find(value, (list, dict, deque)) if holds(part, kinds)]
                 self.aliases += [_Alias(name, part, members) for part in replaced]
-                del self.watched[name], state[name]
-                if name not in children:  # a second name for one list
+                if name in children:
+                    del self.watched[name], state[name]
+                else:  # a second name for one list stays watched, in case the first is deleted
                     state[name] = containers[id(value)]
         if list(children.items()) != list(module._modules.items()):
             state["_modules"] = children

@@ -155,6 +155,8 @@ def test_init_may_walk_the_model_and_go_on_appending():
     model = Derived()
     assert keys(model) == ["layers.0", "layers.1"] and model.same is model.layers
     assert not model.layers[0].weight.any()
+    del model.layers
+    assert keys(model) == ["same.0", "same.1"]
 
 
 @pytest.mark.parametrize("list_first", [True, False])
