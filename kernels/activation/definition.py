@@ -55,6 +55,10 @@ class Activation:
         check: a function of the parameters that raises for bad values.
     """
 
+    # Defaults, because Dynamo in torch 2.11 hashes the blank object that `with_` starts from.
+    _name = ""
+    _values: tuple[tuple[str, float], ...] = ()  # those that `with_` has set
+
     # Level 2 puts its differentiable function here, since imports run only downward.
     differentiable: ClassVar[Callable[..., Tensor]]
 
@@ -87,7 +91,6 @@ class Activation:
         )
         _check_definition(name, definition)
         self._name = name
-        self._values: tuple[tuple[str, float], ...] = ()  # those that `with_` has set
         _definitions[name] = definition
         _defaults[name] = self
         invalidate()
