@@ -25,6 +25,12 @@ class Tiles(NamedTuple):
     block: tuple[int, ...]
 
 
+class Variable(int):
+    """An integer that a replay takes from its own call: see `replayed`. `slot` counts back from the last of them."""
+
+    slot: int
+
+
 @dataclass
 class Launch:
     """One call of a kernel, as `recording` shows it."""
@@ -44,9 +50,10 @@ class Launch:
         return list(_tensors_in(tuple(self.arguments.values())))
 
     def triton_arguments(self) -> list[Any]:
+        values = [int(value) if type(value) is Variable else value for value in self.arguments.values()]
         return [
             TensorDescriptor.from_tensor(value.tensor, list(value.block)) if type(value) is Tiles else value
-            for value in self.arguments.values()
+            for value in values
         ]
 
 

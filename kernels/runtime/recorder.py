@@ -1,12 +1,12 @@
 """A launcher's allocations and launches, with every tensor reduced to a place in one of a few buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewise.kernels.runtime.launch import Launch, Tiles, bind_context, execute, local
+from tilewise.kernels.runtime.launch import Launch, Tiles, Variable, bind_context, execute, local
 from tilewise.kernels.runtime.memory import span
 from tilewise.kernels.runtime.workspace import Workspace
 
@@ -62,8 +62,9 @@ class Step:
         arguments = self.arguments(addresses)
         kernel.run(*self.call.grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
 
-    def interpret(self, buffers: list[torch.Tensor]) -> None:
-        arguments = _convert(self.call.arguments, Place, lambda place: place.view(buffers))
+    def interpret(self, buffers: list[torch.Tensor], addresses: list[int]) -> None:
+        arguments = _convert(self.call.arguments, Variable, lambda variable: addresses[variable.slot])
+        arguments = _convert(arguments, Place, lambda place: place.view(buffers))
         execute(Launch(self.call.kernel, self.call.grid, arguments, self.call.options))
 
 
@@ -76,7 +77,9 @@ class Recording(NamedTuple):
     steps: list[Step]
     result: int | tuple[int | None, ...] | None  # slots
 
-    def replay(self, buffers: list[torch.Tensor], addresses: list[int], workspace: Workspace | None) -> Any:
+    def replay(
+        self, buffers: list[torch.Tensor], addresses: list[int], workspace: Workspace | None, variables: Iterable[int]
+    ) -> Any:
         device, scratch_bytes, allocations, steps, result = self
         if scratch_bytes:
             if workspace is None:
@@ -87,11 +90,12 @@ class Recording(NamedTuple):
         for place in allocations:
             buffers.append(torch.empty_strided(place.shape, place.strides, dtype=place.dtype, device=device))
             addresses.append(buffers[-1].data_ptr())
+        addresses += variables
         if steps and steps[0].compiled is not None:
             self._run(addresses)
         else:
             for step in steps:
-                step.interpret(buffers)
+                step.interpret(buffers, addresses)
         if isinstance(result, tuple):
             return tuple([None if slot is None else buffers[slot] for slot in result])
         return None if result is None else buffers[result]
@@ -188,6 +192,8 @@ def _expression(value: Any, constants: dict[str, Any]) -> str:
     """Python source that builds `value` for Triton's launcher from `at`, the buffers' addresses."""
     if isinstance(value, Place):
         return f"at[{value.slot}] + {value.offset}"
+    if isinstance(value, Variable):
+        return f"at[{value.slot}]"
     if isinstance(value, Tiles):
         place: Any = value.tensor
         return f"Descriptor({_expression(place, constants)}, {list(place.shape)}, {list(place.strides)})"

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from tilewise.kernels.runtime.launch import observers
+from tilewise.kernels.runtime.launch import Variable, observers
 from tilewise.kernels.runtime.recorder import Recorder, Recording
 from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.workspace import Workspace
@@ -33,15 +33,19 @@ def replayed(
     shapes, strides, dtypes, devices and 16-byte alignment alone: read flags, check overlap and raise version
     counters outside it. It returns a tensor, None, or a tuple of those, and calls no other replayed launcher.
 
+    Keyword arguments are integers that may change at every call, and are no part of the signature. Give them
+    in one order, decide nothing from them, and pass each as it is to a kernel parameter that is `tl.int64` and
+    not specialised.
+
     A launcher that calls PyTorch for anything but `empty` and views is never replayed, only slower.
     """
     # The bytes of scratch that a signature needs after one call; after two, its recording, or None.
     known: dict[tuple[Any, ...], int | Recording | None] = {}
 
     @wraps(launcher)
-    def call(workspace: Workspace | None, /, *arguments: Any) -> Any:
+    def call(workspace: Workspace | None, /, *arguments: Any, **variables: int) -> Any:
         if torch.compiler.is_dynamo_compiling():  # level 1 is no operator, so it breaks the graph
-            return untraced(workspace, *arguments)
+            return untraced(workspace, *arguments, **variables)
         if workspace is not None and not isinstance(workspace, Workspace):
             raise TypeError(f"workspace must be a kernels.Workspace, but got {type(workspace).__name__}")
         signature: list[Any] = [settings.generation]
@@ -70,19 +74,22 @@ def replayed(
         # Whoever watches launches or PyTorch's operators sees the launcher as written.
         watched = observers or torch._C._len_torch_dispatch_stack()
         if type(entry) is Recording and not watched:
-            return entry.replay(tensors, addresses, workspace)
+            return entry.replay(tensors, addresses, workspace, variables.values())
 
         _check_memory(tensors)
+        for slot, name in enumerate(variables, -len(variables)):
+            variables[name] = variable = Variable(variables[name])
+            variable.slot = slot
         device = tensors[0].device
         scratch = Workspace() if workspace is None else workspace
         scratch.begin(device)
         with torch.no_grad():
             if type(entry) is int and entry >= 0 and not watched:
                 with Recorder(tensors, scratch.reserve(entry, device) if entry else None, entry) as recorder:
-                    result = launcher(scratch, *arguments)  # type: ignore[call-arg]
+                    result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg]
                 known[key] = recorder.finish(result)
                 return result
-            result = launcher(scratch, *arguments)  # type: ignore[call-arg]
+            result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg]
         if workspace is not None and scratch.needed:
             workspace.reserve(scratch.needed, device)
         if entry == -1:
