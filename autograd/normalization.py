@@ -17,6 +17,7 @@ from tilewise.kernels.normalization import definition, launcher
 from tilewise.kernels.normalization.definition import Norm, over_features
 from tilewise.kernels.normalization.operators import momentum_for
 from tilewise.kernels.runtime import uses_kernels
+from tilewise.kernels.runtime.deferred import constant_of
 
 # The norms that CUDA's autocast runs in float32. Whether rms_norm is one depends on PyTorch's version.
 _IN_FLOAT32 = tuple(
@@ -88,7 +89,7 @@ def _normalize(
     variance: Tensor | None = None,
     momentum: Tensor | float = 0.0,
 ) -> Tensor:
-    activation, residual = as_activation(activation), readable(residual)
+    activation, addend, residual = as_activation(activation), residual, readable(residual)
     definition.check_types(
         norm.op, x, weight=weight, bias=bias, residual=residual, running_mean=mean, running_var=variance
     )
@@ -112,6 +113,9 @@ def _normalize(
     if support.needs_graph(x, weight, bias, residual):
         if compiling:  # Dynamo refuses a tensor that is passed twice
             weight, bias, residual = (t if t is None else t.view_as(t) for t in (weight, bias, residual))
+        if activation is not None and residual is not None and not norm.keeps_mask(residual, activation):
+            # Backward reads the residual, which the unfused sequence would leave the caller free to overwrite.
+            residual = residual.clone() if constant_of(addend) is None else residual
         y, *new = Normalize.apply(x, weight, bias, residual, activation, norm, settings)
     else:
         y, _, _, *new = _forward(*_flat(norm), x, weight, bias, residual, activation, False, *settings)
@@ -207,7 +211,9 @@ class Normalize(Function):
             ctx.mark_non_differentiable(mean, variance)
         recomputes = activation is not None and mask is None
         needs_x = norm.training or recomputes or ctx.needs_input_grad[1]
-        ctx.save_for_backward(x if needs_x else None, weight, bias, residual if recomputes else None, saved, mask)
+        added = (bias, residual) if recomputes else (None, None)
+        ctx.save_for_backward(x if needs_x else None, weight, *added, saved, mask)
+        ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.norm, ctx.activation = norm, activation
         ctx.residual_shape = None if residual is None else residual.shape
         return y, mean, variance
@@ -219,6 +225,8 @@ class Normalize(Function):
         if support.is_plain_backward(dy):
             wanted = [needs[0], needs[1], needs[2], needs[3] and activation is not None]
             x = dy if x is None else x  # then only its shape counts
+            if bias is None and needs[2]:
+                bias = x.new_empty(norm.parameter_shape(x), dtype=ctx.bias_dtype)
             *grads, dresidual = _backward(*_flat(norm), dy, x, weight, bias, residual, activation, saved, mask, wanted)
         else:
             x = saved.new_zeros(dy.shape) if x is None else x

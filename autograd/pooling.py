@@ -1,5 +1,6 @@
 """Differentiable pooling in two dimensions. The input is never saved: a maximum keeps one byte, a mean nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +45,11 @@ def avg_pool2d(
 
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """The means of windows that give [batch, channels, *output_size]. None keeps the input's size."""
-    return _pool(adaptive(input, output_size), input)
+    pool = adaptive(input, output_size)
+    if pool.size == (1, 1) and (input.dim() == 2 or input.dim() > 4):  # PyTorch's global mean takes any rank
+        planes = input.reshape(math.prod(input.shape[:-2]), *input.shape[-2:])
+        return _pool(pool, planes).view(*input.shape[:-2], 1, 1).clone()
+    return _pool(pool, input)
 
 
 def _pool(pool: Pool, x: Tensor, return_indices: bool = False) -> Any:

@@ -15,6 +15,7 @@ from tilewise.kernels.addressing import compute_dtype
 from tilewise.kernels.probability import cross_entropy as losses
 from tilewise.kernels.probability import softmax as softmaxes
 from tilewise.kernels.probability.cross_entropy import Loss
+from tilewise.kernels.rows import integer
 from tilewise.kernels.runtime import FLOATS, uses_kernels
 
 
@@ -35,6 +36,8 @@ def _either(x: Tensor, dim: int | None, log: bool, stacklevel: int, dtype: torch
         checks.check_tensors(softmaxes.name_of(log), input=x)
     if dim is None:
         dim = _get_softmax_dim(softmaxes.name_of(log), x.dim(), stacklevel + 1)
+    elif type(dim) is not int:
+        dim = integer(softmaxes.name_of(log), "dim", dim)
     if dtype is not None and not (x.dtype in FLOATS and dtype in FLOATS and dtype.itemsize > x.dtype.itemsize):
         x = x.to(dtype)  # the kernel widens as it loads, but makes no other cast
     if not uses_kernels(x):
@@ -62,7 +65,7 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
-    loss = Loss(ignore_index, reduction, float(label_smoothing))
+    loss = losses.as_loss(ignore_index, reduction, label_smoothing)
     if not (
         isinstance(input, Tensor) and isinstance(target, Tensor) and (weight is None or isinstance(weight, Tensor))
     ):
@@ -72,7 +75,10 @@ def cross_entropy(
     autocast = support.autocast_dtype(input) is not None
     if not support.needs_graph(input, target):
         return _cross_entropy(input, target, weight, *loss, autocast, False)[0]
-    return CrossEntropy.apply(input, target.view_as(target) if target is input else target, weight, loss, autocast)
+    # PyTorch leaves the caller free to overwrite the logits. Eager autograd would refuse the backward pass then,
+    # but a compiled one does not check. Inductor removes the copy.
+    logits = input.clone() if torch.compiler.is_compiling() else input
+    return CrossEntropy.apply(logits, target, weight, loss, autocast)
 
 
 @opaque("softmax", lambda *arguments: (softmaxes.forward_result(*arguments),))

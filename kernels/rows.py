@@ -7,6 +7,7 @@ In a kernel, `rows` is [BLOCK_M, 1] and `cols` is [1, BLOCK_N], so that every pe
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -143,6 +144,13 @@ def result_in_format(
     return checks.result(op, name, given, shape, dtype, like.device)
 
 
+def integer(op: str, name: str, value: Any) -> int:
+    """An argument as a Python int, which is all that Triton takes. PyTorch also takes NumPy's and its own."""
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        raise TypeError(f"{op}(): {name} must be an int, but got {type(value).__name__}")
+    return value if isinstance(value, int) else operator.index(value)
+
+
 def without_autocast(x: Tensor) -> torch.autocast:
     """For a launcher's reference path, since launchers ignore autocast."""
     return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
@@ -150,6 +158,12 @@ def without_autocast(x: Tensor) -> torch.autocast:
 
 def _hinted(n: int) -> Hinted:
     return hinted(n) if 0 < n < 2**31 else (n, tl.constexpr(1))
+
+
+@triton.jit
+def tile_count(size: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
+    """How many tiles cover a hinted size of 1 or more. `tl.cdiv` adds first, which wraps just below 2^31."""
+    return (unhint(size) - 1) // BLOCK + 1
 
 
 @triton.jit
@@ -203,7 +217,7 @@ def piece_count(view: View, EDGES: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.te
     if EDGES:
         return 1
     else:
-        return tl.cdiv(unhint(view.N), BLOCK_N)
+        return tile_count(view.N, BLOCK_N)
 
 
 @triton.jit

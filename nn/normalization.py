@@ -1,5 +1,6 @@
 """BatchNorm, LayerNorm and RMSNorm, each with an optional fused residual and activation."""
 
+import sys
 from typing import Any
 
 import torch
@@ -19,6 +20,29 @@ class _Norm(FusesActivation):
 
 
 class _BatchNorm(_Norm, torch.nn.modules.batchnorm._BatchNorm):
+    @property
+    def qconfig(self) -> Any:
+        """PyTorch's quantisation settings, if any.
+
+        `SyncBatchNorm.convert_sync_batchnorm` has no hook, but asks this of each norm before it replaces it.
+        """
+        if self.activation is not None and sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
+            raise RuntimeError(
+                f"convert_sync_batchnorm() would drop the activation of {self}. Make the activation a layer of its "
+                "own after the norm: tilewise.nn.Sequential fuses the two wherever it can"
+            )
+        if "qconfig" not in vars(self):
+            raise AttributeError("qconfig")
+        return vars(self)["qconfig"]
+
+    @qconfig.setter
+    def qconfig(self, value: Any) -> None:
+        vars(self)["qconfig"] = value
+
+    @qconfig.deleter
+    def qconfig(self) -> None:
+        del vars(self)["qconfig"]
+
     def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
         self._check_input_dim(input)
         tracks = self.track_running_stats or not self.training

@@ -2,11 +2,12 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 import tilewise
-from helpers import DEVICE, names, only_kernels, randn
+from helpers import DEVICE, compare, names, only_kernels, randn
 from tilewise import nn
 from tilewise.kernels.runtime import recording
 from tilewise.nn import functional as F
@@ -71,6 +72,38 @@ def test_a_refused_batch_is_not_counted():
     assert layer.num_batches_tracked == 0
 
 
+def test_sync_batch_norm_does_not_drop_an_activation():
+    convert, fused = torch.nn.SyncBatchNorm.convert_sync_batchnorm, nn.BatchNorm2d(3, activation="relu")
+    assert not hasattr(fused, "qconfig")
+    with pytest.raises(RuntimeError, match="would drop the activation"):
+        convert(nn.Sequential(fused))
+    apart = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU())
+    apart[0].qconfig = "kept"
+    assert [type(layer) for layer in convert(apart)] == [torch.nn.SyncBatchNorm, nn.ReLU]
+    assert apart[0].qconfig == "kept"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, x, n: f.softmax(x, n),
+        lambda f, x, n: f.layer_norm(x, (n,)),
+        lambda f, x, n: f.avg_pool2d(x, 2, divisor_override=n),
+        lambda f, x, n: f.cross_entropy(x[0], torch.tensor([1, 2], device=DEVICE), ignore_index=n),
+    ],
+)
+def test_an_integer_may_be_numpys_but_not_a_float(call):
+    x = randn(2, 2, 2)
+    torch.testing.assert_close(call(F, x, np.int64(2)), call(torch.nn.functional, x, 2))
+    with pytest.raises(TypeError, match="must be an int, but got float"):
+        call(F, x, 2.0)
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (2, 1, 2, 3, 4)])
+def test_the_global_mean_takes_any_rank(shape):
+    compare(nn.AdaptiveAvgPool2d(1), torch.nn.AdaptiveAvgPool2d(1), randn(*shape))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_follows_cudas_rules(dtype):
     x, weight = randn(2, 4, 4, 4, dtype=dtype, grad=True), randn(4, grad=True)
@@ -105,11 +138,20 @@ def test_meta_tensors_and_transforms_run_the_reference(name, arguments, shape):
 
 
 def block(x, weight, target, mean, variance):
-    """Every operator but dropout, whose seed a compiled graph may draw in its own way."""
+    """Every operator but dropout, whose seed a compiled graph may draw in its own way.
+
+    It overwrites a residual and the logits, which PyTorch's backward would not read and ours does.
+    """
     y = F.batch_norm(x, mean, variance, weight, None, True, activation="relu", residual=x)
     y = F.max_pool2d(y, 3, 2, 1) + F.avg_pool2d(F.batch_norm(x, weight.detach(), weight.detach().exp()), 2)
-    y = F.layer_norm(F.adaptive_avg_pool2d(y, 1).flatten(1), (4,), weight, activation="gelu", residual=weight)
-    return F.cross_entropy(F.log_softmax(F.rms_norm(y, (4,)), 0), target, label_smoothing=0.1)
+    shift = weight * 1
+    y = F.layer_norm(F.adaptive_avg_pool2d(y, 1).flatten(1), (4,), weight, activation="gelu", residual=shift)
+    logits = F.log_softmax(F.rms_norm(y, (4,)), 0) * 1
+    loss = F.cross_entropy(logits, target, label_smoothing=0.1)
+    shift.neg_()
+    if torch.compiler.is_compiling():  # eager autograd refuses this one
+        logits.neg_()
+    return loss
 
 
 def test_compile_with_changing_batch_sizes_updates_running_statistics():

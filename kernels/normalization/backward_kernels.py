@@ -24,7 +24,7 @@ from tilewise.kernels.normalization.device import (
     load_statistics,
     preactivation,
 )
-from tilewise.kernels.rows import View, load, locate, per_row, row_sum, store, tile_cols, tile_rows
+from tilewise.kernels.rows import View, load, locate, per_row, row_sum, store, tile_cols, tile_count, tile_rows
 
 
 class Flow(NamedTuple):
@@ -110,7 +110,7 @@ def column_gradients_kernel(
     affine = load_affine(norm, view, tile_rows(0, view, BLOCK_M), cols)
     dweight = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
     dbias = tl.zeros_like(dweight)
-    for tile in tl.range(chunk, tl.cdiv(unhint(view.M), BLOCK_M), tl.num_programs(1), num_stages=view.STAGES):
+    for tile in tl.range(chunk, tile_count(view.M, BLOCK_M), tl.num_programs(1), num_stages=view.STAGES):
         rows = tile_rows(tile, view, BLOCK_M)
         at = locate(view, rows, cols)
         mean, variance = load_statistics(saved, view, rows)

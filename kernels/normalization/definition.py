@@ -12,7 +12,7 @@ from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import MASK_BITS
 from tilewise.kernels.addressing import cdiv, compute_dtype
-from tilewise.kernels.rows import result_in_format, runs_across
+from tilewise.kernels.rows import integer, result_in_format, runs_across
 
 
 class NormGradients(NamedTuple):
@@ -42,6 +42,10 @@ class Norm(NamedTuple):
     def parameter_shape(self, x: Tensor) -> tuple[int, ...]:
         return (x.shape[1],) if self.per_channel else self.shape
 
+    def keeps_mask(self, residual: Tensor | None, activation: Activation | None) -> bool:
+        """Backward computes the activation's input again, unless a mask can spare it two reads of the residual."""
+        return self.per_channel and residual is not None and activation is not None and activation.saves == "mask"
+
     def reference(
         self,
         x: Tensor,
@@ -66,7 +70,7 @@ def over_features(op: str, x: Tensor, normalized_shape: Sequence[int], eps: floa
         if op != "rms_norm":
             raise TypeError(f"{op}(): eps must be a number, but got None")
         eps = torch.finfo(compute_dtype(x.dtype)).eps
-    return Norm(op, tuple(normalized_shape), float(eps))
+    return Norm(op, tuple([integer(op, "normalized_shape", size) for size in normalized_shape]), float(eps))
 
 
 def check_types(op: str, x: Tensor, **optional: Tensor | None) -> None:
@@ -136,8 +140,7 @@ def forward_results(
     y = _like_input(norm, "out", out, x, checks.sum_dtype(dtype or x.dtype, residual))
     if save or saved is not None:
         saved = checks.result(op, "saved", saved, (2, norm.rows(x)), compute_dtype(y.dtype), x.device)
-    # Backward computes the activation's input again. A mask spares it two reads of the residual.
-    if not (save and norm.per_channel and residual is not None and activation and activation.saves == "mask"):
+    if not (save and norm.keeps_mask(residual, activation)):
         return y, saved, None
     channels, positions = x.shape[1], x.shape[0] * math.prod(x.shape[2:])
     if runs_across(x, [1]):

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewise.kernels.activation.device import pack
 from tilewise.kernels.addressing import pointers, unhint, unscalar
-from tilewise.kernels.rows import View, load, locate, per_row
+from tilewise.kernels.rows import View, load, locate, per_row, tile_count
 
 
 class Operands(NamedTuple):
@@ -62,7 +62,7 @@ def preactivation(xhat: tl.tensor, affine: tl.tuple, norm: Operands, view: View,
 def chunk_steps(view: View, steps: int, BLOCK_N: tl.constexpr) -> tl.tuple:
     """This program's tiles of columns, as (first, count). Grid axis 1 cuts the rows into chunks of `steps` tiles."""
     first = tl.program_id(1) * steps
-    return first, tl.minimum(steps, tl.cdiv(unhint(view.N), BLOCK_N) - first)
+    return first, tl.minimum(steps, tile_count(view.N, BLOCK_N) - first)
 
 
 @triton.jit

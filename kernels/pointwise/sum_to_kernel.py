@@ -37,7 +37,7 @@ def sum_to_kernel(
     acc = widen(tl.zeros((BLOCK_K if AXIS else BLOCK_S, BLOCK_S if AXIS else BLOCK_K), dtype))
     if side is not None:
         multiplier = _load(side_factor, kept_coords, is_kept, dtype)
-    for step in range(chunk, tl.cdiv(unhint(summed[0]), BLOCK_S), tl.num_programs(1)):
+    for step in range(chunk, tl.cdiv(tl.cast(unhint(summed[0]), INDEX), BLOCK_S), tl.num_programs(1)):
         offs_s = tl.expand_dims(step * BLOCK_S + tl.arange(0, BLOCK_S), 1 - AXIS)
         coords = unravel(offs_s, summed[1]) + kept_coords
         exists = is_kept & (offs_s < unhint(summed[0]))

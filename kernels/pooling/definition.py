@@ -1,6 +1,5 @@
 """What a call of a pooling means: its windows, its checks, its results' shapes, and its PyTorch reference."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from tilewise.kernels import checks, reference
-from tilewise.kernels.rows import result_in_format
+from tilewise.kernels.rows import integer, result_in_format
 
 Size = int | Sequence[int]
 
@@ -83,6 +82,8 @@ def sliding(
     pads, gaps = _pair(op, "padding", padding, 0), _pair(op, "dilation", dilation, 1)
     if pads[0] > size[0] // 2 or pads[1] > size[1] // 2:
         raise RuntimeError(f"{op}(): pad should be at most half of kernel size, but got pad={pads} and {size=}")
+    if divisor_override is not None:
+        divisor_override = integer(op, "divisor_override", divisor_override)
     if divisor_override == 0:
         raise RuntimeError(f"{op}(): divisor must be not zero")
     return Pool(op, size, steps, pads, gaps, bool(ceil_mode), bool(count_include_pad), divisor_override)
@@ -105,9 +106,7 @@ def _pair(op: str, name: str, value: Any, least: int) -> tuple[int, int]:
     values = value if isinstance(value, tuple | list) else (value,)
     if len(values) not in (1, 2):
         raise RuntimeError(f"{op}(): {name} must either be a single int, or a tuple of two ints, but got {value}")
-    if any(not hasattr(type(item), "__index__") for item in values):
-        raise TypeError(f"{op}(): {name} must be an int or a tuple of ints, but got {value!r}")
-    first, last = (item if isinstance(item, int) else operator.index(item) for item in (values[0], values[-1]))
+    first, last = integer(op, name, values[0]), integer(op, name, values[-1])
     if first < least or last < least:
         raise RuntimeError(f"{op}(): {name} should be at least {least}, but got {value}")
     return first, last

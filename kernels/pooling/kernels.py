@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.addressing import Strided, pointers, unhint, unravel
-from tilewise.kernels.rows import View, load, locate, row_sum, store, tile_cols, tile_rows
+from tilewise.kernels.addressing import Strided, pointers, unravel
+from tilewise.kernels.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
 
 
 class Axis(NamedTuple):
@@ -110,7 +110,7 @@ def mean_kernel(
     """Global average pooling, in which a row is one channel of one image."""
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     acc = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
-    for step in tl.range(1 if view.WHOLE else tl.cdiv(unhint(view.N), BLOCK_N), num_stages=view.STAGES):
+    for step in tl.range(1 if view.WHOLE else tile_count(view.N, BLOCK_N), num_stages=view.STAGES):
         acc += load(x, locate(view, rows, tile_cols(step, view, BLOCK_N)), view)
     store(y, locate(view, rows, tile_cols(0, view, 1)), row_sum(acc) / divisor)
 
@@ -118,7 +118,7 @@ def mean_kernel(
 @triton.jit
 def _tile(view: View, height: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """This program's channels, its place in the tensor that is written, and its positions (image, row, column)."""
-    row_tiles = tl.cdiv(unhint(view.M), BLOCK_M)
+    row_tiles = tile_count(view.M, BLOCK_M)
     channels = tile_rows(tl.program_id(0) % row_tiles, view, BLOCK_M)
     # Left to itself, the compiler would give each thread eight neighbours for the sake of the one store, and
     # scatter a warp's many loads over eight times as many cache lines.

@@ -17,7 +17,7 @@ from tilewise.kernels.probability.cross_entropy_kernels import (
     cross_entropy_kernel,
     total_loss_kernel,
 )
-from tilewise.kernels.rows import Matrix, without_autocast
+from tilewise.kernels.rows import Matrix, integer, without_autocast
 from tilewise.kernels.runtime import FLOATS, Workspace, launch, replayed, uses_kernels
 
 _LABELS = frozenset({torch.int64, torch.uint8})
@@ -38,6 +38,10 @@ class Loss(NamedTuple):
         return F.cross_entropy(x, target, weight, None, self.ignore_index, None, self.reduction, self.label_smoothing)
 
 
+def as_loss(ignore_index: int, reduction: str, label_smoothing: float) -> Loss:
+    return Loss(integer("cross_entropy", "ignore_index", ignore_index), reduction, float(label_smoothing))
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -55,7 +59,7 @@ def cross_entropy(
     `saved` receives what `cross_entropy_backward` needs. It is [3 * rows + 1] in float32 (float64 for a float64
     loss), where a row is one set of logits. A class index out of range makes the loss NaN.
     """
-    op, loss = "cross_entropy", Loss(ignore_index, reduction, float(label_smoothing))
+    op, loss = "cross_entropy", as_loss(ignore_index, reduction, label_smoothing)
     inputs = {"input": input, "target": target, "weight": weight}
     checks.check_tensors(op, ("weight",), **inputs)
     checks.check_writable(op, {"out": out, "saved": saved}, inputs)
@@ -85,7 +89,7 @@ def cross_entropy_backward(
 
     `out` is (input, target), with None for a gradient that is not wanted. With `accumulate`, they are added to it.
     """
-    op, loss = "cross_entropy_backward", Loss(ignore_index, reduction, float(label_smoothing))
+    op, loss = "cross_entropy_backward", as_loss(ignore_index, reduction, label_smoothing)
     inputs = {"grad_output": grad_output, "input": input, "target": target, "weight": weight, "saved": saved}
     checks.check_tensors(op, ("weight",), **inputs)
     checks.check_accumulate(op, accumulate, out)

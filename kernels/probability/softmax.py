@@ -6,7 +6,7 @@ from torch import Tensor
 from tilewise.kernels import checks, reference
 from tilewise.kernels.addressing import compute_dtype
 from tilewise.kernels.probability.softmax_kernels import softmax_backward_kernel, softmax_kernel
-from tilewise.kernels.rows import Matrix, without_autocast
+from tilewise.kernels.rows import Matrix, integer, without_autocast
 from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
 
 _LONGEST = 16384  # these kernels hold at most two tiles, so a thread has registers for 32 elements of each
@@ -51,6 +51,7 @@ def gradient_reference(dy: Tensor, y: Tensor, dim: int, log: bool) -> Tensor:
 
 def _apply(x: Tensor, dim: int, log: bool, out: Tensor | None) -> Tensor:
     checks.check_tensors(name_of(log), input=x)
+    dim = integer(name_of(log), "dim", dim)
     checks.check_writable(name_of(log), {"out": out}, {"input": x}, in_place=("input",))
     if uses_kernels(x, out):
         y = forward(None, x, dim, log, x.dtype, out)
@@ -63,6 +64,7 @@ def _apply(x: Tensor, dim: int, log: bool, out: Tensor | None) -> Tensor:
 def _gradient(dy: Tensor, y: Tensor, dim: int, log: bool, out: Tensor | None, accumulate: bool) -> Tensor:
     op = f"{name_of(log)}_backward"
     checks.check_tensors(op, grad_output=dy, output=y)
+    dim = integer(op, "dim", dim)
     checks.check_accumulate(op, accumulate, out)
     checks.check_writable(op, {"out": out}, {"grad_output": dy, "output": y}, in_place=("grad_output", "output"))
     if uses_kernels(dy, y, out):
@@ -118,8 +120,6 @@ def _matrix(tensors: list[Tensor], dim: int, dtype: torch.dtype) -> Matrix:
 
 def _other_dims(op: str, x: Tensor, dim: int) -> list[int]:
     rank = max(x.dim(), 1)
-    if not isinstance(dim, int):
-        raise TypeError(f"{op}(): dim must be an int, but got {type(dim).__name__}")
     if not -rank <= dim < rank:
         raise IndexError(
             f"{op}(): Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"

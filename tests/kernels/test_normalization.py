@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as TF
+import triton
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,7 +22,9 @@ from helpers import (
     saved_tensors,
 )
 from tilewise.kernels import reference
-from tilewise.kernels.runtime import pinned, recording
+from tilewise.kernels.addressing import hinted
+from tilewise.kernels.rows import tile_count
+from tilewise.kernels.runtime import launch, pinned, recording
 from tilewise.nn import functional as F
 
 
@@ -94,7 +98,7 @@ def test_batch_norm_paths(path, activation, residual, layout):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
-@pytest.mark.parametrize("shape", [(40, 3), (4, 70, 9), (9, 2, 50, 50), (2, 3, 4, 5, 6), (5, 1, 4, 4)])
+@pytest.mark.parametrize("shape", [(40, 3), (4, 70, 9), (5, 2, 50, 50), (2, 3, 4, 5, 6), (5, 1, 4, 4)])
 def test_batch_norm_shapes_and_layouts(shape, layout, small_card):
     x, w, b = operands("batch_norm", *shape)
     x = layout(x)
@@ -200,9 +204,9 @@ def test_what_batch_norm_saves():
     def saved_bytes(**options):
         with saved_tensors() as saved:
             norm(F, "batch_norm", x, w, b, **options)
-        return sum(t.nbytes for t in saved) - 4 * w.nbytes  # less the parameters and the statistics
+        return sum(t.nbytes for t in saved) - 3 * w.nbytes  # less the weight and the statistics
 
-    assert saved_bytes(activation="gelu") == x.nbytes
+    assert saved_bytes(activation="gelu") == x.nbytes + b.nbytes
     assert saved_bytes(activation="relu", residual=torch.randn_like(x)) == x.nbytes + x.numel() // 8
     assert saved_bytes(stats=statistics(32)) == 0
 
@@ -219,8 +223,8 @@ def test_passes_over_memory(op, shape, reads):
     with recording() as backward:
         y.backward(torch.ones_like(y))
     for launches, read, written in zip((forward, backward), reads, (1, 2), strict=True):
-        assert sum(launch.work.bytes_loaded for launch in launches) / x.nbytes == pytest.approx(read, abs=0.1)
-        assert sum(launch.work.bytes_stored for launch in launches) / x.nbytes == pytest.approx(written, abs=0.1)
+        assert sum(one.work.bytes_loaded for one in launches) / x.nbytes == pytest.approx(read, abs=0.1)
+        assert sum(one.work.bytes_stored for one in launches) / x.nbytes == pytest.approx(written, abs=0.1)
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
@@ -247,6 +251,27 @@ def test_second_derivatives(op, training, activation, layout):
 def test_offsets_beyond_32_bits(op):
     x = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided((3, 8), (2**30, 1)).copy_(randn(3, 8))
     assert torch.equal(norm(F, op, x, None, None), norm(F, op, x.contiguous(), None, None))
+
+
+@triton.jit
+def count_kernel(out_ptr, size):
+    tl.store(out_ptr, tile_count(size, 4096))
+
+
+@pytest.mark.parametrize(("size", "tiles"), [(1, 1), (4096, 1), (4097, 2), (2**31 - 1, 2**19), (2**31 + 1, 2**19 + 1)])
+def test_the_count_of_tiles_does_not_wrap(size, tiles):
+    out = torch.zeros((), dtype=torch.int64, device=DEVICE)
+    launch(count_kernel, (1,), out, hinted(size))
+    assert out == tiles
+
+
+@pytest.mark.parametrize(("op", "activation"), [("batch_norm", "relu"), ("batch_norm", "silu"), ("layer_norm", "relu")])
+def test_the_residual_may_be_overwritten_before_backward(op, activation):
+    x, r, dy = randn(3, 4, grad=True), randn(3, 4), randn(3, 4)
+    expected = getattr(TF, activation)(norm(TF, op, x, None, None) + r)
+    y = norm(F, op, x, None, None, activation=activation, residual=r)
+    r.neg_()
+    torch.testing.assert_close(*(torch.autograd.grad(result, x, dy) for result in (y, expected)))
 
 
 def test_bad_arguments_write_nothing():
