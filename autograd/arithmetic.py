@@ -63,8 +63,7 @@ def _apply(op: str, a: Any, b: Any, alpha: Any, out: Tensor | None) -> Tensor:
             return _forward(op, a, b, alpha)
     elif not (support.needs_graph(*tensors) and _is_lazy_beside_kernels(a, b, alpha)):
         return launchers.arithmetic_reference(op, a, b, alpha)
-    if a is b and torch.compiler.is_compiling():
-        b = b.view_as(b)  # Dynamo refuses a Function that gets one tensor twice
+    a, b = support.distinct(a, b)
     return Add.apply(a, b, alpha) if op == "add" else Multiply.apply(a, b)
 
 

@@ -111,12 +111,10 @@ def _normalize(
     number, tensor = (0.0, momentum) if isinstance(momentum, Tensor) else (momentum, None)
     settings: tuple[Any, ...] = (mean, variance, dtype, number, tensor, updates, updates and compiling)
     if support.needs_graph(x, weight, bias, residual):
-        if compiling:  # Dynamo refuses a tensor that is passed twice
-            weight, bias, residual = (t if t is None else t.view_as(t) for t in (weight, bias, residual))
         if activation is not None and residual is not None and not norm.keeps_mask(residual, activation):
             # Backward reads the residual, which the unfused sequence would leave the caller free to overwrite.
             residual = residual.clone() if constant_of(addend) is None else residual
-        y, *new = Normalize.apply(x, weight, bias, residual, activation, norm, settings)
+        y, *new = Normalize.apply(*support.distinct(x, weight, bias, residual), activation, norm, settings)
     else:
         y, _, _, *new = _forward(*_flat(norm), x, weight, bias, residual, activation, False, *settings)
     if updates and compiling:  # a compiled graph's operators change nothing, so it is told of the write

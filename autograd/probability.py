@@ -78,7 +78,7 @@ def cross_entropy(
     # PyTorch leaves the caller free to overwrite the logits. Eager autograd would refuse the backward pass then,
     # but a compiled one does not check. Inductor removes the copy.
     logits = input.clone() if torch.compiler.is_compiling() else input
-    return CrossEntropy.apply(logits, target, weight, loss, autocast)
+    return CrossEntropy.apply(*support.distinct(logits, target, weight), loss, autocast)
 
 
 @opaque("softmax", lambda *arguments: (softmaxes.forward_result(*arguments),))

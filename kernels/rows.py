@@ -151,11 +151,6 @@ def integer(op: str, name: str, value: Any) -> int:
     return value if isinstance(value, int) else operator.index(value)
 
 
-def without_autocast(x: Tensor) -> torch.autocast:
-    """For a launcher's reference path, since launchers ignore autocast."""
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
-
-
 def _hinted(n: int) -> Hinted:
     return hinted(n) if 0 < n < 2**31 else (n, tl.constexpr(1))
 

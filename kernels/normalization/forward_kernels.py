@@ -80,13 +80,14 @@ def normalize_kernel(
 def moments_kernel(
     norm: Operands, partials: tl.tuple, steps: int, view: View, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    """Each chunk's `_moments`, into a pair of matrices [M, chunks]."""
+    """Each chunk's `_moments` and their pivot, into three matrices [M, chunks]."""
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     first, count = chunk_steps(view, steps, BLOCK_N)
     mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
     at = (rows, tl.program_id(1)), rows < unhint(view.M)
     store(partials[0], at, mean)
     store(partials[1], at, squares)
+    store(partials[2], at, _pivot(norm, view, rows))
 
 
 @triton.jit(do_not_specialize=["length", "span"])

@@ -19,6 +19,7 @@ from tilewise.kernels.normalization.backward_kernels import (
 from tilewise.kernels.normalization.definition import Norm, backward_results, forward_results, packs_channels
 from tilewise.kernels.normalization.device import Operands
 from tilewise.kernels.normalization.forward_kernels import Running, moments_kernel, normalize_kernel, statistics_kernel
+from tilewise.kernels.pointwise.broadcast import expanded
 from tilewise.kernels.rows import Matrix, RowTile
 from tilewise.kernels.runtime import Target, Workspace, replayed, target_of
 
@@ -72,14 +73,14 @@ def forward(
         )
     recorded = None if saved is None else _pair(saved)
 
-    chunks = choose_chunks(matrix.row_tiles, matrix.steps, matrix.tile.warps, target_of(x)) if norm.per_channel else 1
+    chunks = choose_chunks(matrix.row_tiles, matrix.steps, matrix.tile.warps, target_of(x))
     grid, steps = (matrix.row_tiles, chunks), cdiv(matrix.steps, chunks)
     if chunks > 1 and norm.training:
-        partials = _partials((matrix.M,), chunks, compute, workspace)
-        matrix.launch(moments_kernel, operands, _pair(partials), steps, grid=grid)
+        partials = _partials((matrix.M,), chunks, compute, workspace, count=3)
+        matrix.launch(moments_kernel, operands, tuple(map(strided, partials)), steps, grid=grid)
         given = recorded or _pair(workspace.take((2, matrix.M), compute))
         merging = _merging(list(partials), compute)
-        arguments = (strided(x, [x.stride(1)]), given, running, matrix.N, steps * matrix.tile.block_n)
+        arguments = (given, running, matrix.N, steps * matrix.tile.block_n)
         merging.launch(statistics_kernel, *merging.operands, *arguments)
         recorded = running = None
     matrix.launch(normalize_kernel, operands, output, given, recorded, running, steps, grid=grid, **functions)
@@ -171,10 +172,14 @@ def _down_columns(
     """LayerNorm's and RMSNorm's backward."""
     totals = None
     if matrix.steps > 1 and flow.dx is not None:
-        sums = workspace.take((2, matrix.M), saved.dtype)
-        arguments = (operands, flow._replace(dx=None, dresidual=None), _pair(saved), None, _pair(sums[..., None]))
-        matrix.launch(row_gradients_kernel, *arguments, matrix.steps, TRAINING=True, ADD_SUMS=False, **functions)
-        totals = _pair(sums)
+        pieces = choose_chunks(matrix.row_tiles, matrix.steps, matrix.tile.warps, target_of(saved))
+        sums = _partials((matrix.M,), pieces, saved.dtype, workspace)
+        arguments = (operands, flow._replace(dx=None, dresidual=None), _pair(saved), None, _pair(sums))
+        named = {"grid": (matrix.row_tiles, pieces), "TRAINING": True, "ADD_SUMS": False, **functions}
+        matrix.launch(row_gradients_kernel, *arguments, cdiv(matrix.steps, pieces), **named)
+        totals = _pair(sums[..., 0] if pieces == 1 else workspace.take((2, matrix.M), saved.dtype))
+        if pieces > 1:
+            _add_chunks(list(sums), [None, None], totals, False, saved.dtype)
     chunks = choose_chunks(matrix.steps, matrix.row_tiles, matrix.tile.warps, target_of(saved))
     partials = [
         None if grad is None else _partials(shape, chunks, saved.dtype, workspace, count=1)[0] for grad in grads
@@ -200,7 +205,7 @@ def _describe(
 ) -> tuple[Matrix, Operands, list[Strided | None], dict[str, Any]]:
     """The matrix, and as kernel arguments the operands, `others` of x's shape, and the activation's functions."""
     broadcast = [residual, None, None] if norm.per_channel else [residual, weight, bias]
-    tensors = [x, *(None if tensor is None else tensor.expand(x.shape) for tensor in broadcast), *others]
+    tensors = [x, *(expanded(tensor, x.shape) for tensor in broadcast), *others]
     across = None if mask is None else packs_channels(mask, x)
     options["least"] = 1 if mask is None else MASK_BITS
     matrix = Matrix(tensors, norm.row_dims(x), compute, across=across, **options)

@@ -16,7 +16,6 @@ from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import ActivationLike, as_activation
 from tilewise.kernels.normalization import definition, launcher
 from tilewise.kernels.normalization.definition import Norm, NormGradients, over_features
-from tilewise.kernels.rows import without_autocast
 from tilewise.kernels.runtime import Workspace, uses_kernels
 
 
@@ -53,10 +52,11 @@ def layer_norm(
     residual: Tensor | None = None,
     out: Tensor | None = None,
     saved: Tensor | None = None,
+    workspace: Workspace | None = None,
 ) -> Tensor:
     """Normalise each row of input [..., *normalized_shape]."""
     norm = over_features("layer_norm", input, normalized_shape, eps)
-    return _forward(norm, input, weight, bias, residual, activation, out, saved)
+    return _forward(norm, input, weight, bias, residual, activation, out, saved, workspace)
 
 
 def rms_norm(
@@ -69,11 +69,12 @@ def rms_norm(
     residual: Tensor | None = None,
     out: Tensor | None = None,
     saved: Tensor | None = None,
+    workspace: Workspace | None = None,
 ) -> Tensor:
     """Divide each row of input [..., *normalized_shape] by its root mean square."""
     definition.check_types("rms_norm", input)
     norm = over_features("rms_norm", input, normalized_shape, eps)
-    return _forward(norm, input, weight, None, residual, activation, out, saved)
+    return _forward(norm, input, weight, None, residual, activation, out, saved, workspace)
 
 
 def batch_norm_backward(
@@ -151,7 +152,7 @@ def _forward(
     activation: ActivationLike,
     out: Tensor | None,
     saved: Tensor | None,
-    workspace: Workspace | None = None,
+    workspace: Workspace | None,
     mean: Tensor | None = None,
     variance: Tensor | None = None,
     momentum: Tensor | float = 0.0,
@@ -170,7 +171,7 @@ def _forward(
         checks.mark_written(*written.values())
         return y
     y, _, _ = definition.forward_results(*arguments, out, saved)
-    with torch.no_grad(), without_autocast(x):
+    with reference.as_launcher(x):
         if saved is not None and x.numel():
             saved.copy_(torch.stack(_statistics(norm, x.to(saved.dtype), mean, variance)))
         z = norm.reference(x, weight, bias, mean, variance, float(momentum))
@@ -213,6 +214,6 @@ def _backward(
         checks.mark_written(*given)
         return NormGradients(*grads)
     buffers = definition.backward_results(*operands, saved, wanted, *given)
-    with torch.no_grad():
+    with reference.as_launcher(dy):
         found = definition.reference_gradients(*operands, activation, saved)
         return NormGradients(*reference.deliver_all(found, buffers, accumulate))

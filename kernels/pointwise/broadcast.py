@@ -21,6 +21,11 @@ def broadcast_shape(op: str, tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(shape)
 
 
+def expanded(x: Tensor | None, shape: Sequence[int]) -> Tensor | None:
+    """x itself if it has the shape: a replay could not tell which of two interleaved arguments a view came from."""
+    return x if x is None or x.shape == tuple(shape) else x.expand(shape)
+
+
 def result_order(shape: Sequence[int], tensors: Sequence[Tensor]) -> list[int]:
     """The result's dimensions, outermost first.
 

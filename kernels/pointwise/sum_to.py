@@ -19,7 +19,7 @@ from tilewise.kernels.addressing import (
     scalar,
     strided,
 )
-from tilewise.kernels.pointwise.broadcast import result_order
+from tilewise.kernels.pointwise.broadcast import expanded, result_order
 from tilewise.kernels.pointwise.sum_to_kernel import sum_to_kernel
 from tilewise.kernels.runtime import Target, Workspace, launch, pins, replayed, target_of, uses_kernels
 
@@ -44,7 +44,7 @@ def sum_to(
         checks.mark_written(out)
         return total
     check_summable(input, shape)
-    with torch.no_grad():
+    with reference.as_launcher(input):
         total = input.sum_to_size(shape)
         return reference.deliver(total, checks.result_like("sum_to", "out", out, total, total.dtype), accumulate)
 
@@ -120,9 +120,9 @@ def sum_into(
     if out.numel() == 0:
         return
     side_factor, side_out = side or (None, None)
-    terms = [None if tensor is None else tensor.expand(x.shape) for tensor in (x, factor, side_out)]
+    terms = [expanded(tensor, x.shape) for tensor in (x, factor, side_out)]
     padded = out[(None,) * (x.dim() - out.dim())]
-    side_factor = None if side_factor is None else side_factor.expand(padded.shape)
+    side_factor = expanded(side_factor, padded.shape)
     order = [dim for dim in _order(x, factor) if x.shape[dim] != 1]
     kept_dims = [dim for dim in order if padded.shape[dim] != 1]
     summed = collapse(terms, [dim for dim in order if dim not in kept_dims])

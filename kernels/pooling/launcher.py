@@ -16,7 +16,7 @@ from tilewise.kernels.addressing import Strided, cdiv, compute_dtype, power_of_t
 from tilewise.kernels.pooling import definition
 from tilewise.kernels.pooling.definition import Pool, Size, adaptive, sliding
 from tilewise.kernels.pooling.kernels import Axis, mean_kernel, pool_backward_kernel, pool_kernel
-from tilewise.kernels.rows import Matrix, RowTile, runs_across, without_autocast
+from tilewise.kernels.rows import Matrix, RowTile, runs_across
 from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
 
 
@@ -117,7 +117,7 @@ def _apply(pool: Pool, x: Tensor, out: Tensor | None, saved: Tensor | None) -> T
         checks.mark_written(out, saved)
         return y
     y, _ = definition.forward_results(pool, x, None, out, saved)
-    with torch.no_grad(), without_autocast(x):
+    with reference.as_launcher(x):
         if saved is None:
             return y.copy_(pool.reference(x))
         values, indices = pool.reference(x, return_indices=True)
@@ -136,7 +136,7 @@ def _gradient(pool: Pool, dy: Tensor, x: Tensor, saved: Tensor | None, out: Tens
         checks.mark_written(out)
         return dx
     dx = definition.backward_result(*arguments)
-    with torch.no_grad():
+    with reference.as_launcher(dy):
         return reference.deliver(definition.reference_gradient(pool, dy, saved, x.shape), dx, accumulate)
 
 

@@ -17,7 +17,7 @@ from tilewise.kernels.probability.cross_entropy_kernels import (
     cross_entropy_kernel,
     total_loss_kernel,
 )
-from tilewise.kernels.rows import Matrix, integer, without_autocast
+from tilewise.kernels.rows import Matrix, integer
 from tilewise.kernels.runtime import FLOATS, Workspace, launch, replayed, uses_kernels
 
 _LABELS = frozenset({torch.int64, torch.uint8})
@@ -68,7 +68,7 @@ def cross_entropy(
         checks.mark_written(out, saved)
         return y
     y, _ = forward_results(loss, input, target, weight, False, False, out, saved)
-    with torch.no_grad(), without_autocast(input):
+    with reference.as_launcher(input):
         return y.copy_(loss.reference(input, target, weight))  # the reference's backward needs nothing saved
 
 
@@ -103,7 +103,7 @@ def cross_entropy_backward(
         checks.mark_written(*given)
         return CrossEntropyGradients(*grads)
     buffers = backward_results(*arguments)
-    with torch.no_grad():
+    with reference.as_launcher(input):
         found = reference_gradients(loss, grad_output, input, target, weight)
         return CrossEntropyGradients(*reference.deliver_all(found, buffers, accumulate))
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from tilewise.kernels import checks, reference
 from tilewise.kernels.addressing import compute_dtype
 from tilewise.kernels.probability.softmax_kernels import softmax_backward_kernel, softmax_kernel
-from tilewise.kernels.rows import Matrix, integer, without_autocast
+from tilewise.kernels.rows import Matrix, integer
 from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
 
 _LONGEST = 16384  # these kernels hold at most two tiles, so a thread has registers for 32 elements of each
@@ -57,7 +57,7 @@ def _apply(x: Tensor, dim: int, log: bool, out: Tensor | None) -> Tensor:
         y = forward(None, x, dim, log, x.dtype, out)
         checks.mark_written(out)
         return y
-    with torch.no_grad(), without_autocast(x):
+    with reference.as_launcher(x):
         return forward_result(x, dim, log, x.dtype, out).copy_(softmax_reference(x, dim, log))
 
 
@@ -72,7 +72,7 @@ def _gradient(dy: Tensor, y: Tensor, dim: int, log: bool, out: Tensor | None, ac
         checks.mark_written(out)
         return dx
     dx = backward_result(dy, y, dim, log, y.dtype, out)
-    with torch.no_grad():
+    with reference.as_launcher(dy):
         return reference.deliver(gradient_reference(dy, y, dim, log), dx, accumulate)
 
 

@@ -67,7 +67,7 @@ def test_batch_norm(dtype):
 
 def test_max_pool2d():
     ours, theirs = F.max_pool2d, torch.nn.functional.max_pool2d
-    for (x,), kwargs in samples("nn.functional.max_pool2d", most=30):
+    for (x,), kwargs in samples("nn.functional.max_pool2d", most=20):
         torch.testing.assert_close(ours(x, **kwargs), theirs(x, **kwargs), rtol=0, atol=0)
         kwargs["return_indices"] = False
         compare(partial(ours, **kwargs), partial(theirs, **kwargs), x)

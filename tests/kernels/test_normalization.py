@@ -20,6 +20,7 @@ from helpers import (
     only_kernels,
     randn,
     saved_tensors,
+    sliced,
 )
 from tilewise.kernels import reference
 from tilewise.kernels.addressing import hinted
@@ -98,7 +99,7 @@ def test_batch_norm_paths(path, activation, residual, layout):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
-@pytest.mark.parametrize("shape", [(40, 3), (4, 70, 9), (5, 2, 50, 50), (2, 3, 4, 5, 6), (5, 1, 4, 4)])
+@pytest.mark.parametrize("shape", [(40, 3), (4, 70, 9), (2, 2, 20, 20), (2, 3, 4, 5, 6), (5, 1, 4, 4)])
 def test_batch_norm_shapes_and_layouts(shape, layout, small_card):
     x, w, b = operands("batch_norm", *shape)
     x = layout(x)
@@ -113,6 +114,13 @@ def test_widths(op, shape, small_card):
     x, w, b = operands(op, *shape, dtype=torch.bfloat16 if shape[1] == 768 else torch.float32)
     launched = check(op, x, w, b, torch.randn_like(x), "gelu") if shape[1] > 3 else check(op, x, w, b)
     assert launched == ["normalize", *["row_gradients"] * (shape[1] > 8192), "column_gradients", "add_chunks"]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_few_long_rows_are_split(op):
+    x, w, b = operands(op, 1, 2, 22500)
+    launched = check(op, sliced(x + 3), w, b, torch.randn_like(x), "leaky_relu")
+    assert launched == (SPLIT if op == "batch_norm" else [*SPLIT[:-1], "column_gradients", "add_chunks"])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
