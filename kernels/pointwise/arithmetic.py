@@ -12,7 +12,7 @@ from tilewise.kernels import checks, reference
 from tilewise.kernels.addressing import compute_dtype, memory_order, scalar
 from tilewise.kernels.pointwise import sum_to
 from tilewise.kernels.pointwise.arithmetic_kernels import add_kernel, multiply_kernel
-from tilewise.kernels.pointwise.broadcast import broadcast_shape, empty_result
+from tilewise.kernels.pointwise.broadcast import broadcast_shape, empty_result, expanded
 from tilewise.kernels.pointwise.tiles import launch_elementwise
 from tilewise.kernels.runtime import FLOATS, Workspace, replayed, uses_kernels
 from tilewise.kernels.runtime.deferred import constant_of
@@ -200,7 +200,8 @@ def forward_result(op: str, a: Any, b: Any, alpha: Any) -> Tensor:
 def forward(op: str, a: Any, b: Any, alpha: Any, out: Tensor | None) -> Tensor:
     # 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0. Their text keeps the recordings apart.
     number = a if not isinstance(a, Tensor) else b if not isinstance(b, Tensor) else None
-    return _forward(None, op, a, b, alpha, out, type(alpha), None if number is None else repr(number))
+    kind = None if number is None else (repr(number), torch.get_default_dtype())
+    return _forward(None, op, a, b, alpha, out, type(alpha), kind)
 
 
 @replayed
@@ -215,7 +216,7 @@ def _forward(_: Workspace, op: str, a: Any, b: Any, alpha: Any, out: Tensor | No
     named = {"number": _encode(number, dtype), "RESULT": DTYPES[dtype], "COMPUTE": DTYPES[compute]}
     if op == "add":
         named |= {"alpha": _encode(alpha, dtype), "SCALED": alpha != 1}
-    views = [x.expand(shape) if isinstance(x, Tensor) else None for x in (a, b)]
+    views = [expanded(x, shape) if isinstance(x, Tensor) else None for x in (a, b)]
     kernel = add_kernel if op == "add" else multiply_kernel
     launch_elementwise(kernel, (*views, out), memory_order(out.stride()), **named)
     return out

@@ -96,6 +96,16 @@ def test_equal_numbers_of_different_kinds_are_not_replayed_as_one():
         assert [bool(kernels.multiply(x, n).signbit().all()) for n in (0.0, -0.0)] == [False, True]
 
 
+def test_a_replay_follows_the_default_dtype():
+    counts = torch.arange(3, device=DEVICE)
+    for dtype in (torch.float32,) * 3 + (torch.float64,):
+        torch.set_default_dtype(dtype)
+        try:
+            torch.testing.assert_close(kernels.multiply(counts, 0.1), counts * 0.1)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
 def test_ordinary_zeros_follow_ieee():
     x = torch.tensor([math.inf, math.nan, 1], device=DEVICE)
     expected = torch.tensor([math.nan, math.nan, 0], device=DEVICE)
