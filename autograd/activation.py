@@ -27,7 +27,7 @@ def activate(input: Tensor, activation: ActivationLike, inplace: bool = False) -
     if inplace:
         if served and not torch.compiler.is_compiling():
             return _activate_in_place(input, activation)
-        # Whatever the activation saves must survive the write.
+        # Whatever the reference saves must survive the write.
         result = activate(input.clone() if support.needs_graph(input) else input, activation)
         if result.is_floating_point() and not input.is_floating_point():
             raise RuntimeError(f"{activation.name}(): result type {result.dtype} can't be cast to {input.dtype}")
@@ -125,7 +125,7 @@ class Activate(Function):
         else:
             y, mask = _forward(x, None, activation, with_mask)
         ctx.activation, ctx.mask_strides = activation, list(y.stride()) if with_mask else None
-        ctx.save_for_backward(mask if with_mask else y if activation.saves == "output" else copy if inplace else x)
+        support.save(ctx, mask if with_mask else y if activation.saves == "output" else copy if inplace else x)
         return y
 
     @staticmethod
@@ -144,7 +144,7 @@ class Gated(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Any:
         ctx.activation, ctx.shapes = activation, (gate.shape, up.shape)
-        ctx.save_for_backward(gate, up if ctx.needs_input_grad[0] else None)
+        support.save(ctx, gate, up if ctx.needs_input_grad[0] else None)
         return _forward(gate, up, activation, False)[0]
 
     @staticmethod
@@ -163,7 +163,7 @@ class Glu(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, activation: Activation) -> Any:
         ctx.dim, ctx.activation = dim, activation
-        ctx.save_for_backward(x)
+        support.save(ctx, x)
         return _forward(*launchers.halves(x, dim), activation, False)[0]
 
     @staticmethod

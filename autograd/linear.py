@@ -102,7 +102,7 @@ class Linear(Function):
         assert y is not None
         saved, hidden = support.fused_outputs(ctx, y, saved, activation)
         needs = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, saved)
+        support.save(ctx, x if needs[1] else None, weight if needs[0] else None, saved)
         ctx.dtype, ctx.features = x.dtype, x.shape[-1]
         ctx.residual_shape = None if residual is None else residual.shape
         return y, hidden

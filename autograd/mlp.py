@@ -94,7 +94,7 @@ class Mlp(Function):
         if outer is not None and outer.saves == "output":
             saved = y
         ctx.activations, ctx.residual_shape = activations, None if residual is None else residual.shape
-        ctx.save_for_backward(x, None if outer is None else residual, saved, *parameters, *kept)
+        support.save(ctx, x, None if outer is None else residual, saved, *parameters, *kept)
         return y
 
     @staticmethod

@@ -32,6 +32,17 @@ def distinct(*arguments: Any) -> tuple[Any, ...]:
     )
 
 
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """`ctx.save_for_backward`, safe from a later in-place write in the same compiled graph.
+
+    Dynamo does not check the versions of what a Function saves, so backward would read the new values. The
+    copies keep the old ones, and the compiler drops them where nothing writes.
+    """
+    if torch.compiler.is_compiling():
+        tensors = tuple(x if x is None else x.clone() for x in tensors)
+    ctx.save_for_backward(*tensors)
+
+
 def is_plain_backward(*grads: Tensor | None) -> bool:
     """Whether backward may launch kernels directly.
 

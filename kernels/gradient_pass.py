@@ -137,7 +137,7 @@ def gradient_pass_kernel(
     cols = tl.program_id(0).to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
     chunk = tl.program_id(1).to(INDEX)
     sums = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.ptr.dtype.element_ty))
-    for step in range(chunk, tl.cdiv(unhint(M), BLOCK_M), tl.num_programs(1)):
+    for step in range(chunk, tl.cdiv(tl.cast(unhint(M), INDEX), BLOCK_M), tl.num_programs(1)):
         rows = step * BLOCK_M + tl.arange(0, BLOCK_M)
         sums += pass_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
     if sums_ptr is not None:

@@ -132,6 +132,17 @@ def test_compile_with_one_tensor_passed_twice():
     torch.testing.assert_close(results(compiled, args), results(block, args))
 
 
+def test_compile_with_a_saved_tensor_overwritten_later():
+    def block(x, w, overwrite):
+        hidden = x * 2
+        y = F.linear(F.gated(hidden, x, "gelu"), w, activation="tanh")
+        return (y.mul_(3) + hidden.mul_(3)) if overwrite else y * 3 + hidden * 3
+
+    args = randn(5, 4, grad=True), randn(4, 4, grad=True)
+    compiled = torch.compile(lambda *args: block(*args, True), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results(compiled, args), results(lambda *args: block(*args, False), args))
+
+
 def test_level_1_breaks_a_compiled_graph():
     x = randn(*[1] * 8, 5)
     compiled = torch.compile(lambda x: F.relu(tilewise.kernels.activate(x + 1, "relu")) + 1, backend="eager")

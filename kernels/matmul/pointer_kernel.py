@@ -37,16 +37,16 @@ def pointer_matmul_kernel(
     BLOCK_K: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    work = tl.program_id(0).to(INDEX)
+    work, M, K, width = tl.program_id(0).to(INDEX), M.to(INDEX), K.to(INDEX), tl.cast(unhint(N), INDEX)
     height, terms, steps = extents(kept, M, K, splits, BLOCK_K)
-    pid_m, pid_n, split = find_tile(work, tl.cdiv(M, BLOCK_M), tl.cdiv(unhint(N), BLOCK_N))
+    pid_m, pid_n, split = find_tile(work, tl.cdiv(M, BLOCK_M), tl.cdiv(width, BLOCK_N))
     if pid_m * BLOCK_M < height:
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
         offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
         rows = locate(kept, offs_m, height, False)
         acc = tile_product(a, b, kept, rows, offs_n, split * steps, steps, terms, PRECISION, BLOCK_K)
         # With several slices, the epilogue's rows are those of a stack of partial results.
-        finish(acc, split * M + rows, offs_m < height, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE)
+        finish(acc, split * M + rows, offs_m < height, pid_n * BLOCK_N, width, epilogue, FORWARD, DERIVATIVE)
 
 
 @triton.jit
