@@ -142,6 +142,11 @@ def describe(op: str, a: Any, b: Any, alpha: Any) -> tuple[list[Tensor], tuple[i
     """Check the arguments, and return the tensors among them with the result's shape and dtype."""
     tensors = [x for x in (a, b) if isinstance(x, Tensor)]
     dtype = torch.result_type(a, b)
+    _check_alpha(op, alpha, dtype)
+    return tensors, broadcast_shape(op, tensors) if tensors else (), dtype
+
+
+def _check_alpha(op: str, alpha: Any, dtype: torch.dtype) -> None:
     if isinstance(alpha, bool) and dtype != torch.bool:
         raise RuntimeError(f"{op}(): Boolean alpha only supported for Boolean results, but the result is {dtype}")
     if isinstance(alpha, complex) and not dtype.is_complex:
@@ -155,7 +160,6 @@ def describe(op: str, a: Any, b: Any, alpha: Any) -> tuple[list[Tensor], tuple[i
             limits = torch.iinfo(dtype)
             if not (limits.min or -limits.max) <= alpha <= limits.max:  # an unsigned type subtracts by wrapping
                 raise RuntimeError(f"{op}(): alpha={alpha} cannot be converted to {dtype} without overflow")
-    return tensors, broadcast_shape(op, tensors) if tensors else (), dtype
 
 
 def can_cast(source: torch.dtype, to: torch.dtype) -> bool:
@@ -198,34 +202,51 @@ def forward_result(op: str, a: Any, b: Any, alpha: Any) -> Tensor:
 
 
 def forward(op: str, a: Any, b: Any, alpha: Any, out: Tensor | None) -> Tensor:
-    # 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0. Their text keeps the recordings apart.
-    number = a if not isinstance(a, Tensor) else b if not isinstance(b, Tensor) else None
-    kind = None if number is None else (repr(number), torch.get_default_dtype())
-    return _forward(None, op, a, b, alpha, out, type(alpha), kind)
+    """Numbers stay out of the replay's signature, so one that changes at every step costs no more than a fixed one."""
+    dtype, number = torch.result_type(a, b), 0
+    if not isinstance(a, Tensor):
+        a, number = None, _encode(a, dtype)
+    elif not isinstance(b, Tensor):
+        b, number = None, _encode(b, dtype)
+    if type(alpha) is not int or alpha != 1:
+        _check_alpha(op, alpha, dtype)
+    scaled = alpha != 1
+    return _forward(None, op, a, b, dtype, scaled, out, number=number, alpha=_encode(alpha, dtype) if scaled else 0)
 
 
 @replayed
-def _forward(_: Workspace, op: str, a: Any, b: Any, alpha: Any, out: Tensor | None, *_key: Any) -> Tensor:
-    tensors, shape, dtype = describe(op, a, b, alpha)
+def _forward(
+    _: Workspace,
+    op: str,
+    a: Tensor | None,
+    b: Tensor | None,
+    dtype: torch.dtype,
+    scaled: bool,
+    out: Tensor | None,
+    *,
+    number: int,
+    alpha: int,
+) -> Tensor:
+    tensors = [x for x in (a, b) if x is not None]
+    shape = broadcast_shape(op, tensors)
     if out is None:
         out = empty_result(shape, tensors, dtype, tensors[0].device)
     else:
         check_out(op, out, tensors, shape, dtype)
     compute = compute_dtype(dtype) if dtype in FLOATS else torch.int64 if dtype == torch.int64 else torch.int32
-    number = next((x for x in (a, b) if not isinstance(x, Tensor)), 0)
-    named = {"number": _encode(number, dtype), "RESULT": DTYPES[dtype], "COMPUTE": DTYPES[compute]}
+    named = {"number": number, "RESULT": DTYPES[dtype], "COMPUTE": DTYPES[compute]}
     if op == "add":
-        named |= {"alpha": _encode(alpha, dtype), "SCALED": alpha != 1}
-    views = [expanded(x, shape) if isinstance(x, Tensor) else None for x in (a, b)]
+        named |= {"alpha": alpha, "SCALED": scaled}
+    views = [expanded(x, shape) for x in (a, b)]
     kernel = add_kernel if op == "add" else multiply_kernel
     launch_elementwise(kernel, (*views, out), memory_order(out.stride()), **named)
     return out
 
 
-def _encode(number: Number, dtype: torch.dtype) -> float | int:
+def _encode(number: Number, dtype: torch.dtype) -> int:
     """A number for `decode`, in a computation whose result is `dtype`."""
     if dtype in FLOATS:
-        return scalar(number, torch.float64)
+        return int(scalar(number, torch.float64))
     return int(bool(number)) if dtype == torch.bool else (int(number) + 2**63) % 2**64 - 2**63
 
 

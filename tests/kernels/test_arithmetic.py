@@ -96,6 +96,14 @@ def test_equal_numbers_of_different_kinds_are_not_replayed_as_one():
         assert [bool(kernels.multiply(x, n).signbit().all()) for n in (0.0, -0.0)] == [False, True]
 
 
+def test_a_changing_number_is_replayed(monkeypatch):
+    x = randn(5)
+    for step in range(5):
+        if step == 2:
+            monkeypatch.setattr("tilewise.kernels.pointwise.arithmetic.launch_elementwise", None)
+        torch.testing.assert_close(kernels.add(step / 3, x, alpha=step + 2), step / 3 + (step + 2) * x)
+
+
 def test_a_replay_follows_the_default_dtype():
     counts = torch.arange(3, device=DEVICE)
     for dtype in (torch.float32,) * 3 + (torch.float64,):
