@@ -107,7 +107,7 @@ def slide(
         STAGES=tile.stages,
         INDEX=index_type(source, saved, weight, x, target, dw_sums),
         num_warps=sliding_tiles.THREADS // 32,
-        registers=255,
+        registers=tile.registers,
     )
     for grad, sums in ((dw, dw_sums), (db, db_sums)):
         if grad is not None and sums is not None and not is_final:

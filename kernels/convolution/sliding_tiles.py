@@ -40,6 +40,11 @@ class Tile(NamedTuple):
     stages: int
     resident: int  # programs that a processor has the registers for
 
+    @property
+    def registers(self) -> int | None:
+        """A thread's allowance. Three programs just fit if ptxas economises; elsewhere that only makes it spill."""
+        return None if self.resident == 3 else 255
+
 
 def lines_of(kernel: Sequence[int], geometry: Geometry) -> tuple[Line, Line]:
     """A 1d convolution slides over its batch, as the rows of one image."""
