@@ -26,8 +26,30 @@ from tilewise.nn.activation import (
     Tanh,
     Tanhshrink,
 )
-from tilewise.nn.linear import Linear
+from tilewise.nn.containers import ModuleDict, ModuleList, Residual, Sequential, sequential
+from tilewise.nn.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    Fold,
+    LazyConv1d,
+    LazyConv2d,
+    LazyConv3d,
+    LazyConvTranspose1d,
+    LazyConvTranspose2d,
+    LazyConvTranspose3d,
+    Unfold,
+)
+from tilewise.nn.dropout import Dropout
+from tilewise.nn.linear import LazyLinear, Linear
 from tilewise.nn.module import Module
+from tilewise.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm, RMSNorm
+from tilewise.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from tilewise.nn.probability import CrossEntropyLoss, LogSoftmax, Softmax
+from tilewise.nn.shapes import Flatten, Identity, Unflatten
 
 __all__ = [
     "CELU",
@@ -36,28 +58,59 @@ __all__ = [
     "GLU",
     "SELU",
     "Activate",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Flatten",
+    "Fold",
     "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
+    "Identity",
+    "LayerNorm",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
+    "LazyConvTranspose3d",
+    "LazyLinear",
     "LeakyReLU",
     "Linear",
     "LogSigmoid",
+    "LogSoftmax",
+    "MaxPool2d",
     "Mish",
     "Module",
+    "ModuleDict",
+    "ModuleList",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
+    "Residual",
+    "Sequential",
     "SiLU",
     "Sigmoid",
+    "Softmax",
     "Softplus",
     "Softshrink",
     "Softsign",
     "SquaredReLU",
     "Tanh",
     "Tanhshrink",
+    "Unflatten",
+    "Unfold",
     "functional",
+    "sequential",
 ]
-
-from tilewise.nn._conv import *  # noqa: F403
-from tilewise.nn._layers import *  # noqa: F403
-from tilewise.nn._modules import *  # noqa: F403

@@ -86,10 +86,10 @@ def replayed(
         with torch.no_grad():
             if type(entry) is int and entry >= 0 and not watched:
                 with Recorder(tensors, scratch.reserve(entry, device) if entry else None, entry) as recorder:
-                    result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg]
+                    result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg, arg-type]
                 known[key] = recorder.finish(result)
                 return result
-            result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg]
+            result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg, arg-type]
         if workspace is not None and scratch.needed:
             workspace.reserve(scratch.needed, device)
         if entry == -1:

@@ -1,1 +1,0 @@
-"""Public names, gathered by the package."""
