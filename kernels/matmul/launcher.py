@@ -18,10 +18,11 @@ from tilewise.kernels.matmul.persistent_kernel import persistent_matmul_kernel
 from tilewise.kernels.matmul.pointer_kernel import pointer_matmul_kernel
 from tilewise.kernels.matmul.schedule import Kept
 from tilewise.kernels.matmul.split_kernels import Halves
-from tilewise.kernels.matmul.tiles import Problem, Tile, choose
+from tilewise.kernels.matmul.tiles import FAMILY, Problem, Tile, choose
 from tilewise.kernels.matmul.zero_rows import KeptRows, fill_dropped
 from tilewise.kernels.reduce import reduce_partials
 from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of
+from tilewise.kernels.runtime.tuning import lookup
 
 
 class Product(NamedTuple):
@@ -49,16 +50,29 @@ class Product(NamedTuple):
             self.a.dtype,
             tf32,
             aligned=is_aligned(self.a) and is_aligned(self.b),
-            sparse=self.kept is not None and not self.along_k,
             ragged=(residual is not None or saved is not None) and (out.shape[-1] % 4 != 0 or out.stride(-1) != 1),
+            form=form_of(self.epilogue, "".join("t" if is_transposed(x) else "n" for x in (self.a, self.b))),
         )
-        return choose(problem, target_of(self.a), pins("matmul"))
+        # The table is asked as if no rows were skipped. The algorithm decides whether kept rows are copied, so it
+        # must be the same before they are found and after.
+        sparse = self.kept is not None and not self.along_k
+        winner = lookup(FAMILY, problem, self.a)
+        return winner or choose(problem._replace(sparse=sparse), target_of(self.a), pins("matmul"))
 
     def splittings(self) -> list[tuple[Any, tuple[Tensor, Kept | None]]]:
         """What to split for a and for b, under keys that are equal where the work is."""
         kept = None if self.kept is None else self.kept.argument()
         pairs = ((self.a, kept), (self.b, kept if self.along_k else None))
         return [((identity(x), rows is None), (as_stored(x), rows)) for x, rows in pairs]
+
+
+def form_of(epilogue: Epilogue | None, *words: str) -> str:
+    """For a table of winners: `words`, and the parts of the epilogue that cost registers or traffic."""
+    if epilogue is not None:
+        parts = {"residual": epilogue.residual is not None, "saved": epilogue.saved is not None}
+        words += (epilogue.activation.name,) if epilogue.activation else ()
+        words += tuple(name for name, present in (parts | {"backward": epilogue.backward}).items() if present)
+    return "+".join(words)
 
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:

@@ -10,8 +10,13 @@ import torch
 
 from tilewise.kernels.addressing import cdiv, power_of_two
 from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family
 
 Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
+
+_RESIDENT: tuple[Algorithm, ...] = ("persistent", "halves")
+_TRIED, _TRIED_OF_OTHERS = 12, 3  # tiles of the algorithm that the rules choose, and of each other one
+_MOST_PARTIAL_BYTES = 2**27
 
 
 class Problem(NamedTuple):
@@ -25,6 +30,7 @@ class Problem(NamedTuple):
     aligned: bool = True  # both operands can be read 16 bytes at a time as they lie
     sparse: bool = False  # many of the M rows may turn out to be skipped
     ragged: bool = False  # the epilogue has several operands, and must address them an element at a time
+    form: str = ""  # the layouts and the epilogue's parts. Only measured winners tell these apart
 
 
 class Tile(NamedTuple):
@@ -140,6 +146,58 @@ def _precision(problem: Problem, target: Target) -> str:
     if problem.tf32 and target.capability >= 80:
         return "tf32"
     return "six" if target.has_fast_tensor_cores and M * N * K >= 2**21 else "native"
+
+
+def alternatives(problem: Problem, target: Target) -> list[Tile]:
+    """What the tuner tries, the likeliest first, and so all that a table may name.
+
+    The tiles come from a fixed menu, at the precision that the rules give their algorithm. No side but N exceeds
+    128, which is as far as the copies of kept rows are padded, and pieces are whole words of a mask.
+    """
+    M, N, K, dtype = problem[:4]
+    algorithms: list[Algorithm] = ["few_rows"] if M <= (64 if dtype.itemsize == 2 else 16) else []
+    algorithms += ["pointer"] * (M > 4)
+    algorithms += [name for name in _RESIDENT if min(M, N, K) >= 32 and not _refusal(name, problem, target)]
+    ranked = []
+    for algorithm in algorithms:
+        menu = {new for tile in _candidates(algorithm, problem, target) for new in _neighbours(tile, problem)}
+        cycles = {
+            tile._replace(splits=n): _cycles(tile._replace(splits=n), problem, target)
+            for tile in (_fitted(tile, problem, target) for tile in menu)
+            for n in _split_counts(tile, problem, target, {})
+            if shared_memory(tile, dtype) <= target.shared_memory and (n == 1 or 4 * n * M * N <= _MOST_PARTIAL_BYTES)
+        }
+        # The estimate ranks tiles within an algorithm only, so the algorithms take turns.
+        close = sorted((time, tile) for tile, time in cycles.items() if time <= 2 * min(cycles.values()))
+        most = _TRIED if algorithm == _choose_algorithm(problem, target) else _TRIED_OF_OTHERS
+        ranked += [(place, tile) for place, (_, tile) in enumerate(close[:most])]
+    return [tile for _, tile in sorted(ranked)]
+
+
+def _neighbours(tile: Tile, problem: Problem) -> Iterator[Tile]:
+    """`tile`, and others that differ where the rules are only a guess."""
+    yield tile
+    if tile.stages > 3:
+        yield tile._replace(stages=tile.stages - 1)
+    elif tile.algorithm == "pointer":  # the others have no room for a fourth
+        yield tile._replace(stages=4)
+    if tile.algorithm == "few_rows":
+        yield from (tile._replace(block_n=64), tile._replace(block_n=128, resident=2))
+    elif tile.algorithm == "pointer":
+        yield tile._replace(block_k=tile.block_k * 2) if problem.K > tile.block_k else tile
+        yield tile._replace(repack=not tile.repack and not problem.aligned)
+    elif tile.algorithm == "halves":
+        yield tile._replace(block_m=64, warps=4, stages=4)
+        yield tile._replace(block_n=64, warps=4, stages=4, pieces=2)
+    elif tile.block_n == 256:
+        yield tile._replace(block_n=128, stages=6, pieces=2)
+        yield tile._replace(block_n=128, block_k=128, stages=3, pieces=4)
+    elif tile.block_m == 64:
+        yield tile._replace(block_n=256, stages=5, pieces=4, resident=1)
+        yield tile._replace(block_m=128, block_n=64)
+
+
+FAMILY = Family("matmul", alternatives)
 
 
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:

@@ -3,7 +3,7 @@
 They are not thread-local, because autograd runs a GPU's backward pass on a thread of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -16,6 +16,10 @@ class Settings:
     target: Any = None  # a Target that stands in for the device's own
     offline = False  # launches are recorded for compiling, and do not run
     pins: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - replaced, never changed in place
+    # For the tuner.
+    card: str | None = None  # whose table of winners applies, in the place of the device's own
+    on_call: Callable[[Any, tuple[Any, ...]], None] | None = None  # sees a replayed launcher and its arguments
+    on_lookup: Callable[[Any, Any, Any], Any] | None = None  # sees (family, problem, winner), and gives the answer
     generation = 0  # rises with every change, which retires the recorded launch sequences
 
 
