@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NoReturn
 import torch
 import typer
 
-from tilewise.benchmarks import inspection, report, suites, terminal
+from tilewise.benchmarks import comparison, inspection, report, suites, terminal
 from tilewise.benchmarks.analysis import sections
 from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, load
@@ -56,7 +56,7 @@ def bench(
     compile: Annotated[
         Literal["named", "all", "none"], typer.Option(help="The cases that also run torch.compile's max-autotune.")
     ] = "named",
-    tuning: Annotated[bool, typer.Option("--tuning", help="The tuning shapes, not the reporting ones.")] = False,
+    tuning_set: Annotated[bool, typer.Option("--tuning", help="The tuning shapes, not the reporting ones.")] = False,
 ) -> None:
     """Measure suites against PyTorch, and write the result file, a report and plots.
 
@@ -68,7 +68,7 @@ def bench(
         _restart_unless(interpreting=True)
     lists = {"cases": case, "shapes": shape, "dtypes": dtype, "providers": provider}
     options: dict[str, Any] = {name: values or () for name, values in lists.items()}
-    options |= {"quick": quick, "tuning": tuning, "compile": compile}
+    options |= {"quick": quick, "tuning": tuning_set, "compile": compile}
     with _plain_errors():
         found = run(*_load(names), out=out, resume=resume, budget=budget, **options)
     ours = [row for part in sections(found) for row in part.rows if part.is_ours(row.provider)]
@@ -79,10 +79,19 @@ def bench(
 @app.command("report")
 def redraw(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A result file, or the folder of a run.")],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default beside the file.")] = None,
+    after: Annotated[Path | None, typer.Argument(metavar="[AFTER]", help="A later run, to compare with FILE.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default beside the last file.")] = None,
 ) -> None:
-    """Draw the report and the plots again, from the result file alone."""
+    """Draw the report and the plots again, from the result file alone. Given two, show what changed."""
     file = file / FILE_NAME if file.is_dir() else file
+    if after is not None:
+        after = after / FILE_NAME if after.is_dir() else after
+        with _plain_errors():
+            compared = comparison.compare(load(file), load(after))
+            page = report.write_comparison(compared, file, after, out)
+        terminal.show_comparison(compared)
+        terminal.console().print(f"Comparison: {page}", soft_wrap=True)
+        return
     with _plain_errors():
         results = load(file)
         if out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
@@ -97,17 +106,17 @@ def inspect(
     names: SuiteNames = None,
     target: Annotated[str, typer.Option(help=f"The card to compile for: {', '.join(TARGETS)}.")] = "sm_90",
     everything: Annotated[bool, typer.Option("--all", help="Every variant, not one a kernel and tile.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the cases of `bench --quick`.")] = False,
     kernel: Annotated[str, typer.Option(help="Only kernels whose name holds this text.")] = "",
     sample: Annotated[int | None, typer.Option(min=1, help="Only this many, spread over the kernels.")] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Compilers to run at once.")] = len(os.sched_getaffinity(0)),
 ) -> None:
     """Compile the kernels that the full-size cases select, with no GPU. Exits with 1 on a fault."""
-    if target not in TARGETS:
-        _stop(f"there is no target {target!r}: choose one of {', '.join(TARGETS)}")
+    _check_target(target)
     _restart_unless(interpreting=False)
     with _plain_errors():
         chosen = _load(names)
-    variants, failures = inspection.collect(chosen, TARGETS[target], everything)
+    variants, failures = inspection.collect(chosen, TARGETS[target], everything, quick)
     variants = [variant for variant in variants if kernel in variant.call.name]
     if not variants and not failures:
         _stop(f"no kernel's name holds {kernel!r}" if kernel else "no full-size case calls kernels.runtime.launch")
@@ -115,6 +124,11 @@ def inspect(
     findings = inspection.examine_all(variants, TARGETS[target], jobs)
     if terminal.show_inspection(target, variants, findings, failures):
         raise typer.Exit(1)
+
+
+def _check_target(name: str) -> None:
+    if name not in TARGETS:
+        _stop(f"there is no target {name!r}: choose one of {', '.join(TARGETS)}")
 
 
 def _load(names: list[str] | None) -> list[Suite]:

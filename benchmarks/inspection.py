@@ -1,15 +1,17 @@
 """Compile the kernels that the suites' full-size cases select, without a GPU, and judge the machine code."""
 
+import gc
 import math
 import multiprocessing
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 from tilewise.benchmarks.declare import Case, Suite
-from tilewise.benchmarks.workload import Contender, cause_of, takes_part
+from tilewise.benchmarks.plan import quick_cases
+from tilewise.benchmarks.workload import cause_of, run_ours
 from tilewise.kernels.runtime import Launch, Target, compiling_for, offline
 from tilewise.kernels.runtime.offline import MachineCode
 
@@ -57,12 +59,15 @@ class Finding(NamedTuple):
     faults: list[str]
 
 
-def collect(suites: Sequence[Suite], target: Target, everything: bool = False) -> tuple[list[Variant], list[str]]:
+def collect(
+    suites: Sequence[Suite], target: Target, everything: bool = False, quick: bool = False
+) -> tuple[list[Variant], list[str]]:
     """One variant for each kernel, dtype and tile, or every one; and the cases that failed before a launch."""
     chosen: dict[Any, Variant] = {}
     failures = []
     for suite in suites:
-        for case in (case for case in suite.cases if case.role != "small"):
+        cases = [case for case in suite.cases if case.role != "small"]
+        for case in quick_cases([case for case in cases if case.role == "report"]) if quick else cases:
             origin = f"{suite.name}: {case.name}"
             try:
                 for variant in (Variant(call, origin) for call in _launches(suite, case, target)):
@@ -101,14 +106,15 @@ def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: i
     return [fault for fault, found in faults.items() if found]
 
 
-def examine_all(variants: Sequence[Variant], target: Target, jobs: int) -> Iterator[Finding]:
+def examine_all(variants: Sequence[Variant], target: Target, jobs: int) -> Generator[Finding, None, None]:
     """A finding for each variant, in order."""
     _queue[:] = [(variant, target) for variant in variants]
     if jobs == 1 or len(variants) < 2:
         yield from map(_examine, range(len(variants)))
         return
     # Kernels cannot be pickled, so the workers inherit the queue by forking and are sent positions in it.
-    pool = ProcessPoolExecutor(min(jobs, len(variants)), multiprocessing.get_context("fork"))
+    # They must not collect inherited garbage: freeing a CUDA graph or tensor fails in a forked process.
+    pool = ProcessPoolExecutor(min(jobs, len(variants)), multiprocessing.get_context("fork"), gc.freeze)
     try:
         for future in [pool.submit(_examine, index) for index in range(len(variants))]:
             try:
@@ -133,12 +139,5 @@ def _examine(index: int) -> Finding:
 
 def _launches(suite: Suite, case: Case, target: Target) -> list[Launch]:
     with compiling_for(target) as launches:
-        inputs = None
-        for provider in map(suite.provider, suite.ours):
-            if passes := [pass_ for pass_ in suite.passes_of(case) if takes_part(provider, case, pass_, True)]:
-                contender = Contender(suite, case, provider, "meta")
-                inputs = inputs or contender.make_inputs()
-                for pass_ in passes:
-                    with contender.active(pass_):
-                        contender.prepare(pass_, inputs)()
+        run_ours(suite, case, "meta")
     return launches

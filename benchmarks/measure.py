@@ -12,7 +12,7 @@ from torch import Tensor
 from tilewise.benchmarks import counting
 from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
 from tilewise.benchmarks.results import Row
-from tilewise.benchmarks.timing import Call, Entry, Timer
+from tilewise.benchmarks.timing import WARM_UP, Call, Entry, Timer
 from tilewise.benchmarks.workload import Contender, Inputs, cause_of, tensors_in
 from tilewise.kernels.runtime import recording
 
@@ -31,6 +31,7 @@ def compiled(eager: Provider, pass_: Pass) -> Provider:
         torch.compiler.reset()  # or the ninth shape of one function would silently run eagerly
         function: Any = eager.build(case) if eager.build else eager.function
         options = {**list_mode_options("max-autotune-no-cudagraphs"), "triton.enable_persistent_tma_matmul": True}
+        options["triton.cudagraphs"] = False  # the environment could turn them on, and graphs do not nest
         return torch.compile(lambda *arguments: function(*arguments), dynamic=False, options=options)
 
     @contextmanager
@@ -112,10 +113,12 @@ def _observe(row: Row, contender: Contender, pass_: Pass, inputs: Inputs, timer:
                     found = call()
             row.peak_bytes, (row.launches, row.multiplies, row.bytes_moved) = tally.peak_bytes, tally.totals()
         else:
-            # The first call compiles and searches, with memory that later ones do not need.
-            found = contender.prepare(pass_, inputs.copy())()
+            # Early calls compile, search and record, with memory and code that later ones do not use. What is
+            # checked must be what is timed.
+            for _ in range(WARM_UP - 1):
+                contender.prepare(pass_, inputs.copy())()
             with counting.saved_storages(inputs) as saved:
-                row.peak_bytes = timer.peak_bytes(contender.prepare(pass_, inputs))
+                found, row.peak_bytes = timer.with_peak_bytes(contender.prepare(pass_, inputs))
     if pass_ != "forward" and not contender.provider.by_hand:
         row.saved_bytes = sum(saved.values())
     return _flat(found)
@@ -159,5 +162,5 @@ def _attempt(rows: Sequence[Row], timer: Timer | None, prefix: str = "") -> Iter
         for row in rows:
             row.status = "out of memory" if isinstance(error, torch.OutOfMemoryError | MemoryError) else "failed"
             row.message = prefix + cause_of(error)
-        if timer is not None and not timer.is_alive():
+        if timer is not None and not (timer.is_alive() and timer.can_draw()):
             raise DeviceLostError(cause_of(error)) from error

@@ -81,6 +81,10 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
     return tasks, records
 
 
+def quick_cases(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if case.autotune] or list(cases[:3])
+
+
 def _cases(suite: Suite, cases: list[Case], selection: Selection, on_gpu: bool) -> list[Case]:
     if selection.cases:
         cases = [case for case in cases if any(text.lower() in case.name.lower() for text in selection.cases)]
@@ -89,7 +93,7 @@ def _cases(suite: Suite, cases: list[Case], selection: Selection, on_gpu: bool) 
             return []
         cases = [_reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
     elif selection.quick and not selection.cases:
-        cases = ([case for case in cases if case.autotune] or cases[:3]) if on_gpu else cases[:1]
+        cases = quick_cases(cases) if on_gpu else cases[:1]
     if selection.dtypes:
         cases = [
             case

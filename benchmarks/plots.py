@@ -16,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from tilewise.benchmarks import tables
 from tilewise.benchmarks.analysis import Section, figure, sections
+from tilewise.benchmarks.comparison import QUANTITIES, Comparison
 from tilewise.benchmarks.results import Key, Results, Row
 
 _STYLE: Any = {
@@ -125,6 +126,84 @@ def sweep(part: Section, gpu: str | None) -> Figure | None:
         axes.grid(axis="y")
     for axes in panels[len(families) :]:
         axes.remove()
+    _legend(drawn, colours)
+    return drawn
+
+
+@rc_context(_STYLE)
+def roofline(results: Results) -> Figure | None:
+    """Throughput against arithmetic intensity under the measured ceilings, with a panel a suite that counts FLOPs."""
+    ceilings, gpu = results.environment.ceilings, results.environment.gpu
+    points = [(part, found) for part in sections(results) if (found := _intensities(part))]
+    if ceilings is None or not (ceilings.copy_gb_per_s and ceilings.bf16_tflop_per_s and points):
+        return None
+    slope, peak = ceilings.copy_gb_per_s / 1e3, ceilings.bf16_tflop_per_s
+    _, xs, ys = zip(*(point for _, found in points for point in found), strict=True)
+    left, right = min(*xs, peak / slope) / 2, max(*xs, peak / slope) * 2
+    columns = 2 if len(points) == 4 else min(len(points), 3)
+    lines = math.ceil(len(points) / columns)
+    title = f"Roofline: {ceilings.copy_gb_per_s:,.0f} GB/s for a copy, {peak:,.0f} TFLOP/s for a bfloat16 product"
+    drawn, panels = _frame(title, gpu, columns, 2.9 * lines, lines)
+    colours = _colours(*(part for part, _ in points))
+    for i, (axes, (part, found)) in enumerate(zip(panels, points, strict=False)):
+        axes.plot([left, peak / slope, right], [left * slope, peak, peak], "--", color="#555555", linewidth=1)
+        for provider, x, y in sorted(found, key=lambda point: part.is_ours(point[0])):  # ours lie on top
+            axes.plot(x, y, "o", color=colours[provider], markersize=4.5 if part.is_ours(provider) else 6.5)
+        axes.set(title=_short(part.suite.name, 40), xlabel="FLOPs a byte", xscale="log", yscale="log")
+        axes.set(xlim=(left, right), ylim=(min(*ys, left * slope) / 1.5, max(*ys, peak) * 1.5))
+        axes.set_ylabel("TFLOP/s" * (i % columns == 0))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set(major_formatter=FuncFormatter(lambda value, _: tables.number(value)), minor_locator=NullLocator())
+        axes.grid(axis="y")
+    for axes in panels[len(points) :]:
+        axes.remove()
+    shown = {provider for _, found in points for provider, _, _ in found}
+    _legend(drawn, {name: colour for name, colour in colours.items() if name in shown})
+    return drawn
+
+
+def _intensities(part: Section) -> list[tuple[str, float, float]]:
+    """(provider, FLOPs a byte, TFLOP/s)."""
+    rows = [row for key in part.leading for row in part.groups[key].values()]
+    rates = [(row, tables.throughput(row, "flops", figure(row, "time"))) for row in rows]
+    return [(row.provider, row.flops / row.bytes, rate) for row, rate in rates if rate and row.flops and row.bytes]
+
+
+@rc_context(_STYLE)
+def changes(compared: Comparison, most: int = 40) -> Figure | None:
+    """Our rows after over before, with a panel for device time and for each other quantity that changed."""
+    ours = compared.ours
+    names = [name for name in compared.names if any(pair.change(name) for pair in ours) or name == "median_ms"]
+
+    def extent(pair: Any) -> float:
+        return max(abs(math.log(pair.ratio(name) or 1)) * (0.1 + abs(pair.change(name))) for name in names)
+
+    moved = [pair for pair in ours if any(pair.change(name) or pair.ratio("median_ms") for name in names)]
+    largest = {id(pair) for pair in sorted(moved, key=extent)[-most:]}
+    if not (pairs := [pair for pair in moved if id(pair) in largest]):
+        return None
+    title = "After over before: less is better" + f" (the {most} largest of {len(moved)})" * (len(moved) > most)
+    cards = " to ".join(dict.fromkeys(run.environment.gpu or "no GPU" for run in compared[:2]))
+    drawn, panels = _frame(title, cards if compared.is_timed else None, len(names), 0.32 * len(pairs) + 0.3)
+    labels = [
+        f"{_short(f'{row.suite}: {row.case}', 64)}\n{row.dtype}, {row.pass_}, {_short(row.provider, 20)}"
+        for row in (pair.after for pair in pairs)
+    ]
+    panels[0].set_yticks(range(len(pairs)), labels, fontsize=7.5)
+    panels[0].set_ylim(len(pairs) - 0.5, -0.5)
+    colours = {"better": _OURS[0], "within noise": "#bbbbbb", "worse": "#d55e00"}
+    for axes, name in zip(panels, names, strict=True):
+        ratios = [pair.ratio(name) or 1.0 for pair in pairs]
+        fills = [list(colours.values())[1 + pair.change(name)] for pair in pairs]
+        axes.barh(range(len(pairs)), [ratio - 1 for ratio in ratios], 0.6, left=1, color=fills)
+        for y, (pair, ratio) in enumerate(zip(pairs, ratios, strict=True)):
+            if pair.change(name) and (values := pair.values(name)):
+                text = f"{ratio:.2f}x" if all(values) else " to ".join(map(QUANTITIES[name].show, values))
+                _note(axes, text, max(ratio, 1), y)
+        low, high = min(*ratios, 0.9), max(*ratios, 1.1)
+        axes.set(title=QUANTITIES[name].title, xlim=(low - 0.05 * (high - low), high + 0.1 * len(names) * (high - low)))
+        axes.xaxis.set_major_locator(MaxNLocator(max(8 // len(names), 2)))
+        axes.axvline(1, color="#555555", linewidth=1)
     _legend(drawn, colours)
     return drawn
 
@@ -275,12 +354,13 @@ def _note(axes: Any, text: str, x: float, y: float, colour: str = "#333333") -> 
     note.set(in_layout=False, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0})
 
 
-def _colours(part: Section) -> dict[str, str]:
-    ours = [name for name in part.providers if part.is_ours(name)]
-    rivals = [name for name in part.providers if name not in ours and name not in _BASELINES]
+def _colours(*parts: Section) -> dict[str, str]:
+    providers = list(dict.fromkeys(name for part in parts for name in part.providers))
+    ours = [name for name in providers if any(part.is_ours(name) for part in parts)]
+    rivals = [name for name in providers if name not in ours and name not in _BASELINES]
     colours = _BASELINES | {name: _OURS[i % len(_OURS)] for i, name in enumerate(ours)}
     colours |= {name: _RIVALS[i % len(_RIVALS)] for i, name in enumerate(rivals)}
-    return {name: colours[name] for name in part.providers}
+    return {name: colours[name] for name in providers}
 
 
 def _legend(drawn: Figure, colours: dict[str, str]) -> None:

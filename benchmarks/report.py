@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 from urllib.parse import quote
 
-from tilewise.benchmarks import tables
+from tilewise.benchmarks import comparison, tables
 from tilewise.benchmarks.analysis import sections
 from tilewise.benchmarks.results import FILE_NAME, Environment, Results
 
@@ -22,6 +22,15 @@ _COUNTED = (
     "several 16-bit ones that make a float32 product. None of these figures is a speed."
 )
 _ERROR = "Error is the largest difference from float64 over the largest magnitude, in the worst result or gradient."
+_ROOFLINE = (
+    "Each point is a case's last pass, placed by its declared FLOPs and least bytes. The roof is the measured copy "
+    "bandwidth and bfloat16 product. float32 cannot reach its flat part, and skipping zero rows may pass it."
+)
+_COMPARED = (
+    "Ratios are after over before, so less is better, and a suite's are geometric means over our rows. A time has "
+    "changed if the two runs' 20th to 80th percentiles do not overlap and the medians differ by over 2% (on the host, "
+    "10%). An error has changed if it doubled or halved, peak memory from 1%, and a count by any amount."
+)
 
 
 def page_of(source: Path, folder: Path | None = None) -> Path:
@@ -48,6 +57,8 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     blocks += [*picture("_overview", "Every suite against eager", plots.overview(results))]
     blocks += [_table(tables.summary(results)), tables.summary_note(results)]
     blocks += [f"{_TIMED if gpu else _COUNTED} {_ERROR}"]
+    if roofline := picture("_roofline", "Roofline", plots.roofline(results)):
+        blocks += ["## Roofline", *roofline, _ROOFLINE]
     if (failures := tables.failures(results)).rows:
         blocks += ["## Wrong or failed", _table(failures)]
     if (goals := tables.goals(results)).rows:
@@ -61,6 +72,30 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
         blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(part, gpu))
         blocks += [_table(tables.details(part))]
     page.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
+    return page
+
+
+def write_comparison(compared: comparison.Comparison, before: Path, after: Path, folder: Path | None = None) -> Path:
+    """Write a page and its plot beside `after`, or in `folder`, named after both runs. Returns the page."""
+    from tilewise.benchmarks import plots
+
+    names = [path.resolve().parent.name if path.name == FILE_NAME else path.stem for path in (before, after)]
+    page = (folder or after.parent) / f"{_file_name(names[0])}-to-{_file_name(names[1])}.md"
+    page.parent.mkdir(parents=True, exist_ok=True)
+    blocks = [f"# From {escape(names[0])} to {escape(names[1])}", f"**{escape(comparison.claim(compared))}**"]
+    if drawn := plots.changes(compared):
+        plots.save(drawn, page.with_suffix(".png"))
+        blocks += [f"![What changed]({page.stem}.png)"]
+    blocks += [_table(comparison.summary(compared)), _COMPARED]
+    for title, table, otherwise in (
+        ("Set-up", comparison.setups(compared), "The same in both runs."),
+        ("Changes", comparison.changes(compared), "None beyond noise."),
+        ("Goals whose verdict changed", comparison.goals(compared), ""),
+        ("Not compared", comparison.unmatched(compared), ""),
+    ):
+        if table.rows or otherwise:
+            blocks += [f"## {title}", _table(table) if table.rows else otherwise]
+    page.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
     return page
 
 

@@ -20,7 +20,7 @@ from tilewise.benchmarks.plan import Selection, Task, plan
 from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, Environment, Results, load
 from tilewise.benchmarks.timing import Timer
 from tilewise.kernels.matmul import tf32_allowed
-from tilewise.kernels.runtime import INTERPRETING
+from tilewise.kernels.runtime import INTERPRETING, table
 
 
 def run(
@@ -78,18 +78,22 @@ def _measure_all(
     tasks: Sequence[Task], results: Results, path: Path, timer: Timer | None, deadline: float | None
 ) -> None:
     tasks = [task._replace(rows=rows) for task in tasks if (rows := [r for r in task.rows if r.status == "not run"])]
-    # A case cannot be stopped halfway, so the longest so far stands for the next. Those that compile take longest.
-    longest: dict[bool, float] = {}
+    if deadline is not None:  # the suites take turns, so that the budget reaches all of them
+        turns = {task.suite.name: itertools.count() for task in tasks}
+        tasks = sorted(tasks, key=lambda task: next(turns[task.suite.name]))
+    # A case cannot be stopped halfway, so the longest so far stands for the next: of all that compile, which take
+    # far longer, or else of its suite.
+    longest: dict[str | None, float] = {}
     with terminal.progress_bar() as bar:
         progress = bar.add_task("", total=len(tasks))
         for done, (suite, case, pass_, rows) in enumerate(tasks):
-            compiles, start = rows[-1].provider == "compile", time.monotonic()
-            if done and deadline is not None and start + longest.get(compiles, 0.0) > deadline:
+            kind, start = None if rows[-1].provider == "compile" else suite.name, time.monotonic()
+            if done and deadline is not None and start + longest.get(kind, 0.0) > deadline:
                 continue
             bar.update(progress, completed=done, description=f"{suite.name}: {case.name}, {pass_}", refresh=True)
             measure(suite, case, pass_, rows, timer)
             results.save(path)
-            longest[compiles] = max(longest.get(compiles, 0.0), time.monotonic() - start)
+            longest[kind] = max(longest.get(kind, 0.0), time.monotonic() - start)
 
 
 def _claim(out: Path | str | None) -> Path:
@@ -143,6 +147,7 @@ def _environment(timer: Timer | None, selection: Selection) -> Environment:
     if timer is not None:
         versions |= {"cuda": str(torch.version.cuda or torch.version.hip), "cudnn": str(torch.backends.cudnn.version())}
         flags |= {"cudnn_benchmark": True, "inductor_persistent_tma_matmul": True}
+        flags |= {"tuned_winners": table.fingerprint(timer.name)}
     date = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     return Environment(timer.name if timer else None, versions, _commit(), flags, date=date)
 

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tilewise.benchmarks import tables
+from tilewise.benchmarks import comparison, tables
 from tilewise.benchmarks.analysis import sections
 from tilewise.benchmarks.inspection import Finding, Variant
 from tilewise.benchmarks.results import Results
@@ -68,6 +68,21 @@ def show_results(results: Results, path: Path) -> None:
         advice = f"To continue, repeat the command with --out {shlex.quote(str(path.parent))} --resume"
         console().print(advice, soft_wrap=True)
     console().print(f"Results: {path}", soft_wrap=True)
+
+
+def show_comparison(compared: comparison.Comparison, most: int = 30) -> None:
+    changes = comparison.changes(compared)
+    count = len(changes.rows)
+    extremes = changes.rows if count <= most else changes.rows[: most // 2] + changes.rows[-most // 2 :]
+    for table in (comparison.setups(compared), changes._replace(rows=extremes), comparison.goals(compared)):
+        if table.rows:
+            show_table(table)
+    show_table(comparison.summary(compared))
+    notes = ["Ratios are after over before, so less is better."]
+    notes += [f"The page has {count - most} more changes."] * (count > most)
+    notes += [f"Rows that could not be matched: {len(compared.unmatched)}."] * bool(compared.unmatched)
+    console().print(" ".join(notes), soft_wrap=True)
+    console().print(comparison.claim(compared), style="bold", soft_wrap=True)
 
 
 def show_inspection(target: str, variants: Sequence[Variant], findings: Iterable[Finding], failures: list[str]) -> int:

@@ -1,5 +1,6 @@
 """Timing on a GPU. Device time comes from graph replay and host time from the clock, for every provider alike."""
 
+import gc
 import math
 import time
 import warnings
@@ -15,7 +16,7 @@ from tilewise.benchmarks.results import Ceilings
 Call = Callable[[], Any]
 Context = Callable[[], AbstractContextManager[Any]]
 
-_WARM_UP = 3  # calls: autotuners search in the first, and our launchers record the second
+WARM_UP = 3  # calls: autotuners search in the first, and our launchers record the second
 _MOST_COPIES = 32  # enough to spread a replay's few microseconds of overhead thinly
 
 
@@ -35,9 +36,21 @@ class Entry(NamedTuple):
 def _warm(entry: Entry) -> Iterator[None]:
     """For ordinary calls. Entering a context can drop cached launches, and a capture empties the allocator."""
     with entry.context():
-        for _ in range(_WARM_UP):
+        for _ in range(WARM_UP):
             entry.calls[0]()
         yield
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an old graph or kernel calls the driver in a way that ends a capture with an error."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class Spread(NamedTuple):
@@ -63,17 +76,25 @@ class Timer:
         self.stream = cuda.Stream()
         self.evictor = torch.empty(4 * self.cache_bytes, dtype=torch.uint8, device=device)
 
-    def peak_bytes(self, call: Call) -> int:
-        """The most memory that `call` holds at once, its results included."""
+    def with_peak_bytes(self, call: Call) -> tuple[Any, int]:
+        """The results of `call`, and the most memory that it holds at once, those included."""
         self.cuda.reset_peak_memory_stats()
         before = self.cuda.memory_allocated()
-        call()
-        return self.cuda.max_memory_allocated() - before
+        return call(), self.cuda.max_memory_allocated() - before
 
     def is_alive(self) -> bool:
         """After a fault such as an illegal address, every later call in this process fails too."""
         try:
             self.cuda.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+    def can_draw(self) -> bool:
+        """A capture that failed can leave the default generator capturing, and then no later case gets inputs."""
+        try:
+            with torch.random.fork_rng([self.cuda.current_device()] * (self.device == "cuda")):
+                torch.rand(1, device=self.device)
         except RuntimeError:
             return False
         return True
@@ -85,11 +106,11 @@ class Timer:
         # Backward runs on the stream that its forward ran on, so that must be the one that captures.
         with self.cuda.stream(self.stream), context():
             calls = [prepare() for _ in range(copies)]
-            for _ in range(_WARM_UP):
+            for _ in range(WARM_UP):
                 calls[0]()
             graph = None if self._waits_for_device(calls[0]) else self.cuda.CUDAGraph()
             if graph is not None:
-                with self.cuda.graph(graph, stream=self.stream):
+                with _no_collection(), self.cuda.graph(graph, stream=self.stream):
                     # While the results live, each call writes to memory of its own, and not to lines still in L2.
                     results = [call() for call in calls]
                 del results

@@ -112,6 +112,18 @@ def takes_part(provider: Provider, case: Case, pass_: Pass, on_gpu: bool) -> boo
     return provider.is_available(on_gpu) and provider.when(case) and not (provider.by_hand and pass_ == "backward")
 
 
+def run_ours(suite: Suite, case: Case, device: str) -> None:
+    """Each pass of a full-size case once, by the provider under test and its variants."""
+    inputs = None
+    for provider in map(suite.provider, suite.ours):
+        if passes := [pass_ for pass_ in suite.passes_of(case) if takes_part(provider, case, pass_, True)]:
+            contender = Contender(suite, case, provider, device)
+            inputs = inputs or contender.make_inputs()
+            for pass_ in passes:
+                with contender.active(pass_):
+                    contender.prepare(pass_, inputs)()
+
+
 def cause_of(error: BaseException) -> str:
     """Triton wraps an error once for each jit function on the way. The innermost says what happened."""
     while error.__cause__ is not None:

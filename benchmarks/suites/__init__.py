@@ -14,9 +14,13 @@ from typing import Any
 from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.results import BenchmarkError
 
+HEADLINES = ("linear-fp32", "zero-rows", "depthwise", "lazy")  # with the largest goals
+
 
 def names() -> list[str]:
-    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.name[0] != "_")
+    """The headline suites first, and whole models, which take longest, last."""
+    found = {module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"}
+    return [*HEADLINES, *sorted(found - set(HEADLINES), key=lambda name: (name == "models", name))]
 
 
 def load(wanted: Sequence[str] = ()) -> list[Suite]:
@@ -33,16 +37,16 @@ def _load_one(name: str) -> list[Suite]:
         return [importlib.import_module(f"{__name__}.{name.replace('-', '_')}").suite]
     if not name.endswith(".py"):
         raise BenchmarkError(f"there is no suite {name!r}: give a Python file, or one of {', '.join(names())}")
-    if not Path(name).is_file():
-        raise BenchmarkError(f"there is no file {name}")
-    suites = [value for value in vars(_import_file(Path(name).resolve())).values() if isinstance(value, Suite)]
+    suites = [value for value in vars(import_file(name)).values() if isinstance(value, Suite)]
     if not suites:
         raise BenchmarkError(f"{name} declares no Suite at its top level")
     return suites
 
 
-def _import_file(path: Path) -> Any:
+def import_file(file: str) -> Any:
     """As a real module, which torch.compile needs, and able to import the files beside it."""
+    if not (path := Path(file).resolve()).is_file():
+        raise BenchmarkError(f"there is no file {file}")
     name = f"tilewise_benchmark_{zlib.crc32(bytes(path)):x}"
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

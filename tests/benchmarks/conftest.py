@@ -132,5 +132,5 @@ def toy(doubler):
 @pytest.fixture
 def no_plots(monkeypatch):
     """Drawing takes most of a small run's time."""
-    for name in ("overview", "suite", "sweep"):
+    for name in ("overview", "suite", "sweep", "roofline", "changes"):
         monkeypatch.setattr(plots, name, lambda *_: None)

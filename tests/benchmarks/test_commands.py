@@ -94,6 +94,7 @@ def test_bench_fails_if_our_result_is_wrong(tmp_path, no_plots):
         (["bench", "linear", "--resume"], "give --out"),
         (["bench", "linear", "--resume", "--out", "new"], "cannot read new/results.json"),
         (["bench", "linear", "--out", "empty.py"], "empty.py"),
+        (["report", "empty.py", "empty.py"], "empty.py is damaged"),
         (["inspect", "--target", "sm_1"], "there is no target 'sm_1'"),
     ],
 )

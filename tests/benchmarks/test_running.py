@@ -103,6 +103,16 @@ def test_a_budget_stops_the_run_and_resuming_measures_only_the_rest(toy, doubler
     assert run(toy("other"), out=tmp_path, timer=timer, resume=True) == results
 
 
+def test_under_a_budget_the_suites_take_turns(toy, timer, tmp_path):
+    order = []
+
+    def suite(name):
+        return toy(name, cases=THREE[:2], inputs=lambda case: order.append(name) or (case.randn(case.n),))
+
+    run(suite("a"), suite("b"), out=tmp_path, timer=timer, budget=1e6)
+    assert order == ["a", "b", "a", "b"]
+
+
 def test_an_interrupted_run_keeps_its_rows(toy, timer, tmp_path):
     def inputs(case):
         if case.n == 256:

@@ -129,6 +129,16 @@ def test_a_lost_device_ends_the_run_and_resuming_skips_the_culprit(toy, card, ti
     assert [row.status for row in run(suite, out=tmp_path, timer=timer, resume=True).rows] == ["ok", "ok", "failed"]
 
 
+def test_the_call_that_is_checked_is_a_warm_one(toy, timer, tmp_path):
+    calls = []
+
+    def wrong_when_replayed(x):
+        calls.append(x)
+        return (2 if len(calls) < 3 else 3) * x
+
+    assert run(toy(more={"replayed": wrong_when_replayed}), out=tmp_path, timer=timer).rows[-1].status == "wrong"
+
+
 def test_a_context_surrounds_its_own_provider_only(toy, timer, tmp_path):
     seen = set()
 
