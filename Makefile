@@ -1,27 +1,37 @@
-# Each target first sets up what it needs, in $(VENV).
+# Each target first sets up what it needs, in $(VENV). With `VENV=` it installs nothing, and runs this checkout
+# on $(PYTHON), which must have the dependencies.
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+ifeq ($(VENV),)
+RUN := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -P
+else
+RUN := $(VENV)/bin/python -P
+READY := $(VENV)/.ready
+endif
 
-.PHONY: bench test lint inspect
+.PHONY: bench test lint inspect gpu
 
 # The main job: train on real data through the kernels, then benchmark them and plot.
-bench: $(VENV)/.ready
-	$(BIN)/python -P examples/digits_mlp.py
-	$(BIN)/tilewise bench $(ARGS)
+bench: $(READY)
+	$(RUN) examples/digits_mlp.py
+	$(RUN) -m tilewise bench $(ARGS)
 
-test: $(VENV)/.ready
-	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+test: $(READY)
+	$(RUN) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
-lint: $(VENV)/.ready
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
 
-inspect: $(VENV)/.ready
-	$(BIN)/tilewise inspect $(ARGS)
+inspect: $(READY)
+	$(RUN) -m tilewise inspect $(ARGS)
+
+# The tests and a pass over every suite, on a GPU and within eight minutes.
+gpu: $(READY)
+	$(RUN) .ci/gpu.py $(ARGS)
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	$(VENV)/bin/pip install --quiet --editable ".[test,lint]"
 	touch $@
