@@ -1,14 +1,17 @@
-"""Which algorithm runs an operation: a pure function of its shapes and strides, unless the user names one."""
+"""Which algorithm runs an operation: a pure function of its shapes and strides, unless one is named or measured."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tilewise.kernels.convolution import columns, direct, implicit
+from tilewise.kernels.convolution import columns, direct, implicit, tiles
 from tilewise.kernels.convolution.geometry import Geometry
 from tilewise.kernels.convolution.operation import Operation
 from tilewise.kernels.epilogue import Epilogue
+from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family, lookup
 
 Algorithm = Literal["implicit", "matrix", "direct", "im2col"]
 ALGORITHMS: dict[str, Any] = {"implicit": implicit, "matrix": columns, "direct": direct, "im2col": columns}
@@ -55,9 +58,43 @@ def choose(operation: Operation, source: Tensor) -> Algorithm:
     return "matrix" if is_patchwise(operation.kernel, geometry) and not implicit.is_packed(source) else "implicit"
 
 
+class Problem(NamedTuple):
+    source: tuple[int, ...]
+    weight: tuple[int, ...]
+    groups: int
+    dtype: torch.dtype
+    tf32: bool
+    form: str
+
+
+class Choice(NamedTuple):
+    algorithm: Algorithm
+
+
+def alternatives(problem: Problem, target: Target) -> list[Choice]:
+    """What the tuner tries. "matrix" is "im2col" by another name."""
+    out, *_, channels = problem.weight
+    if channels == 1 and out == problem.groups:
+        return []  # depthwise: the saved mask is packed for the direct kernels
+    is_narrow = min(out // problem.groups, channels) <= 8
+    found = [Choice("implicit"), *[Choice("im2col")] * (problem.groups == 1), *[Choice("direct")] * is_narrow]
+    return found if len(found) > 1 else []
+
+
+FAMILY = Family("convolution", alternatives)
+
+
+def _best(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> Algorithm:
+    """The measured winner, or else the rules' choice. A weight gradient has no epilogue."""
+    form, tf32 = tiles.form(operation, epilogue, source), operation.tf32 and source.dtype == torch.float32
+    problem = Problem(tuple(source.shape), operation.weight_shape, operation.geometry.groups, source.dtype, tf32, form)
+    winner = lookup(FAMILY, problem, source)
+    return winner.algorithm if winner else choose(operation, source)
+
+
 def convolve(operation: Operation, algorithm: str | None, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     with operation.workspace.frame():
-        ALGORITHMS[algorithm or choose(operation, source)].convolve(operation, source, weight, epilogue)
+        ALGORITHMS[algorithm or _best(operation, source, epilogue)].convolve(operation, source, weight, epilogue)
 
 
 def weight_gradient(
@@ -67,4 +104,4 @@ def weight_gradient(
     if operation.geometry.transposed:
         operation, x, dy = operation._replace(geometry=operation.geometry._replace(transposed=False)), dy, x
     with operation.workspace.frame():
-        ALGORITHMS[algorithm or choose(operation, x)].weight_gradient(operation, x, dy, dw, accumulate)
+        ALGORITHMS[algorithm or _best(operation, x, None)].weight_gradient(operation, x, dy, dw, accumulate)

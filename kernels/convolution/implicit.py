@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from tilewise.kernels.gradient_pass import gradient_pass
 from tilewise.kernels.pointwise.tiles import launch_elementwise
 from tilewise.kernels.reduce import reduce_partials
 from tilewise.kernels.runtime import Workspace, launch, pins, target_of
+from tilewise.kernels.runtime.tuning import lookup
 
 
 def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
@@ -38,7 +40,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
     pixel_sizes = [cdiv(size, step) for size, step in zip(sizes, spacing, strict=True)]
     M, phases = len(out) * math.prod(pixel_sizes), math.prod(spacing)
     K = cdiv(operation.taps, phases) * depth
-    tile = _choose(operation, M, width, K, groups * phases, source)
+    tile = _choose(operation, M, width, K, groups * phases, source, tiles.form(operation, epilogue, source, out))
     filters = _packed_filters(filters, depth, tile.precision == "tf32", workspace)
 
     rows = out.numel() // out.shape[-1]
@@ -78,7 +80,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
     else:
         x = _packed(x, groups, operation.depth, workspace)
     depth, width, M = x.shape[-1] // groups, dy.shape[-1] // groups, len(dy) * math.prod(sizes)
-    tile = _choose(operation, operation.taps * depth, width, M, groups, x)
+    tile = _choose(operation, operation.taps * depth, width, M, groups, x, tiles.form(operation, None, x, dy))
 
     is_final = tile.splits == 1 and not accumulate and dw.stride(-1) <= 1
     stored = dw[None] if is_final else workspace.take((tile.splits, *dw.shape), compute_dtype(x.dtype))
@@ -150,5 +152,6 @@ def _pointwise(geometry: Geometry) -> Geometry:
     return Geometry((1,), (0,), (0,), (1,), geometry.groups)
 
 
-def _choose(operation: Operation, M: int, N: int, K: int, count: int, x: Tensor) -> tiles.Tile:
-    return tiles.choose(tiles.Problem(M, N, K, count, x.dtype, operation.tf32), target_of(x), pins("implicit"))
+def _choose(operation: Operation, M: int, N: int, K: int, count: int, x: Tensor, form: str) -> tiles.Tile:
+    problem = tiles.Problem(M, N, K, count, x.dtype, operation.tf32 and x.dtype == torch.float32, form)
+    return lookup(tiles.FAMILY, problem, x) or tiles.choose(problem, target_of(x), pins("implicit"))

@@ -10,13 +10,14 @@ from torch import Tensor
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import bind
 from tilewise.kernels.addressing import Hinted, Strided, cdiv, compute_dtype, hinted, strided
-from tilewise.kernels.convolution import sliding_tiles
+from tilewise.kernels.convolution import sliding_tiles, tiles
 from tilewise.kernels.convolution.operation import Operation, is_planar, merged
 from tilewise.kernels.convolution.sliding_kernel import Extent, sliding_kernel
 from tilewise.kernels.convolution.window import index_type
 from tilewise.kernels.epilogue import Epilogue
 from tilewise.kernels.reduce import reduce_partials
 from tilewise.kernels.runtime import launch, pins, target_of
+from tilewise.kernels.runtime.tuning import lookup
 
 
 def serves(operation: Operation, dtype: torch.dtype) -> bool:
@@ -45,7 +46,10 @@ def slide(
     transposed, channels, planes = operation.geometry.transposed, target.shape[-1], is_planar(target)
     down, across = sliding_tiles.lines_of(operation.kernel, operation.geometry)
     jobs = (weight is not None) + (x is not None)
-    tile = sliding_tiles.choose(down, across, planes, channels, jobs, source.dtype, pins("sliding"))
+    form = tiles.form(operation, epilogue) + ("" if activation is None else f"+after-{activation.name}")
+    is_small = sliding_tiles.shares_a_pass(down, across)
+    problem = sliding_tiles.Problem(tuple(target.shape), is_small, planes, jobs, source.dtype, form)
+    tile = lookup(sliding_tiles.FAMILY, problem, source) or sliding_tiles.choose(problem, pins("sliding"))
     pattern = sliding_tiles.pattern_of(down, across, transposed, planes, tile.width, source.shape[-2])
 
     batch, height, width, _ = _as_images(target).shape

@@ -16,6 +16,7 @@ from tilewise.kernels.addressing import cdiv, power_of_two, round_up
 from tilewise.kernels.convolution.geometry import Geometry
 from tilewise.kernels.convolution.sliding_kernel import Pattern
 from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family
 
 THREADS = 128
 
@@ -31,6 +32,15 @@ class Line(NamedTuple):
     @property
     def reach(self) -> int:
         return (self.kernel - 1) * self.dilation
+
+
+class Problem(NamedTuple):
+    shape: tuple[int, ...]  # the target's, with its channels last
+    is_small: bool  # the filter, by `shares_a_pass`
+    planes: bool
+    jobs: int  # 2 where one pass gives dx and dw
+    dtype: torch.dtype
+    form: str = ""  # only measured winners look at it
 
 
 class Tile(NamedTuple):
@@ -67,17 +77,10 @@ def shares_a_pass(down: Line, across: Line) -> bool:
     return (down.reach + 1) * (across.reach + 1) <= 9
 
 
-def choose(
-    down: Line,
-    across: Line,
-    planes: bool,
-    channels: int,
-    jobs: int,
-    dtype: torch.dtype,
-    pins: Mapping[str, Any] = {},
-) -> Tile:
-    """`jobs` is 2 where one pass gives dx and dw. For planes, `spread` then deals the lanes out."""
-    is_small, halved = shares_a_pass(down, across), 2 if dtype == torch.float64 else 1
+def choose(problem: Problem, pins: Mapping[str, Any] = {}) -> Tile:
+    """For planes, `spread` then deals the lanes out."""
+    shape, is_small, planes, jobs, dtype = problem[:5]
+    channels, halved = shape[-1], 2 if dtype == torch.float64 else 1
     if planes:
         tile = Tile(8 // halved, THREADS, 1, 3, 4 if is_small else 2)
     else:
@@ -86,6 +89,17 @@ def choose(
         block_c = power_of_two(channels, 4, MASK_BITS)
         tile = Tile(4 // jobs, THREADS * own_channels // block_c, block_c, 4, 3 if is_small and jobs == 1 else 2)
     return tile._replace(**{name: value for name, value in pins.items() if name in Tile._fields})
+
+
+def alternatives(problem: Problem, target: Target) -> list[Tile]:
+    """What the tuner tries: the rules' tile with one thing changed. A strip stays whole strides wide."""
+    usual = choose(problem)
+    widths = [usual._replace(width=width) for width in (2 * usual.width, usual.width // 2) if width >= 2]
+    depths = [usual._replace(stages=usual.stages + step) for step in (-1, 1)]
+    return [*widths, *depths, *(usual._replace(resident=count) for count in (usual.resident - 1, 2 * usual.resident))]
+
+
+FAMILY = Family("sliding", alternatives)
 
 
 def spread(tile: Tile, strips: int) -> Tile:

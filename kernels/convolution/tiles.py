@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise.kernels.addressing import cdiv
+from tilewise.kernels.convolution.operation import Operation, is_planar
+from tilewise.kernels.epilogue import Epilogue
+from tilewise.kernels.matmul.launcher import form_of
 from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family
 
 
 class Problem(NamedTuple):
@@ -21,6 +25,7 @@ class Problem(NamedTuple):
     products: int
     dtype: torch.dtype
     tf32: bool
+    form: str = ""  # only measured winners look at it
 
 
 class Tile(NamedTuple):
@@ -47,7 +52,7 @@ def tf32_allowed() -> bool:
 
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """`pins` overrides any field."""
-    M, N, K, products, dtype, _ = problem
+    M, N, K, products, dtype = problem[:5]
     precision = pins.get("precision") or _precision(problem, target)
     on_tensor_cores = dtype.itemsize == 2 or precision == "tf32"
     # "six" holds three parts of each operand, and FMA tiles hold whole rows of them.
@@ -72,8 +77,35 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     return tile._replace(splits=cdiv(steps, cdiv(steps, max(splits, 1))))
 
 
+def form(operation: Operation, epilogue: Epilogue | None, *tensors: torch.Tensor) -> str:
+    """What else tells problems apart in a table of winners. Without an epilogue, it is a weight gradient."""
+    geometry = operation.geometry
+    role = "dw" if epilogue is None else "transposed" if geometry.transposed else "forward"
+    sizes = zip("kspd", (operation.kernel, geometry.stride, geometry.before, geometry.dilation), strict=True)
+    layouts = ("planar" if is_planar(x) else "last" for x in tensors)
+    return form_of(epilogue, role, *(name + "x".join(map(str, values)) for name, values in sizes), *layouts)
+
+
+def alternatives(problem: Problem, target: Target) -> list[Tile]:
+    """What the tuner tries: the rules' tile with one thing changed. The precision stays, and so do whole mask words."""
+    usual = choose(problem, target)
+    m, n, k = usual[:3]
+    changes: list[dict[str, int]] = [{}, {"stages": 4}, {"splits": 2 * usual.splits}, {"splits": cdiv(usual.splits, 2)}]
+    changes += [{"block_m": 64, "warps": 4}] * (m > 64) + [{"block_n": n // 2, "warps": 4}] * (n > 32)
+    changes += [{"block_k": k // 2, "stages": 4}] * (k > 16) + [{"registers": 255}]
+    if problem.dtype.itemsize == 2:
+        changes += [{"block_m": 256, "warps": 8}] * (problem.M > 128)
+        changes += [{"block_n": 2 * n, "warps": 8}] * (problem.N > n)
+    most_splits = max(usual.splits, 2**27 // (4 * problem.M * problem.N * problem.products))  # bounds the scratch
+    tiles = dict.fromkeys(choose(problem, target, change) for change in changes)
+    return [t for t in tiles if t.splits <= most_splits and shared_memory(t, problem.dtype) <= target.shared_memory]
+
+
+FAMILY = Family("implicit", alternatives)
+
+
 def _precision(problem: Problem, target: Target) -> str:
-    M, N, K, products, dtype, tf32 = problem
+    M, N, K, products, dtype, tf32 = problem[:6]
     if dtype != torch.float32:
         return "native"
     if tf32 and target.capability >= 80:
