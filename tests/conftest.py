@@ -1,12 +1,15 @@
 """The tests run on a GPU if there is one, and otherwise in Triton's interpreter, with bounds checks."""
 
 import os
+import tempfile
 
 import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("TILEWISE_CHECK_BOUNDS", "1")
+_tables = tempfile.TemporaryDirectory()  # the developer's own tuned winners must neither apply nor change
+os.environ["TILEWISE_TABLES"] = _tables.name
 torch.set_num_threads(1)  # the tensors are small, and pytest-xdist already uses every core
 
 import pytest

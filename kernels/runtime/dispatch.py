@@ -28,7 +28,11 @@ def uses_kernels(*tensors: torch.Tensor | None, dtypes: Collection[torch.dtype] 
             if compiling or not isinstance(tensor, Deferred):
                 return False
             tensor.instantiate()  # a kernel needs its memory, as PyTorch's would
-        if not (tensor.is_cuda or (INTERPRETING and tensor.is_cpu) or (tensor.is_meta and settings.offline)):
+        if not (
+            tensor.is_cuda
+            or (INTERPRETING and tensor.is_cpu)
+            or (settings.offline and (tensor.is_meta or tensor.is_cpu))
+        ):
             return False
         if tensor.dtype not in dtypes or tensor.is_nested:
             return False

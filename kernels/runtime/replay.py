@@ -77,6 +77,8 @@ def replayed(
             return entry.replay(tensors, addresses, workspace, variables.values())
 
         _check_memory(tensors)
+        if settings.on_call and not variables:
+            settings.on_call(call, arguments)
         for slot, name in enumerate(variables, -len(variables)):
             variables[name] = variable = Variable(variables[name])
             variable.slot = slot
