@@ -9,7 +9,7 @@ RUN := $(VENV)/bin/python -P
 READY := $(VENV)/.ready
 endif
 
-.PHONY: bench test lint inspect gpu
+.PHONY: bench test lint inspect tune gpu
 
 # The main job: train on real data through the kernels, then benchmark them and plot.
 bench: $(READY)
@@ -26,6 +26,9 @@ lint: $(READY)
 
 inspect: $(READY)
 	$(RUN) -m tilewise inspect $(ARGS)
+
+tune: $(READY)
+	$(RUN) -m tilewise tune $(ARGS)
 
 # The tests and a pass over every suite, on a GPU and within eight minutes.
 gpu: $(READY)

@@ -3,5 +3,6 @@
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
 from tilewise.benchmarks.results import BenchmarkError, Results, load
 from tilewise.benchmarks.runner import run
+from tilewise.benchmarks.tuning import tune
 
-__all__ = ["BenchmarkError", "Case", "Goal", "Provider", "Results", "Suite", "flag_gems", "load", "run"]
+__all__ = ["BenchmarkError", "Case", "Goal", "Provider", "Results", "Suite", "flag_gems", "load", "run", "tune"]

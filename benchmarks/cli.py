@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NoReturn
 import torch
 import typer
 
-from tilewise.benchmarks import comparison, inspection, report, suites, terminal
+from tilewise.benchmarks import comparison, inspection, report, suites, terminal, tuning
 from tilewise.benchmarks.analysis import sections
 from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, load
@@ -33,7 +33,7 @@ SuiteNames = Annotated[
 
 @app.callback()
 def main() -> None:
-    """Benchmark Triton kernels against PyTorch, draw the reports, and read the machine code."""
+    """Benchmark Triton kernels against PyTorch, draw the reports, tune tiles, and read the machine code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a case's name may not exist in the terminal's encoding
 
@@ -124,6 +124,47 @@ def inspect(
     findings = inspection.examine_all(variants, TARGETS[target], jobs)
     if terminal.show_inspection(target, variants, findings, failures):
         raise typer.Exit(1)
+
+
+@app.command()
+def tune(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SUITE | FILE.py:FUNCTION]...",
+            help="Suites (by default all the built-in ones), or functions that take no argument and run one step.",
+            show_default=False,
+        ),
+    ] = None,
+    budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Start nothing after this.")] = tuning.BUDGET,
+    case: Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")] = None,
+    again: Annotated[bool, typer.Option("--again", help="Also the problems that have a winner.")] = False,
+    target: Annotated[str, typer.Option(help="Without a GPU, the card to compile for.")] = "sm_90",
+    jobs: Annotated[int, typer.Option(min=1, help="Compilers to run at once.")] = len(os.sched_getaffinity(0)),
+) -> None:
+    """Search tiles and algorithms, and store the winners for this card and Triton version.
+
+    Without a GPU, candidates are listed and pruned, and nothing is timed or stored.
+
+    Exits with 1 if a candidate's result is wrong, or something fails.
+    """
+    _check_target(target)
+    _restart_unless(interpreting=False)
+    with _plain_errors():
+        steps = [name for name in names or () if ".py:" in name]
+        others = [name for name in names or () if name not in steps]
+        work = [*map(_load_step, steps), *(_load(others) if others or not steps else ())]
+        found = tuning.tune(*work, budget=budget, cases=case or (), again=again, target=TARGETS[target], jobs=jobs)
+    if found.faults:
+        raise typer.Exit(1)
+
+
+def _load_step(name: str) -> Any:
+    file, _, function = name.rpartition(":")
+    step = getattr(suites.import_file(file), function, None)
+    if not callable(step):
+        _stop(f"{file} has no function {function!r} at its top level")
+    return step
 
 
 def _check_target(name: str) -> None:

@@ -1,0 +1,101 @@
+"""Launcher calls without their tensors, so that they can be repeated on others."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewise.kernels.runtime.settings import changed, settings
+
+
+class Blank(NamedTuple):
+    """All that a launcher may know of a tensor."""
+
+    slot: int  # equal for arguments that are one tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int  # elements past a 16-byte boundary
+
+    @property
+    def elements(self) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + (last + 1 if all(self.shape) else 0)
+
+    def make(self, device: str, generator: torch.Generator | None, zero_rows: float) -> Tensor:
+        flat = torch.empty(self.elements, dtype=self.dtype, device=device)
+        x = flat.as_strided(self.shape, self.strides, self.offset)
+        if generator is None:
+            return x
+        if not self.dtype.is_floating_point:  # a saved mask
+            flat.view(torch.uint8).random_(256 if self.dtype.itemsize > 1 else 2, generator=generator)
+            return x
+        flat.normal_(std=1 / 8, generator=generator)  # sums of thousands of products stay near 1
+        if zero_rows:
+            x.masked_fill_(torch.rand(*self.shape[:-1], 1, device=device, generator=generator) < zero_rows, 0)
+        return x
+
+
+class Call(NamedTuple):
+    launcher: Callable[..., Any]
+    arguments: tuple[Any, ...]  # with a Blank for each tensor
+    pins: tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]
+    zero_rows: tuple[tuple[int, float], ...] = ()  # by slot, the share of rows that were all zeros
+
+    @property
+    def nbytes(self) -> int:
+        return sum(blank.elements * blank.dtype.itemsize for blank in self._blanks)
+
+    @property
+    def _blanks(self) -> list[Blank]:
+        return list(dict.fromkeys(value for value in self.arguments if type(value) is Blank))
+
+    def make_arguments(self, device: str) -> list[Any]:
+        """With the same random values every time, from a generator of their own."""
+        generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
+        shares = dict(self.zero_rows)
+        made = {blank: blank.make(device, generator, shares.get(blank.slot, 0.0)) for blank in self._blanks}
+        return [made[value] if type(value) is Blank else value for value in self.arguments]
+
+    @contextmanager
+    def answering(self, on_lookup: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+        """The pins that the call was made under, and `on_lookup` in the place of the table."""
+        with changed(pins={family: dict(fields) for family, fields in self.pins}, on_lookup=on_lookup):
+            yield
+
+
+@contextmanager
+def watching() -> Iterator[list[Call]]:
+    """When the block ends, the list holds the distinct calls that it made, those that move the most bytes first."""
+    counts: Counter[Call] = Counter()
+    zero_rows: dict[Call, tuple[tuple[int, float], ...]] = {}
+
+    def note(launcher: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        tensors = {id(x): x for x in arguments if isinstance(x, Tensor)}
+        blanks = {
+            key: Blank(slot, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.element_size())
+            for slot, (key, x) in enumerate(tensors.items())
+        }
+        pins = tuple((family, tuple(fields.items())) for family, fields in settings.pins.items())
+        call = Call(launcher, tuple(blanks.get(id(value), value) for value in arguments), pins)
+        counts[call] += 1
+        if call not in zero_rows and not settings.offline:
+            zero_rows[call] = ((0, _share_of_zero_rows(next(iter(tensors.values())))),)
+
+    calls: list[Call] = []
+    with changed(on_call=note):
+        yield calls
+    by_weight = sorted(counts, key=lambda call: -counts[call] * call.nbytes)
+    calls += [call._replace(zero_rows=zero_rows.get(call, ())) for call in by_weight]
+
+
+def _share_of_zero_rows(x: Tensor) -> float:
+    """Of a launcher's first tensor, which in a backward pass is the gradient: its zero rows change what is fastest."""
+    if x.dim() < 2 or not x.numel() or not x.is_contiguous() or not x.is_floating_point():
+        return 0.0
+    share = 1 - int(x.detach().any(-1).count_nonzero()) / math.prod(x.shape[:-1])
+    return min(share, 0.95)  # some must be left to check

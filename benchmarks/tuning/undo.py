@@ -1,0 +1,127 @@
+"""Running a user's step for its shapes alone: whatever it does to tensors, optimisers and generators is taken back."""
+
+import gc
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tilewise.benchmarks.workload import is_plain, tensors_in
+from tilewise.kernels.runtime import Launch
+from tilewise.kernels.runtime.launch import observers
+
+
+@contextmanager
+def undone() -> Iterator[None]:
+    """Python's own state, such as a scheduler's count or an iterator's place, is not taken back."""
+    journal = _Journal()
+    with ExitStack() as stack:
+        _keep_objects(stack)
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
+        if "torch._dynamo" in sys.modules:  # compiled kernels would write unseen
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(journal.restore)
+        observers.append(_Launches(journal))
+        stack.callback(observers.pop)
+        with journal:
+            yield
+
+
+def _keep_objects(stack: ExitStack) -> None:
+    """A step also rebinds: gradients, buffers and optimiser state. Only the collector knows whose."""
+    tensors = []
+    for value in gc.get_objects():
+        kind = type(value)
+        if kind in (Tensor, torch.nn.Parameter):
+            if value.requires_grad and value.is_leaf:
+                stack.callback(setattr, value, "grad", value.grad)
+            tensors += [value] * (not value.is_inference())
+        elif issubclass(kind, torch.nn.Module):
+            _keep(stack, vars(value).get("_buffers"))
+        elif issubclass(kind, torch.optim.Optimizer) and isinstance(state := vars(value).get("state"), dict):
+            for mapping in (state, *state.values(), *value.param_groups):
+                _keep(stack, mapping)
+    stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tuple(tensors)))
+
+
+def _keep(stack: ExitStack, mapping: Any) -> None:
+    if isinstance(mapping, dict):
+        stack.callback(mapping.update, dict(mapping))
+        stack.callback(mapping.clear)
+
+
+class _Journal(TorchDispatchMode):
+    """Copies memory that is older than the step to the host, just before something may write it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.known: set[StorageWeakRef] = set()  # made by the step, or copied already
+        self.copies: list[tuple[torch.UntypedStorage, Tensor]] = []
+        self.generators: list[tuple[torch.Generator, Tensor]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # let a subclass turn the call into plain ones first
+        formal = func._schema.arguments
+        given = dict(zip((argument.name for argument in formal), args, strict=False)) | (kwargs or {})
+        # Batch norm's schema does not admit to writing its running statistics, nor a collective's to anything.
+        self.keep(
+            tensor
+            for argument in formal
+            if argument.is_write or argument.name.startswith("running_") or func.namespace == "c10d"
+            for tensor in tensors_in(given.get(argument.name))
+        )
+        if (generator := given.get("generator")) is not None:
+            self.generators.append((generator, generator.get_state()))
+        result = func(*args, **(kwargs or {}))
+        self.known |= _storages(tensors_in(result)).keys() - _storages(tensors_in(given)).keys()
+        return result
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        for key, storage in _storages(tensors).items():
+            if key not in self.known:
+                self.known.add(key)
+                with torch._C._DisableTorchDispatch():
+                    self.copies.append((storage, _as_bytes(storage).to("cpu", copy=True)))
+
+    def restore(self) -> None:
+        for generator, state in reversed(self.generators):
+            generator.set_state(state)
+        for storage, copy in self.copies:
+            if storage.nbytes() < len(copy):
+                continue  # the step freed it, as FSDP does
+            now = _as_bytes(storage)[: len(copy)]
+            if not now.is_cpu or not torch.equal(now, copy):  # a mapped file may be read-only
+                now.copy_(copy)
+
+
+class _Launches(list[Launch]):
+    """An observer, which hears of each launch just before it runs. A kernel may write any of its tensors."""
+
+    def __init__(self, journal: _Journal) -> None:
+        self.journal = journal
+
+    def append(self, call: Launch) -> None:
+        self.journal.keep(call.tensors)
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[StorageWeakRef, torch.UntypedStorage]:
+    storages = [x.untyped_storage() for x in tensors if is_plain(x) and not x.is_meta]
+    return {StorageWeakRef(storage): storage for storage in storages}
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,0 +1,306 @@
+"""The tuner against a pretend clock, its tables, and what a table may make a launcher do."""
+
+import copy
+import json
+import random
+import re
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import triton
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import DEVICE, FLOATS, compare, names, randn
+from tilewise import kernels, nn
+from tilewise.benchmarks import BenchmarkError, tune
+from tilewise.benchmarks.inspection import Finding
+from tilewise.benchmarks.tuning import search
+from tilewise.benchmarks.tuning.undo import undone
+from tilewise.kernels.matmul import launcher, tiles
+from tilewise.kernels.matmul.tiles import Problem, Tile
+from tilewise.kernels.runtime import H100, INTERPRETING, TARGETS, pinned, recording, table
+from tilewise.kernels.runtime.settings import changed
+from tilewise.kernels.runtime.tuning import Family, lookup
+from tilewise.nn import functional as F
+
+CARD = "Pretend GPU"
+PROBLEM = Problem(64, 64, 64, torch.float32, form="nt")
+KEY = "matmul M=64 N=64 K=64 dtype=float32 aligned form=nt"
+NARROW, WIDE, DEEP = (Tile("pointer", 64, n, k, 4, 3) for n, k in ((32, 32), (64, 32), (64, 64)))
+
+pretending = pytest.mark.skipif(not INTERPRETING, reason="the pretend clock times interpreted kernels")
+
+
+@pytest.fixture(autouse=True)
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWISE_TABLES", str(tmp_path))
+    table.entries.cache_clear()
+    yield table.path_of(CARD)
+    table.entries.cache_clear()
+
+
+@pytest.fixture
+def three_tiles(monkeypatch, card):
+    """The only alternatives. The rules' tile takes 4 ms, and these 5, 2 and 3."""
+
+    def launch(kernel, grid, *args, real=launcher.launch, **named):
+        card.work("product", {(32, 32): 5, (64, 32): 2, (64, 64): 3}[named["BLOCK_N"], named["BLOCK_K"]])
+        real(kernel, grid, *args, **named)
+
+    def by_the_rules(*args):
+        card.work("rules", 1)
+        return DEEP
+
+    monkeypatch.setattr(launcher, "FAMILY", Family("matmul", lambda problem, target: [NARROW, WIDE, DEEP]))
+    monkeypatch.setattr(launcher, "choose", by_the_rules)
+    monkeypatch.setattr(launcher, "launch", launch)
+    monkeypatch.setattr(sys.modules["tilewise.kernels.runtime.replay"], "observers", [[]])  # the clock needs the Python
+
+
+def step():
+    return kernels.linear(randn(64, 64), randn(64, 64))
+
+
+def winner(problem=PROBLEM):
+    with changed(card=CARD, target=H100):
+        return lookup(tiles.FAMILY, problem, torch.empty(0))
+
+
+def entry(tile):
+    return {"choice": tile._asdict()}
+
+
+@pretending
+def test_the_fastest_is_stored_used_and_not_searched_again(three_tiles, timer, path):
+    (done,) = tune(step, timer=timer).searches
+    assert [candidate.speed for candidate in done.candidates] == pytest.approx([4 / 5, 2, 4 / 3])
+    stored = {KEY: {"choice": WIDE._asdict(), "ms": 2, "rules_ms": 4, "complete": True}}
+    assert json.loads(path.read_text()) == {"format": 1, "card": CARD, "triton": triton.__version__, "entries": stored}
+    with changed(card=CARD), recording() as launches:
+        step()
+    assert (launches[0].arguments["BLOCK_N"], launches[0].arguments["BLOCK_K"]) == (64, 32)
+    again = tune(step, timer=timer)
+    assert (again.known, again.searches) == (1, [])
+
+
+@pretending
+@pytest.mark.parametrize("fault", ["wrong", "failed"])
+def test_a_candidate_that_writes_nothing_or_raises_cannot_win(three_tiles, timer, monkeypatch, fault):
+    def launch(*args, real=launcher.launch, **named):
+        if (named["BLOCK_N"], named["BLOCK_K"]) != (64, 32):
+            real(*args, **named)
+        elif fault == "failed":
+            raise RuntimeError("out of resources")
+
+    monkeypatch.setattr(launcher, "launch", launch)
+    done = tune(step, timer=timer)
+    assert [candidate.status for candidate in done.searches[0].candidates] == ["timed", fault, "timed"]
+    assert done.searches[0].winner == DEEP and len(done.faults) == 1
+
+
+@pretending
+def test_a_candidate_that_spills_is_never_run(three_tiles, timer, monkeypatch):
+    def sizes(call, target=None):
+        return call.arguments["BLOCK_N"], call.arguments["BLOCK_K"]
+
+    def examine_all(variants, target, jobs):
+        assert [sizes(variant.call) for variant in variants] == [(32, 32), (64, 32)]  # the third is the rules' own
+        yield from (Finding(None, []), Finding(None, ["spills 8 bytes"]))
+
+    monkeypatch.setattr(search, "INTERPRETING", False)
+    monkeypatch.setattr(search.offline, "variant", sizes)
+    monkeypatch.setattr(search, "examine_all", examine_all)
+    (done,) = tune(step, timer=timer).searches
+    assert [(c.status, c.why) for c in done.candidates] == [("timed", ""), ("pruned", "spills 8 bytes"), ("timed", "")]
+    assert done.winner == DEEP
+
+
+@pretending
+def test_a_spent_budget_times_nothing(three_tiles, timer, card):
+    done = tune(step, timer=timer, budget=0)
+    assert done.is_cut_short and not card.replays and table.entries(CARD) == {}
+
+
+def test_a_training_step_is_taken_back():
+    model = torch.nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), torch.nn.BatchNorm1d(8), torch.nn.Dropout())
+    model.to(DEVICE)
+    fresh, used = torch.optim.SGD(model.parameters(), 0.1, 0.9), torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    x, out, generator = randn(4, 8), randn(4, 8), torch.Generator()
+
+    def train(*optimizers):
+        model.zero_grad()
+        model(x.mul_(2 + random.random() + torch.rand((), generator=generator))).square().sum().backward()
+        kernels.activate(x, "relu", out=out)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    def state():
+        grads, versions = zip(*((p.grad, p._version) for p in model.parameters()), strict=True)
+        generators = torch.get_rng_state(), generator.get_state(), random.getstate()[1][-1]
+        return copy.deepcopy((model.state_dict(), grads, versions, used.state_dict()["state"], x, out, generators))
+
+    train(used)
+    before, weight = state(), model[0].weight.clone()
+    with pytest.raises(KeyError), undone():
+        train(fresh, used)
+        assert not torch.equal(model[0].weight, weight)
+        raise KeyError
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert not fresh.state
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": 1, "card": "Pre', "is damaged"),
+        ("[]", "is damaged"),
+        ('{"format": 2}', "has format 2"),
+        ('{"format": 1, "card": "Other", "triton": "1"}', "was measured on Other"),
+        (json.dumps({"format": 1, "card": CARD, "triton": triton.__version__, "entries": {KEY: 3}}), "is damaged"),
+    ],
+)
+def test_a_bad_table_is_named_once_ignored_and_kept(text, message, path, timer):
+    path.write_text(text)
+    with pytest.warns(UserWarning, match=f"{re.escape(str(path))} {message}") as caught:
+        assert winner() is winner() is None
+    assert len(caught) == 1
+    with changed(target=H100), pytest.raises(BenchmarkError, match="Move it away"):
+        tune(step, timer=timer)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"stages": 99}, {"precision": "tf32"}, {"block_k": 256}, {"algorithm": "persistent"}, {"splits": 0}, {"x": [1]}],
+)
+def test_an_invalid_winner_is_never_launched(change):
+    table.store(CARD, {KEY: {"choice": tiles.alternatives(PROBLEM, H100)[0]._asdict() | change}})
+    with pytest.warns(UserWarning, match="invalid or does not fit"):
+        assert winner() is None
+
+
+def test_pins_override_the_user_s_winners_and_those_the_shipped_ones(path, tmp_path, monkeypatch):
+    shipped = tiles.choose(PROBLEM, H100)
+    own = shipped._replace(stages=4)
+    monkeypatch.setattr(table, "SHIPPED", tmp_path / "shipped")
+    table.SHIPPED.mkdir()
+    table.store(CARD, {KEY: entry(shipped)}).rename(table.SHIPPED / path.name)
+    assert winner() == shipped and winner(PROBLEM._replace(M=65)) is None
+    table.store(CARD, {KEY: entry(own)})
+    assert winner() == own
+    with pinned("matmul", stages=3):
+        assert winner() == shipped
+    with pinned("matmul", algorithm="halves"):
+        assert winner() is None  # the rules choose its tile
+    monkeypatch.setenv("TILEWISE_TABLES", "off")
+    table.entries.cache_clear()
+    assert winner() is None
+
+
+def test_writers_keep_each_other_s_entries(path):
+    def write(writer):  # each opens the lock anew, as a process would
+        for i in range(5):
+            table.store(CARD, {f"{writer} {i}": {"choice": None}})
+
+    threads = [threading.Thread(target=write, args=(writer,)) for writer in range(4)]
+    for method in ("start", "join"):
+        for thread in threads:
+            getattr(thread, method)()
+    assert len(table.read(path, CARD)) == 20
+
+
+sizes = st.one_of(st.integers(1, 300), st.integers(1, 200_000))
+
+
+@settings(max_examples=80)
+@given(
+    st.builds(
+        Problem, sizes, sizes, sizes, st.sampled_from(FLOATS), st.booleans(), st.booleans(), ragged=st.booleans()
+    ),
+    st.sampled_from(list(TARGETS.values())),
+)
+def test_every_alternative_keeps_the_launcher_s_terms(problem, target):
+    for tile in tiles.alternatives(problem, target):
+        assert tiles.shared_memory(tile, problem.dtype) <= target.shared_memory
+        assert tile.block_m <= 128 and tile.block_k <= 128 and tile.block_n // tile.pieces % 32 == 0
+        assert tile.precision != "tf32" or problem.tf32
+        assert tile.splits == 1 or tile.splits * problem.M * problem.N * 4 <= 2**27
+        assert tile.algorithm != "persistent" or (tile.repack and target.has_tma)
+
+
+def test_batch_sizes_share_a_fixed_menu():
+    problems = [Problem(M, 3072, 768, torch.bfloat16) for M in range(1, 4097, 45)]
+    assert len({tile._replace(splits=1) for problem in problems for tile in tiles.alternatives(problem, H100)}) <= 32
+
+
+@pytest.mark.parametrize("persistent", ["dx", "dw"])
+def test_winners_of_different_algorithms_share_kept_rows(persistent):
+    x, w, dy = (randn(*shape, dtype=torch.bfloat16, grad=True) for shape in ((160, 64), (64, 64), (160, 64)))
+    dy = dy.detach() * (torch.arange(160, device=DEVICE) % 8 == 0)[:, None]
+    for name, problem in {
+        "dx": Problem(160, 64, 64, x.dtype, form="nn"),
+        "dw": Problem(64, 64, 160, x.dtype, form="tn"),
+    }.items():
+        algorithm = "persistent" if name == persistent else "pointer"
+        options = [tile for tile in tiles.alternatives(problem, H100) if tile.algorithm == algorithm]
+        table.store(CARD, {tiles.FAMILY.key(problem): entry(max(options, key=lambda tile: tile.block_k))})
+    with changed(card=CARD), pinned("zero_rows", scan=True, most=100), recording() as launches:
+        compare(F.linear, torch.nn.functional.linear, x, w, grad_output=dy)
+    assert sum("persistent" in name for name in names(launches)) == 1
+
+
+@pytest.mark.parametrize(
+    ("groups", "layout", "families"),
+    [(1, torch.contiguous_format, {"convolution", "implicit", "matmul"}), (6, torch.channels_last, {"sliding"})],
+)
+def test_any_mix_of_convolution_s_alternatives_is_right(groups, layout, families):
+    x, w = (randn(*shape).contiguous(memory_format=layout) for shape in ((1, 6, 5, 5), (6, 6 // groups, 3, 3)))
+    asked, picker = set(), random.Random(0)
+
+    def any_winner(family, problem, winner):
+        options = family.alternatives(problem, H100)
+        asked.update([family.name] * bool(options))
+        return picker.choice(options) if options else None
+
+    def convolution(functional):
+        return lambda x, w: functional.conv2d(x, w, stride=2, padding=1, groups=groups)
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for _ in range(3):
+            with changed(on_lookup=any_winner):
+                compare(convolution(F), convolution(torch.nn.functional), x, w)
+    assert asked == families
+
+
+def test_mistakes_are_explained():
+    with pytest.raises(BenchmarkError, match="functions without arguments"):
+        tune(nn.Linear(2, 2))
+    with pytest.raises(BenchmarkError, match="nothing ran that can be tuned"):
+        tune(lambda: None)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this is what happens without a GPU")
+def test_without_a_gpu_the_command_compiles_and_stores_nothing(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch, tilewise\n"
+        "layer = tilewise.nn.Linear(16, 32).bfloat16()\n"
+        "def step():\n    layer(torch.ones(2, 16).bfloat16())\n"
+    )
+    command = [sys.executable, "-P", "-m", "tilewise", "tune", f"{tmp_path}/mine.py:step", "--jobs", "2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "matmul M=2 N=32 K=16 dtype=bfloat16" in done.stdout and "clean   algorithm=few_rows" in done.stdout
+    assert "nothing was timed or stored" in done.stdout and not list(tmp_path.glob("*.json"))
+
+
+@pytest.mark.skipif(INTERPRETING, reason="needs a GPU")
+def test_a_real_search_stores_a_winner_that_is_right():
+    x, w = randn(16, 2048, dtype=torch.bfloat16), randn(1024, 2048, dtype=torch.bfloat16)
+    done = tune(lambda: F.linear(x, w), jobs=2)
+    assert not done.faults and done.searches[0].ms > 0
+    assert table.entries(torch.cuda.get_device_name())[done.searches[0].key]["complete"]
+    compare(F.linear, torch.nn.functional.linear, x, w)
