@@ -29,7 +29,7 @@ every_varied = pytest.mark.parametrize("activation", DEFAULTS + VARIED, ids=repr
 KINKS = [0.0, 1e-6, 0.3, 0.5, 1.0, 2.1, 3.0, 6.0, 20.0]
 # PyTorch's own float64 gradients of these use a float32 constant, or cancel.
 EXACT_IN_FLOAT64 = {
-    "softsign": lambda x: torch.where(x < 0, 1 / (1 - x.clamp(max=0)) - 1, 1 - 1 / (1 + x.clamp(min=0))),
+    "softsign": lambda x: torch.where(x < 0, 1 / (1 - x * (x < 0)) - 1, 1 - 1 / (1 + x * (x >= 0))),
     "hardsigmoid": lambda x: torch.nn.functional.relu6(x + 3) / 6,
     "celu": lambda x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x / alpha)),
 }
