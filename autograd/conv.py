@@ -35,6 +35,8 @@ def convolve(
     """activation(convolution(x, weight) + bias + residual)."""
     activation, residual = as_activation(activation), readable(residual)
     if not uses_kernels(x, weight, bias, residual):
+        # PyTorch takes a meta weight for a CPU input, and returns uninitialised memory.
+        checks.check_tensors(geometry.name, ("bias",), input=x, weight=weight, bias=bias)
         launchers.check_shapes(x, weight, bias, residual, geometry, algorithm)
         return conv_reference(x, weight, bias, residual, activation, geometry)
     if (dtype := support.autocast_dtype(x)) is not None:
@@ -127,7 +129,7 @@ class Convolution(Function):
         assert y is not None
         saved, hidden = support.fused_outputs(ctx, y, saved, activation)
         needs = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, saved)
+        support.save(ctx, x if needs[1] else None, weight if needs[0] else None, saved)
         formats = result_is_channels_last(x, weight), is_channels_last(weight)
         ctx.operands = (list(x.shape), list(weight.shape), x.dtype, *formats)
         ctx.residual_shape = None if residual is None else residual.shape
@@ -148,9 +150,10 @@ class Convolution(Function):
             dy, dz, saved = (launchers.channels_last_view(t, geometry) for t in (dy, dz, saved))
             dz = support.preactivation_gradient(dy, dz, saved, activation).movedim(-1, dim)
             grad = dz.to(operands.dtype)
-            dx = _input_gradient(grad, weight, operands, geometry, algorithm) if needs[0] else None
-            dw = _weight_gradient(grad, x, operands, geometry, algorithm) if needs[1] else None
-            db = _bias_gradient(grad, dim, operands) if needs[2] else None
+            with torch._C._DisableAutocast():  # as in PyTorch, the forward call has settled the precision
+                dx = _input_gradient(grad, weight, operands, geometry, algorithm) if needs[0] else None
+                dw = _weight_gradient(grad, x, operands, geometry, algorithm) if needs[1] else None
+                db = _bias_gradient(grad, dim, operands) if needs[2] else None
         return dx, dw, db, sum_to(dz, ctx.residual_shape) if dz is not None and needs[3] else None, None, None, None
 
 
@@ -184,7 +187,7 @@ class WeightGradient(Function):
     @staticmethod
     def forward(ctx: Any, dy: Tensor, x: Tensor, operands: Operands, geometry: Geometry, algorithm: str | None) -> Any:
         needs = ctx.needs_input_grad
-        ctx.save_for_backward(dy if needs[1] else None, x if needs[0] else None)
+        support.save(ctx, dy if needs[1] else None, x if needs[0] else None)
         ctx.description = operands, geometry, algorithm
         description: list[Any] = [*operands, _flat(geometry), algorithm, [False, True, False, False]]
         return _backward(dy, x, None, None, None, *description)[1]

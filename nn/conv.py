@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewise.autograd.activation import activate
+from tilewise.autograd.arithmetic import add
 from tilewise.autograd.conv import convolve
 from tilewise.autograd.conv_folding import fold, unfold
 from tilewise.kernels.activation import ActivationLike
@@ -29,7 +31,25 @@ class Convolution(FusesActivation, torch.nn.modules.conv._ConvNd):
         residual: Tensor | None,
         output_size: Sequence[int] | None = None,
     ) -> Tensor:
-        weight, bias = self.weight, self.bias
+        if self._replaces_conv_forward():
+            y = self._conv_forward(input, self.weight, self.bias)
+            y = y if residual is None else add(y, residual)
+            return y if activation is None else activate(y, activation)
+        return self._convolve(input, self.weight, self.bias, activation, residual, output_size)
+
+    def _replaces_conv_forward(self) -> bool:
+        """PyTorch's transposed layers never call it."""
+        return False
+
+    def _convolve(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: ActivationLike = None,
+        residual: Tensor | None = None,
+        output_size: Sequence[int] | None = None,
+    ) -> Tensor:
         check_types(type(self).__name__, input, weight, bias, residual)
         if self.padding_mode == "zeros":
             geometry = self._geometry(input, weight, self.padding, output_size)
@@ -39,6 +59,8 @@ class Convolution(FusesActivation, torch.nn.modules.conv._ConvNd):
         return convolve(input, weight, bias, geometry, self.algorithm, activation, residual)
 
     def result_shape(self, input: Tensor) -> Sequence[int]:
+        if self._replaces_conv_forward():
+            return ()  # unknown, so a container adds its residual apart
         weight = self.weight
         return result_shape(input.shape, weight.shape, self._geometry(input, weight, self.padding, None))
 
@@ -71,6 +93,13 @@ class PlainConvolution(Convolution):
         super().__init__(in_channels, out_channels, *rest)
         self._set_activation(activation)
         self.algorithm = algorithm
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The convolution alone. As in PyTorch, a subclass may call it with other weights, or replace it."""
+        return self._convolve(input, weight, bias)
+
+    def _replaces_conv_forward(self) -> bool:
+        return type(self)._conv_forward is not PlainConvolution._conv_forward or "_conv_forward" in self.__dict__
 
 
 class TransposedConvolution(Convolution, torch.nn.modules.conv._ConvTransposeNd):

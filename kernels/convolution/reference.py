@@ -19,13 +19,16 @@ def conv_reference(
     stride, before, after, dilation, groups, transposed = geometry
     function = getattr(torch.nn.functional, geometry.name)
     channels_last = x.layout is torch.strided and weight.layout is torch.strided and result_is_channels_last(x, weight)
-    # PyTorch pads both ends alike, so the difference is added to the larger tensor, or cut from it.
+    # PyTorch pads both ends alike, so the difference is added to the input, or cut from the result.
     extra = [a - b for b, a in zip(before, after, strict=True)]
     if transposed:
         y = function(x, weight, bias, stride, before, [max(-n, 0) for n in extra], groups, dilation)
         y = _extended(y, [min(-n, 0) for n in extra])
     else:
-        y = function(_extended(x, extra), weight, bias, stride, before, dilation, groups)
+        y = function(_extended(x, [max(n, 0) for n in extra]), weight, bias, stride, before, dilation, groups)
+        if min(extra) < 0:
+            sizes = geometry.result_sizes(x.shape[-geometry.rank :], weight.shape[2:])
+            y = _extended(y, [n - m for n, m in zip(sizes, y.shape[-geometry.rank :], strict=True)])
     y = reference.finish(y, residual, activation)
     return _in_format(y, geometry.rank, channels_last) if y.layout is torch.strided else y
 

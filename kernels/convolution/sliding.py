@@ -81,6 +81,7 @@ def slide(
     flat = (height * width, width, 0)
     if planes:
         flat = (channels * height * width, width, height * width) if target.dim() == 4 else (0, channels * width, width)
+    bias = None if epilogue is None else epilogue.bias
     finishing: dict[str, Any] = {"epilogue": None, "FORWARD": None, "DERIVATIVE": None}
     if epilogue is not None:
         finishing = (_as_elements(epilogue) if planes else epilogue)._replace(bias=None).arguments()
@@ -93,7 +94,7 @@ def slide(
         _operand(source, planes),
         _operand(saved, planes),
         strided(None if weight is None else _as_images(weight, 1)[..., 0]),
-        strided(None if epilogue is None else epilogue.bias),
+        strided(bias),
         _operand(x, planes),
         strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel)),
         strided(db_sums),
@@ -109,7 +110,7 @@ def slide(
         BLOCK_S=tile.block_s,
         BLOCK_C=tile.block_c,
         STAGES=tile.stages,
-        INDEX=index_type(source, saved, weight, x, target, dw_sums),
+        INDEX=index_type(source, saved, weight, bias, x, target, dw_sums, db_sums),
         num_warps=sliding_tiles.THREADS // 32,
         registers=tile.registers,
     )
@@ -127,7 +128,7 @@ def _as_images(x: Tensor, dim: int = 0) -> Tensor:
 
 def _hinted(n: int) -> Hinted:
     """Planes as narrow as 14 are common, and two elements are the least that an asynchronous copy takes."""
-    return (n // 2, tl.constexpr(2)) if n % 4 == 2 else hinted(n)
+    return (n // 2, tl.constexpr(2)) if n % 4 == 2 and n < 2**31 else hinted(n)
 
 
 def _operand(x: Tensor | None, planes: bool) -> Strided | None:

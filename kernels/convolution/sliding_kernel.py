@@ -81,7 +81,7 @@ def sliding_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     # A program keeps its channels, and with them its weights and its sums, through all its work items.
-    blocks_c = tl.cdiv(unhint(extent.channels), BLOCK_C)
+    blocks_c = tl.cdiv(tl.cast(unhint(extent.channels), INDEX), BLOCK_C)
     block_c, slice_ = tl.program_id(0).to(INDEX) % blocks_c, tl.program_id(0).to(INDEX) // blocks_c
     ACROSS: tl.constexpr = 1 if pattern.PLANES else BLOCK_C
     DOWN: tl.constexpr = BLOCK_S * BLOCK_C // ACROSS
@@ -106,8 +106,8 @@ def sliding_kernel(
         first_col, end_col = block_c * BLOCK_C, unhint(extent.channels)
     NEW: tl.constexpr = pattern.ROWS_OUT * pattern.WIDTH
     WAITING: tl.constexpr = pattern.WINDOW * pattern.WIDTH - NEW
-    blocks_s = tl.cdiv(strips, BLOCK_S)
-    for item in range(slice_, blocks_s * tl.cdiv(end_step - first_step, chunk_steps), tl.num_programs(0) // blocks_c):
+    blocks_s, chunks = tl.cdiv(strips.to(INDEX), BLOCK_S), tl.cdiv(end_step.to(INDEX) - first_step, chunk_steps)
+    for item in range(slice_, blocks_s * chunks, tl.num_programs(0) // blocks_c):
         first_strip = tl.cast(item, INDEX) % blocks_s * BLOCK_S
         begin = first_step + tl.cast(item, INDEX) // blocks_s * chunk_steps
         strip = first_strip + own_strip

@@ -250,6 +250,13 @@ def test_offsets_beyond_32_bits(algorithm, groups):
     check(spread(x), w, b, None, None, algorithm, False, spread(channels_last(x[..., :1])), groups=groups)
 
 
+@needs_interpreter
+def test_planes_whose_stride_is_beyond_32_bits():
+    x, w, b = layer(2, 2, 2, (2, 2), (1, 2), 2, torch.bfloat16)
+    spread = torch.empty(2**31 + 64, dtype=x.dtype).as_strided(x.shape, (2**31 + 2, *x.stride()[1:])).copy_(x)
+    assert torch.equal(F.conv2d(spread, w, b, groups=2), F.conv2d(x, w, b, groups=2))
+
+
 def test_a_weight_gradient_alone_with_every_tensor_in_another_layout():
     x, w, _ = layer(1, 20, 20, (3, 4), (3, 3), 20)
     dy, w = torch.randn_like(x), channels_last(w).requires_grad_()

@@ -116,7 +116,7 @@ def test_the_result_is_channels_last_if_an_operand_is(layouts, groups, device):
 )
 def test_bad_input_is_refused_before_any_launch(change, error, message):
     x, w = randn(1, 4, 5, 5), randn(6, 4, 3, 3)
-    for function in [kernels.conv] + [F.conv2d] * ("out" not in change and "device" not in message):
+    for function in [kernels.conv] + [F.conv2d] * ("out" not in change):
         with recording() as launches, pytest.raises(error, match=message):
             function(x, w, **change)
         assert not launches
@@ -268,3 +268,39 @@ def test_vmap_takes_the_reference():
     xs, w = randn(3, 2, 5), randn(4, 2, 2)
     found = torch.vmap(lambda x: F.conv1d(x, w, padding="same", activation="relu"))(xs)
     torch.testing.assert_close(found, F.conv1d(xs, w, padding="same", activation="relu"))
+
+
+@pytest.mark.parametrize("geometry", [{"stride": 2, "output_padding": 1}, {"dilation": 2, "output_padding": 1}])
+def test_batched_gradients_of_a_transposed_convolution_take_the_reference(geometry):
+    leaves = randn(1, 2, 3, grad=True), randn(2, 2, 3, grad=True), randn(2, grad=True)
+    ys = [package.conv_transpose1d(*leaves, padding=1, **geometry) for package in (F, TF)]
+    dys = randn(2, *ys[0].shape)
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, dys, is_grads_batched=True) for y in ys))
+
+
+def test_autocast_does_not_lower_the_gradients_of_a_float32_call():
+    leaves = randn(1, 2, 5, grad=True), randn(2, 2, 3, grad=True), randn(2, grad=True)
+    ys, dy = [package.conv1d(*leaves) for package in (F, TF)], randn(1, 2, 3)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(*(torch.autograd.grad(y, leaves, dy, create_graph=True) for y in ys))
+
+
+@pytest.mark.parametrize("on_the_instance", [False, True])
+def test_a_replaced_conv_forward_is_called(on_the_instance):
+    class Causal(nn.Conv1d):
+        def _conv_forward(self, input, weight, bias):
+            return super()._conv_forward(TF.pad(input, (2, 0)), 2 * weight, bias)
+
+    def causal(x, weight, bias):
+        return TF.conv1d(TF.pad(x, (2, 0)), 2 * weight, bias)
+
+    layer, x = Causal(2, 2, 3, device=DEVICE), randn(1, 2, 2)
+    if on_the_instance:
+        layer = nn.Conv1d(2, 2, 3, device=DEVICE)
+        layer._conv_forward = causal
+    expected = causal(x, layer.weight, layer.bias)
+    with Operators() as operators:
+        torch.testing.assert_close(layer(x, residual=x), expected + x)
+    assert any("conv" in op for op in operators.computing) == on_the_instance
+    for model, exact in ((nn.Sequential(layer), expected), (nn.Residual(layer), expected + x)):
+        torch.testing.assert_close(nn.Sequential(model, nn.ReLU())(x), exact.relu())
