@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-Hinted = tuple[Any, Any]
+Hinted = tuple[Any, ...]
 
 
 def cdiv(n: int, divisor: int) -> int:
@@ -39,9 +39,17 @@ def hinted(n: int) -> Hinted:
     return n // factor, tl.constexpr(factor)
 
 
+def unhinted(n: int) -> Hinted:
+    """A size for `unhint` that tells Triton nothing, so that all batch sizes share a kernel. It travels as 2n + 1."""
+    return (2 * n + 1,) if n < 2**30 else hinted(n)
+
+
 @triton.jit
 def unhint(n: tl.tuple) -> tl.tensor:
-    return n[0] * n[1]
+    if len(n) == 1:
+        return n[0] >> 1
+    else:
+        return n[0] * n[1]
 
 
 class Strided(NamedTuple):

@@ -22,6 +22,7 @@ from tilewise.kernels.addressing import (
     power_of_two,
     round_up,
     unhint,
+    unhinted,
     unravel,
     widen,
 )
@@ -80,7 +81,7 @@ def gradient_pass(
             sums = workspace.take((chunks, 1, N), compute_dtype(dy.dtype))
         index = tl.int64 if max(M, width) >= 2**30 else tl.int32
         sizes = {
-            "M": hinted(M) if along_rows and M else (M, tl.constexpr(1)),
+            "M": hinted(M) if along_rows and M else unhinted(M),
             "N": hinted(N),
             "width": hinted(width),
         }

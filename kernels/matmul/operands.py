@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.addressing import cdiv, hinted, power_of_two, round_up, strided
+from tilewise.kernels.addressing import cdiv, hinted, power_of_two, round_up, strided, unhinted
 from tilewise.kernels.matmul.pointer_kernel import Matrix
 from tilewise.kernels.matmul.schedule import Kept
 from tilewise.kernels.matmul.split_kernels import Halves, measure_kernel, split_kernel
@@ -41,7 +40,7 @@ def matrix(x: Tensor) -> Matrix:
     operand = strided(x, x.stride())
     assert operand is not None
     pairs = zip(x.shape, x.stride(), strict=True)
-    sizes = tuple(hinted(size) if stride == 1 and size else (size, tl.constexpr(1)) for size, stride in pairs)
+    sizes = tuple(hinted(size) if stride == 1 and size else unhinted(size) for size, stride in pairs)
     return Matrix(*operand, sizes)
 
 

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation.device import bind
-from tilewise.kernels.addressing import cdiv, compute_dtype, hinted, power_of_two, round_up, strided
+from tilewise.kernels.addressing import cdiv, compute_dtype, hinted, power_of_two, round_up, strided, unhinted
 from tilewise.kernels.epilogue import Epilogue, as_rows
 from tilewise.kernels.gradient_pass import GradientPass, add_up_bias, padded_like
 from tilewise.kernels.matmul.operands import matrix
@@ -45,7 +45,8 @@ def worth_scanning(dz: Tensor, x: Tensor | None, features: int) -> bool:
     if not all(rows is None or (rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] > 1) for rows in (dz, x)):
         return False
     multiplies = M * N * features * (1 if dz.element_size() == 2 else 4)
-    large = M >= 512 and min(N, features) >= 64 and multiplies >= 2**31
+    wide = N * features >= (128 if dz.element_size() == 2 else 32) * (N + features)  # or memory is the limit
+    large = M >= 512 and wide and multiplies >= 2**31
     return 0 < M < 2**30 and features > 0 and pins("zero_rows").get("scan", large)
 
 
@@ -94,7 +95,7 @@ def find(
         sums = None if job.dbias is None else workspace.take((blocks, 1, N), compute_dtype(job.dy.dtype))
         row_sizes, operands = as_rows([job.dy, job.saved, job.dz, job.dresidual])
         flags = (None if x is None else matrix(x), kept.live, counts, kept.poisoned, features)
-        sizes = (row_sizes, (M, tl.constexpr(1)), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
+        sizes = (row_sizes, unhinted(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
         launch(scan_kernel, (blocks,), *operands, sums, *flags, *sizes, **bind(job.activation, job.dy.dtype), **tile)
         if sums is not None and job.dbias is not None:
             add_up_bias(sums, job.dbias, job.accumulate)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import FLOATS
+from helpers import FLOATS, run_python
 from tilewise.kernels.addressing import cdiv
 from tilewise.kernels.matmul.tiles import Problem, choose, shared_memory
 from tilewise.kernels.runtime import H100, TARGETS
@@ -43,9 +43,20 @@ def test_known_shapes_on_an_h100(problem, algorithm, is_split):
     assert (tile.algorithm, tile.splits > 1) == (algorithm, is_split)
 
 
-def test_batch_sizes_share_few_tiles():
-    tiles = {choose(Problem(M, 3072, 768, torch.bfloat16), H100)._replace(splits=1) for M in range(1, 4097, 3)}
-    assert len(tiles) <= 7
+def test_batch_sizes_share_few_kernels():
+    program = """
+import torch
+from tilewise import kernels
+from tilewise.kernels.runtime import H100, compiling_for, offline
+
+for dtype in (torch.bfloat16, torch.float32):
+    weight = torch.empty(3072, 768, dtype=dtype, device="meta")
+    with compiling_for(H100) as launches:
+        for rows in [*range(1, 70), *range(70, 4097, 19)]:
+            kernels.linear(weight.new_empty(rows, 768), weight, activation="gelu")
+    print(len({offline.variant(launch, H100) for launch in launches}))
+"""
+    assert max(map(int, run_python("-c", program, interpret=False).split())) <= 12
 
 
 def test_a_pinned_algorithm_says_why_it_cannot_serve():
