@@ -91,7 +91,7 @@ class PlainConvolution(Convolution):
     ) -> None:
         rest: list[Any] = [kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype]
         super().__init__(in_channels, out_channels, *rest)
-        self._set_activation(activation)
+        self.activation = activation
         self.algorithm = algorithm
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -134,7 +134,7 @@ class TransposedConvolution(Convolution, torch.nn.modules.conv._ConvTransposeNd)
             dtype,
         ]
         super().__init__(in_channels, out_channels, *rest)
-        self._set_activation(activation)
+        self.activation = activation
         self.algorithm = algorithm
 
     def forward(
@@ -195,7 +195,7 @@ class LazyConvolution(Convolution):
     ) -> None:
         rest: list[Any] = [kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype]
         super().__init__(out_channels, *rest)
-        self._set_activation(activation)
+        self.activation = activation
         self.algorithm = algorithm
 
 
@@ -230,7 +230,7 @@ class LazyTransposedConvolution(Convolution):
             dtype,
         ]
         super().__init__(out_channels, *rest)
-        self._set_activation(activation)
+        self.activation = activation
         self.algorithm = algorithm
 
 

@@ -32,9 +32,6 @@ class FusesActivation(Module):
     def result_shape(self, input: Tensor) -> Sequence[int]:
         return input.shape
 
-    def _set_activation(self, activation: ActivationLike) -> None:
-        self.activation = activation
-
     def __setattr__(self, name: str, value: Any) -> None:
         # Unchecked, a layer assigned here would become a child that the class's default hides, and never run.
         super().__setattr__(name, as_activation(value) if name == "activation" else value)
@@ -71,7 +68,7 @@ class Linear(Affine, torch.nn.Linear):
         activation: ActivationLike = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._set_activation(activation)
+        self.activation = activation
 
 
 class LazyLinear(torch.nn.LazyLinear, Linear):  # type: ignore[misc]
@@ -89,7 +86,7 @@ class LazyLinear(torch.nn.LazyLinear, Linear):  # type: ignore[misc]
         activation: ActivationLike = None,
     ) -> None:
         super().__init__(out_features, bias, device, dtype)
-        self._set_activation(activation)
+        self.activation = activation
 
     def initialize_parameters(self, input: Tensor, *, residual: Tensor | None = None) -> None:  # type: ignore[override]
         super().initialize_parameters(input)

@@ -16,7 +16,7 @@ class _Norm(FusesActivation):
     def __init__(self, *args: Any, activation: ActivationLike = None, **kwargs: Any) -> None:
         """Takes the arguments of the torch.nn namesake, which differ between PyTorch's versions."""
         super().__init__(*args, **kwargs)
-        self._set_activation(activation)
+        self.activation = activation
 
 
 class _BatchNorm(_Norm, torch.nn.modules.batchnorm._BatchNorm):

@@ -1,4 +1,4 @@
-"""A tuning session: collect the calls, search each of their problems once, and store the winners as they come."""
+"""A tuning run: collect the calls, search each of their problems once, and store the winners as they come."""
 
 import math
 import os
