@@ -124,7 +124,11 @@ def test_explain_follows_the_state_of_the_model():
     model[0][1].register_forward_hook(print)
     report = explain(model)
     assert len(report.fused) == 1 and "hook" in report.ours[1].note
-    assert "reference for a float32 Parameter on meta" in explain(model.to("meta")).left[0].note
+    assert "This holds on a GPU" not in str(report)
+    elsewhere = explain(model.to("meta"))
+    assert elsewhere.ours == report.ours and "The model is on meta, where PyTorch runs every layer" in str(elsewhere)
+    model[0][0].weight = torch.nn.Parameter(model[0][0].weight.cfloat())
+    assert "reference for a complex64 Parameter" in explain(model).left[0].note
 
 
 @pytest.mark.parametrize("name", lookalikes.ACTIVATIONS)

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
-from tilewise.kernels.runtime import uses_kernels
+from tilewise.kernels.runtime import FLOATS, uses_kernels
 from tilewise.nn import fusion
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.containers import Function
@@ -43,17 +43,20 @@ class Explanation:
     ours: list[Entry]
     fused: list[Entry]
     left: list[Entry]
+    idle_on: str = ""  # the model's device, if no kernel runs there
 
     def __repr__(self) -> str:
         sections = {"On Tilewise's kernels": self.ours, "Fused": self.fused, "Left to PyTorch": self.left}
         lines = []
         for title, entries in sections.items():
             lines += [f"{title}: {len(entries)}", *_summarise(entries)]
+        if self.idle_on:
+            lines.append(f"This holds on a GPU. The model is on {self.idle_on}, where PyTorch runs every layer.")
         return "\n".join([*lines, "Functions that a forward calls directly, such as attention, stay PyTorch's."])
 
 
 def explain(model: torch.nn.Module) -> Explanation:
-    """List the model's layers as it stands now: hooks, devices and `train()` or `eval()` all count. Nothing runs."""
+    """List the model's layers as it stands now: hooks, dtypes and `train()` or `eval()` all count. Nothing runs."""
     check_model("explain", model)
     names = {layer: name or "(model)" for name, layer in model.named_modules()}
     bypassed = {layer.out_proj for layer in names if isinstance(layer, torch.nn.MultiheadAttention)}
@@ -66,7 +69,13 @@ def explain(model: torch.nn.Module) -> Explanation:
             fuses = isinstance(layer, FusesActivation | ActivationLayer)
             kept_apart = fuses and (not fusion.can_bypass(layer) or fusion.has_global_hooks())
             ours.append(Entry(name, kind, "a hook or the like keeps it from fusing" if kept_apart else ""))
-    return Explanation(ours, list(_fusions(names)), left)
+    idle = {x.device.type for x in model.parameters() if _is_served(x) and not is_lazy(x) and not uses_kernels(x)}
+    return Explanation(ours, list(_fusions(names)), left, " and ".join(sorted(idle)))
+
+
+def _is_served(tensor: torch.Tensor) -> bool:
+    """Whether the kernels take a parameter of this kind, on a GPU."""
+    return is_lazy(tensor) or (type(tensor) is torch.nn.Parameter and tensor.dtype in FLOATS and not tensor.is_sparse)
 
 
 def _computes(layer: torch.nn.Module) -> bool:
@@ -84,9 +93,9 @@ def _why_left(layer: torch.nn.Module) -> str | None:
         return "a plain function"
     if has_stock_forward(layer) or hasattr(layer, "_lookalike"):
         for tensor in layer._parameters.values():
-            if tensor is not None and not is_lazy(tensor) and not uses_kernels(tensor):
+            if tensor is not None and not _is_served(tensor):
                 kind = f"{str(tensor.dtype).removeprefix('torch.')} {type(tensor).__name__}"
-                return f"runs the PyTorch reference for a {kind} on {tensor.device.type}"
+                return f"runs the PyTorch reference for a {kind}"
         return None
     if registry.replacement(type(layer)):
         return registry.refusal(layer) or "not converted"
