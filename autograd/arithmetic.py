@@ -147,7 +147,7 @@ class Multiply(Function):
     def forward(ctx: Any, a: Any, b: Any) -> Tensor:
         _remember(ctx, a, b)
         factors = [b if ctx.needs_input_grad[0] else None, a if ctx.needs_input_grad[1] else None]
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in factors))
+        support.save(ctx, *(x if isinstance(x, Tensor) else None for x in factors))
         ctx.number = a if not isinstance(a, Tensor) else b if not isinstance(b, Tensor) else None
         return _forward("multiply", a, b, 1)
 

@@ -50,7 +50,7 @@ class Dropout(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float, seed: Tensor, order: list[int], inplace: bool) -> Any:
         ctx.p, ctx.order = p, order
-        ctx.save_for_backward(seed)
+        support.save(ctx, seed)
         if not inplace:
             return _dropout(x, p, seed, order)[0]
         ctx.mark_dirty(x)

@@ -42,8 +42,7 @@ def mlp(
         input, *parameters = support.lowered(dtype, input, *parameters)
         if any(f is not None and support.autocast_result(f, input.dtype, input) != input.dtype for f in activations):
             return _one_by_one(input, residual, activations, parameters)
-    if torch.compiler.is_compiling():  # a traced Function must not get one tensor twice
-        residual, *parameters = [None if x is None else x.view_as(x) for x in (residual, *parameters)]
+    input, residual, *parameters = support.distinct(input, residual, *parameters)
     return Mlp.apply(input, residual, tuple(activations), *parameters)
 
 

@@ -210,7 +210,7 @@ class Normalize(Function):
         recomputes = activation is not None and mask is None
         needs_x = norm.training or recomputes or ctx.needs_input_grad[1]
         added = (bias, residual) if recomputes else (None, None)
-        ctx.save_for_backward(x if needs_x else None, weight, *added, saved, mask)
+        support.save(ctx, x if needs_x else None, weight, *added, saved, mask)
         ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.norm, ctx.activation = norm, activation
         ctx.residual_shape = None if residual is None else residual.shape

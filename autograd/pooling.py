@@ -101,7 +101,7 @@ class Pooling(Function):
         y, saved = _forward(x, save, *_flat(pool))
         ctx.pool, ctx.shape = pool, list(x.shape)
         ctx.channels_last = x.dim() == 4 and x.stride(1) == 1 and x.shape[1] > 1
-        ctx.save_for_backward(saved)
+        support.save(ctx, saved)
         return y, saved if save == INDICES else None
 
     @staticmethod

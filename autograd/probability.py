@@ -75,10 +75,7 @@ def cross_entropy(
     autocast = support.autocast_dtype(input) is not None
     if not support.needs_graph(input, target):
         return _cross_entropy(input, target, weight, *loss, autocast, False)[0]
-    # PyTorch leaves the caller free to overwrite the logits. Eager autograd would refuse the backward pass then,
-    # but a compiled one does not check. Inductor removes the copy.
-    logits = input.clone() if torch.compiler.is_compiling() else input
-    return CrossEntropy.apply(*support.distinct(logits, target, weight), loss, autocast)
+    return CrossEntropy.apply(*support.distinct(input, target, weight), loss, autocast)
 
 
 @opaque("softmax", lambda *arguments: (softmaxes.forward_result(*arguments),))
@@ -127,7 +124,7 @@ class Softmax(Function):
     def forward(ctx: Any, x: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Any:
         (y,) = _softmax(x, dim, log, dtype)
         ctx.dim, ctx.log, ctx.dtype = dim, log, x.dtype
-        ctx.save_for_backward(y)
+        support.save(ctx, y)
         return y
 
     @staticmethod
@@ -143,7 +140,7 @@ class CrossEntropy(Function):
     def forward(ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, loss: Loss, autocast: bool) -> Any:
         y, saved = _cross_entropy(x, target, weight, *loss, autocast, True)
         ctx.loss = loss
-        ctx.save_for_backward(x, target, weight, saved)
+        support.save(ctx, x, target, weight, saved)
         return y
 
     @staticmethod
