@@ -11,8 +11,8 @@ from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
-from tilewise.kernels.addressing import memory_order
-from tilewise.kernels.pointwise import activation as launchers
+from tilewise.kernels.activation import op as launchers
+from tilewise.kernels.blocks.addressing import memory_order
 from tilewise.kernels.runtime import uses_kernels
 
 

@@ -10,11 +10,11 @@ from tilewise.autograd import support
 from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
-from tilewise.kernels.pointwise import arithmetic as launchers
-from tilewise.kernels.pointwise import sum_to as sums
-from tilewise.kernels.pointwise.arithmetic import DTYPES, Number, Operand
+from tilewise.kernels.arithmetic import op as launchers
+from tilewise.kernels.arithmetic.op import DTYPES, Number, Operand
 from tilewise.kernels.runtime import uses_kernels
 from tilewise.kernels.runtime.deferred import constant_of
+from tilewise.kernels.sum_to import op as sums
 
 
 def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:

@@ -15,11 +15,11 @@ from tilewise.autograd.library import opaque
 from tilewise.autograd.linear import linear
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
-from tilewise.kernels.convolution import launchers
-from tilewise.kernels.convolution.geometry import Geometry, is_channels_last, result_is_channels_last
-from tilewise.kernels.convolution.launchers import Operands
-from tilewise.kernels.convolution.reference import conv_reference
-from tilewise.kernels.convolution.tiles import tf32_allowed
+from tilewise.kernels.conv import op as launchers
+from tilewise.kernels.conv.geometry import Geometry, is_channels_last, result_is_channels_last
+from tilewise.kernels.conv.implicit.tiles import tf32_allowed
+from tilewise.kernels.conv.op import Operands
+from tilewise.kernels.conv.reference import conv_reference
 from tilewise.kernels.runtime import uses_kernels
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from tilewise.autograd import support
 from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
-from tilewise.kernels.convolution import folding
-from tilewise.kernels.convolution.geometry import Sizes
+from tilewise.kernels.conv.geometry import Sizes
+from tilewise.kernels.fold import op as folding
 from tilewise.kernels.runtime import uses_kernels
 
 

@@ -9,7 +9,7 @@ from tilewise.autograd import support
 from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
-from tilewise.kernels.pointwise import dropout as launchers
+from tilewise.kernels.dropout import op as launchers
 from tilewise.kernels.runtime import uses_kernels
 
 

@@ -13,8 +13,8 @@ from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
-from tilewise.kernels.matmul import linear as launchers
-from tilewise.kernels.matmul import tf32_allowed
+from tilewise.kernels.linear import op as launchers
+from tilewise.kernels.linear.tiles import tf32_allowed
 from tilewise.kernels.runtime import uses_kernels
 
 

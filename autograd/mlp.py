@@ -13,9 +13,9 @@ from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.kernels import reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
-from tilewise.kernels.matmul import mlp as launchers
-from tilewise.kernels.matmul import tf32_allowed
-from tilewise.kernels.matmul.linear import check_types
+from tilewise.kernels.linear import mlp as launchers
+from tilewise.kernels.linear.op import check_types
+from tilewise.kernels.linear.tiles import tf32_allowed
 from tilewise.kernels.runtime import uses_kernels
 
 Activations = Sequence[Activation | None]

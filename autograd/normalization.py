@@ -12,10 +12,11 @@ from tilewise.autograd.lazy.function import Function, readable
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
-from tilewise.kernels.addressing import compute_dtype
-from tilewise.kernels.normalization import definition, launcher
-from tilewise.kernels.normalization.definition import Norm, over_features
-from tilewise.kernels.normalization.operators import momentum_for
+from tilewise.kernels.blocks.addressing import compute_dtype
+from tilewise.kernels.norm import launcher
+from tilewise.kernels.norm import op as definition
+from tilewise.kernels.norm.functions import momentum_for
+from tilewise.kernels.norm.op import Norm, over_features
 from tilewise.kernels.runtime import uses_kernels
 from tilewise.kernels.runtime.deferred import constant_of
 

@@ -11,8 +11,9 @@ from tilewise.autograd import support
 from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
-from tilewise.kernels.pooling import definition, launcher
-from tilewise.kernels.pooling.definition import INDICES, Pool, Size, adaptive, sliding
+from tilewise.kernels.pool import launcher
+from tilewise.kernels.pool import op as definition
+from tilewise.kernels.pool.op import INDICES, Pool, Size, adaptive, sliding
 from tilewise.kernels.runtime import uses_kernels
 
 

@@ -11,12 +11,12 @@ from tilewise.autograd import support
 from tilewise.autograd.lazy.function import Function
 from tilewise.autograd.library import opaque
 from tilewise.kernels import checks
-from tilewise.kernels.addressing import compute_dtype
-from tilewise.kernels.probability import cross_entropy as losses
-from tilewise.kernels.probability import softmax as softmaxes
-from tilewise.kernels.probability.cross_entropy import Loss
-from tilewise.kernels.rows import integer
+from tilewise.kernels.blocks.addressing import compute_dtype
+from tilewise.kernels.blocks.rows import integer
+from tilewise.kernels.cross_entropy import op as losses
+from tilewise.kernels.cross_entropy.op import Loss
 from tilewise.kernels.runtime import FLOATS, uses_kernels
+from tilewise.kernels.softmax import op as softmaxes
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:

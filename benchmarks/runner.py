@@ -19,7 +19,7 @@ from tilewise.benchmarks.measure import DeviceLostError, measure
 from tilewise.benchmarks.plan import Selection, Task, plan
 from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, Environment, Results, load
 from tilewise.benchmarks.timing import Timer
-from tilewise.kernels.matmul import tf32_allowed
+from tilewise.kernels.linear.tiles import tf32_allowed
 from tilewise.kernels.runtime import INTERPRETING, table
 
 

@@ -4,11 +4,14 @@ Every launcher takes `out=`, which it returns, and `workspace=` if it needs scra
 `Workspace` that has seen the shapes, it allocates nothing. Launchers ignore autocast.
 """
 
-from tilewise.kernels.convolution.folding import fold, unfold
-from tilewise.kernels.convolution.functions import conv, conv_backward, conv_transpose, conv_transpose_backward
-from tilewise.kernels.matmul.linear import Gradients, linear, linear_backward
-from tilewise.kernels.normalization.definition import NormGradients
-from tilewise.kernels.normalization.operators import (
+from tilewise.kernels.activation.op import GatedGradients, activate, activate_backward, gated, gated_backward
+from tilewise.kernels.arithmetic.op import ArithmeticGradients, add, add_backward, multiply, multiply_backward
+from tilewise.kernels.conv.functions import conv, conv_backward, conv_transpose, conv_transpose_backward
+from tilewise.kernels.cross_entropy.op import CrossEntropyGradients, cross_entropy, cross_entropy_backward
+from tilewise.kernels.dropout.op import dropout, dropout_backward
+from tilewise.kernels.fold.op import fold, unfold
+from tilewise.kernels.linear.op import Gradients, linear, linear_backward
+from tilewise.kernels.norm.functions import (
     batch_norm,
     batch_norm_backward,
     layer_norm,
@@ -16,17 +19,8 @@ from tilewise.kernels.normalization.operators import (
     rms_norm,
     rms_norm_backward,
 )
-from tilewise.kernels.pointwise.activation import (
-    GatedGradients,
-    activate,
-    activate_backward,
-    gated,
-    gated_backward,
-)
-from tilewise.kernels.pointwise.arithmetic import ArithmeticGradients, add, add_backward, multiply, multiply_backward
-from tilewise.kernels.pointwise.dropout import dropout, dropout_backward
-from tilewise.kernels.pointwise.sum_to import sum_to
-from tilewise.kernels.pooling.launcher import (
+from tilewise.kernels.norm.op import NormGradients
+from tilewise.kernels.pool.launcher import (
     adaptive_avg_pool2d,
     adaptive_avg_pool2d_backward,
     avg_pool2d,
@@ -34,9 +28,9 @@ from tilewise.kernels.pooling.launcher import (
     max_pool2d,
     max_pool2d_backward,
 )
-from tilewise.kernels.probability.cross_entropy import CrossEntropyGradients, cross_entropy, cross_entropy_backward
-from tilewise.kernels.probability.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from tilewise.kernels.runtime import Workspace
+from tilewise.kernels.softmax.op import log_softmax, log_softmax_backward, softmax, softmax_backward
+from tilewise.kernels.sum_to.op import sum_to
 
 __all__ = [
     "ArithmeticGradients",

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise.autograd.activation import activate, glu
 from tilewise.kernels.activation import Activation, builtin
-from tilewise.kernels.pointwise.activation import required
+from tilewise.kernels.activation.op import required
 from tilewise.nn.functional.activation import gelu_form
 from tilewise.nn.module import Module
 

@@ -11,9 +11,9 @@ from tilewise.autograd.arithmetic import add
 from tilewise.autograd.conv import convolve
 from tilewise.autograd.conv_folding import fold, unfold
 from tilewise.kernels.activation import ActivationLike
-from tilewise.kernels.convolution.algorithms import Algorithm
-from tilewise.kernels.convolution.geometry import Geometry, Sizes, parse, result_shape
-from tilewise.kernels.convolution.launchers import check_types
+from tilewise.kernels.conv.algorithms import Algorithm
+from tilewise.kernels.conv.geometry import Geometry, Sizes, parse, result_shape
+from tilewise.kernels.conv.op import check_types
 from tilewise.nn.linear import FusesActivation
 from tilewise.nn.module import Module
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewise.autograd.normalization import batch_norm, layer_norm, rms_norm
 from tilewise.kernels.activation import ActivationLike
-from tilewise.kernels.addressing import compute_dtype
+from tilewise.kernels.blocks.addressing import compute_dtype
 from tilewise.nn.linear import FusesActivation
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels.pointwise import arithmetic
+from tilewise.kernels.arithmetic import op as arithmetic
 
 aten = torch.ops.aten
 

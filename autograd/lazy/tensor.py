@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewise.autograd.lazy import rules
 from tilewise.autograd.lazy.rules import Constant
-from tilewise.kernels.pointwise import arithmetic
-from tilewise.kernels.pointwise.broadcast import result_order
+from tilewise.kernels.arithmetic import op as arithmetic
+from tilewise.kernels.blocks.broadcast import result_order
 from tilewise.kernels.runtime.deferred import Deferred, constant_of
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.activation.definition import Activation
-from tilewise.kernels.addressing import scalar, unscalar, widen
+from tilewise.kernels.blocks.addressing import scalar, unscalar, widen
 
 MASK_BITS = 32  # a mask is int32 words; bit i of word w belongs to element 32 w + i
 

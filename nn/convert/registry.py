@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from tilewise import nn
 from tilewise.kernels.activation import Activation
-from tilewise.kernels.pointwise.activation import required
+from tilewise.kernels.activation.op import required
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.module import Module
 

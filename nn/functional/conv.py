@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tilewise.autograd.conv import convolve
 from tilewise.kernels.activation import ActivationLike
-from tilewise.kernels.convolution.algorithms import Algorithm
-from tilewise.kernels.convolution.geometry import Sizes, parse
-from tilewise.kernels.convolution.launchers import check_types
+from tilewise.kernels.conv.algorithms import Algorithm
+from tilewise.kernels.conv.geometry import Sizes, parse
+from tilewise.kernels.conv.op import check_types
 
 
 def conv1d(

@@ -20,8 +20,9 @@ from tilewise.benchmarks import BenchmarkError, tune
 from tilewise.benchmarks.inspection import Finding
 from tilewise.benchmarks.tuning import search
 from tilewise.benchmarks.tuning.undo import undone
-from tilewise.kernels.matmul import launcher, tiles
-from tilewise.kernels.matmul.tiles import Problem, Tile
+from tilewise.kernels.linear import product as launcher
+from tilewise.kernels.linear import tiles
+from tilewise.kernels.linear.tiles import Problem, Tile
 from tilewise.kernels.runtime import H100, INTERPRETING, TARGETS, pinned, recording, table
 from tilewise.kernels.runtime.settings import changed
 from tilewise.kernels.runtime.tuning import Family, lookup

@@ -27,10 +27,10 @@ from helpers import (
 )
 from tilewise import kernels
 from tilewise.autograd.arithmetic import sum_to
-from tilewise.kernels.pointwise.arithmetic import DTYPES
-from tilewise.kernels.pointwise.broadcast import empty_result
-from tilewise.kernels.pointwise.sum_to import choose_tile
+from tilewise.kernels.arithmetic.op import DTYPES
+from tilewise.kernels.blocks.broadcast import empty_result
 from tilewise.kernels.runtime import H100, compiling_for, pinned, recording
+from tilewise.kernels.sum_to.op import choose_tile
 
 OPS = pytest.mark.parametrize(("ours", "theirs"), [(tilewise.add, torch.add), (tilewise.multiply, torch.mul)])
 
@@ -100,7 +100,7 @@ def test_a_changing_number_is_replayed(monkeypatch):
     x = randn(5)
     for step in range(5):
         if step == 2:
-            monkeypatch.setattr("tilewise.kernels.pointwise.arithmetic.launch_elementwise", None)
+            monkeypatch.setattr("tilewise.kernels.arithmetic.op.launch_elementwise", None)
         torch.testing.assert_close(kernels.add(step / 3, x, alpha=step + 2), step / 3 + (step + 2) * x)
 
 

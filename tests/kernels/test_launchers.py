@@ -7,8 +7,8 @@ import torch
 
 from helpers import LAYOUTS, Operators, misaligned, randn, run_python
 from tilewise import activations, kernels
-from tilewise.kernels.matmul import linear as launchers
-from tilewise.kernels.pointwise import activation as pointwise
+from tilewise.kernels.activation import op as pointwise
+from tilewise.kernels.linear import op as launchers
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.nn import functional as F
 

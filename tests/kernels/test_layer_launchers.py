@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from helpers import DEVICE, Operators, randn, sliced
 from tilewise import kernels
-from tilewise.kernels.rows import choose_tile
+from tilewise.kernels.blocks.rows import choose_tile
 from tilewise.kernels.runtime import pinned, recording
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tilewise
 from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, needs_interpreter, randn, sliced
-from tilewise.kernels.matmul.linear import linear_reference
+from tilewise.kernels.linear.op import linear_reference
 from tilewise.kernels.runtime import pinned, target_of
 from tilewise.nn import functional as F
 

@@ -23,8 +23,8 @@ from helpers import (
     sliced,
 )
 from tilewise.kernels import reference
-from tilewise.kernels.addressing import hinted
-from tilewise.kernels.rows import tile_count
+from tilewise.kernels.blocks.addressing import hinted
+from tilewise.kernels.blocks.rows import tile_count
 from tilewise.kernels.runtime import launch, pinned, recording
 from tilewise.nn import functional as F
 

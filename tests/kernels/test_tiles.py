@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import FLOATS, run_python
-from tilewise.kernels.addressing import cdiv
-from tilewise.kernels.matmul.tiles import Problem, choose, shared_memory
+from tilewise.kernels.blocks.addressing import cdiv
+from tilewise.kernels.linear.tiles import Problem, choose, shared_memory
 from tilewise.kernels.runtime import H100, TARGETS
 
 sizes = st.one_of(st.integers(0, 300), st.integers(1, 200_000))

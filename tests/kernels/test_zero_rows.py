@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from helpers import DEVICE, compare, names, needs_interpreter, randn
 from tilewise import activations, kernels
-from tilewise.kernels.matmul.linear import linear_reference
+from tilewise.kernels.linear.op import linear_reference
 from tilewise.kernels.runtime import pinned, recording, target_of
 from tilewise.nn import functional as F
 

@@ -1,0 +1,104 @@
+"""An activation on its own, or as a gate: y = f(x), or y = f(x) * up."""
+
+import triton
+import triton.language as tl
+
+from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of
+from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, widen
+from tilewise.kernels.blocks.elementwise import block_number, locate
+
+
+@triton.jit
+def activate_kernel(
+    x: Strided,
+    up: Strided,
+    y: Strided,
+    walk: tl.tuple,
+    mask_ptr: tl.tensor,
+    act: Act,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    _, coords, exists = locate(walk, BLOCK)
+    value = widen(tl.load(pointers(x, coords), mask=exists, other=0.0))
+    result = apply(FORWARD, value, act)
+    if up is not None:
+        result *= widen(tl.load(pointers(up, coords), mask=exists))
+    tl.store(pointers(y, coords), result, mask=exists)
+    if mask_ptr is not None:
+        # Reshaped in one step: after adding an axis, Triton would move every flag through shared memory.
+        flags = tl.reshape(mask_of(value, act, DERIVATIVE), (BLOCK // 8, 8))
+        packed = tl.sum(flags.to(tl.int32) << tl.arange(0, 8)[None, :], axis=1)
+        ptrs, in_mask = _mask_bytes(mask_ptr, walk, BLOCK)
+        tl.store(ptrs, packed.to(tl.uint8), mask=in_mask)
+
+
+@triton.jit
+def activate_backward_kernel(
+    dy: Strided,
+    saved: Strided,
+    dx: Strided,
+    walk: tl.tuple,
+    mask_ptr: tl.tensor,
+    act: Act,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    _, coords, exists = locate(walk, BLOCK)
+    grad = widen(tl.load(pointers(dy, coords), mask=exists))
+    if mask_ptr is not None:
+        ptrs, in_mask = _mask_bytes(mask_ptr, walk, BLOCK)
+        bits = tl.load(ptrs, mask=in_mask).to(tl.int32)[:, None] & (1 << tl.arange(0, 8))[None, :]
+        kept = tl.reshape(bits != 0, (BLOCK,))
+    else:
+        kept = tl.load(pointers(saved, coords), mask=exists)
+    _store_gradient(dx, coords, backpropagate(grad, kept, act, DERIVATIVE), exists, ACCUMULATE)
+
+
+@triton.jit
+def gated_backward_kernel(
+    dy: Strided,
+    gate: Strided,
+    up: Strided,
+    dgate: Strided,
+    dup: Strided,
+    walk: tl.tuple,
+    act: Act,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    _, coords, exists = locate(walk, BLOCK)
+    grad = widen(tl.load(pointers(dy, coords), mask=exists))
+    x = widen(tl.load(pointers(gate, coords), mask=exists))
+    activated = apply(FORWARD, x, act)  # cheaper to compute again than to have saved
+    if dgate is not None:
+        scaled = grad * widen(tl.load(pointers(up, coords), mask=exists))
+        result = backpropagate(scaled, activated if act.FROM_OUTPUT else x, act, DERIVATIVE)
+        _store_gradient(dgate, coords, result, exists, ACCUMULATE)
+    if dup is not None:
+        _store_gradient(dup, coords, grad * activated, exists, ACCUMULATE)
+
+
+@triton.jit
+def _mask_bytes(mask_ptr: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's bytes of the mask, and which of them lie in a word that exists.
+
+    A thread that moves 16 bytes of a 16-bit tensor owns exactly one byte.
+    """
+    offs = block_number(walk).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
+    return mask_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk[0])
+
+
+@triton.jit
+def _store_gradient(
+    to: Strided, coords: tl.tuple, grad: tl.tensor, exists: tl.tensor, ACCUMULATE: tl.constexpr
+) -> None:
+    ptrs = pointers(to, coords)
+    if ACCUMULATE:
+        grad += widen(tl.load(ptrs, mask=exists))
+    tl.store(ptrs, grad, mask=exists)

@@ -1,0 +1,1 @@
+"""Add and multiply, with PyTorch's broadcasting and type promotion."""

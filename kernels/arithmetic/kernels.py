@@ -1,0 +1,73 @@
+"""a + alpha * b and a * b, for floats, integers and bool.
+
+An operand that is None stands for `number`. A broadcast one has stride 0, so the cache serves its repeats.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewise.kernels.blocks.addressing import Strided, pointers, unscalar
+from tilewise.kernels.blocks.elementwise import locate
+
+
+@triton.jit(do_not_specialize=["number", "alpha"])
+def add_kernel(
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    walk: tl.tuple,
+    number: tl.int64,
+    alpha: tl.int64,
+    SCALED: tl.constexpr,
+    RESULT: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    _, coords, exists = locate(walk, BLOCK)
+    x = _operand(a, number, coords, exists, RESULT, COMPUTE)
+    y = _operand(b, number, coords, exists, RESULT, COMPUTE)
+    if SCALED:
+        y *= decode(alpha, COMPUTE)
+    tl.store(pointers(out, coords), (x + y).to(RESULT), mask=exists)
+
+
+@triton.jit(do_not_specialize=["number"])
+def multiply_kernel(
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    walk: tl.tuple,
+    number: tl.int64,
+    RESULT: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    _, coords, exists = locate(walk, BLOCK)
+    x = _operand(a, number, coords, exists, RESULT, COMPUTE)
+    y = _operand(b, number, coords, exists, RESULT, COMPUTE)
+    tl.store(pointers(out, coords), (x * y).to(RESULT), mask=exists)
+
+
+@triton.jit
+def _operand(
+    tensor: Strided,
+    number: tl.tensor,
+    coords: tl.tuple,
+    exists: tl.tensor,
+    RESULT: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> tl.tensor:
+    """As in PyTorch, a tensor is first promoted to the result's dtype, and a number is not."""
+    if tensor is None:
+        return decode(number, COMPUTE)
+    else:
+        return tl.load(pointers(tensor, coords), mask=exists).to(RESULT).to(COMPUTE)
+
+
+@triton.jit
+def decode(number: tl.tensor, COMPUTE: tl.constexpr) -> tl.tensor:
+    """Every number arrives in 64 bits, so that one compiled kernel serves all values."""
+    if COMPUTE.is_floating():
+        return unscalar(number, tl.float64).to(COMPUTE)
+    else:
+        return tl.cast(number, COMPUTE)

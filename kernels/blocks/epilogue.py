@@ -1,0 +1,163 @@
+"""What happens to a tile of sums before it is stored. One epilogue serves linear and every convolution.
+
+forward:   out = activation(sums + bias + residual), saving what the activation's backward needs
+backward:  out = (sums + residual) * activation'(saved), which spares the layer below a pass
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewise.kernels.activation import Activation
+from tilewise.kernels.activation.device import (
+    MASK_BITS,
+    apply,
+    backpropagate,
+    bind,
+    mask_of,
+    pack,
+    unpack,
+)
+from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, collapse, pointers, strided, unravel
+
+
+class Epilogue(NamedTuple):
+    """The host's description. Tensors are [*rows, columns] with any strides; the row dimensions count as one."""
+
+    out: Tensor
+    bias: Tensor | None = None  # [columns]
+    residual: Tensor | None = None  # broadcasts to `out`, and may be `out` itself, which accumulates
+    activation: Activation | None = None
+    # From `allocate_saved`. The forward direction writes it, and the backward direction reads it.
+    saved: Tensor | None = None
+    backward: bool = False
+    recomputed: Tensor | None = None  # backward only: receives activation(saved)
+
+    def arguments(self) -> dict[str, Any]:
+        """The kernel arguments `epilogue`, `FORWARD` and `DERIVATIVE`."""
+        out = self.out
+        residual = None if self.residual is None else self.residual.expand(out.shape)
+        row_sizes, (to, added, saved, recomputed) = as_rows([out, residual, self.saved, self.recomputed])
+        bound = bind(self.activation, out.dtype)
+        bias = None if self.bias is None else strided(self.bias.expand(out.shape[-1]))
+        ep = EpilogueArguments(
+            to, added, saved, recomputed, bias, row_sizes, bound.pop("act"), tl.constexpr(self.backward)
+        )
+        return {"epilogue": ep, **bound}
+
+
+class EpilogueArguments(NamedTuple):
+    out: Any
+    residual: Any
+    saved: Any
+    recomputed: Any
+    bias: Any
+    row_sizes: tuple[Hinted, ...]
+    act: Any  # an Act
+    BACKWARD: Any
+
+
+def as_rows(tensors: list[Tensor | None]) -> tuple[tuple[Hinted, ...], list[Strided | None]]:
+    """Tensors [*rows, columns] as kernel arguments, with the sizes that `unravel` needs for a row's index."""
+    rank = next(tensor for tensor in tensors if tensor is not None).dim()
+    layout = collapse(tensors, range(rank - 1))
+    return layout.inner_sizes, [
+        None if tensor is None or strides is None else strided(tensor, (*strides, tensor.stride(-1)))
+        for tensor, strides in zip(tensors, layout.strides, strict=True)
+    ]
+
+
+def allocate_saved(out: Tensor, activation: Activation | None, packed: bool = True) -> Tensor | None:
+    """What the epilogue must write for the backward pass of `activation`; None if `out` itself is enough.
+
+    A mask is int32 words along the columns, which needs tiles that start at multiples of 32 columns. For
+    other kernels, `packed=False` gives one byte an element.
+    """
+    if activation is None or activation.saves == "output":
+        return None
+    if activation.saves == "input":
+        return torch.empty_like(out)
+    if packed:
+        return out.new_empty((*out.shape[:-1], cdiv(out.shape[-1], MASK_BITS)), dtype=torch.int32)
+    return torch.empty_like(out, dtype=torch.int8)
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor,
+    rows: tl.tensor,
+    row_exists: tl.tensor,
+    first_col: tl.tensor,
+    end_col: tl.tensor,
+    epilogue: EpilogueArguments,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    PIECES: tl.constexpr = 1,
+) -> None:
+    """Finish and store `acc`, whose rows are the flat indices `rows` and whose columns start at `first_col`.
+
+    Columns from `end_col` on are dropped. Working in several PIECES needs fewer registers, and less shared
+    memory for the change of layout before the store.
+    """
+    if PIECES > 1:
+        half: tl.constexpr = acc.shape[1] // 2
+        left, right = tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, half)), (0, 2, 1)))
+        finish(left, rows, row_exists, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
+        finish(right, rows, row_exists, first_col + half, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
+    else:
+        if epilogue.out.ptr.dtype.element_ty == tl.float64:  # also where only the residual is float64
+            acc = acc.to(tl.float64)
+        cols = first_col + tl.arange(0, acc.shape[1])
+        row_coords = unravel(rows[:, None], epilogue.row_sizes)
+        coords = row_coords + (cols[None, :],)
+        exists = row_exists[:, None] & (cols < end_col)[None, :]
+
+        if epilogue.bias is not None:
+            acc += tl.load(pointers(epilogue.bias, (cols,)), mask=cols < end_col, other=0.0).to(acc.dtype)[None, :]
+        if epilogue.residual is not None:
+            acc += tl.load(pointers(epilogue.residual, coords), mask=exists, other=0.0).to(acc.dtype)
+
+        if epilogue.BACKWARD:
+            saved = load_saved(epilogue.saved, row_coords, cols, exists)
+            acc = backpropagate(acc, saved, epilogue.act, DERIVATIVE)
+            if epilogue.recomputed is not None:
+                tl.store(
+                    pointers(epilogue.recomputed, coords),
+                    apply(FORWARD, saved.to(acc.dtype), epilogue.act),
+                    mask=exists,
+                )
+        elif FORWARD is not None:
+            if epilogue.saved is not None:
+                kind: tl.constexpr = epilogue.saved.ptr.dtype.element_ty
+                if kind == tl.int32:
+                    words = first_col // 32 + tl.arange(0, acc.shape[1] // 32)
+                    ptrs = pointers(epilogue.saved, row_coords + (words[None, :],))
+                    in_row = row_exists[:, None] & (words * 32 < end_col)[None, :]
+                    tl.store(ptrs, pack(mask_of(acc, epilogue.act, DERIVATIVE)), mask=in_row)
+                elif kind == tl.int8:
+                    tl.store(
+                        pointers(epilogue.saved, coords),
+                        mask_of(acc, epilogue.act, DERIVATIVE).to(tl.int8),
+                        mask=exists,
+                    )
+                else:
+                    kept = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
+                    tl.store(pointers(epilogue.saved, coords), kept, mask=exists)
+            acc = apply(FORWARD, acc, epilogue.act)
+        tl.store(pointers(epilogue.out, coords), acc, mask=exists)
+
+
+@triton.jit
+def load_saved(saved: Strided, row_coords: tl.tuple, cols: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """A tile of what the forward epilogue saved, as `backpropagate` takes it."""
+    kind: tl.constexpr = saved.ptr.dtype.element_ty
+    if kind == tl.int32:
+        words = tl.load(pointers(saved, row_coords + (cols[None, :] // 32,)), mask=exists, other=0)
+        return unpack(words, cols[None, :])
+    elif kind == tl.int8:
+        return tl.load(pointers(saved, row_coords + (cols[None, :],)), mask=exists, other=0) != 0
+    else:
+        return tl.load(pointers(saved, row_coords + (cols[None, :],)), mask=exists, other=0.0)

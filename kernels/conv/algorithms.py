@@ -1,0 +1,110 @@
+"""Which algorithm runs an operation: a pure function of its shapes and strides, unless one is named or measured."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.conv import direct
+from tilewise.kernels.conv.geometry import Geometry
+from tilewise.kernels.conv.im2col import launcher as columns
+from tilewise.kernels.conv.implicit import launcher as implicit
+from tilewise.kernels.conv.implicit import tiles
+from tilewise.kernels.conv.operation import Operation
+from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family, lookup
+
+Algorithm = Literal["implicit", "matrix", "direct", "im2col"]
+ALGORITHMS: dict[str, Any] = {"implicit": implicit, "matrix": columns, "direct": direct, "im2col": columns}
+
+
+def check(algorithm: str | None, weight_shape: Sequence[int], geometry: Geometry) -> None:
+    """Raise if `algorithm` cannot serve this convolution and its gradients. `weight_shape` is PyTorch's."""
+    if algorithm is None:
+        return
+    op, kernel = geometry.name, tuple(weight_shape[2:])
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
+        raise ValueError(f"{op}(): algorithm must be None or one of {', '.join(ALGORITHMS)}, but got {algorithm!r}")
+    if algorithm in ("matrix", "im2col") and geometry.groups != 1:
+        raise ValueError(
+            f"{op}(): algorithm={algorithm!r} is one matrix product, so it needs groups=1, but got "
+            f"groups={geometry.groups}; use 'implicit' or 'direct'"
+        )
+    if algorithm == "matrix" and not is_patchwise(kernel, geometry):
+        raise ValueError(
+            f"{op}(): algorithm='matrix' needs windows that do not overlap and no padding, but got kernel size "
+            f"{kernel}, stride {geometry.stride}, dilation {geometry.dilation} and padding {geometry.before}; "
+            "use 'im2col' or 'implicit'"
+        )
+
+
+def is_patchwise(kernel: Sequence[int], geometry: Geometry) -> bool:
+    """Whether no pixel is read twice, so that the im2col matrix is no larger than the input."""
+    rows = zip(kernel, *geometry[:4], strict=True)
+    return all((k - 1) * d < s and before == 0 and after <= 0 for k, s, before, after, d in rows)
+
+
+def choose(operation: Operation, source: Tensor) -> Algorithm:
+    """`source` is what the operation gathers from: x, or dy for the input gradient."""
+    geometry = operation.geometry
+    if geometry.groups > 1:
+        # The narrowest tensor-core tile has 16 columns and loads 4 channels.
+        return "direct" if min(operation.depth, operation.width) <= 2 else "implicit"
+    if operation.is_pointwise:
+        return "matrix" if implicit.as_planes(operation, source) is None else "implicit"
+    if geometry.transposed:
+        # To few channels, a product reads the source once, where the implicit GEMM reads it for every tap.
+        return "im2col" if operation.width <= 4 < operation.depth // 4 else "implicit"
+    # Cutting patches costs the same pass as repacking does, and leaves a plain matrix.
+    return "matrix" if is_patchwise(operation.kernel, geometry) and not implicit.is_packed(source) else "implicit"
+
+
+class Problem(NamedTuple):
+    source: tuple[int, ...]
+    weight: tuple[int, ...]
+    groups: int
+    dtype: torch.dtype
+    tf32: bool
+    form: str
+
+
+class Choice(NamedTuple):
+    algorithm: Algorithm
+
+
+def alternatives(problem: Problem, target: Target) -> list[Choice]:
+    """What the tuner tries. "matrix" is "im2col" by another name."""
+    out, *_, channels = problem.weight
+    if channels == 1 and out == problem.groups:
+        return []  # depthwise: the saved mask is packed for the direct kernels
+    is_narrow = min(out // problem.groups, channels) <= 8
+    found = [Choice("implicit"), *[Choice("im2col")] * (problem.groups == 1), *[Choice("direct")] * is_narrow]
+    return found if len(found) > 1 else []
+
+
+FAMILY = Family("convolution", alternatives)
+
+
+def _best(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> Algorithm:
+    """The measured winner, or else the rules' choice. A weight gradient has no epilogue."""
+    form, tf32 = tiles.form(operation, epilogue, source), operation.tf32 and source.dtype == torch.float32
+    problem = Problem(tuple(source.shape), operation.weight_shape, operation.geometry.groups, source.dtype, tf32, form)
+    winner = lookup(FAMILY, problem, source)
+    return winner.algorithm if winner else choose(operation, source)
+
+
+def convolve(operation: Operation, algorithm: str | None, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
+    with operation.workspace.frame():
+        ALGORITHMS[algorithm or _best(operation, source, epilogue)].convolve(operation, source, weight, epilogue)
+
+
+def weight_gradient(
+    operation: Operation, algorithm: str | None, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool
+) -> None:
+    """For a transposed convolution, input and result change roles."""
+    if operation.geometry.transposed:
+        operation, x, dy = operation._replace(geometry=operation.geometry._replace(transposed=False)), dy, x
+    with operation.workspace.frame():
+        ALGORITHMS[algorithm or _best(operation, x, None)].weight_gradient(operation, x, dy, dw, accumulate)

@@ -1,0 +1,153 @@
+"""Running the implicit GEMM: bring the operands into a form that loads widely, choose a tile, launch."""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from tilewise.kernels.blocks.addressing import cdiv, collapse, compute_dtype, hinted, round_up, strided
+from tilewise.kernels.blocks.elementwise import launch_elementwise
+from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.blocks.gradient_pass import gradient_pass
+from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.conv.geometry import Geometry
+from tilewise.kernels.conv.implicit import tiles
+from tilewise.kernels.conv.implicit.kernels import implicit_gemm_kernel, implicit_weight_gradient_kernel, round_kernel
+from tilewise.kernels.conv.operation import Operation, loads_widely, merged
+from tilewise.kernels.conv.window import axes_of, divisors, filter_of, index_type, plain
+from tilewise.kernels.runtime import Workspace, launch, pins, target_of
+from tilewise.kernels.runtime.tuning import lookup
+
+
+def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
+    geometry, workspace, out = operation.geometry, operation.workspace, epilogue.out
+    groups, width, sizes = geometry.groups, operation.width, out.shape[1:-1]
+    filters = operation.filters(weight)
+    if (planes := as_planes(operation, source)) is not None:
+        source, sizes, filters = planes, planes.shape[1:2], filters.flatten(2, -2)
+        geometry = _pointwise(geometry)
+    else:
+        source = _packed(source, groups, operation.depth, workspace)
+    depth = source.shape[-1] // groups
+
+    # A phase's pixels lie one stride apart.
+    spacing = geometry.stride if geometry.transposed else (1,) * geometry.rank
+    pixel_sizes = [cdiv(size, step) for size, step in zip(sizes, spacing, strict=True)]
+    M, phases = len(out) * math.prod(pixel_sizes), math.prod(spacing)
+    K = cdiv(operation.taps, phases) * depth
+    tile = _choose(operation, M, width, K, groups * phases, source, tiles.form(operation, epilogue, source, out))
+    filters = _packed_filters(filters, depth, tile.precision == "tf32", workspace)
+
+    rows = out.numel() // out.shape[-1]
+    stored = epilogue
+    if tile.splits > 1:
+        stored = Epilogue(workspace.take((tile.splits, rows, out.shape[-1]), compute_dtype(source.dtype)))
+    elif phases > 1 and out.stride(-1) > 1:  # a phase would write to planes 2 bytes of each 32-byte sector
+        stored = epilogue._replace(out=workspace.take(out.shape, out.dtype))
+    launch(
+        implicit_gemm_kernel,
+        (cdiv(M, tile.block_m) * tile.splits * phases * groups * cdiv(width, tile.block_n),),
+        strided(source),
+        strided(filters),
+        hinted(M) if stored.out.stride(-1) != 1 or planes is not None else plain([M])[0],
+        plain(pixel_sizes) if planes is None else (hinted(sizes[0]),),
+        (tile.splits, rows if tile.splits > 1 else 0),
+        cdiv(cdiv(K, tile.block_k), tile.splits),
+        axes_of(source.shape[1:-1], sizes, filters.shape[2:-1], geometry),
+        filter_of(groups, operation.taps, depth, width, phases, geometry.transposed),
+        **stored.arguments(),
+        INDEX=index_type(source, filters, stored.out),
+        **tile.arguments,
+    )
+    if tile.splits > 1:
+        reduce_partials(stored.out, epilogue)
+    elif stored is not epilogue:
+        gradient_pass(stored.out, workspace, dz=out)
+
+
+def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:
+    geometry, workspace, groups = operation.geometry, operation.workspace, operation.geometry.groups
+    planes, dy_planes = as_planes(operation, x), as_planes(operation, dy)
+    sizes = dy.shape[1:-1]
+    dy = _packed(dy, groups, operation.width, workspace) if dy_planes is None else dy_planes
+    if planes is not None:
+        x, sizes, dw, geometry = planes, planes.shape[1:2], dw.flatten(1, -2), _pointwise(geometry)
+    else:
+        x = _packed(x, groups, operation.depth, workspace)
+    depth, width, M = x.shape[-1] // groups, dy.shape[-1] // groups, len(dy) * math.prod(sizes)
+    tile = _choose(operation, operation.taps * depth, width, M, groups, x, tiles.form(operation, None, x, dy))
+
+    is_final = tile.splits == 1 and not accumulate and dw.stride(-1) <= 1
+    stored = dw[None] if is_final else workspace.take((tile.splits, *dw.shape), compute_dtype(x.dtype))
+    index = index_type(x, dy, dw)
+    dy = dy.unflatten(-1, (groups, width))
+    rows = collapse([dy], range(dy.dim() - 2))
+    launch(
+        implicit_weight_gradient_kernel,
+        (tile.splits * groups * cdiv(operation.taps * depth, tile.block_m) * cdiv(width, tile.block_n),),
+        strided(x),
+        strided(dy, (*(rows.strides[0] or ()), dy.stride(-2) * (groups > 1), dy.stride(-1))),
+        plain([M])[0] if planes is dy_planes is None else hinted(M),
+        divisors(sizes, index) if planes is None else (hinted(sizes[0]),),
+        rows.inner_sizes,
+        cdiv(cdiv(M, tile.block_k), tile.splits),
+        axes_of(x.shape[1:-1], sizes, dw.shape[1:-1], geometry),
+        filter_of(groups, operation.taps, depth, width),
+        strided(stored.unflatten(1, (groups, -1))),
+        (tl.constexpr(operation.depth), tl.constexpr(operation.width)),
+        INDEX=index,
+        **tile.arguments,
+    )
+    if not is_final:
+        reduce_partials(stored.flatten(1, -2), Epilogue(dw, residual=dw if accumulate else None))
+
+
+def as_planes(operation: Operation, x: Tensor) -> Tensor | None:
+    """x as [batch, pixels, channels], if a 1 x 1 convolution can load it along the pixels, with no repacking."""
+    planes = merged(x, 1, x.dim() - 1) if operation.is_pointwise else None
+    return planes if planes is not None and loads_widely(planes, 1, 4) else None
+
+
+def is_packed(x: Tensor, groups: int = 1) -> bool:
+    """Whether each group's channels can be loaded widely as they lie."""
+    channels = x.shape[-1] // groups
+    return channels == _padded(channels, x) and loads_widely(x, count=min(channels, 16 // x.element_size()))
+
+
+def _padded(channels: int, like: Tensor) -> int:
+    """Whole 16 bytes. A first layer's 3 channels stop at 4, where 8 would double the products for nothing."""
+    return 4 if channels <= 4 and like.element_size() == 2 else round_up(channels, 16 // like.element_size())
+
+
+def _packed(x: Tensor, groups: int, channels: int, workspace: Workspace) -> Tensor:
+    """x [..., groups * channels] with the channels contiguous, and those of each group padded with zeros."""
+    if is_packed(x, groups):
+        return x
+    grouped = x[..., : groups * channels].unflatten(-1, (groups, channels))
+    copy = workspace.take((*grouped.shape[:-1], _padded(channels, x)), x.dtype)
+    if copy.shape == grouped.shape:  # as whole rows, which makes wider tiles
+        gradient_pass(grouped.flatten(-2), workspace, dz=copy.flatten(-2))
+    else:
+        gradient_pass(grouped, workspace, dz=copy)
+    return copy.flatten(-2)
+
+
+def _packed_filters(filters: Tensor, depth: int, tf32: bool, workspace: Workspace) -> Tensor:
+    """Tensor cores take 16-bit weights along either side, but TF32 only along the reduction, and unrounded."""
+    if filters.shape[-1] == depth and not tf32 and (is_packed(filters) or loads_widely(filters, 1)):
+        return filters
+    copy = workspace.take((*filters.shape[:-1], depth), filters.dtype)
+    gradient_pass(filters, workspace, dz=copy)
+    if tf32:
+        launch_elementwise(round_kernel, [copy], range(copy.dim()))
+    return copy
+
+
+def _pointwise(geometry: Geometry) -> Geometry:
+    return Geometry((1,), (0,), (0,), (1,), geometry.groups)
+
+
+def _choose(operation: Operation, M: int, N: int, K: int, count: int, x: Tensor, form: str) -> tiles.Tile:
+    problem = tiles.Problem(M, N, K, count, x.dtype, operation.tf32 and x.dtype == torch.float32, form)
+    return lookup(tiles.FAMILY, problem, x) or tiles.choose(problem, target_of(x), pins("implicit"))

@@ -1,0 +1,119 @@
+"""Choosing the implicit GEMM's tile: a pure function of the product's sizes and the target.
+
+The rules come from the H100's data sheet and from reading machine code, not from timings.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewise.kernels.blocks.addressing import cdiv
+from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.conv.operation import Operation, is_planar
+from tilewise.kernels.linear.product import form_of
+from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family
+
+
+class Problem(NamedTuple):
+    """Products [M, K] @ [K, N]: one for each group and phase."""
+
+    M: int
+    N: int
+    K: int
+    products: int
+    dtype: torch.dtype
+    tf32: bool
+    form: str = ""  # only measured winners look at it
+
+
+class Tile(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    precision: str  # see matmul/dot.py
+    splits: int = 1  # slices of the reduction
+    registers: int = 255  # a thread
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        blocks = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "BLOCK_K": self.block_k}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "registers": self.registers}
+        return {**blocks, "PRECISION": self.precision, **options}
+
+
+def tf32_allowed() -> bool:
+    """PyTorch's flag for convolutions, however it was set."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
+    """`pins` overrides any field."""
+    M, N, K, products, dtype = problem[:5]
+    precision = pins.get("precision") or _precision(problem, target)
+    on_tensor_cores = dtype.itemsize == 2 or precision == "tf32"
+    # "six" holds three parts of each operand, and FMA tiles hold whole rows of them.
+    widest = 128 if on_tensor_cores else 64
+    # 32 columns are one word of a packed mask. A tile's time grows with its columns plus its rows of loads.
+    widths = [n for n in (128, 64, 32) if n <= widest]
+    block_n = 16 if N <= 16 else min(widths, key=lambda n: cdiv(N, n) * (n + 64))
+    block_k = 16 if precision == "native" and dtype.itemsize > 2 else 128 // dtype.itemsize
+    block_m = 128 if on_tensor_cores and M > 64 else 64
+    # Two programs share a processor, so that one's epilogue overlaps the other's products.
+    warps = 8 if block_m * block_n > (8192 if dtype.itemsize == 2 else 4096 if on_tensor_cores else 2048) else 4
+    tile = Tile(block_m, block_n, block_k, warps, 3, precision)._replace(**pins)
+    if on_tensor_cores and tile.warps == 8 and tile.block_m * tile.block_n <= 128 * 128 and target.capability == 90:
+        tile = tile._replace(registers=pins.get("registers", 128))
+    while tile.stages > 1 and shared_memory(tile, dtype) > target.shared_memory:
+        tile = tile._replace(stages=tile.stages - 1)
+
+    steps = cdiv(K, tile.block_k)
+    tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products
+    # A slice costs a trip to memory for its partial sums, which takes about as long as eight steps.
+    splits = pins.get("splits") or (min(2 * target.processors // tiles, steps // 8) if steps >= 32 else 1)
+    return tile._replace(splits=cdiv(steps, cdiv(steps, max(splits, 1))))
+
+
+def form(operation: Operation, epilogue: Epilogue | None, *tensors: torch.Tensor) -> str:
+    """What else tells problems apart in a table of winners. Without an epilogue, it is a weight gradient."""
+    geometry = operation.geometry
+    role = "dw" if epilogue is None else "transposed" if geometry.transposed else "forward"
+    sizes = zip("kspd", (operation.kernel, geometry.stride, geometry.before, geometry.dilation), strict=True)
+    layouts = ("planar" if is_planar(x) else "last" for x in tensors)
+    return form_of(epilogue, role, *(name + "x".join(map(str, values)) for name, values in sizes), *layouts)
+
+
+def alternatives(problem: Problem, target: Target) -> list[Tile]:
+    """What the tuner tries: the rules' tile with one thing changed. The precision stays, and so do whole mask words."""
+    usual = choose(problem, target)
+    m, n, k = usual[:3]
+    changes: list[dict[str, int]] = [{}, {"stages": 4}, {"splits": 2 * usual.splits}, {"splits": cdiv(usual.splits, 2)}]
+    changes += [{"block_m": 64, "warps": 4}] * (m > 64) + [{"block_n": n // 2, "warps": 4}] * (n > 32)
+    changes += [{"block_k": k // 2, "stages": 4}] * (k > 16) + [{"registers": 255}]
+    if problem.dtype.itemsize == 2:
+        changes += [{"block_m": 256, "warps": 8}] * (problem.M > 128)
+        changes += [{"block_n": 2 * n, "warps": 8}] * (problem.N > n)
+    most_splits = max(usual.splits, 2**27 // (4 * problem.M * problem.N * problem.products))  # bounds the scratch
+    tiles = dict.fromkeys(choose(problem, target, change) for change in changes)
+    return [t for t in tiles if t.splits <= most_splits and shared_memory(t, problem.dtype) <= target.shared_memory]
+
+
+FAMILY = Family("implicit", alternatives)
+
+
+def _precision(problem: Problem, target: Target) -> str:
+    M, N, K, products, dtype, tf32 = problem[:6]
+    if dtype != torch.float32:
+        return "native"
+    if tf32 and target.capability >= 80:
+        return "tf32"
+    return "six" if target.has_fast_tensor_cores and M * N * K * products >= 2**21 else "native"
+
+
+def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
+    """An upper estimate: the pipeline's buffers, and the operands once more where they are converted."""
+    converted = {"six": 6, "tf32": 4}.get(tile.precision, 0)
+    return (tile.block_m + tile.block_n) * tile.block_k * (dtype.itemsize * tile.stages + converted) + 1024

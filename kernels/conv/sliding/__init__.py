@@ -1,0 +1,1 @@
+"""Depthwise convolution, with a filter that fits in registers."""

@@ -1,0 +1,153 @@
+"""Running the sliding kernel: 1d and 2d depthwise convolution, with a filter that fits in registers."""
+
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from tilewise.kernels.activation import Activation
+from tilewise.kernels.activation.device import bind
+from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, compute_dtype, hinted, strided
+from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.conv.implicit import tiles
+from tilewise.kernels.conv.operation import Operation, is_planar, merged
+from tilewise.kernels.conv.sliding import tiles as sliding_tiles
+from tilewise.kernels.conv.sliding.kernels import Extent, sliding_kernel
+from tilewise.kernels.conv.window import index_type
+from tilewise.kernels.runtime import launch, pins, target_of
+from tilewise.kernels.runtime.tuning import lookup
+
+
+def serves(operation: Operation, dtype: torch.dtype) -> bool:
+    return operation.depth == operation.width == 1 and sliding_tiles.fits(operation.kernel, operation.geometry, dtype)
+
+
+def slide(
+    operation: Operation,
+    source: Tensor,
+    weight: Tensor | None,
+    epilogue: Epilogue | None,
+    x: Tensor | None = None,
+    dw: Tensor | None = None,
+    db: Tensor | None = None,
+    accumulate: bool = False,
+    activation: Activation | None = None,
+    saved: Tensor | None = None,
+) -> None:
+    """Convolve `source` with `weight` into `epilogue`, if those are given.
+
+    If `operation` is an input gradient, the source is dy, and the same pass can give `dw` from `x`, and `db`.
+    With `activation` and `saved`, dy first crosses the activation.
+    """
+    target = x if epilogue is None else epilogue.out
+    assert target is not None
+    transposed, channels, planes = operation.geometry.transposed, target.shape[-1], is_planar(target)
+    down, across = sliding_tiles.lines_of(operation.kernel, operation.geometry)
+    jobs = (weight is not None) + (x is not None)
+    form = tiles.form(operation, epilogue) + ("" if activation is None else f"+after-{activation.name}")
+    is_small = sliding_tiles.shares_a_pass(down, across)
+    problem = sliding_tiles.Problem(tuple(target.shape), is_small, planes, jobs, source.dtype, form)
+    tile = lookup(sliding_tiles.FAMILY, problem, source) or sliding_tiles.choose(problem, pins("sliding"))
+    pattern = sliding_tiles.pattern_of(down, across, transposed, planes, tile.width, source.shape[-2])
+
+    batch, height, width, _ = _as_images(target).shape
+    _, source_height, source_width, _ = _as_images(source).shape
+    # For db, the strips must cover the source too.
+    strips_across = max(cdiv(width, tile.width), 0 if db is None else cdiv(source_width, pattern.SOURCE_WIDTH.value))
+    strips = batch * strips_across
+    if planes:
+        tile = sliding_tiles.spread(tile, strips)
+    streams = [0 if t is None else t.element_size() for t in (source, saved, x)]
+    tile = sliding_tiles.fitted(tile, pattern, streams[0] + streams[1], streams[2], target_of(source))
+    first_step, end_step = 0, height
+    if transposed:
+        first_step, end_step = down.padding // down.stride, cdiv(height + down.padding, down.stride)
+    blocks_s, blocks_c = cdiv(strips, tile.block_s), cdiv(channels, tile.block_c)
+    has_sums = dw is not None or db is not None
+    steps, slots = end_step - first_step, tile.resident * target_of(source).processors
+    chunk_steps, slices = sliding_tiles.divide(steps, pattern.WARM_UP.value, blocks_s, blocks_c, has_sums, slots)
+    chunk_steps = pins("sliding").get("chunk_steps", chunk_steps)
+
+    is_final = slices == 1 and not accumulate
+    dtype, workspace = compute_dtype(source.dtype), operation.workspace
+    dw_sums, db_sums = (
+        None if grad is None else grad[None] if is_final else workspace.take((slices, *grad.shape), dtype)
+        for grad in (dw, db)
+    )
+    # Only what is contiguous is worth a hint, since each makes a kernel variant.
+    hint = _hinted if planes else lambda n: (n, tl.constexpr(1))
+    flat = (height * width, width, 0)
+    if planes:
+        flat = (channels * height * width, width, height * width) if target.dim() == 4 else (0, channels * width, width)
+    bias = None if epilogue is None else epilogue.bias
+    finishing: dict[str, Any] = {"epilogue": None, "FORWARD": None, "DERIVATIVE": None}
+    if epilogue is not None:
+        finishing = (_as_elements(epilogue) if planes else epilogue)._replace(bias=None).arguments()
+    bound = bind(activation, source.dtype)
+    if activation is not None:
+        finishing["DERIVATIVE"] = bound["DERIVATIVE"]
+    launch(
+        sliding_kernel,
+        (slices * blocks_c,),
+        _operand(source, planes),
+        _operand(saved, planes),
+        strided(None if weight is None else _as_images(weight, 1)[..., 0]),
+        strided(bias),
+        _operand(x, planes),
+        strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel)),
+        strided(db_sums),
+        Extent(source_height, hint(source_width), height, hint(width), _hinted(channels), tuple(map(hint, flat))),
+        strips,
+        strips_across,
+        first_step,
+        end_step,
+        chunk_steps,
+        pattern,
+        bound["act"],
+        **finishing,
+        BLOCK_S=tile.block_s,
+        BLOCK_C=tile.block_c,
+        STAGES=tile.stages,
+        INDEX=index_type(source, saved, weight, bias, x, target, dw_sums, db_sums),
+        num_warps=sliding_tiles.THREADS // 32,
+        registers=tile.registers,
+    )
+    for grad, sums in ((dw, dw_sums), (db, db_sums)):
+        if grad is not None and sums is not None and not is_final:
+            row = merged(grad, 0, grad.dim())
+            total = grad.squeeze(-1) if row is None else row[None]
+            sums = sums.view(slices, math.prod(total.shape[:-1]), total.shape[-1])
+            reduce_partials(sums, Epilogue(total, residual=total if accumulate else None))
+
+
+def _as_images(x: Tensor, dim: int = 0) -> Tensor:
+    return x if x.dim() == 4 else x.unsqueeze(dim)
+
+
+def _hinted(n: int) -> Hinted:
+    """Planes as narrow as 14 are common, and two elements are the least that an asynchronous copy takes."""
+    return (n // 2, tl.constexpr(2)) if n % 4 == 2 and n < 2**31 else hinted(n)
+
+
+def _operand(x: Tensor | None, planes: bool) -> Strided | None:
+    operand = None if x is None else strided(_as_images(x))
+    if x is None or operand is None:
+        return None
+    strides = list(operand.strides)
+    if planes:
+        strides = [_hinted(n) if type(n) is int and factor == 1 else (n, factor) for n, factor in strides]
+    elif x.stride(-2) == x.shape[-1]:  # a constant of the layer, which is compiled into the loads
+        strides[2] = tl.constexpr(x.shape[-1]), tl.constexpr(1)
+    return operand._replace(strides=tuple(strides))
+
+
+def _as_elements(epilogue: Epilogue) -> Epilogue:
+    """Every element as a row of its own, in the order of contiguous planes."""
+
+    def view(x: Tensor | None) -> Any:
+        return None if x is None else x.movedim(-1, 1)[..., None]
+
+    return epilogue._replace(out=view(epilogue.out), residual=view(epilogue.residual), saved=view(epilogue.saved))

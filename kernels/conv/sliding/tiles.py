@@ -1,0 +1,183 @@
+"""The sliding kernel's tile, and the pattern of registers that follows from it: pure functions of the filter.
+
+The sizes come from reading machine code, not from timings. A thread has 255 registers, and needs about
+(weights or sums + rows in the window * strip width) for each of its channels.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from tilewise.kernels.activation.device import MASK_BITS
+from tilewise.kernels.blocks.addressing import cdiv, power_of_two, round_up
+from tilewise.kernels.conv.geometry import Geometry
+from tilewise.kernels.conv.sliding.kernels import Pattern
+from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family
+
+THREADS = 128
+
+
+class Line(NamedTuple):
+    """The filter along the rows or the columns."""
+
+    kernel: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation
+
+
+class Problem(NamedTuple):
+    shape: tuple[int, ...]  # the target's, with its channels last
+    is_small: bool  # the filter, by `shares_a_pass`
+    planes: bool
+    jobs: int  # 2 where one pass gives dx and dw
+    dtype: torch.dtype
+    form: str = ""  # only measured winners look at it
+
+
+class Tile(NamedTuple):
+    width: int  # target columns of a strip
+    block_s: int  # strips
+    block_c: int  # channels
+    stages: int
+    resident: int  # programs that a processor has the registers for
+
+    @property
+    def registers(self) -> int | None:
+        """A thread's allowance. Three programs just fit if ptxas economises; elsewhere that only makes it spill."""
+        return None if self.resident == 3 else 255
+
+
+def lines_of(kernel: Sequence[int], geometry: Geometry) -> tuple[Line, Line]:
+    """A 1d convolution slides over its batch, as the rows of one image."""
+    lines = [Line(*values) for values in zip(kernel, geometry.stride, geometry.before, geometry.dilation, strict=True)]
+    return (Line(), lines[0]) if geometry.rank == 1 else (lines[0], lines[1])
+
+
+def fits(kernel: Sequence[int], geometry: Geometry, dtype: torch.dtype) -> bool:
+    """Whether the window and the weights fit in registers, for the convolution and for its gradients."""
+    if geometry.rank > 2:
+        return False
+    down, across = lines_of(kernel, geometry)
+    longest = (6 if geometry.rank == 2 else 32) // max(dtype.itemsize // 4, 1)
+    ends = zip((down, across), (0, *geometry.after)[-2:], strict=True)
+    return all(line.stride <= 2 and max(line.padding, after) <= line.reach <= longest for line, after in ends)
+
+
+def shares_a_pass(down: Line, across: Line) -> bool:
+    """Whether the weights and their gradients fit together. Larger filters are limited by arithmetic anyway."""
+    return (down.reach + 1) * (across.reach + 1) <= 9
+
+
+def choose(problem: Problem, pins: Mapping[str, Any] = {}) -> Tile:
+    """For planes, `spread` then deals the lanes out."""
+    shape, is_small, planes, jobs, dtype = problem[:5]
+    channels, halved = shape[-1], 2 if dtype == torch.float64 else 1
+    if planes:
+        tile = Tile(8 // halved, THREADS, 1, 3, 4 if is_small else 2)
+    else:
+        # Loads of 8 bytes pass through L1, which then serves the halo. Those of 16 bytes would go to L2 for it.
+        own_channels = (4 if is_small else 2) // halved
+        block_c = power_of_two(channels, 4, MASK_BITS)
+        tile = Tile(4 // jobs, THREADS * own_channels // block_c, block_c, 4, 3 if is_small and jobs == 1 else 2)
+    return tile._replace(**{name: value for name, value in pins.items() if name in Tile._fields})
+
+
+def alternatives(problem: Problem, target: Target) -> list[Tile]:
+    """What the tuner tries: the rules' tile with one thing changed. A strip stays whole strides wide."""
+    usual = choose(problem)
+    widths = [usual._replace(width=width) for width in (2 * usual.width, usual.width // 2) if width >= 2]
+    depths = [usual._replace(stages=usual.stages + step) for step in (-1, 1)]
+    return [*widths, *depths, *(usual._replace(resident=count) for count in (usual.resident - 1, 2 * usual.resident))]
+
+
+FAMILY = Family("sliding", alternatives)
+
+
+def spread(tile: Tile, strips: int) -> Tile:
+    """A warp takes 32 strips of one plane. Where a channel has few in all, it takes those of four."""
+    block_s = 32 if strips > 16 else 8
+    return tile._replace(block_s=block_s, block_c=tile.block_s * tile.block_c // block_s)
+
+
+def fitted(tile: Tile, pattern: Pattern, source_bytes: int, partner_bytes: int, target: Target) -> Tile:
+    """With no more stages than leave room for two programs. The bytes are those of one element of each stream."""
+    source = pattern.ROWS_IN.value * sum(length for _, length in pattern.RUNS.value) * source_bytes
+    stage = tile.block_s * tile.block_c * (source + pattern.ROWS_OUT.value * tile.width * partner_bytes)
+    epilogue = tile.block_s * tile.block_c * tile.width * 8
+    return tile._replace(stages=max(min(tile.stages, (target.shared_memory // 2 - epilogue) // stage), 1))
+
+
+def divide(steps: int, warm_up: int, blocks_s: int, blocks_c: int, has_sums: bool, slots: int) -> tuple[int, int]:
+    """(steps in a chunk of rows, programs for each block of channels), on a card that runs `slots` programs.
+
+    Cutting strips into chunks evens out the waves, but each chunk fills the pipeline and warms up anew. Programs
+    with sums take several work items each, since adding up across the lanes costs as much as several rows.
+    """
+
+    def plan(chunks: int) -> tuple[int, int, int]:
+        chunk_steps = cdiv(steps, chunks)
+        items = blocks_s * cdiv(steps, chunk_steps)
+        turns = cdiv(items, max(slots // blocks_c, 1)) if has_sums else 1
+        slices = cdiv(items, turns)
+        return cdiv(slices * blocks_c, slots) * turns * (chunk_steps + warm_up + 2), chunk_steps, slices
+
+    return min(map(plan, range(1, min(cdiv(steps, 4), 64) + 1)))[1:]
+
+
+def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: int, source_size: int) -> Pattern:
+    def source_column(x: int, tap: int) -> int | None:
+        if not transposed:
+            return x * across.stride - across.padding + tap * across.dilation
+        column, rest = divmod(x + across.padding - tap * across.dilation, across.stride)
+        return None if rest else column
+
+    source_width = width // across.stride if transposed else width * across.stride
+    columns = [[source_column(x, tap) for tap in range(across.kernel)] for x in range(width)]
+    used = [0, source_width - 1, *(column for row in columns for column in row if column is not None)]
+    runs = (
+        _runs(min(used), max(used) + 1, source_width) if planes else [(x, 1) for x in range(min(used), max(used) + 1)]
+    )
+
+    def filter_row(source_row: int, slot: int) -> int:
+        distance = slot if transposed else down.reach - slot * down.stride + source_row - (down.stride - 1)
+        return distance // down.dilation if 0 <= distance <= down.reach and distance % down.dilation == 0 else -1
+
+    warm_up = down.reach // down.stride
+    rows_in, rows_out = (1, down.stride) if transposed else (down.stride, 1)
+    window = max(down.reach + 1, down.stride) if transposed else warm_up + 1
+    values = (
+        planes,
+        down.kernel,
+        across.kernel,
+        width,
+        source_width,
+        math.gcd(source_width, source_size),
+        tuple(runs),
+        len(runs),
+        tuple(tuple(-1 if column is None else column - runs[0][0] for column in row) for row in columns),
+        window,
+        rows_in,
+        rows_out,
+        tuple(tuple(filter_row(row, slot) for slot in range(window)) for row in range(rows_in)),
+        warm_up,
+        0 if transposed else down.reach - down.padding - (down.stride - 1),
+        -down.padding if transposed else 0,
+    )
+    return Pattern(*map(tl.constexpr, values))
+
+
+def _runs(first: int, end: int, own: int) -> list[tuple[int, int]]:
+    """Aligned loads that cover the columns from `first` to `end`. An asynchronous copy takes 4 bytes or more."""
+    body = min(own, 8)
+    left, right = (power_of_two(halo, min(4, body), body) for halo in (-first, end - own))
+    runs = [(x, left) for x in range(-round_up(-first, left), 0, left)] + [(x, body) for x in range(0, own, body)]
+    return runs + [(x, right) for x in range(own, end, right)]

@@ -1,0 +1,1 @@
+"""Direct convolution of any geometry, im2col and col2im."""

@@ -1,0 +1,166 @@
+"""Which source pixel a tap reads, for a pixel of the target. Every convolution kernel shares this arithmetic.
+
+forward      source = target * stride - padding + tap * dilation
+transposed   source * stride = target + padding - tap * dilation
+
+The transposed equation has whole solutions only for some taps. Those are evenly spaced, and depend only on
+target % stride, the pixel's phase. Walking just them multiplies no inserted zeros.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, unhint, unravel
+from tilewise.kernels.conv.geometry import Geometry
+from tilewise.kernels.runtime.memory import span
+
+
+class Axis(NamedTuple):
+    """One spatial dimension, as a kernel sees it. A filter's constants are compiled in, and the sizes are not."""
+
+    source: int
+    target: int
+    padding: int
+    KERNEL: Any
+    STRIDE: Any
+    DILATION: Any
+    PERIOD: Any  # transposed: from one tap of a phase to the next
+    INVERSE: Any  # transposed: solves for a phase's first tap
+    CHECKED: Any  # some tap falls outside the source
+
+
+class Filter(NamedTuple):
+    """A filter's compile-time sizes. Channels are those of one group."""
+
+    GROUPS: Any
+    TAPS: Any
+    DEPTH: Any  # channels of the source, with any padding
+    WIDTH: Any  # channels of the target
+    PHASES: Any
+    TRANSPOSED: Any
+
+
+def filter_of(groups: int, taps: int, depth: int, width: int, phases: int = 1, transposed: bool = False) -> Filter:
+    return Filter(*map(tl.constexpr, (groups, taps, depth, width, phases, transposed)))
+
+
+def axes_of(
+    source: Sequence[int], target: Sequence[int], kernel: Sequence[int], geometry: Geometry
+) -> tuple[Axis, ...]:
+    axes = []
+    rows = zip(source, target, kernel, geometry.stride, geometry.before, geometry.dilation, strict=True)
+    for n, m, k, stride, padding, dilation in rows:
+        common = math.gcd(stride, dilation)
+        period = stride // common
+        if geometry.transposed:
+            checked = (k, stride, padding, n) != (1, 1, 0, m)
+        else:
+            checked = padding > 0 or (m - 1) * stride - padding + (k - 1) * dilation >= n
+        constants = (k, stride, dilation, period, pow(dilation // common, -1, period), checked)
+        axes.append(Axis(n, m, padding, *map(tl.constexpr, constants)))
+    return tuple(axes)
+
+
+def plain(sizes: Sequence[int]) -> tuple[Hinted, ...]:
+    """Sizes for `unravel` without a hint, which would only add kernel variants."""
+    return tuple((size, tl.constexpr(1)) for size in sizes)
+
+
+def index_type(*tensors: Tensor | None) -> Any:
+    """32-bit offsets halve the integer work in a loop. Half their range is kept for tiles that overhang."""
+    present = [x for x in tensors if x is not None]
+    return tl.int64 if any(max(len(span(x)) // x.element_size(), x.numel()) >= 2**30 for x in present) else tl.int32
+
+
+@triton.jit
+def offset(tensor: Strided, coords: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
+    """The offset of `coords`, which belong to the dimensions from FIRST on, in their own integer type."""
+    total = coords[0] * unhint(tensor.strides[FIRST])
+    for dim in tl.static_range(1, len(coords)):
+        total += coords[dim] * unhint(tensor.strides[FIRST + dim])
+    return total
+
+
+@triton.jit
+def taps_of(tap: tl.tensor, axes: tl.tuple) -> tl.tuple:
+    """A flat index into the filter, as one index a dimension."""
+    sizes: tl.tuple = ()
+    for dim in tl.static_range(1, len(axes)):
+        sizes = sizes + ((axes[dim].KERNEL, 1),)
+    return unravel(tap, sizes)
+
+
+@triton.jit
+def corner_of(pixel: tl.tuple, axes: tl.tuple) -> tl.tuple:
+    """Forward: where the first tap reads for the target `pixel`, which is (image, *position)."""
+    corner: tl.tuple = (pixel[0],)
+    for dim in tl.static_range(len(axes)):
+        corner = corner + (pixel[dim + 1] * axes[dim].STRIDE - axes[dim].padding,)
+    return corner
+
+
+@triton.jit
+def phase_of(position: tl.tensor, axis: Axis) -> tl.tuple:
+    """Transposed: (first tap, number of taps, where the first reads) for a target position."""
+    COMMON: tl.constexpr = axis.STRIDE // axis.PERIOD
+    shifted = position + axis.padding
+    first = shifted % axis.STRIDE // COMMON * axis.INVERSE % axis.PERIOD
+    count = tl.where(shifted % COMMON == 0, (axis.KERNEL - first + axis.PERIOD - 1) // axis.PERIOD, 0)
+    return first, count, (shifted - first * axis.DILATION) // axis.STRIDE
+
+
+@triton.jit
+def gather(
+    source: Strided,
+    corner: tl.tuple,
+    steps: tl.tuple,
+    channel: tl.tensor,
+    exists: tl.tensor,
+    axes: tl.tuple,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """What the tap `steps` on from the first reads of source [batch, *spatial, channels], or 0 in the padding.
+
+    Pixels (`corner`) and taps (`steps`, `channel`) broadcast against each other. Their offsets are summed apart,
+    so that whichever does not change is computed outside the caller's loop.
+    """
+    reach = channel * unhint(source.strides[len(axes) + 1])
+    for dim in tl.static_range(len(axes)):
+        position = corner[dim + 1]
+        if axes[dim].KERNEL > 1:
+            shift = steps[dim] * axes[dim].DILATION
+            if TRANSPOSED:
+                shift = steps[dim] * -(axes[dim].DILATION * axes[dim].PERIOD // axes[dim].STRIDE)
+            reach += shift * unhint(source.strides[dim + 1])
+            position += shift
+        if axes[dim].CHECKED:
+            exists &= (position >= 0) & (position < axes[dim].source)
+    return tl.load(source.ptr + (offset(source, corner, 0) + reach), mask=exists, other=0.0)
+
+
+def divisors(sizes: Sequence[int], index: Any) -> tuple[tuple[Any, ...], ...]:
+    """For `unravel_quickly`: (size, multiplier, shift), which divides indices below 2^30 exactly."""
+    if index == tl.int64:
+        return plain(sizes)
+    shifts = [30 + (size - 1).bit_length() for size in sizes]
+    return tuple((size, cdiv(1 << shift, size), shift) for size, shift in zip(sizes, shifts, strict=True))
+
+
+@triton.jit
+def unravel_quickly(index: tl.tensor, inner: tl.tuple) -> tl.tuple:
+    """`unravel` for inner loops, by multiplying: a GPU has no integer divider. Hinted sizes are divided by."""
+    if len(inner[0]) == 2:
+        return unravel(index, inner)
+    else:
+        coords: tl.tuple = ()
+        for dim in tl.static_range(len(inner) - 1, -1, -1):
+            wide = index.to(tl.uint32).to(tl.uint64) * tl.cast(inner[dim][1], tl.uint32).to(tl.uint64)
+            quotient = (wide >> tl.cast(inner[dim][2], tl.uint64)).to(tl.int32)
+            coords = (index - quotient * inner[dim][0],) + coords
+            index = quotient
+        return (index,) + coords

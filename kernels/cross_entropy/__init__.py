@@ -1,0 +1,1 @@
+"""Cross-entropy, with class indices or probabilities as the target."""

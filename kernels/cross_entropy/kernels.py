@@ -1,0 +1,161 @@
+"""Cross-entropy: one read of the logits forward, and one read and one write backward.
+
+Class indices, probabilities, class weights and label smoothing all come to one form, for some a >= 0:
+
+    loss = sum(a * -log_softmax(x))        dx = sum(a) * softmax(x) - a
+
+`a` has a part at the row's label, and a part spread over all classes.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unravel, unscalar
+from tilewise.kernels.blocks.rows import View, load, locate, per_row, piece, piece_count, row_sum, store, tile_rows
+from tilewise.kernels.softmax.kernels import LOWEST, absorb, shift_for
+
+
+class Targets(NamedTuple):
+    labels: Any  # one a row; or None, and then there are
+    probabilities: Any
+    weight: Any
+    sizes: Any  # for `unravel`, of the tensors that have one element a row
+    ignore_index: Any
+    smoothing: Any
+    SPREADS: Any  # there are probabilities or smoothing
+
+
+@triton.jit
+def cross_entropy_kernel(
+    x: Strided,
+    targets: Targets,
+    losses: Strided,
+    partials_ptr: tl.tensor,  # [programs, 2]: the sums of the losses and of the rows' weights
+    saved: tl.tuple,  # for each row: the maximum, log(sum(exp(x - maximum))) and sum(a)
+    view: View,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    label, counts, row_weight = _label(targets, view, rows)
+    top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
+    total, mass, loss = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
+    any_counts = 1 if view.WHOLE else tl.max(counts.to(tl.int32))  # a long ignored row costs no arithmetic either
+    for edges in tl.static_range(1 + view.RAGGED):
+        for step in tl.range(piece_count(view, edges, BLOCK_N) * any_counts, num_stages=view.STAGES):
+            place, cols = piece(view, rows, step, edges, BLOCK_N)
+            at = place[0], place[1] & counts
+            logits = load(x, at, view, LOWEST)
+            old_shift = shift_for(top)
+            top, total = absorb(top, total, logits)
+            if targets.SPREADS:  # `loss` is sum(a * (top - x)) so far, in which nothing cancels
+                a = _spread(targets, view, at, cols)
+                loss += mass * (shift_for(top) - old_shift) + row_sum(
+                    tl.where(at[1], a * (shift_for(top) - logits), 0.0)
+                )
+                mass += row_sum(a)
+    if targets.labels is not None:
+        place = locate(view, rows, label)
+        share = row_weight * (1 - unscalar(targets.smoothing, view.COMPUTE))
+        loss += share * (top - load(x, (place[0], counts & place[1] & (label >= 0)), view))
+        mass += share
+    log_total = tl.log(total)
+    loss = tl.where(counts, loss + mass * log_total, 0.0)
+
+    store(losses, (unravel(rows, targets.sizes), rows < unhint(view.M)), loss)
+    if partials_ptr is not None:
+        tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64), tl.sum(loss))
+        tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64) + 1, tl.sum(row_weight))
+    if saved is not None:
+        store(saved[0], per_row(view, rows), top)
+        store(saved[1], per_row(view, rows), log_total)
+        store(saved[2], per_row(view, rows), mass)
+
+
+@triton.jit(do_not_specialize=["count"])
+def total_loss_kernel(
+    partials_ptr: tl.tensor,
+    count: tl.tensor,
+    loss_ptr: tl.tensor,
+    divisor_ptr: tl.tensor,
+    MEAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program adds the partial sums, in a fixed order."""
+    sums = tl.zeros((BLOCK, 2), partials_ptr.dtype.element_ty)
+    for first in range(0, count, BLOCK):
+        index = (first + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
+        sums += tl.load(partials_ptr + 2 * index + tl.arange(0, 2)[None, :], mask=index < count, other=0.0)
+    loss, divisor = tl.split(tl.sum(sums, axis=0))
+    tl.store(loss_ptr, loss / divisor if MEAN else loss)
+    if divisor_ptr is not None:
+        tl.store(divisor_ptr, divisor)
+
+
+@triton.jit
+def cross_entropy_backward_kernel(
+    x: Strided,
+    targets: Targets,
+    dloss: Strided,
+    divisor_ptr: tl.tensor,
+    saved: tl.tuple,
+    dx: Strided,
+    dprobabilities: Strided,
+    view: View,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    label, counts, row_weight = _label(targets, view, rows)
+    kept = 1 - unscalar(targets.smoothing, view.COMPUTE)
+    top, log_total = load(saved[0], per_row(view, rows), view), load(saved[1], per_row(view, rows), view)
+    mass = load(saved[2], per_row(view, rows), view)
+    scale = load(dloss, (unravel(rows, targets.sizes), counts), view)
+    if divisor_ptr is not None:
+        scale /= tl.load(divisor_ptr)
+    for edges in tl.static_range(1 + view.RAGGED):
+        for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
+            place, cols = piece(view, rows, step, edges, BLOCK_N)
+            at = place[0], place[1] & counts
+            log_p = load(x, at, view) - top - log_total
+            grad = mass * tl.exp(log_p)
+            if targets.labels is not None:
+                grad -= tl.where(cols == label, row_weight * kept, 0.0)
+            if targets.SPREADS:
+                grad -= _spread(targets, view, at, cols)
+            store(dx, place, tl.where(counts, grad * scale, 0.0), ACCUMULATE)
+            if dprobabilities is not None:
+                store(dprobabilities, place, _weighted(-log_p * (kept * scale), targets, view, cols), ACCUMULATE)
+
+
+@triton.jit
+def _label(targets: Targets, view: View, rows: tl.tensor) -> tl.tuple:
+    """Each row's label, whether it counts, and its weight. A label out of range becomes -1, and weighs NaN."""
+    counts = rows < unhint(view.M)
+    if targets.labels is None:
+        return rows, counts, counts.to(view.COMPUTE)
+    else:
+        label = tl.load(pointers(targets.labels, unravel(rows, targets.sizes)), mask=counts, other=0).to(tl.int64)
+        counts &= label != targets.ignore_index
+        label = tl.where((label >= 0) & (label < unhint(view.N)), label, -1).to(view.INDEX)
+        weight = _weighted(tl.full(rows.shape, 1.0, view.COMPUTE), targets, view, label)
+        return label, counts, tl.where(counts, tl.where(label < 0, float("nan"), weight), 0.0)
+
+
+@triton.jit
+def _spread(targets: Targets, view: View, at: tl.tuple, cols: tl.tensor) -> tl.tensor:
+    smoothing = unscalar(targets.smoothing, view.COMPUTE)
+    a = tl.where(at[1], smoothing / unhint(view.N), 0.0)
+    if targets.probabilities is not None:
+        a += (1 - smoothing) * load(targets.probabilities, at, view)
+    return _weighted(a, targets, view, cols)
+
+
+@triton.jit
+def _weighted(value: tl.tensor, targets: Targets, view: View, classes: tl.tensor) -> tl.tensor:
+    if targets.weight is not None:
+        value *= load(targets.weight, ((classes,), (classes >= 0) & (classes < unhint(view.N))), view)
+    return value

@@ -1,0 +1,1 @@
+"""float32 accuracy from three float16 products."""

@@ -1,0 +1,1 @@
+"""The product for any card, strides and alignment."""

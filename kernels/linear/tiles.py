@@ -1,0 +1,244 @@
+"""Choosing the kernel and its tile: a pure function of the problem and the target.
+
+The weights in the cost model come from the H100's data sheet and from reading machine code, not from timings.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from tilewise.kernels.blocks.addressing import cdiv, power_of_two
+from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.tuning import Family
+
+Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
+
+_RESIDENT: tuple[Algorithm, ...] = ("persistent", "halves")
+_TRIED, _TRIED_OF_OTHERS = 12, 3  # tiles of the algorithm that the rules choose, and of each other one
+_MOST_PARTIAL_BYTES = 2**27
+
+
+class Problem(NamedTuple):
+    """[M, K] @ [K, N]."""
+
+    M: int
+    N: int
+    K: int
+    dtype: torch.dtype
+    tf32: bool = False
+    aligned: bool = True  # both operands can be read 16 bytes at a time as they lie
+    sparse: bool = False  # many of the M rows may turn out to be skipped
+    ragged: bool = False  # the epilogue has several operands, and must address them an element at a time
+    form: str = ""  # the layouts and the epilogue's parts. Only measured winners tell these apart
+
+
+class Tile(NamedTuple):
+    algorithm: Algorithm
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    precision: str = "native"  # see dot.py
+    splits: int = 1  # slices of the reduction
+    pieces: int = 1  # that the epilogue works in
+    resident: int = 1  # programs that share a processor
+    repack: bool = False  # copy unaligned operands to padded rows first
+
+
+def tf32_allowed() -> bool:
+    """PyTorch's flag for matrix products, however it was set."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
+    """The candidate with the least estimated time. `pins` overrides any of its fields."""
+    algorithm = pins.get("algorithm") or _choose_algorithm(problem, target)
+    if refusal := _refusal(algorithm, problem, target):
+        raise ValueError(f"the {algorithm!r} product {refusal}")
+    tiles = [_fitted(tile._replace(**pins), problem, target) for tile in _candidates(algorithm, problem, target)]
+    options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
+    cycles = {tile: _cycles(tile, problem, target) for tile in options}
+    best = min(cycles, key=cycles.__getitem__)
+    if not problem.sparse:
+        return best
+    # Skipping rows gains nothing once the tiles no longer fill the card, so prefer small work items if they are free.
+    thinned = problem._replace(M=cdiv(problem.M, 4))
+    as_good = [tile for tile in options if cycles[tile] <= 1.02 * cycles[best]]
+    return min(as_good, key=lambda tile: _cycles(tile, thinned, target))
+
+
+def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:
+    M, N, K = problem[:3]
+    if M <= 16:
+        return "few_rows"
+    # Encoding descriptors and splitting operands take microseconds, which a small product does not win back.
+    if min(M, N, K) < 64 or M * N * K < 2**28:
+        return "pointer"
+    if not _refusal("persistent", problem, target):
+        return "persistent" if problem.aligned or _worth_repacking(problem) else "pointer"
+    # The split moves 12 bytes an element, so each element must take part in enough products.
+    if not _refusal("halves", problem, target) and M * N >= (192 if problem.tf32 else 64) * (M + N):
+        return "halves"
+    return "pointer"
+
+
+def _refusal(algorithm: str, problem: Problem, target: Target) -> str | None:
+    if algorithm in ("pointer", "few_rows"):
+        return None
+    if algorithm not in ("persistent", "halves"):
+        return "does not exist"
+    if not target.has_tma:
+        return f"needs TMA, which {target.name} lacks"
+    if problem.dtype.itemsize != (2 if algorithm == "persistent" else 4):
+        return f"does not serve {problem.dtype}"
+    if not 0 < min(problem[:3]) <= max(problem[:3]) < 2**30:
+        return "needs sizes between 1 and 2^30"
+    return None
+
+
+def _worth_repacking(problem: Problem) -> bool:
+    """Unaligned tiles load an element at a time and without a pipeline. A copy pays once they are reread."""
+    M, N, K = problem[:3]
+    return min(M, N) >= 128 and M * N * K >= 2**26
+
+
+def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Iterator[Tile]:
+    M, _, K, dtype = problem[:4]
+    if algorithm == "persistent":
+        if problem.ragged:  # half the sums for each thread, to leave registers for the addresses
+            yield Tile(algorithm, 128, 128, 64, 8, 5, pieces=4, repack=True)
+            return
+        yield Tile(algorithm, 128, 256, 64, 8, 4, pieces=4, repack=True)
+        yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=4, resident=2, repack=True)
+        yield Tile(algorithm, 64, 128, 64, 4, 4, pieces=2, resident=2, repack=True)
+        return
+    if algorithm == "halves":
+        if problem.tf32:
+            yield Tile(algorithm, 128, 128, 64, 8, 5, "tf32", pieces=2)
+        else:
+            yield Tile(algorithm, 128, 128, 64, 8, 3, "three", pieces=4 if problem.ragged else 2)
+        return
+    size = dtype.itemsize
+    if algorithm == "few_rows":
+        # The weights are read once, so only bandwidth counts: long rows of them, deeply pipelined, and no
+        # more FMA work than the rows need.
+        yield Tile(algorithm, 16 if size == 2 or M > 4 else 4, 32, power_of_two(K, 16, 256 // size), 4, 4, resident=4)
+        return
+    precision = _precision(problem, target)
+    if size == 2:
+        shapes = [(128, 128, 64, 8), (64, 128, 64, 4), (64, 64, 64, 4), (32, 32, 64, 4)]
+    elif precision == "native":
+        shapes = [(64, 64, 16, 8), (32, 32, 32, 4)]
+    else:
+        shapes = [(128, 64, 32, 8), (64, 64, 32, 4)]
+    repack = not problem.aligned and _worth_repacking(problem)
+    for block_m, block_n, block_k, warps in shapes:
+        block_k = 16 if K <= 16 else block_k
+        yield Tile(algorithm, block_m, block_n, block_k, warps, 3, precision, resident=2, repack=repack)
+
+
+def _precision(problem: Problem, target: Target) -> str:
+    M, N, K = problem[:3]
+    if problem.dtype != torch.float32 or K <= 16:  # so shallow a product only waits for its stores
+        return "native"
+    if problem.tf32 and target.capability >= 80:
+        return "tf32"
+    return "six" if target.has_fast_tensor_cores and M * N * K >= 2**21 else "native"
+
+
+def alternatives(problem: Problem, target: Target) -> list[Tile]:
+    """What the tuner tries, the likeliest first, and so all that a table may name.
+
+    The tiles come from a fixed menu, at the precision that the rules give their algorithm. No side but N exceeds
+    128, which is as far as the copies of kept rows are padded, and pieces are whole words of a mask.
+    """
+    M, N, K, dtype = problem[:4]
+    algorithms: list[Algorithm] = ["few_rows"] if M <= (64 if dtype.itemsize == 2 else 16) else []
+    algorithms += ["pointer"] * (M > 4)
+    algorithms += [name for name in _RESIDENT if min(M, N, K) >= 32 and not _refusal(name, problem, target)]
+    ranked = []
+    for algorithm in algorithms:
+        menu = {new for tile in _candidates(algorithm, problem, target) for new in _neighbours(tile, problem)}
+        cycles = {
+            tile._replace(splits=n): _cycles(tile._replace(splits=n), problem, target)
+            for tile in (_fitted(tile, problem, target) for tile in menu)
+            for n in _split_counts(tile, problem, target, {})
+            if shared_memory(tile, dtype) <= target.shared_memory and (n == 1 or 4 * n * M * N <= _MOST_PARTIAL_BYTES)
+        }
+        # The estimate ranks tiles within an algorithm only, so the algorithms take turns.
+        close = sorted((time, tile) for tile, time in cycles.items() if time <= 2 * min(cycles.values()))
+        most = _TRIED if algorithm == _choose_algorithm(problem, target) else _TRIED_OF_OTHERS
+        ranked += [(place, tile) for place, (_, tile) in enumerate(close[:most])]
+    return [tile for _, tile in sorted(ranked)]
+
+
+def _neighbours(tile: Tile, problem: Problem) -> Iterator[Tile]:
+    """`tile`, and others that differ where the rules are only a guess."""
+    yield tile
+    if tile.stages > 3:
+        yield tile._replace(stages=tile.stages - 1)
+    elif tile.algorithm == "pointer":  # the others have no room for a fourth
+        yield tile._replace(stages=4)
+    if tile.algorithm == "few_rows":
+        yield from (tile._replace(block_n=64), tile._replace(block_n=128, resident=2))
+    elif tile.algorithm == "pointer":
+        yield tile._replace(block_k=tile.block_k * 2) if problem.K > tile.block_k else tile
+        yield tile._replace(repack=not tile.repack and not problem.aligned)
+    elif tile.algorithm == "halves":
+        yield tile._replace(block_m=64, warps=4, stages=4)
+        yield tile._replace(block_n=64, warps=4, stages=4, pieces=2)
+    elif tile.block_n == 256:
+        yield tile._replace(block_n=128, stages=6, pieces=2)
+        yield tile._replace(block_n=128, block_k=128, stages=3, pieces=4)
+    elif tile.block_m == 64:
+        yield tile._replace(block_n=256, stages=5, pieces=4, resident=1)
+        yield tile._replace(block_m=128, block_n=64)
+
+
+FAMILY = Family("matmul", alternatives)
+
+
+def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
+    """An upper estimate: the pipeline's buffers, and the epilogue's change of layout where both live at once."""
+    size = {"three": 4, "tf32": 2}[tile.precision] if tile.algorithm == "halves" else dtype.itemsize
+    step = (tile.block_m + tile.block_n) * tile.block_k
+    converted = {"six": 6, "tf32": 4}.get(tile.precision, 0) if tile.algorithm == "pointer" else 0
+    epilogue = tile.block_m * tile.block_n // tile.pieces * 4 if tile.algorithm in ("persistent", "halves") else 0
+    return step * (size * tile.stages + converted) + epilogue + 1024
+
+
+def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
+    while tile.stages > 1 and shared_memory(tile, problem.dtype) > target.shared_memory:
+        tile = tile._replace(stages=tile.stages - 1)
+    return tile
+
+
+def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[str, Any]) -> set[int]:
+    """No split, and those that just fill a few waves. Every slice gets at least one step."""
+    steps = max(cdiv(problem.K, tile.block_k), 1)
+    tiles = max(cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n), 1)
+    slots = target.processors * tile.resident
+    counts = {1, target.processors // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
+    if "splits" in pins:
+        counts = {pins["splits"]}
+    return {cdiv(steps, cdiv(steps, max(count, 1))) for count in counts}
+
+
+def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
+    """A rough time, good only for comparing tiles of one algorithm."""
+    M, N, K, dtype = problem[:4]
+    work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
+    waves = max(cdiv(work, target.processors), 1)
+    steps = cdiv(cdiv(K, tile.block_k), tile.splits)
+    area = tile.block_m * tile.block_n
+    # A processor does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.
+    rate = {"three": 2048 / 3, "six": 2048 / 8, "tf32": 1024}.get(tile.precision, 2048 if dtype.itemsize == 2 else 64)
+    loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
+    step = max(area * tile.block_k / rate, loading)
+    step += 100 / min(waves, tile.resident)  # barriers, which a second program on the processor hides
+    cycles = waves * (steps * step + area / 16 / min(waves, tile.resident))
+    if tile.splits > 1:  # another launch, and float32 partial sums out and back at 2000 bytes a cycle
+        cycles += 8000 + tile.splits * M * N * 8 / 2000
+    return cycles

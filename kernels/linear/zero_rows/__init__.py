@@ -1,0 +1,1 @@
+"""Skipping the zero rows of a gradient."""

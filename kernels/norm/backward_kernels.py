@@ -1,0 +1,181 @@
+"""The norms' backward kernels.
+
+With dz the gradient before the activation, and g = dz * weight:
+
+    dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd        the means run along a row
+    dweight = sum(dz * xhat), dbias = sum(dz)                along a row for BatchNorm, else down a column
+
+The activation's input is computed again from x, which is read anyway.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise.kernels.activation.device import apply, backpropagate
+from tilewise.kernels.blocks.addressing import unhint
+from tilewise.kernels.blocks.rows import View, load, locate, per_row, row_sum, store, tile_cols, tile_count, tile_rows
+from tilewise.kernels.norm.device import (
+    Operands,
+    chunk_steps,
+    inverse_deviation,
+    load_affine,
+    load_mask,
+    load_statistics,
+    preactivation,
+)
+
+
+class Flow(NamedTuple):
+    """The gradient that comes in, and those of its shape that go out, if they are wanted."""
+
+    dy: Any
+    dx: Any
+    dresidual: Any
+    ACCUMULATE: Any
+
+
+@triton.jit(do_not_specialize=["steps"])
+def row_gradients_kernel(
+    norm: Operands,
+    flow: Flow,
+    saved: tl.tuple,
+    given: tl.tuple,  # the two sums of each row, or None to compute them
+    sums: tl.tuple,  # receives the chunk's sums: a pair of matrices [M, chunks]
+    steps: int,
+    view: View,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    TRAINING: tl.constexpr,
+    ADD_SUMS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Walk along the rows, for their sums of g * xhat and g, and then again for dx.
+
+    BatchNorm's weight is constant in a row, so it stays out of the sums, which are then dweight and dbias.
+    """
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    first, count = chunk_steps(view, steps, BLOCK_N)
+    mean, variance = load_statistics(saved, view, rows)
+    rstd = inverse_deviation(variance, norm)
+    affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
+    if given is None:
+        products = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
+        totals = tl.zeros_like(products)
+        for step in tl.range(first, first + count, num_stages=view.STAGES):
+            cols = tile_cols(step, view, BLOCK_N)
+            at = locate(view, rows, cols)
+            terms = affine if norm.PER_ROW else load_affine(norm, view, rows, cols)
+            xhat, dz = _recompute(mean, rstd, terms, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
+            store(flow.dresidual, at, dz, flow.ACCUMULATE)
+            if not TRAINING:  # the statistics do not depend on x, so one pass does it all
+                store(flow.dx, at, dz * (affine[0] * rstd), flow.ACCUMULATE)
+            g = dz if norm.PER_ROW else dz * terms[0]
+            products += g * xhat
+            totals += g
+        product, total = row_sum(products), row_sum(totals)
+        place = (rows, tl.program_id(1)), rows < unhint(view.M)
+        store(sums[0], place, product, ADD_SUMS)
+        store(sums[1], place, total, ADD_SUMS)
+    else:
+        product, total = load_statistics(given, view, rows)
+
+    if TRAINING and flow.dx is not None:
+        slope, offset = product / unhint(view.N), total / unhint(view.N)
+        for done in tl.range(count, num_stages=view.STAGES):
+            back = first + count - 1 - done  # what was read last is still in the cache
+            at = locate(view, rows, tile_cols(back, view, BLOCK_N))
+            xhat, dz = _recompute(mean, rstd, affine, norm, flow, view, at, rows, back, FORWARD, DERIVATIVE)
+            store(flow.dx, at, (dz - offset - xhat * slope) * (affine[0] * rstd), flow.ACCUMULATE)
+
+
+@triton.jit
+def column_gradients_kernel(
+    norm: Operands,
+    flow: Flow,
+    saved: tl.tuple,
+    given: tl.tuple,  # the two sums of each row, if a tile does not hold whole rows
+    sums: tl.tuple,  # receives the chunk's dweight and dbias: a pair of matrices [N, chunks]
+    view: View,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Walk down the rows, for all of LayerNorm's or RMSNorm's gradients in one pass."""
+    chunk = tl.program_id(1)
+    cols = tile_cols(0 if view.WHOLE else tl.program_id(0), view, BLOCK_N)
+    affine = load_affine(norm, view, tile_rows(0, view, BLOCK_M), cols)
+    dweight = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
+    dbias = tl.zeros_like(dweight)
+    for tile in tl.range(chunk, tile_count(view.M, BLOCK_M), tl.num_programs(1), num_stages=view.STAGES):
+        rows = tile_rows(tile, view, BLOCK_M)
+        at = locate(view, rows, cols)
+        mean, variance = load_statistics(saved, view, rows)
+        rstd = inverse_deviation(variance, norm)
+        xhat, dz = _recompute(mean, rstd, affine, norm, flow, view, at, rows, 0, FORWARD, DERIVATIVE)
+        store(flow.dresidual, at, dz, flow.ACCUMULATE)
+        if flow.dx is not None:
+            g = dz * affine[0]
+            if given is None:
+                product, total = row_sum(g * xhat), row_sum(g)
+            else:
+                product, total = load_statistics(given, view, rows)
+            g -= xhat * (product / unhint(view.N))
+            if norm.CENTER:
+                g -= total / unhint(view.N)
+            store(flow.dx, at, g * rstd, flow.ACCUMULATE)
+        dweight += dz * xhat
+        dbias += dz
+    place = (cols, chunk), cols < unhint(view.N)
+    store(sums[0], place, tl.sum(dweight, axis=0, keep_dims=True))
+    store(sums[1], place, tl.sum(dbias, axis=0, keep_dims=True))
+
+
+@triton.jit
+def add_chunks_kernel(
+    partials: tl.tuple,
+    gradients: tl.tuple,
+    totals: tl.tuple,
+    view: View,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Sum a pair of matrices [M, chunks] into dweight and dbias, and into `totals`, which are not rounded."""
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    at = locate(view, rows, tile_cols(0, view, BLOCK_N))
+    for i in tl.static_range(2):
+        if partials[i] is not None:
+            total = row_sum(load(partials[i], at, view))
+            store(gradients[i], locate(view, rows, tile_cols(0, view, 1)), total, ACCUMULATE)
+            if totals is not None:
+                store(totals[i], per_row(view, rows), total)
+
+
+@triton.jit
+def _recompute(
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    affine: tl.tuple,
+    norm: Operands,
+    flow: Flow,
+    view: View,
+    at: tl.tuple,
+    rows: tl.tensor,
+    step: tl.tensor,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+) -> tl.tuple:
+    """(xhat, dz) of a tile, with zeros where no element exists."""
+    x, dz = load(norm.x, at, view), load(flow.dy, at, view)
+    xhat = tl.where(at[1], (x - mean if norm.CENTER else x) * rstd, 0.0)
+    if norm.mask is not None:
+        dz = backpropagate(dz, load_mask(norm, view, rows, step, dz.shape[1]), norm.act, DERIVATIVE)
+    elif FORWARD is not None:
+        z = preactivation(xhat, affine, norm, view, at)
+        kept = apply(FORWARD, z, norm.act) if norm.act.FROM_OUTPUT else z
+        dz = tl.where(at[1], backpropagate(dz, kept, norm.act, DERIVATIVE), 0.0)
+    return xhat, dz

@@ -1,0 +1,1 @@
+"""Softmax and log-softmax, along any dimension and at any width."""

@@ -1,0 +1,92 @@
+"""Softmax and log-softmax. A row that fits a tile is read once; a longer one twice, the second time from cache."""
+
+import triton
+import triton.language as tl
+
+from tilewise.kernels.blocks.addressing import Strided
+from tilewise.kernels.blocks.rows import View, load, locate, piece, piece_count, row_sum, store, tile_cols, tile_rows
+
+LOWEST = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def shift_for(top: tl.tensor) -> tl.tensor:
+    """What to subtract before exp. A row may begin with masked logits, and -inf less -inf would be NaN."""
+    return tl.where(top == LOWEST, 0.0, top)
+
+
+@triton.jit
+def absorb(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """Extend each row's maximum, and its sum of exp(x - maximum), by one more piece."""
+    new_top = tl.maximum(top, tl.max(x, axis=1, keep_dims=True))
+    shift = shift_for(new_top)
+    return new_top, total * tl.exp(top - shift) + row_sum(tl.exp(x - shift))
+
+
+@triton.jit
+def softmax_kernel(
+    x: Strided, y: Strided, view: View, LOG: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    if view.WHOLE:
+        at = locate(view, rows, tile_cols(0, view, BLOCK_N))
+        logits = load(x, at, view, LOWEST)
+        shifted = logits - tl.max(logits, axis=1, keep_dims=True)
+        store(y, at, _normalized(shifted, row_sum(tl.exp(shifted)), LOG))
+    else:
+        top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
+        total = tl.zeros_like(top)
+        for edges in tl.static_range(1 + view.RAGGED):
+            for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
+                top, total = absorb(top, total, load(x, piece(view, rows, step, edges, BLOCK_N)[0], view, LOWEST))
+        for edges in tl.static_range(1 + view.RAGGED):
+            count = piece_count(view, edges, BLOCK_N)
+            for done in tl.range(count, num_stages=view.STAGES):
+                at = piece(view, rows, count - 1 - done, edges, BLOCK_N)[0]
+                store(y, at, _normalized(load(x, at, view) - top, total, LOG))
+
+
+@triton.jit
+def softmax_backward_kernel(
+    y: Strided,
+    dy: Strided,
+    dx: Strided,
+    view: View,
+    LOG: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """dx = y * (dy - sum(dy * y)); with LOG, dx = dy - exp(y) * sum(dy)."""
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    if view.WHOLE:
+        at = locate(view, rows, tile_cols(0, view, BLOCK_N))
+        output, grad = load(y, at, view), load(dy, at, view)
+        store(dx, at, _gradient(output, grad, row_sum(grad if LOG else grad * output), LOG), ACCUMULATE)
+    else:
+        total = tl.zeros((BLOCK_M, 1), view.COMPUTE)
+        for edges in tl.static_range(1 + view.RAGGED):
+            for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
+                at = piece(view, rows, step, edges, BLOCK_N)[0]
+                total += row_sum(load(dy, at, view) if LOG else load(dy, at, view) * load(y, at, view))
+        for edges in tl.static_range(1 + view.RAGGED):
+            count = piece_count(view, edges, BLOCK_N)
+            for done in tl.range(count, num_stages=view.STAGES):
+                at = piece(view, rows, count - 1 - done, edges, BLOCK_N)[0]
+                store(dx, at, _gradient(load(y, at, view), load(dy, at, view), total, LOG), ACCUMULATE)
+
+
+@triton.jit
+def _normalized(shifted: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    if LOG:
+        return shifted - tl.log(total)
+    else:
+        return tl.exp(shifted) * (1 / total)
+
+
+@triton.jit
+def _gradient(y: tl.tensor, dy: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    if LOG:
+        return dy - tl.exp(y) * total
+    else:
+        return y * (dy - total)
