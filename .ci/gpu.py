@@ -50,7 +50,7 @@ def test(until: float) -> str:
 
 def bench(out: Path, target: str, end: float) -> str:
     from tilewise.benchmarks import BenchmarkError, load
-    from tilewise.benchmarks.analysis import problems
+    from tilewise.benchmarks.report.analysis import problems
     from tilewise.kernels.runtime import TARGETS
 
     def waiting() -> int | None:

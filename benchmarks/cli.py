@@ -12,11 +12,13 @@ from typing import Annotated, Any, Literal, NoReturn
 import torch
 import typer
 
-from tilewise.benchmarks import comparison, inspection, report, suites, terminal, tuning
-from tilewise.benchmarks.analysis import sections
+from tilewise.benchmarks import suites, tuning
 from tilewise.benchmarks.declare import Suite
-from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, load
-from tilewise.benchmarks.runner import run
+from tilewise.benchmarks.report import comparison, pages, terminal
+from tilewise.benchmarks.report.analysis import sections
+from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, load
+from tilewise.benchmarks.run import inspection
+from tilewise.benchmarks.run.runner import run
 from tilewise.kernels.runtime import INTERPRETING, TARGETS
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -88,7 +90,7 @@ def redraw(
         after = after / FILE_NAME if after.is_dir() else after
         with _plain_errors():
             compared = comparison.compare(load(file), load(after))
-            page = report.write_comparison(compared, file, after, out)
+            page = pages.write_comparison(compared, file, after, out)
         terminal.show_comparison(compared)
         terminal.console().print(f"Comparison: {page}", soft_wrap=True)
         return
@@ -96,7 +98,7 @@ def redraw(
         results = load(file)
         if out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
             _stop(f"{out} holds another run, whose report this would replace: choose another folder")
-        page = report.write(results, file, out)
+        page = pages.write(results, file, out)
     terminal.show_results(results, file)
     terminal.console().print(f"Report: {page}", soft_wrap=True)
 

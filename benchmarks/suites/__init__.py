@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewise.benchmarks.declare import Suite
-from tilewise.benchmarks.results import BenchmarkError
+from tilewise.benchmarks.report.results import BenchmarkError
 
 HEADLINES = ("linear-fp32", "zero-rows", "depthwise", "lazy")  # with the largest goals
 

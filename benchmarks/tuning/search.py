@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewise.benchmarks import counting
-from tilewise.benchmarks.inspection import Variant, examine_all
-from tilewise.benchmarks.measure import DeviceLostError
-from tilewise.benchmarks.timing import Entry, Timer
+from tilewise.benchmarks.run import counting
+from tilewise.benchmarks.run.inspection import Variant, examine_all
+from tilewise.benchmarks.run.measure import DeviceLostError
+from tilewise.benchmarks.run.timing import Entry, Timer
+from tilewise.benchmarks.run.workload import cause_of, tensors_in
 from tilewise.benchmarks.tuning.calls import Call
-from tilewise.benchmarks.workload import cause_of, tensors_in
 from tilewise.kernels.runtime import INTERPRETING, Launch, Target, compiling_for, offline, pins
 from tilewise.kernels.runtime.tuning import Family, alternatives
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewise.benchmarks.workload import is_plain, tensors_in
+from tilewise.benchmarks.run.workload import is_plain, tensors_in
 from tilewise.kernels.runtime import Launch
 from tilewise.kernels.runtime.launch import observers
 

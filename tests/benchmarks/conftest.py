@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewise.benchmarks import Case, Suite, plots
-from tilewise.benchmarks.results import Ceilings
-from tilewise.benchmarks.timing import Timer
+from tilewise.benchmarks import Case, Suite
+from tilewise.benchmarks.report import plots
+from tilewise.benchmarks.report.results import Ceilings
+from tilewise.benchmarks.run.timing import Timer
 
 
 class Card:

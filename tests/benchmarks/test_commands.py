@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from helpers import run_python
 from tilewise.benchmarks import load, suites
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.inspection import Variant, faults_of
+from tilewise.benchmarks.run.inspection import Variant, faults_of
 from tilewise.kernels.runtime import H100, TARGETS, Launch
 from tilewise.kernels.runtime.offline import MachineCode
 

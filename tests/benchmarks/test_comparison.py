@@ -3,9 +3,10 @@
 import pytest
 from typer.testing import CliRunner
 
-from tilewise.benchmarks import BenchmarkError, comparison, plots
+from tilewise.benchmarks import BenchmarkError
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.results import Ceilings, Environment, Results, Row, SuiteRecord
+from tilewise.benchmarks.report import comparison, plots
+from tilewise.benchmarks.report.results import Ceilings, Environment, Results, Row, SuiteRecord
 
 
 def row(case, provider="tilewise", status="ok", **figures):

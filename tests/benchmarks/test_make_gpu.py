@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tilewise.benchmarks.results import Environment, Results, Row
+from tilewise.benchmarks.report.results import Environment, Results, Row
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
-from tilewise.benchmarks import BenchmarkError, load, plots, report, tables
-from tilewise.benchmarks.analysis import Section, sections
+from tilewise.benchmarks import BenchmarkError, load
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.results import Ceilings, Environment, GoalRecord, Results, Row, SuiteRecord
+from tilewise.benchmarks.report import pages, plots, tables
+from tilewise.benchmarks.report.analysis import Section, sections
+from tilewise.benchmarks.report.results import Ceilings, Environment, GoalRecord, Results, Row, SuiteRecord
 
 CEILINGS = Ceilings(copy_gb_per_s=1000.0, bf16_tflop_per_s=500.0)
 AWKWARD = r"$\nope$ | [/red] <b> *x* _y_ ../z"
@@ -119,7 +120,7 @@ def test_names_stay_text_in_tables_plots_and_file_names(tmp_path, gpu):
 @settings(max_examples=200)
 @given(st.text("ab1 .-+)_*`$|[]<>&#~\\!\n", max_size=8))
 def test_escaped_text_is_rendered_as_it_is(text):
-    tokens = MarkdownIt().enable("strikethrough").parse(report.escape(text))
+    tokens = MarkdownIt().enable("strikethrough").parse(pages.escape(text))
     spans = [span for token in tokens for span in token.children or ()]
     assert {span.type for span in spans} <= {"text"}
     assert "".join(span.content for span in spans) == tables.printable(text)
@@ -170,7 +171,7 @@ def test_any_one_changed_value_is_refused_or_reported(saved, no_plots):
                     results = load(saved)
                 except BenchmarkError:
                     continue
-                accepted += report.write(results, saved).exists()
+                accepted += pages.write(results, saved).exists()
     assert accepted > 40
 
 

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 
 from helpers import needs_interpreter
-from tilewise.benchmarks import BenchmarkError, Case, Goal, Provider, Suite, load, run, runner, suites
-from tilewise.benchmarks.plan import Selection, plan
-from tilewise.benchmarks.workload import Inputs
+from tilewise.benchmarks import BenchmarkError, Case, Goal, Provider, Suite, load, run, suites
+from tilewise.benchmarks.run import runner
+from tilewise.benchmarks.run.plan import Selection, plan
+from tilewise.benchmarks.run.workload import Inputs
 from tilewise.nn import functional as F
 
 pytestmark = pytest.mark.usefixtures("no_plots")

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from helpers import needs_gpu
-from tilewise.benchmarks import Case, Provider, load, run, suites, timing
+from tilewise.benchmarks import Case, Provider, load, run, suites
+from tilewise.benchmarks.run import timing
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from helpers import DEVICE, FLOATS, compare, names, randn
 from tilewise import kernels, nn
 from tilewise.benchmarks import BenchmarkError, tune
-from tilewise.benchmarks.inspection import Finding
+from tilewise.benchmarks.run.inspection import Finding
 from tilewise.benchmarks.tuning import search
 from tilewise.benchmarks.tuning.undo import undone
 from tilewise.kernels.linear import product as launcher

@@ -11,10 +11,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tilewise.benchmarks import comparison, tables
-from tilewise.benchmarks.analysis import sections
-from tilewise.benchmarks.inspection import Finding, Variant
-from tilewise.benchmarks.results import Results
+from tilewise.benchmarks.report import comparison, tables
+from tilewise.benchmarks.report.analysis import sections
+from tilewise.benchmarks.report.results import Results
+from tilewise.benchmarks.run.inspection import Finding, Variant
 
 # In a narrow terminal these columns give way, in this order. The report has them all.
 _LEAST_NEEDED = ("20th to 80th", "bytes moved", "multiplies", "saved", "saved for backward", "peak", "peak memory")

@@ -5,9 +5,9 @@ import zlib
 from pathlib import Path
 from urllib.parse import quote
 
-from tilewise.benchmarks import comparison, tables
-from tilewise.benchmarks.analysis import sections
-from tilewise.benchmarks.results import FILE_NAME, Environment, Results
+from tilewise.benchmarks.report import comparison, tables
+from tilewise.benchmarks.report.analysis import sections
+from tilewise.benchmarks.report.results import FILE_NAME, Environment, Results
 
 _TIMED = (
     "Every result was checked against float64 before it was timed. Device time is the median of interleaved CUDA "
@@ -40,7 +40,7 @@ def page_of(source: Path, folder: Path | None = None) -> Path:
 
 def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     """Write the page and its plots beside `source`, the result file, or in `folder`. Returns the page."""
-    from tilewise.benchmarks import plots  # matplotlib takes a second to import
+    from tilewise.benchmarks.report import plots  # matplotlib takes a second to import
 
     page = page_of(source, folder)
     pictures = page.with_name(page.stem.removesuffix("report") + "plots")
@@ -77,7 +77,7 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
 
 def write_comparison(compared: comparison.Comparison, before: Path, after: Path, folder: Path | None = None) -> Path:
     """Write a page and its plot beside `after`, or in `folder`, named after both runs. Returns the page."""
-    from tilewise.benchmarks import plots
+    from tilewise.benchmarks.report import plots
 
     names = [path.resolve().parent.name if path.name == FILE_NAME else path.stem for path in (before, after)]
     page = (folder or after.parent) / f"{_file_name(names[0])}-to-{_file_name(names[1])}.md"

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from tilewise.benchmarks import terminal
-from tilewise.benchmarks.analysis import counted
 from tilewise.benchmarks.declare import Case, Suite
-from tilewise.benchmarks.measure import DeviceLostError
-from tilewise.benchmarks.results import BenchmarkError
-from tilewise.benchmarks.tables import number
-from tilewise.benchmarks.timing import Timer
+from tilewise.benchmarks.report import terminal
+from tilewise.benchmarks.report.analysis import counted
+from tilewise.benchmarks.report.results import BenchmarkError
+from tilewise.benchmarks.report.tables import number
+from tilewise.benchmarks.run.measure import DeviceLostError
+from tilewise.benchmarks.run.timing import Timer
+from tilewise.benchmarks.run.workload import cause_of, run_ours
 from tilewise.benchmarks.tuning.calls import Call, watching
 from tilewise.benchmarks.tuning.search import Search, Searcher
 from tilewise.benchmarks.tuning.undo import undone
-from tilewise.benchmarks.workload import cause_of, run_ours
 from tilewise.kernels.runtime import H100, INTERPRETING, Target, table, target_of
 from tilewise.kernels.runtime.settings import changed
 

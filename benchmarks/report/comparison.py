@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from tilewise.benchmarks import tables
-from tilewise.benchmarks.analysis import counted, figure, sections
-from tilewise.benchmarks.results import BenchmarkError, Environment, Results, Row
-from tilewise.benchmarks.tables import Table
+from tilewise.benchmarks.report import tables
+from tilewise.benchmarks.report.analysis import counted, figure, sections
+from tilewise.benchmarks.report.results import BenchmarkError, Environment, Results, Row
+from tilewise.benchmarks.report.tables import Table
 
 
 class Quantity(NamedTuple):

@@ -13,12 +13,12 @@ import torch
 import triton
 
 import tilewise
-from tilewise.benchmarks import report, terminal
 from tilewise.benchmarks.declare import Suite
-from tilewise.benchmarks.measure import DeviceLostError, measure
-from tilewise.benchmarks.plan import Selection, Task, plan
-from tilewise.benchmarks.results import FILE_NAME, BenchmarkError, Environment, Results, load
-from tilewise.benchmarks.timing import Timer
+from tilewise.benchmarks.report import pages, terminal
+from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Environment, Results, load
+from tilewise.benchmarks.run.measure import DeviceLostError, measure
+from tilewise.benchmarks.run.plan import Selection, Task, plan
+from tilewise.benchmarks.run.timing import Timer
 from tilewise.kernels.linear.tiles import tf32_allowed
 from tilewise.kernels.runtime import INTERPRETING, table
 
@@ -70,7 +70,7 @@ def run(
         torch.backends.cudnn.benchmark = benchmark
         results.save(path)
         terminal.show_results(results, path)
-    terminal.console().print(f"Report: {report.write(results, path)}", soft_wrap=True)
+    terminal.console().print(f"Report: {pages.write(results, path)}", soft_wrap=True)
     return results
 
 
@@ -104,7 +104,7 @@ def _claim(out: Path | str | None) -> Path:
         path = folder / FILE_NAME
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            if not report.page_of(path).exists():
+            if not pages.page_of(path).exists():
                 path.touch(exist_ok=False)
                 return path
         except FileExistsError:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from tilewise.benchmarks.analysis import Section, counted, figure, problems, sections
-from tilewise.benchmarks.results import Results, Row
+from tilewise.benchmarks.report.analysis import Section, counted, figure, problems, sections
+from tilewise.benchmarks.report.results import Results, Row
 
 NOT_TIMED = "Speed was not measured: no GPU was used."
 

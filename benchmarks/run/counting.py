@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewise.benchmarks.workload import Inputs, is_plain, tensors_in
+from tilewise.benchmarks.run.workload import Inputs, is_plain, tensors_in
 from tilewise.kernels.runtime import Launch
 
 # Operators that start no kernel on a GPU, besides views and allocations.

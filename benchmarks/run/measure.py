@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.benchmarks import counting
 from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
-from tilewise.benchmarks.results import Row
-from tilewise.benchmarks.timing import WARM_UP, Call, Entry, Timer
-from tilewise.benchmarks.workload import Contender, Inputs, cause_of, tensors_in
+from tilewise.benchmarks.report.results import Row
+from tilewise.benchmarks.run import counting
+from tilewise.benchmarks.run.timing import WARM_UP, Call, Entry, Timer
+from tilewise.benchmarks.run.workload import Contender, Inputs, cause_of, tensors_in
 from tilewise.kernels.runtime import recording
 
 

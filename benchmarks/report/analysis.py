@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from tilewise.benchmarks.declare import Measure
-from tilewise.benchmarks.results import Environment, GoalRecord, Key, Results, Row, SuiteRecord
+from tilewise.benchmarks.report.results import Environment, GoalRecord, Key, Results, Row, SuiteRecord
 
 _FIELDS = {"time": "median_ms", "host": "host_us", "saved": "saved_bytes", "peak": "peak_bytes", "error": "error"}
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tilewise.benchmarks.results import Ceilings
+from tilewise.benchmarks.report.results import Ceilings
 
 Call = Callable[[], Any]
 Context = Callable[[], AbstractContextManager[Any]]

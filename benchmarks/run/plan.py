@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tilewise.benchmarks.declare import Amount, Case, Goal, Pass, Suite
-from tilewise.benchmarks.results import BenchmarkError, GoalRecord, Row, SuiteRecord
-from tilewise.benchmarks.workload import takes_part
+from tilewise.benchmarks.report.results import BenchmarkError, GoalRecord, Row, SuiteRecord
+from tilewise.benchmarks.run.workload import takes_part
 
 DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),

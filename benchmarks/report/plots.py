@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from tilewise.benchmarks import tables
-from tilewise.benchmarks.analysis import Section, figure, sections
-from tilewise.benchmarks.comparison import QUANTITIES, Comparison
-from tilewise.benchmarks.results import Key, Results, Row
+from tilewise.benchmarks.report import tables
+from tilewise.benchmarks.report.analysis import Section, figure, sections
+from tilewise.benchmarks.report.comparison import QUANTITIES, Comparison
+from tilewise.benchmarks.report.results import Key, Results, Row
 
 _STYLE: Any = {
     "text.parse_math": False,  # a name may hold dollar signs

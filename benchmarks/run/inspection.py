@@ -10,8 +10,8 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 from tilewise.benchmarks.declare import Case, Suite
-from tilewise.benchmarks.plan import quick_cases
-from tilewise.benchmarks.workload import cause_of, run_ours
+from tilewise.benchmarks.run.plan import quick_cases
+from tilewise.benchmarks.run.workload import cause_of, run_ours
 from tilewise.kernels.runtime import Launch, Target, compiling_for, offline
 from tilewise.kernels.runtime.offline import MachineCode
 
