@@ -21,17 +21,18 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+import helpers
+from tilewise.kernels.runtime import target_of, use_target
+
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    helpers.watched.clear()
 
 
 @pytest.fixture
 def small_card():
     """The card at hand with three processors, so that small problems make persistent programs loop."""
-    from helpers import DEVICE
-    from tilewise.kernels.runtime import target_of, use_target
-
-    with use_target(target_of(torch.empty(0, device=DEVICE))._replace(processors=3)):
+    with use_target(target_of(torch.empty(0, device=helpers.DEVICE))._replace(processors=3)):
         yield

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from launch_cache import LaunchCache
 from tilewise.kernels.runtime import INTERPRETING, recording
 
 DEVICE = "cpu" if INTERPRETING else "cuda"
@@ -20,6 +21,8 @@ needs_interpreter = pytest.mark.skipif(not INTERPRETING, reason="needs the inter
 _ALLOWED = {"_to_copy", "clone", "copy_", "fill_", "zero_", "set_", "_unsafe_view", "_local_scalar_dense"}
 _ALLOWED |= {"promote_types", "result_type"}
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "new_")
+
+watched = []  # the names of the launches in the running test's `only_kernels` blocks
 
 
 def randn(*shape, dtype=torch.float32, grad=False):
@@ -73,6 +76,7 @@ def only_kernels(allow=()):
     """Fails if PyTorch computes anything in the block but the operators in `allow`. Gives the launches."""
     with recording() as launches, Operators() as operators:
         yield launches
+    watched.extend(names(launches))
     assert not set(operators.computing) - set(allow), "PyTorch did the work"
 
 
@@ -97,8 +101,16 @@ def assert_accurate(ours, theirs, exact, scale=None, what="result", their_error=
         assert error <= 2 * their_error + 4 * unit * scale + smallest, f"{what}: {error} against {their_error}"
 
 
+def same_bits(a, b):
+    """Whether two tensors are alike in shape, strides, dtype and every bit."""
+    if (a.shape, a.stride(), a.dtype) != (b.shape, b.stride(), b.dtype):
+        return False
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return torch.equal(a.detach().view(integers), b.detach().view(integers))
+
+
 def compare(ours, theirs, *inputs, terms=None, grad_output=None, allow=()):
-    """Check `ours(*inputs)` and its gradients against `theirs`, and that our kernels did the work.
+    """Check `ours(*inputs)` and its gradients against `theirs`, that our kernels did the work, and their replay.
 
     For reductions, `terms` is the operator without its activation: on absolute values it gives the sums of
     absolute terms. Returns the launches.
@@ -135,12 +147,17 @@ def compare(ours, theirs, *inputs, terms=None, grad_output=None, allow=()):
                 scales[i] = scales[i] * scales[0].clamp(min=1)
     tensors = [x for x in (*inputs, grad_output) if isinstance(x, torch.Tensor)]
     before = [x.clone() for x in tensors]
-    with only_kernels(allow) as launches:
+    cache = LaunchCache()
+    with cache.active(reuse=False), only_kernels(allow) as launches:
         found = run(ours)
     assert launches or not expected[0].numel(), "no kernel ran"
     assert found[0]._base is None, "the result is a view"
     for i, results in enumerate(zip(found, expected, exact, scales, strict=True)):
         assert_accurate(*results, what=f"gradient {i - 1}" if i else "result", their_error=their_errors[i])
+    for call in ("recorded", "replayed"):  # a watched call runs as written, but training runs these
+        with cache.active(reuse=True):
+            again = run(ours)
+        assert all(map(same_bits, again, found)), f"the {call} call differs from the first"
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="an input was written to")
     return launches
 
