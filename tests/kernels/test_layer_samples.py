@@ -14,7 +14,6 @@ from tilewise.nn import functional as F
 @pytest.mark.parametrize("name", ["avg_pool2d", "adaptive_avg_pool2d"])
 def test_average_pooling(name, dtype):
     check_samples(f"nn.functional.{name}", getattr(F, name), dtype, reduction=True)
-    check_errors(f"nn.functional.{name}", getattr(F, name))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -31,7 +30,6 @@ def test_row_norms(name, dtype):
 
         ours, theirs = (partial(getattr(f, name), **kwargs) for f in (F, torch.nn.functional))
         compare(ours, theirs, x, shape, *parameters, terms=terms)
-    check_errors(f"nn.functional.{name}", getattr(F, name))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -71,7 +69,6 @@ def test_max_pool2d():
         torch.testing.assert_close(ours(x, **kwargs), theirs(x, **kwargs), rtol=0, atol=0)
         kwargs["return_indices"] = False
         compare(partial(ours, **kwargs), partial(theirs, **kwargs), x)
-    assert check_errors("nn.functional.max_pool2d", F.max_pool2d)
 
 
 def test_dropout():
@@ -80,3 +77,17 @@ def test_dropout():
             y = F.dropout(x, **kwargs)
         p = kwargs.get("p", 0.5) if kwargs.get("training", True) else 0
         torch.testing.assert_close(y * (1 - p), x * (y != 0))
+        expected = x.numel() * (1 - p)
+        assert abs(y.count_nonzero() - expected) <= 4 * (expected * p) ** 0.5  # exact where p is 0 or 1
+
+
+@pytest.mark.parametrize(
+    "name", ["avg_pool2d", "adaptive_avg_pool2d", "max_pool2d", "batch_norm", "layer_norm", "rms_norm", "dropout"]
+)
+def test_errors(name):
+    check_errors(f"nn.functional.{name}", getattr(F, name))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_errors(name):
+    check_errors(name, getattr(F, name))

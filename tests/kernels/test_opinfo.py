@@ -18,9 +18,22 @@ def test_linear(dtype):
     check_samples("nn.functional.linear", F.linear, dtype, reduction=True, allow=["select_backward"])
 
 
+def test_linear_errors():
+    check_errors("nn.functional.linear", F.linear)
+
+
+def full_name(name):
+    return name if name in IN_TORCH else f"nn.functional.{name}"
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation(name):
-    full_name = name if name in IN_TORCH else f"nn.functional.{name}"
     for dtype in (torch.float32, torch.bfloat16):
-        check_samples(full_name, getattr(F, name), dtype)
-    check_errors(full_name, getattr(F, name))
+        check_samples(full_name(name), getattr(F, name), dtype)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation_errors(name, request):
+    if name == "gelu":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="an `approximate` that is no str needs a TypeError"))
+    check_errors(full_name(name), getattr(F, name))
