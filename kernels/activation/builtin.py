@@ -1,6 +1,7 @@
 """The built-in activations: each function beside its derivative.
 
-Comparisons are written the way round that gives PyTorch's answer at a kink and for NaN.
+Comparisons are written the way round that gives PyTorch's answer at a kink and for NaN. A function that takes
+FAST gets True if the tensor has 16 bits: see maths.py.
 """
 
 import torch
@@ -101,26 +102,26 @@ squared_relu = Activation(
 
 
 @triton.jit
-def _elu(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.where(x <= 0, alpha * maths.expm1(x), x)
+def _elu(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(x <= 0, alpha * maths.expm1(x, FAST), x)
 
 
 @triton.jit
-def _elu_derivative(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.where(x <= 0, alpha * tl.exp(x), 1.0)
+def _elu_derivative(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(x <= 0, alpha * maths.exp(x, FAST), 1.0)
 
 
 elu = Activation("elu", _elu, _elu_derivative, F.elu, parameters={"alpha": 1.0})
 
 
 @triton.jit
-def _celu(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.where(x <= 0, alpha * maths.expm1(x * (1 / alpha)), x)
+def _celu(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(x <= 0, alpha * maths.expm1(x * (1 / alpha), FAST), x)
 
 
 @triton.jit
-def _celu_derivative(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.where(x <= 0, tl.exp(x * (1 / alpha)), 1.0)
+def _celu_derivative(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(x <= 0, maths.exp(x * (1 / alpha), FAST), 1.0)
 
 
 def _check_celu(alpha: float) -> None:
@@ -132,13 +133,13 @@ celu = Activation("celu", _celu, _celu_derivative, F.celu, parameters={"alpha": 
 
 
 @triton.jit
-def _selu(x: tl.tensor) -> tl.tensor:
-    return 1.0507009873554805 * _elu(x, 1.6732632423543772)
+def _selu(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return 1.0507009873554805 * _elu(x, 1.6732632423543772, FAST)
 
 
 @triton.jit
-def _selu_derivative(x: tl.tensor) -> tl.tensor:
-    return 1.0507009873554805 * _elu_derivative(x, 1.6732632423543772)
+def _selu_derivative(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return 1.0507009873554805 * _elu_derivative(x, 1.6732632423543772, FAST)
 
 
 selu = Activation("selu", _selu, _selu_derivative, F.selu)
@@ -165,7 +166,8 @@ def _gelu_tanh_logit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gelu_tanh(x: tl.tensor) -> tl.tensor:
-    return x * maths.sigmoid(_gelu_tanh_logit(x))
+    # Where the fast exp is off, PyTorch's 1 + tanh(u) cancels, and is off by more.
+    return x * maths.sigmoid(_gelu_tanh_logit(x), FAST=True)
 
 
 @triton.jit
@@ -181,13 +183,13 @@ gelu_tanh = Activation("gelu_tanh", _gelu_tanh, _gelu_tanh_derivative, lambda x:
 
 
 @triton.jit
-def _silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
+def _silu(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return x / (1 + maths.exp(-x, FAST))
 
 
 @triton.jit
-def _silu_derivative(x: tl.tensor) -> tl.tensor:
-    gate = maths.sigmoid(x)
+def _silu_derivative(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    gate = maths.sigmoid(x, FAST)
     return gate * (1 + x * (1 - gate))
 
 
@@ -195,22 +197,20 @@ silu = Activation("silu", _silu, _silu_derivative, F.silu)
 
 
 @triton.jit
-def _mish_gate(x: tl.tensor) -> tl.tensor:
+def _mish(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     # tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). From x = 20 on it rounds to 1.
-    e = tl.exp(tl.where(x > 20, 20.0, x))
+    e = maths.exp(x, FAST)
     n = e * (e + 2)
-    return tl.where(x > 20, 1.0, n / (n + 2))
+    return x * tl.where(x > 20, 1.0, n / (n + 2))
 
 
 @triton.jit
-def _mish(x: tl.tensor) -> tl.tensor:
-    return x * _mish_gate(x)
-
-
-@triton.jit
-def _mish_derivative(x: tl.tensor) -> tl.tensor:
-    gate = _mish_gate(x)
-    return gate + x * maths.sigmoid(x) * (1 - gate * gate)
+def _mish_derivative(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    # sigmoid(x) (1 - tanh^2) is 4 e (e + 1) / (n + 2)^2, which does not cancel.
+    e = maths.exp(x, FAST)
+    n = e * (e + 2)
+    slope = (n + x * (4 * e * (e + 1) / (n + 2))) / (n + 2)
+    return tl.where(x > 21, 1 + 0 * x, slope)  # NaN at inf, as in PyTorch
 
 
 mish = Activation("mish", _mish, _mish_derivative, F.mish)
@@ -232,13 +232,17 @@ sigmoid = Activation(
 
 
 @triton.jit
-def _logsigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.where(x < 0, x, 0.0) - maths.log1p(tl.exp(-tl.abs(x)))
+def _logsigmoid(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(x < 0, x, 0.0) - maths.log1p(maths.exp(-tl.abs(x), FAST))
 
 
 @triton.jit
-def _logsigmoid_derivative(x: tl.tensor) -> tl.tensor:
-    return maths.sigmoid(-x)
+def _logsigmoid_derivative(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST:  # sigmoid(-x), with both terms scaled so that it reaches bfloat16's subnormal numbers
+        return 2.0**-16 / (2.0**-16 + tl.exp2(x * 1.4426950408889634 - 16))
+    else:
+        e = maths.exp(-tl.abs(x))
+        return tl.where(x < 0, 1.0, e) / (1 + e)
 
 
 logsigmoid = Activation("logsigmoid", _logsigmoid, _logsigmoid_derivative, F.logsigmoid)
@@ -255,19 +259,13 @@ tanh = Activation(
 
 
 @triton.jit
-def _tanhshrink(x: tl.tensor) -> tl.tensor:
-    # x - tanh(x) cancels near 0. Lambert's fraction tanh(x) = x / (1 + r), r = x^2 / (3 + x^2 / (5 + ...)),
-    # gives it as x r / (1 + r), and r is kept as top / bottom to divide only once.
-    depth: tl.constexpr = 10 if x.dtype == tl.float64 else 5
-    top, bottom = tl.zeros_like(x), tl.zeros_like(x) + 1
-    for level in tl.static_range(depth, 0, -1):
-        top, bottom = x * x * bottom, (2 * level + 1) * bottom + top
-    return tl.where(tl.abs(x) < 1, x * (top / (top + bottom)), x - maths.tanh(x))
+def _tanhshrink(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(tl.abs(x) < 1, maths.small_tanhshrink(x), x - maths.tanh(x, FAST))
 
 
 @triton.jit
-def _tanhshrink_derivative(x: tl.tensor) -> tl.tensor:
-    y = maths.tanh(x)
+def _tanhshrink_derivative(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    y = maths.tanh(x, FAST)
     return y * y
 
 
@@ -350,13 +348,13 @@ softshrink = Activation(
 
 
 @triton.jit
-def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    return tl.where(x * beta > threshold, x, maths.log1p(tl.exp(x * beta)) * (1 / beta))
+def _softplus(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(x * beta > threshold, x, maths.log1p(maths.exp(x * beta, FAST)) * (1 / beta))
 
 
 @triton.jit
-def _softplus_derivative(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    e = tl.exp(x * beta)
+def _softplus_derivative(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    e = maths.exp(x * beta, FAST)
     return tl.where(x * beta > threshold, 1.0, e / (e + 1))
 
 

@@ -201,7 +201,7 @@ def _check_definition(name: str, definition: Definition) -> None:
     for role, function in (("forward", definition.forward), ("derivative", definition.derivative)):
         if not isinstance(function, KernelInterface):
             raise TypeError(f"{name}: {role} must be a @triton.jit function, but got {type(function).__name__}")
-        if len(function.arg_names) != 1 + len(definition.defaults):
+        if len(set(function.arg_names) - {"FAST"}) != 1 + len(definition.defaults):
             raise TypeError(
                 f"{name}: {role} takes {function.arg_names}, but must take a tile "
                 f"and then the parameters {list(definition.defaults)}"

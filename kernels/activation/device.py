@@ -21,6 +21,7 @@ class Act(NamedTuple):
     slopes: tuple[Any, ...]  # for a clear and a set bit of the mask
     FROM_OUTPUT: Any  # the derivative takes the output
     CUTS: Any
+    FAST: tl.constexpr  # the result has 16 bits, so a function that takes FAST may be less accurate
 
 
 def bind(activation: Activation | None, dtype: torch.dtype) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def bind(activation: Activation | None, dtype: torch.dtype) -> dict[str, Any]:
         tuple(scalar(slope, dtype) for slope in definition.slopes(*values) if definition.saves == "mask"),
         tl.constexpr(definition.saves == "output"),
         tl.constexpr(definition.cuts_gradient),
+        tl.constexpr(dtype.itemsize == 2),
     )
     return {"act": act, "FORWARD": definition.forward, "DERIVATIVE": definition.derivative}
 
@@ -46,7 +48,15 @@ def apply(FUNCTION: tl.constexpr, x: tl.tensor, act: Act) -> tl.tensor:
     parameters: tl.tuple = ()
     for i in tl.static_range(len(act.parameters)):
         parameters = parameters + (unscalar(act.parameters[i], x.dtype),)
-    return FUNCTION(x, *parameters)
+    if _takes_fast(FUNCTION):
+        return FUNCTION(x, *parameters, FAST=act.FAST)
+    else:
+        return FUNCTION(x, *parameters)
+
+
+@triton.constexpr_function
+def _takes_fast(function: triton.JITFunction) -> bool:
+    return "FAST" in function.arg_names
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unravel, unscalar
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, piece, piece_count, row_sum, store, tile_rows
-from tilewise.kernels.softmax.kernels import LOWEST, absorb, shift_for
+from tilewise.kernels.softmax.kernels import LOWEST, online_softmax, shift_for
 
 
 class Targets(NamedTuple):
@@ -49,7 +49,7 @@ def cross_entropy_kernel(
             at = place[0], place[1] & counts
             logits = load(x, at, view, LOWEST)
             old_shift = shift_for(top)
-            top, total = absorb(top, total, logits)
+            top, total = online_softmax(top, total, logits)
             if targets.SPREADS:  # `loss` is sum(a * (top - x)) so far, in which nothing cancels
                 a = _spread(targets, view, at, cols)
                 loss += mass * (shift_for(top) - old_shift) + row_sum(

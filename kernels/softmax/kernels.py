@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tilewise.kernels.activation import maths
 from tilewise.kernels.blocks.addressing import Strided
 from tilewise.kernels.blocks.rows import View, load, locate, piece, piece_count, row_sum, store, tile_cols, tile_rows
 
@@ -16,7 +17,7 @@ def shift_for(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def absorb(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
+def online_softmax(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
     """Extend each row's maximum, and its sum of exp(x - maximum), by one more piece."""
     new_top = tl.maximum(top, tl.max(x, axis=1, keep_dims=True))
     shift = shift_for(new_top)
@@ -27,23 +28,26 @@ def absorb(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
 def softmax_kernel(
     x: Strided, y: Strided, view: View, LOG: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
+    FAST: tl.constexpr = y.ptr.dtype.element_ty.primitive_bitwidth == 16
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     if view.WHOLE:
         at = locate(view, rows, tile_cols(0, view, BLOCK_N))
         logits = load(x, at, view, LOWEST)
         shifted = logits - tl.max(logits, axis=1, keep_dims=True)
-        store(y, at, _normalized(shifted, row_sum(tl.exp(shifted)), LOG))
+        total = row_sum(maths.exp(shifted, FAST or LOG))  # small terms hardly count in a sum
+        store(y, at, _normalized(shifted, total, LOG, FAST))
     else:
         top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
         total = tl.zeros_like(top)
         for edges in tl.static_range(1 + view.RAGGED):
             for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
-                top, total = absorb(top, total, load(x, piece(view, rows, step, edges, BLOCK_N)[0], view, LOWEST))
+                at = piece(view, rows, step, edges, BLOCK_N)[0]
+                top, total = online_softmax(top, total, load(x, at, view, LOWEST))
         for edges in tl.static_range(1 + view.RAGGED):
             count = piece_count(view, edges, BLOCK_N)
             for done in tl.range(count, num_stages=view.STAGES):
                 at = piece(view, rows, count - 1 - done, edges, BLOCK_N)[0]
-                store(y, at, _normalized(load(x, at, view) - top, total, LOG))
+                store(y, at, _normalized(load(x, at, view) - top, total, LOG, FAST))
 
 
 @triton.jit
@@ -58,11 +62,12 @@ def softmax_backward_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """dx = y * (dy - sum(dy * y)); with LOG, dx = dy - exp(y) * sum(dy)."""
+    FAST: tl.constexpr = y.ptr.dtype.element_ty.primitive_bitwidth == 16
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     if view.WHOLE:
         at = locate(view, rows, tile_cols(0, view, BLOCK_N))
         output, grad = load(y, at, view), load(dy, at, view)
-        store(dx, at, _gradient(output, grad, row_sum(grad if LOG else grad * output), LOG), ACCUMULATE)
+        store(dx, at, _gradient(output, grad, row_sum(grad if LOG else grad * output), LOG, FAST), ACCUMULATE)
     else:
         total = tl.zeros((BLOCK_M, 1), view.COMPUTE)
         for edges in tl.static_range(1 + view.RAGGED):
@@ -73,20 +78,20 @@ def softmax_backward_kernel(
             count = piece_count(view, edges, BLOCK_N)
             for done in tl.range(count, num_stages=view.STAGES):
                 at = piece(view, rows, count - 1 - done, edges, BLOCK_N)[0]
-                store(dx, at, _gradient(load(y, at, view), load(dy, at, view), total, LOG), ACCUMULATE)
+                store(dx, at, _gradient(load(y, at, view), load(dy, at, view), total, LOG, FAST), ACCUMULATE)
 
 
 @triton.jit
-def _normalized(shifted: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+def _normalized(shifted: tl.tensor, total: tl.tensor, LOG: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
     if LOG:
         return shifted - tl.log(total)
     else:
-        return tl.exp(shifted) * (1 / total)
+        return maths.exp(shifted, FAST) * (1 / total)
 
 
 @triton.jit
-def _gradient(y: tl.tensor, dy: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+def _gradient(y: tl.tensor, dy: tl.tensor, total: tl.tensor, LOG: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
     if LOG:
-        return dy - tl.exp(y) * total
+        return dy - maths.exp(y, FAST) * total
     else:
         return y * (dy - total)

@@ -8,7 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, needs_interpreter, randn, saved_tensors
+from helpers import (
+    DEVICE,
+    FLOATS,
+    LAYOUTS,
+    assert_accurate,
+    compare,
+    needs_interpreter,
+    only_kernels,
+    randn,
+    saved_tensors,
+)
 from tilewise import activations, kernels
 from tilewise.kernels.runtime import pinned
 from tilewise.nn import functional as F
@@ -33,6 +43,11 @@ EXACT_IN_FLOAT64 = {
     "hardsigmoid": lambda x: torch.nn.functional.relu6(x + 3) / 6,
     "celu": lambda x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x / alpha)),
 }
+# And far from 0, its float64 values of these cancel.
+EXACT_IN_THE_TAILS = EXACT_IN_FLOAT64 | {
+    "gelu": lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+}
 
 
 def with_gradient(function, x, dy=1.0):
@@ -53,6 +68,34 @@ def test_values_and_kinks(activation, dtype):
 
     compare(activation, reference, torch.cat([kinks, -kinks, 2 * randn(900).double()]).to(dtype))
     compare(activation, reference, torch.tensor([100, -100], dtype=dtype, device=DEVICE))
+
+
+@every_varied
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_narrow_ranges(activation, dtype):
+    """In a wide range, the largest result hides the errors of the others."""
+    ranges = [(-104, -100), (-75, -74), (-47.7, -47.6), (-8.7, -8.6), (-6, -3), (-0.5, -0.35), (-0.25, -0.12)]
+    ranges += [(0.9, 1.1), (5, 6), (19.9, 20), (76, 77), (89, 90), (-1.5e38, -1e38)]
+    x = torch.stack([torch.linspace(low, high, 256, device=DEVICE) for low, high in ranges]).to(dtype)
+    precise = EXACT_IN_THE_TAILS.get(activation.name, activation.definition.reference)
+    with only_kernels(allow=["stack"]):
+        ours = with_gradient(activation, x)
+    theirs = with_gradient(activation.reference, x)
+    exact = with_gradient(lambda x: precise(x, *activation.values), x.double())
+    for i, where in enumerate(ranges):
+        for j, what in enumerate(("value", "derivative")):
+            if theirs[j, i].isfinite().all():
+                assert_accurate(ours[j, i], theirs[j, i], exact[j, i], what=f"{what} on {where}")
+
+
+@pytest.mark.parametrize("length", [8, 17000])
+def test_small_probabilities(length):
+    """They are all that a gradient holds, if only they reach the loss."""
+    x, dy = randn(8, length), torch.zeros(8, length, device=DEVICE)
+    x[:, 0], x[:, 1], dy[:, 1] = 0, torch.linspace(-47.7, -47.6, 8), 1
+    compare(lambda x: F.softmax(x, 1), lambda x: x.softmax(1), x, grad_output=dy)
+    found, exact = F.log_softmax(x, 1).double(), x.double().log_softmax(1)
+    torch.testing.assert_close(found, exact, rtol=2**-22, atol=2**-22)
 
 
 @every_varied
