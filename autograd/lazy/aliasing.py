@@ -4,15 +4,24 @@ Nothing inside a functional graph is written to, so a copy matters only if its m
 later operator depends on its layout.
 """
 
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
-from tilewise.autograd.lazy import rules
-from tilewise.autograd.lazy.simplify import computed, copied, filled, keeps_layout, same_layout, surely_equal, value_of
+from tilewise.autograd.lazy.operators import is_view
+from tilewise.autograd.lazy.simplify import (
+    added,
+    copied,
+    filled,
+    keeps_layout,
+    maker,
+    remove_unused,
+    same_layout,
+    surely_equal,
+    value_of,
+)
 
 aten = torch.ops.aten
 
@@ -30,12 +39,14 @@ def remove_copies(graph: Graph, results: int | None = None, written: Sequence[in
     # An operator that addresses storage itself also depends on where a tensor starts in it.
     offsets_matter = any("as_strided" in str(node.target) for node in graph.nodes)
     for copy in [node for node in graph.nodes if node.target is copied]:
-        source: Any = copy.args[0]
+        source = copy.args[-1]
+        if not isinstance(source, Node) or not isinstance(value_of(source), torch.Tensor):
+            continue
         new, old = value_of(source), value_of(copy)
         if (new.dtype, new.device) != (old.dtype, old.device) or new.is_conj() or new.is_neg():
             continue
         root = _root(source)
-        outputs: Any = output.args[0]
+        outputs = tree_leaves(output.args)
         roots = [_root(x) if isinstance(x, Node) else None for x in outputs]
         returned = roots[:results]
         saved = roots[len(returned) :]
@@ -57,20 +68,18 @@ def remove_copies(graph: Graph, results: int | None = None, written: Sequence[in
         if view is None:
             copy.replace_all_uses_with(source)
         else:
-            copy.target, copy.args = view, (source, copy.args[1])
+            copy.target, copy.args = view, (source, copy.args[0])
             copy.meta["val"] = new.expand(old.shape)
-    graph.eliminate_dead_code()
+    remove_unused(graph)
     for node in [node for node in graph.nodes if node.target is filled]:
         min(node.users).prepend(node)  # memory is taken when it is first needed
 
 
-def _root(node: Any) -> Node:
+def _root(node: Node) -> Node:
     """The node that owns the memory of this one."""
-    while True:
-        maker = node.args[0] if node.target is operator.getitem else node
-        if not rules.is_view(maker.target):
-            return node
-        node = maker.args[0]
+    while is_view(maker(node).target):
+        node = maker(node).all_input_nodes[0]
+    return node
 
 
 def _is_all_of(view: Node, root: Node) -> bool:
@@ -81,9 +90,9 @@ def _is_all_of(view: Node, root: Node) -> bool:
 def _takes_broadcast(copy: Node, value: torch.Tensor) -> bool:
     """Whether every user of `copy` could read `value`, which has other strides, and give the same result."""
 
-    def accepts(user: Any) -> bool:
+    def accepts(user: Node) -> bool:
         target = user.target
-        if target is copied or target is computed:
+        if target is copied or target is added:
             return True
         if not isinstance(target, torch._ops.OpOverload):
             return False

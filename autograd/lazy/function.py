@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.autograd.lazy.tensor import LazyTensor, make, materialize, stand_in
-from tilewise.kernels.runtime.deferred import constant_of
+from tilewise.autograd.lazy.gradients import zero_gradients
+from tilewise.kernels.runtime.deferred import Deferred
 
 
 class Function(torch.autograd.Function):
@@ -42,30 +42,11 @@ def _taking_lazy_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
     def call(ctx: Any, *grads: Any) -> Any:
         if torch.compiler.is_compiling() or (len(grads) == 1 and type(grads[0]) is Tensor):
             return backward(ctx, *grads)
-        present = [grad for grad in grads if grad is not None]
-        if not present:
-            return (None,) * len(ctx.needs_input_grad)
-        # Under create_graph the results are functions of the gradient, and must stay connected to it.
-        if not torch.is_grad_enabled() and all(constant_of(grad) == 0 for grad in present):
-            return _zero_gradients(ctx, present[0].device)
-        return backward(ctx, *map(readable, grads))
+        return zero_gradients(ctx, grads) or backward(ctx, *map(readable, grads))
 
     return call
 
 
 def readable(x: Any) -> Any:
-    """An argument that will only be read, with an ordinary tensor in the place of a lazy one.
-
-    A constant stays without memory, unless autograd must follow it.
-    """
-    if type(x) is not LazyTensor:
-        return x
-    differentiated = x.requires_grad and torch.is_grad_enabled()
-    return materialize(x) if differentiated or x.constant is None else stand_in(x)
-
-
-def _zero_gradients(ctx: Any, device: torch.device) -> tuple[Tensor | None, ...]:
-    """A Zero for each input that wants a gradient. The next node knows the shape and dtype that it expects."""
-    expected = (node._input_metadata[index] for node, index in ctx.next_functions if node is not None)
-    zeros = (make(0, torch.empty(x.shape, dtype=x.dtype, device="meta"), device) for x in expected)
-    return tuple(next(zeros) if needed else None for needed in ctx.needs_input_grad)
+    """An argument that will only be read, with an ordinary tensor in the place of a lazy one."""
+    return x.for_reading(any_strides=True) if isinstance(x, Deferred) else x

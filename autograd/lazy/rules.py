@@ -1,15 +1,17 @@
-"""What adding or multiplying by a lazy constant comes to. Eager tensors and the graph pass both ask here.
+"""What an operator makes of a lazy constant. Eager tensors and the graph pass both ask here.
 
-The rules see values only. Whoever applies them broadcasts and promotes the outcome, or has `compute` do so.
+A rule sees the operator's arguments, with a `Constant` for each lazy one. It knows values only: whoever applies it
+works out the result's shape, strides and dtype.
 """
 
+from collections.abc import Callable
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewise.kernels.arithmetic import op as arithmetic
+from tilewise import kernels
 
 aten = torch.ops.aten
 
@@ -19,64 +21,102 @@ class Constant(Enum):
     ONE = 1
 
 
-class Same(NamedTuple):
-    """The result has the values of one operand, 0 or 1."""
+class Write(NamedTuple):
+    """The work that is left: `function(out, *arguments)` writes the result, and returns `out`."""
 
-    operand: int
+    function: Callable[..., Tensor]
+    arguments: tuple[object, ...]
 
 
 ZERO, ONE = Constant
-# An operand is a Constant, a Python number, or None for an ordinary tensor.
-Value = Constant | complex | None
-# None: there is arithmetic left for `compute`.
-Outcome = Constant | Same | None
+Outcome = Constant | Write | None  # None: the operator runs as it is
+Operand = Constant | Tensor | float
 
 
-def add(a: Value, b: Value, alpha: Any = 1) -> Outcome:
-    """a + alpha * b, where at least one is a Constant."""
-    if b is ZERO or (isinstance(a, Constant) and b == 0):
-        return _itself(0, a)
-    return _itself(1, b) if a is ZERO and alpha == 1 else None
+def _sum(a: object, b: object, alpha: object = 1) -> Outcome:
+    if b is ZERO or (isinstance(a, Constant) and _is_number(b, 0)):
+        return _itself(a)
+    return _itself(b) if a is ZERO and alpha == 1 else Write(add, (a, b, alpha))
 
 
-def multiply(a: Value, b: Value, alpha: Any = 1) -> Outcome:
-    """a * b, where at least one is a Constant. Zero is structural: its product with inf or NaN is Zero."""
+def _product(a: object, b: object) -> Outcome:
+    """Zero is structural: its product with inf or NaN is Zero."""
     if a is ZERO or b is ZERO:
         return ZERO
-    return _itself(1, b) if a is ONE else _itself(0, a)
+    return _itself(b if a is ONE else a)
 
 
-def _itself(index: int, value: Value) -> Outcome:
-    if isinstance(value, Constant):
-        return value
+def _matrix_product(a: object, b: object) -> Outcome:
+    return ZERO if a is ZERO or b is ZERO else None
+
+
+def _biased_product(bias: object, a: object, b: object, beta: object = 1, alpha: object = 1) -> Outcome:
+    return _itself(bias) if (a is ZERO or b is ZERO) and beta == 1 else None
+
+
+def _convolution(x: object, weight: object, bias: object, *geometry: object) -> Outcome:
+    if x is not ZERO and weight is not ZERO:
+        return None
+    return ZERO if bias is None else bias if isinstance(bias, Constant) else Write(copy_channels, (bias,))
+
+
+def _reduction(x: object, *dims: object, **options: object) -> Outcome:
+    return ZERO if x is ZERO else None
+
+
+def _conversion(x: Constant, pin_memory: bool = False, layout: object = None, **options: object) -> Outcome:
+    return None if pin_memory or layout not in (None, torch.strided) else x
+
+
+def _itself(x: object) -> Outcome:
+    if isinstance(x, Constant):
+        return x
     # The number 0 does not become a Zero, since it follows IEEE where a Zero does not.
-    return Same(index) if value is None else ONE if value == 1 else None
+    return ONE if _is_number(x, 1) else Write(copy, (x,))
 
 
-def compute(op: str, a: Any, b: Any, alpha: Any, dtype: torch.dtype, out: Tensor) -> None:
-    """Write to `out` a result of `dtype` that the rules do not settle. A Constant takes part as a number."""
-    terms: list[Any] = [bool(x.value) if isinstance(x, Constant) else x for x in (a, b)]  # bool promotes nothing
+def _is_number(x: object, value: int) -> bool:
+    return isinstance(x, int | float | complex) and x == value
+
+
+# By operator. At least one argument is a Constant.
+RULES: dict[object, Callable[..., Outcome]] = {
+    aten.add.Tensor: _sum,
+    aten.add.Scalar: _sum,
+    aten.mul.Tensor: _product,
+    aten.mul.Scalar: _product,
+    aten.mm.default: _matrix_product,
+    aten.bmm.default: _matrix_product,
+    aten.mv.default: _matrix_product,
+    aten.dot.default: _matrix_product,
+    aten.addmm.default: _biased_product,
+    aten.baddbmm.default: _biased_product,
+    aten.addmv.default: _biased_product,
+    aten.convolution.default: _convolution,
+    aten.sum.default: _reduction,  # autograd applies these to the gradient of a broadcast
+    aten.sum.dim_IntList: _reduction,
+    aten.clone.default: _conversion,
+    aten._to_copy.default: _conversion,
+}
+
+
+def copy(out: Tensor, x: Tensor | float) -> Tensor:
+    return out.copy_(x) if isinstance(x, Tensor) else add(out, ZERO, x, 1)
+
+
+def copy_channels(out: Tensor, bias: Tensor) -> Tensor:
+    return out.copy_(bias.view(-1, *[1] * (out.dim() - 2)))
+
+
+def add(out: Tensor, a: Operand, b: Operand, alpha: float) -> Tensor:
+    """a + alpha * b, in which a Constant takes part as a number. A bool promotes nothing."""
+    terms = [bool(x.value) if isinstance(x, Constant) else x for x in (a, b)]
     # The kernel needs one tensor: the ordinary operand, or else a single element.
     read = 0 if isinstance(a, Tensor) or (isinstance(a, Constant) and not isinstance(b, Tensor)) else 1
     x = terms[read]
-    x = x.to(out.device, dtype) if isinstance(x, Tensor) else out.new_full((), x, dtype=dtype)
+    x = x.to(out.device, out.dtype) if isinstance(x, Tensor) else out.new_full((), x)
     terms[read] = x.expand(out.shape)
-    arithmetic.apply(op, terms[0], terms[1], alpha, out)
-
-
-RULES = {"add": add, "multiply": multiply}
-# PyTorch's operators, by the name of their rule.
-OPERATORS = {aten.add.Tensor: "add", aten.add.Scalar: "add", aten.mul.Tensor: "multiply", aten.mul.Scalar: "multiply"}
-# The result of these is the constant that their first argument is, in new memory.
-COPIES = {aten.clone.default, aten._to_copy.default}
-# The result of these is Zero if their first argument is. Autograd applies them to the gradient of a broadcast.
-SUMS = {aten.sum.default, aten.sum.dim_IntList}
-_UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
-
-
-def is_view(operator: Any) -> bool:
-    """Whether the result shares its first argument's memory."""
-    return getattr(operator, "is_view", False) or operator in _UNDECLARED_VIEWS
+    return kernels.add(terms[0], terms[1], alpha=alpha, out=out)
 
 
 def survives_view(constant: Constant, base: Tensor, view: Tensor) -> bool:

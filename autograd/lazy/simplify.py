@@ -6,7 +6,7 @@ copy of x, and the graph means what it did. `aliasing` then removes the copies t
 
 import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from tilewise.autograd.arithmetic import with_number
 from tilewise.autograd.lazy import rules
-from tilewise.autograd.lazy.rules import ONE, ZERO, Constant, Same
+from tilewise.autograd.lazy.layouts import Layout
+from tilewise.autograd.lazy.operators import is_view
+from tilewise.autograd.lazy.rules import ONE, ZERO, Constant, Outcome, Write
 
 aten = torch.ops.aten
 
@@ -29,26 +30,21 @@ _FACTORIES = {
     for word, constant in (("zeros", ZERO), ("ones", ONE))
     for name in ("{}", "{}_like", "new_{}")
 }
-_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default}
+# These draw the same random numbers whatever their first argument holds.
+_BLIND_DRAWS = {aten.native_dropout.default, aten.bernoulli.p, aten.rand_like.default, aten.randn_like.default}
 
 
-# What the rewritten graph calls. Each takes the result's (size, stride, dtype, device) last.
-def filled(value: int, *layout: Any) -> Tensor:
-    return _empty(*layout).fill_(value)
+def _allocating(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`write` as the rewritten graph calls it: with the four fields of the result's Layout first, in place of `out`."""
+    return wraps(write)(lambda *arguments: write(Layout(*arguments[:4]).empty(), *arguments[4:]))
 
 
-def copied(x: Tensor, *layout: Any) -> Tensor:
-    return _empty(*layout).copy_(x)
+def _fill(out: Tensor, value: int) -> Tensor:
+    return out.fill_(value)
 
 
-def computed(op: str, a: Any, b: Any, alpha: Any, *layout: Any) -> Tensor:
-    out = _empty(*layout)
-    rules.compute(op, a, b, alpha, out.dtype, out)
-    return out
-
-
-def _empty(size: list[int], stride: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty_strided(size, stride, dtype=dtype, device=device)
+_CALLS = {write: _allocating(write) for write in (_fill, rules.copy, rules.copy_channels, rules.add)}
+filled, copied, added = _CALLS[_fill], _CALLS[rules.copy], _CALLS[rules.add]
 
 
 def simplify(graph: Graph) -> None:
@@ -60,111 +56,122 @@ def simplify(graph: Graph) -> None:
     for node in nodes:
         if node.op == "call_function" and node not in forward:
             rewriter.make_constants_again(node, forward)
-        for made in rewriter.visit(node):
-            if node in forward:
-                forward.add(made)
-    graph.eliminate_dead_code()
+        made = rewriter.visit(node)
+        if made is not None and node in forward:
+            forward.add(made)
+    remove_unused(graph)
+    for node in reversed(list(graph.nodes)):  # a draw that nobody uses need not keep its branch alive
+        if node.target in _BLIND_DRAWS and not node.users:
+            rewriter.replace_input(node, node.all_input_nodes[0], ZERO)
+            remove_unused(graph)
+
+
+def draws(node: Node) -> bool:
+    """Whether a node moves the random stream on. Attention has the tag even without dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
+    return given is None or given.kwargs.get("dropout_p") != 0
+
+
+def remove_unused(graph: Graph) -> None:
+    """Remove the nodes whose results nobody uses. A draw stays, so that later ones give the same numbers."""
+    graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False) or draws(node))
 
 
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.constants: dict[Node, Constant] = {}
-        self.sizes: dict[Any, Node] = {}  # by symbolic expression
+        self.gradients: set[Node] = set()  # the incoming ones, and all that is computed from them
+        self.sizes: dict[object, Node] = {}  # by symbolic expression
         self.remade: dict[Node, Node] = {}
 
-    def visit(self, node: Node) -> list[Node]:
+    def visit(self, node: Node) -> Node | None:
         """Rewrite one node, whose arguments have been. Returns what replaces it."""
-        value = node.meta.get("val")
+        value = value_of(node)
         if isinstance(value, torch.SymInt):
             if any(x in self.constants for x in node.all_input_nodes) and self._can_express(value):
                 node.replace_all_uses_with(self._size(value, node))  # type: ignore[arg-type]
             else:
                 self.sizes.setdefault(value.node.expr, node)
+            return None
+        is_incoming = node.op == "placeholder" and str(node.target).startswith("tangents")
+        if is_incoming or not self.gradients.isdisjoint(node.all_input_nodes):
+            self.gradients.add(node)
         if node.op != "call_function" or not _is_dense(value):
-            return []
-        assert isinstance(value, Tensor)
-        source: Any = node.args[0] if node.target is operator.getitem else node  # of several results, or the only one
-        first = self._constant(source.args[0]) if source.args else None
-        if rules.is_view(source.target):
-            if first is not None and rules.survives_view(first, value_of(source.args[0]), value):
-                self.constants[node] = first
-            return []
-        call = self._simpler(source, first) if self._can_express(*value.shape, *value.stride()) else None
-        if call is None:
-            return []
-        made = self._emit(call, node, like=node)
+            return None
+        source = maker(node)
+        if is_view(source.target):
+            base = source.all_input_nodes[0]
+            if base in self.constants and rules.survives_view(self.constants[base], value_of(base), value):
+                self.constants[node] = self.constants[base]
+            return None
+        outcome = self._outcome(source) if self._can_express(*value.shape, *value.stride()) else None
+        if outcome is None:
+            return None
+        made = self._emit(outcome, node, like=node)
         node.replace_all_uses_with(made)
-        return [made]
+        if node in self.gradients:
+            self.gradients.add(made)
+        return made
 
     def make_constants_again(self, node: Node, forward: set[Node]) -> None:
         """Give a node of the backward pass constants of its own, so that none is saved for it."""
         for x in node.all_input_nodes:
-            if x in forward and x in self.constants and self._can_express(*value_of(x).shape, *value_of(x).stride()):
-                if x not in self.remade:
-                    self.remade[x] = self._emit(self.constants[x], node, like=x)
+            if x in self.remade:
                 node.replace_input_with(x, self.remade[x])
+            elif x in forward and x in self.constants:
+                self.remade[x] = self.replace_input(node, x, self.constants[x])
 
-    def _simpler(self, node: Any, first: Constant | None) -> Constant | tuple[Any, ...] | None:
-        """The constant that a node's results are, or a cheaper (function, *arguments), or None."""
-        target = node.target
-        if target in _FACTORIES:
-            return None if node.kwargs.get("pin_memory") else _FACTORIES[target]
-        if not any(x in self.constants for x in node.all_input_nodes):
-            return None
-        if target in rules.OPERATORS:
-            alpha = node.args[2] if node.args[2:] else node.kwargs.get("alpha", 1)
-            return self._arithmetic(rules.OPERATORS[target], node.args[0], node.args[1], alpha)
-        if target is torch.ops.tilewise.arithmetic.default:
-            return self._arithmetic(node.args[0], *with_number(*node.args[1:4]), node.args[4])
-        if target in rules.COPIES:
-            return first
-        if target is aten.copy.default:  # z.copy_(x), or z[:] = x
-            return self._constant(node.args[1]) or (copied, node.args[1])
-        if target is torch.ops.tilewise.sum_to.default and self._constant(node.args[1]) is ONE:
-            if keeps_layout(node, (node.args[0], None, *node.args[2:])):
-                node.update_arg(1, None)
-        if target in _PRODUCTS or target in rules.SUMS or target is torch.ops.tilewise.sum_to.default:
-            return ZERO if any(self._constant(x) is ZERO for x in node.args[:2]) else None
-        gradients = _incoming_gradients(node)
-        return ZERO if gradients and all(self._constant(x) is ZERO for x in gradients) else None
-
-    def _arithmetic(self, op: str, a: Any, b: Any, alpha: Any) -> Constant | tuple[Any, ...] | None:
-        terms = [self._constant(x) or x for x in (a, b)]
-        tensors = [isinstance(x, Node) and isinstance(value_of(x), Tensor) for x in terms]
-        if any(is_tensor and not _is_dense(value_of(x)) for x, is_tensor in zip(terms, tensors, strict=True)):
-            return None
-        # A number that is known only at run time stays a Node, and equals neither 0 nor 1.
-        values = [None if is_tensor else x for x, is_tensor in zip(terms, tensors, strict=True)]
-        outcome = rules.RULES[op](values[0], values[1], alpha)
-        if isinstance(outcome, Same):
-            return copied, terms[outcome.operand]
-        return outcome or (computed, op, *terms, alpha)
-
-    def _constant(self, x: Any) -> Constant | None:
-        return self.constants.get(x) if isinstance(x, Node) else None
-
-    def _emit(self, call: Constant | tuple[Any, ...], before: Node, like: Node) -> Node:
-        """Insert a call whose result is laid out as that of `like`."""
-        function, *arguments = (filled, call.value) if isinstance(call, Constant) else call
-        value = value_of(like)
-        size, stride = ([self._size(n, before) for n in sizes] for sizes in (value.shape, value.stride()))
-        made = self._insert(function, (*arguments, size, stride, value.dtype, value.device), value, before)
-        if isinstance(call, Constant):
-            self.constants[made] = call
+    def replace_input(self, node: Node, x: Node, constant: Constant) -> Node:
+        """Give a node a new constant in the place of `x`, if its sizes are known there. Returns what it has now."""
+        if not self._can_express(*value_of(x).shape, *value_of(x).stride()):
+            return x
+        made = self._emit(constant, node, like=x)
+        node.replace_input_with(x, made)
         return made
 
-    def _insert(self, function: Callable[..., Any], arguments: tuple[Any, ...], value: Any, before: Node) -> Node:
+    def _outcome(self, node: Node) -> Outcome:
+        if node.target in _FACTORIES:
+            return None if node.kwargs.get("pin_memory") else _FACTORIES[node.target]
+        inputs = node.all_input_nodes
+        if not any(x in self.constants for x in inputs):
+            return None
+        if any(isinstance(value_of(x), Tensor) and not _is_dense(value_of(x)) for x in inputs):
+            return None
+        target, args = _as_aten(node, [self.constants.get(x, x) if isinstance(x, Node) else x for x in node.args])
+        if target in rules.RULES and any(isinstance(x, Constant) for x in args):
+            return rules.RULES[target](*args, **node.kwargs)
+        if target is aten.copy.default:  # z.copy_(x), or z[:] = x
+            return args[1] if isinstance(args[1], Constant) else Write(rules.copy, (args[1],))
+        # A backward operator, ours or PyTorch's, is linear in the gradients that it is given.
+        is_backward = getattr(target, "__name__", "").partition(".")[0].endswith(("_backward", "_backward_data"))
+        given = {self.constants.get(x) for x in inputs if x in self.gradients}
+        return ZERO if is_backward and given == {ZERO} else None
+
+    def _emit(self, outcome: Constant | Write, before: Node, like: Node) -> Node:
+        """Insert a call whose result is laid out as that of `like`."""
+        write = Write(_fill, (outcome.value,)) if isinstance(outcome, Constant) else outcome
+        value = value_of(like)
+        size, stride = ([self._size(n, before) for n in sizes] for sizes in (value.shape, value.stride()))
+        arguments = (size, stride, value.dtype, value.device, *write.arguments)
+        made = self._insert(_CALLS[write.function], arguments, value, before)
+        if isinstance(outcome, Constant):
+            self.constants[made] = outcome
+        return made
+
+    def _insert(self, function: Callable[..., object], arguments: tuple[Any, ...], value: object, before: Node) -> Node:
         with self.graph.inserting_before(before):
             made = self.graph.call_function(function, arguments)
         made.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta} | {"val": value}
         return made
 
-    def _can_express(self, *sizes: Any) -> bool:
+    def _can_express(self, *sizes: int | torch.SymInt) -> bool:
         symbolic = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
         return all(expr in self.sizes or expr.free_symbols <= self.sizes.keys() for expr in symbolic)
 
-    def _size(self, size: Any, before: Node) -> int | Node:
+    def _size(self, size: int | torch.SymInt, before: Node) -> int | Node:
         """A size as an argument. A symbolic one is worked out from the graph's own, and needs no tensor."""
         if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
             return int(size)
@@ -184,27 +191,34 @@ class _Rewriter:
 _INHERITED = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
-def _incoming_gradients(node: Any) -> list[Any]:
-    """The gradients that a backward operator, ours or PyTorch's, is linear in. Other operators have none."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None or not schema.name.endswith(("_backward", "_backward_data")):
-        return []
-    prefixes = {"aten": ("grad",), "tilewise": ("d",)}.get(node.target.namespace, ())
-    pairs = zip(schema.arguments, node.args, strict=False)
-    found = [x for argument, x in pairs if argument.name.startswith(prefixes) and "Tensor" in str(argument.type)]
-    return [x for x in found if x is not None]
+def _as_aten(node: Node, args: list[object]) -> tuple[object, list[object]]:
+    """For one of our own operators, the PyTorch operator whose rule it follows, with that one's arguments."""
+    if str(node.target) == "tilewise.arithmetic.default":
+        op, a, b, number, alpha = args
+        a, b = (number if x is None else x for x in (a, b))
+        return (aten.add.Tensor, [a, b, alpha]) if op == "add" else (aten.mul.Tensor, [a, b])
+    if str(node.target) == "tilewise.sum_to.default":  # it sums the product of its first two arguments
+        if args[1] is ONE and keeps_layout(node, (node.args[0], None, *node.args[2:])):
+            node.update_arg(1, None)
+        return aten.dot.default, args[:2]
+    return node.target, args
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
 
 
-def value_of(node: Any) -> Any:
+def maker(node: Node) -> Node:
+    """The call that gives this result, alone or among several."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def value_of(node: Node) -> Any:
     """What tracing found a node to be: a fake tensor, several, or a symbolic number."""
     return node.meta.get("val")
 
 
-def surely_equal(a: Any, b: Any) -> bool:
+def surely_equal(a: object, b: object) -> bool:
     """Whether sizes, or sequences of them, are equal for every input that the graph takes."""
     return statically_known_true(sym_eq(a, b))
 
@@ -217,8 +231,9 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def keeps_layout(node: Any, args: Any, values: Callable[[Node], Any] = value_of) -> bool:
+def keeps_layout(node: Node, args: tuple[Any, ...], values: Callable[[Node], Any] = value_of) -> bool:
     """Whether a node's results would be laid out as they are, if it had other arguments."""
+    assert callable(node.target)
     found = node.target(*map_arg(args, values), **map_arg(node.kwargs, values))
     pairs = zip(tree_leaves(found), tree_leaves(value_of(node)), strict=True)
     return all(same_layout(new, old) for new, old in pairs if isinstance(old, Tensor))

@@ -1,60 +1,48 @@
 """The lazy tensor of eager code: Zero or One, with a shape, strides, a dtype and a device, but no memory.
 
-A tensor and its views share one `Cell`. The first operation that needs their values fills it, and each of them
-then moves onto that memory at its own next use. From there on it is a dense tensor in all but its Python type,
-so writes, aliasing and changes of shape are PyTorch's own.
+A tensor and its views share one `Cell`. An operator that reads their elements gets a plain tensor over the cell's
+memory, and they stay constants. Once anything may write there, each moves onto that memory at its own next use. From
+then on it is a dense tensor in all but its Python type, so writes, aliasing and changes of shape are PyTorch's own.
 """
 
 import copy
+import math
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewise.autograd.lazy import rules
-from tilewise.autograd.lazy.rules import Constant
-from tilewise.kernels.arithmetic import op as arithmetic
-from tilewise.kernels.blocks.broadcast import result_order
+from tilewise.autograd.lazy.cell import Cell
+from tilewise.autograd.lazy.layouts import LAYOUTS, Layout, as_dense, like
+from tilewise.autograd.lazy.operators import (
+    COMPOSITE,
+    SHAPE_ONLY,
+    WRITING,
+    Args,
+    Kwargs,
+    exposed_arguments,
+    is_composite,
+    is_view,
+)
+from tilewise.autograd.lazy.rules import ONE, ZERO, Constant
 from tilewise.kernels.runtime.deferred import Deferred, constant_of
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 aten = torch.ops.aten
-_as_dense = torch._C._DisableTorchDispatch  # inside, PyTorch takes a lazy tensor for an ordinary one
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_set_data = Tensor.data.__set__  # type: ignore[attr-defined]  # tells neither autograd nor the version counter
+_ADD, _MULTIPLY = aten.add.Tensor, aten.mul.Tensor
 _NO_MEMORY = (
     "this tensor came from a lazy tilewise.zeros or tilewise.ones by a route that PyTorch does not report, "
     "and has no memory. Pass tilewise.materialize(tensor) instead"
 )
-
-_IN_PLACE = {
-    aten.add_.Tensor: "add",
-    aten.add_.Scalar: "add",
-    aten.mul_.Tensor: "multiply",
-    aten.mul_.Scalar: "multiply",
-}
-_ARITHMETIC = {**rules.OPERATORS, **_IN_PLACE, aten.add.out: "add", aten.mul.out: "multiply"}
-# These read no element of their argument.
-_SHAPE_ONLY = {
-    *(getattr(aten, f"{name}_like") for name in ("empty", "zeros", "ones", "full", "rand", "randn")),
-    *(getattr(aten, f"new_{name}") for name in ("empty", "empty_strided", "zeros", "ones", "full")),
-    aten.is_same_size,
-}
-
-
-class Cell:
-    """The memory that a lazy tensor and its views will share."""
-
-    def __init__(self, value: int, count: int, dtype: torch.dtype) -> None:
-        self.value, self.count, self.dtype = value, count, dtype
-        self.storage: Any = None
-
-    def fill(self, device: torch.device) -> Any:
-        if self.storage is None:
-            self.storage = torch.full((self.count,), self.value, dtype=self.dtype, device=device).untyped_storage()
-        return self.storage
 
 
 def _never_compiled(function: F) -> F:
@@ -65,76 +53,79 @@ def _never_compiled(function: F) -> F:
     return function
 
 
-def _on_memory(name: str) -> Callable[..., Any]:
-    """A method that reaches for memory without telling `__torch_dispatch__`."""
-
-    def method(self: "LazyTensor", *args: Any, **kwargs: Any) -> Any:
-        self.instantiate()
-        return getattr(Tensor, name)(self, *args, **kwargs)
-
-    return method
+def _reading(name: str) -> Callable[..., Any]:
+    """A method that reads memory without telling `__torch_dispatch__`, or would show the subclass."""
+    return lambda self, *args, **kwargs: getattr(self._leaf(), name)(*args, **kwargs)
 
 
-def _on_plain(name: str) -> Callable[..., Any]:
-    """A method that refuses a subclass, or would show it."""
-    return lambda self, *args, **kwargs: getattr(self._plain(), name)(*args, **kwargs)
+def _exposing(name: str) -> Callable[..., Any]:
+    """A method that hands out the memory, which anyone may then write to."""
+    return lambda self, *args, **kwargs: getattr(Tensor, name)(self._move(), *args, **kwargs)
 
 
 class LazyTensor(Deferred):
-    _cell: Cell | None = None  # None once this tensor has moved onto the memory
+    _cell: Cell
+    _moved = False  # onto the cell's memory
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @property
     def constant(self) -> int | None:
-        cell = self._cell
-        return cell.value if cell is not None and cell.storage is None else None
+        return None if self._moved else self._cell.constant
 
     @_never_compiled
-    def instantiate(self) -> None:
-        if self._cell is not None:
-            # A transform would wrap new tensors, and hide their storage.
-            with torch._C._DisableFuncTorch(), torch.inference_mode(self.is_inference()):
-                storage = self._cell.fill(self.device)
-                with _as_dense():
-                    dense = self.new_empty(0).set_(storage, self.storage_offset(), self.shape, self.stride())
-                    # No value changes, and setting `data` tells neither autograd nor the version counter.
-                    Tensor.data.__set__(self, dense)  # type: ignore[attr-defined]
-            del self._cell
+    def for_reading(self, any_strides: bool = False) -> Tensor:
+        if self.constant is None:
+            return self.for_writing()
+        with self._cell.lock, as_dense():
+            view = aten.alias.default(self)
+        _set_data(view, self._repeated() if any_strides else self._over_cell(writing=False))
+        return view
+
+    def for_writing(self) -> Tensor:
+        return aten.alias.default(self._move())
 
     @classmethod
     @_never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: OpOverload, types: Args, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        if not kwargs and (unchanged := _unchanged_operand(func, args)) is not None:
+            return unchanged.clone()
         kwargs = kwargs or {}
-        lazies = [x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)]
-        alone = all(kind is LazyTensor for kind in types)
-        if alone and any(x.constant is not None for x in lazies):
-            result = _without_memory(func, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        for x in lazies:
-            x.instantiate()
-        if not alone:  # another subclass has its turn
-            args, kwargs = tree_map_only(LazyTensor, _alias, (args, kwargs))
+        alone = set(types) == {LazyTensor}
+        if alone and (result := _without_memory(func, args, kwargs)) is not NotImplemented:
+            return result
+        exposed = [x._move() for x in tree_leaves(exposed_arguments(func, args, kwargs)) if isinstance(x, LazyTensor)]
+        if not (alone and exposed):
+            args, kwargs = tree_map_only(LazyTensor, LazyTensor._plain, (args, kwargs))
             return func(*args, **kwargs)
-        with _as_dense():
+        # The operator may change the shape of what it writes to, so it must get the tensor itself.
+        args, kwargs = tree_map_only(LazyTensor, lambda x: x if x._moved else x._plain(), (args, kwargs))
+        with as_dense():
             result = func(*args, **kwargs)
-        # nn.Parameter insists that detach keeps the type.
-        return _wrap(result, None) if func is aten.detach.default and not _storing_gradient() else result
+        if func is aten.detach.default and not _storing_gradient():  # nn.Parameter insists that it keeps the type
+            return _view(result, args[0])
+        return result
 
-    data_ptr = _on_memory("data_ptr")
-    const_data_ptr = _on_memory("const_data_ptr")
-    untyped_storage = _on_memory("untyped_storage")
-    apply_ = _on_memory("apply_")
-    __dlpack__ = _on_memory("__dlpack__")
+    data_ptr = _exposing("data_ptr")
+    const_data_ptr = _exposing("const_data_ptr")
+    untyped_storage = _exposing("untyped_storage")
+    apply_ = _exposing("apply_")
+    __dlpack__ = _exposing("__dlpack__")
+    tolist = _reading("tolist")
+    __format__ = _reading("__format__")
+    __reduce_ex__ = _reading("__reduce_ex__")
     # torch.tensor([...]) calls these with dispatch to Python switched off.
-    __bool__, __int__, __index__ = _on_memory("__bool__"), _on_memory("__int__"), _on_memory("__index__")
-    __float__, __complex__ = _on_memory("__float__"), _on_memory("__complex__")
-    numpy = _on_plain("numpy")
-    tolist = _on_plain("tolist")
+    __bool__, __int__, __index__ = _reading("__bool__"), _reading("__int__"), _reading("__index__")
+    __float__, __complex__ = _reading("__float__"), _reading("__complex__")
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return repr(self._leaf())
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._move()._leaf().numpy(force=force)
 
     def as_subclass(self, cls: Any) -> Any:
-        return materialize(self).as_subclass(cls)
+        return self.for_writing().as_subclass(cls)
 
     @property
     def data(self) -> Tensor:
@@ -142,76 +133,93 @@ class LazyTensor(Deferred):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        Tensor.data.__set__(self, materialize(value))  # type: ignore[attr-defined]
-        vars(self).pop("_cell", None)
+        _set_data(self, materialize(value))
+        self._moved, self._cell = True, Cell(0, 0, self.dtype, self.device)  # the old cell is left to the views
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._plain())
+    def __copy__(self) -> Tensor:
+        return copy.copy(self._move()._leaf())
 
-    def __format__(self, format_spec: str) -> str:
-        return format(self._plain(), format_spec)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # PyTorch's refusal
-        plain = self._plain()
-        plain.grad = self.grad
-        return copy.deepcopy(plain, memo)
+        leaf = self._leaf()
+        leaf.grad = self.grad
+        return copy.deepcopy(leaf, memo)
 
-    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: type | None = None) -> Tensor | None:
-        """A compiled backward pass calls this when its incoming gradient is not of the type it expected."""
-        return materialize(self) if kind in (None, Tensor) else None
+    def __coerce_same_metadata_as_tangent__(self, metadata: object, kind: type | None = None) -> Tensor | None:
+        """A compiled backward pass calls this when its incoming gradient is not of the type it expected.
+
+        That pass may return the gradient as it got it, so a constant's stand-in has memory of its own.
+        """
+        if kind not in (None, Tensor):
+            return None
+        return materialize(self if self.constant is None else self.clone())
+
+    def _move(self) -> "LazyTensor":
+        """Stop being a constant, along with every view."""
+        with self._cell.lock:
+            if not self._moved:
+                _set_data(self, self._over_cell(writing=True))
+                self._moved = True
+            self._cell.wait()
+        return self
 
     @_never_compiled
+    def _over_cell(self, writing: bool) -> Tensor:
+        # A transform would wrap new tensors, and a fake mode would give them no memory.
+        with torch._C._DisableFuncTorch(), unset_fake_temporarily(), torch.inference_mode(self.is_inference()):
+            memory = self._cell.memory(writing)
+            with as_dense():
+                return self.new_empty(0).set_(memory, self.storage_offset(), self.shape, self.stride())  # type: ignore[call-overload]
+
+    def _repeated(self) -> Tensor:
+        with torch.inference_mode(self.is_inference()):
+            return torch.full((), self._cell.value, dtype=self.dtype, device=self.device).expand(self.shape)
+
     def _plain(self) -> Tensor:
-        """An ordinary leaf over the same memory, with the same attributes."""
-        self.instantiate()
-        plain = _alias(self).detach()
-        attributes = dict(vars(self))
+        """An ordinary tensor over the same memory, for reading. Autograd does not know of it."""
+        if self.constant is not None:
+            return self._over_cell(writing=False)
+        self._move()
+        with as_dense(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return aten.alias.default(self)
+
+    @_never_compiled
+    def _leaf(self) -> Tensor:
+        """The same, with this tensor's attributes."""
+        leaf = self._plain().detach()
+        attributes = {name: value for name, value in vars(self).items() if name not in ("_cell", "_moved")}
         if attributes.pop("_is_param", False):
-            plain = torch.nn.Parameter(plain, self.requires_grad)
-        vars(plain).update(attributes)
-        return plain.requires_grad_(self.requires_grad)
+            leaf = torch.nn.Parameter(leaf, self.requires_grad)
+        vars(leaf).update(attributes)
+        return leaf.requires_grad_(self.requires_grad)
 
 
-def make(value: int, like: Tensor, device: torch.device) -> Tensor:
-    """A new lazy constant on `device`, with the shape, strides and dtype of `like`, which is dense."""
-    tensor = Tensor._make_wrapper_subclass(LazyTensor, like.shape, like.stride(), dtype=like.dtype, device=device)
-    tensor._cell = Cell(value, like.numel(), like.dtype)
+# Another process may write to what it is sent.
+ForkingPickler.register(LazyTensor, lambda x: reduce_tensor(x._move()._leaf()))
+
+
+def make(value: int, layout: Layout) -> Tensor:
+    """A new lazy constant. Its layout has no gaps."""
+    shape, strides, dtype, device = layout
+    tensor = Tensor._make_wrapper_subclass(LazyTensor, shape, strides, dtype=dtype, device=device)
+    tensor._cell = Cell(value, math.prod(shape), dtype, device)
     # Code that goes straight to the memory gets an error in the place of a null pointer.
-    if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
-        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _NO_MEMORY)  # type: ignore[attr-defined]
+    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _NO_MEMORY)  # type: ignore[attr-defined]
     return tensor
 
 
 def materialize(tensor: Tensor) -> Tensor:
     """An ordinary tensor in the place of a lazy one, which from now on shares its memory. Others pass through."""
-    if not isinstance(tensor, LazyTensor):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"materialize(): expected a Tensor, but got {type(tensor).__name__}")
-        return tensor
-    tensor.instantiate()
-    return aten.alias(tensor)
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"materialize(): expected a Tensor, but got {type(tensor).__name__}")
+    return tensor.for_writing() if isinstance(tensor, LazyTensor) else tensor
 
 
-def stand_in(tensor: Tensor) -> Tensor:
-    """For reading a lazy constant without instantiating it: one element, repeated by strides of 0."""
-    return torch.full((), constant_of(tensor), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)  # type: ignore[arg-type]
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    with _as_dense(), torch._C._AutoDispatchBelowADInplaceOrView():
-        return aten.alias.default(tensor)
-
-
-def _wrap(view: Tensor, cell: Cell | None) -> Tensor:
-    with _as_dense():
+def _view(view: Tensor, base: LazyTensor) -> Tensor:
+    with as_dense():
         tensor = Tensor._make_subclass(LazyTensor, view)
-    if cell is not None:
-        tensor._cell = cell
+    tensor._cell, tensor._moved = base._cell, base._moved
     return tensor
 
 
@@ -221,84 +229,75 @@ def _storing_gradient() -> bool:
     return node is not None and node.name() == "torch::autograd::AccumulateGrad"
 
 
-def _without_memory(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _unchanged_operand(func: OpOverload, args: Args) -> Tensor | None:
+    """The x of `x + Zero` or `x * One`, if both are laid out alike. The general rule takes three times as long."""
+    if func is not _ADD and func is not _MULTIPLY:
+        return None
+    x, lazy = args if type(args[1]) is LazyTensor else args[::-1]
+    if type(lazy) is not LazyTensor or type(x) is not Tensor or x.layout is not torch.strided or x.is_nested:
+        return None
+    alike = x.shape == lazy.shape and x.stride() == lazy.stride() and x.dtype is lazy.dtype and x.device == lazy.device
+    return x if alike and lazy.constant == (0 if func is _ADD else 1) else None
+
+
+def _without_memory(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     """The result of an operator that needs no element of its lazy arguments, or NotImplemented."""
-    if func in _ARITHMETIC:
-        out = args[0] if func in _IN_PLACE else kwargs.get("out")
-        return _arithmetic(_ARITHMETIC[func], args[0], args[1], args[2] if args[2:] else kwargs.get("alpha", 1), out)
-    if func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive whole in inference mode
-        return func._op_dk(_COMPOSITE, *args, **kwargs)
-    if func.overloadpacket in _SHAPE_ONLY:
-        with _as_dense():
+    if func in rules.RULES:
+        return _by_rule(func, args, kwargs, None)
+    if func in WRITING:
+        options = dict(kwargs)
+        return _by_rule(WRITING[func], args, options, options.pop("out", args[0]))
+    if func is aten.convolution_backward.default:
+        return _convolution_backward(*args)
+    if is_composite(func):
+        return func._op_dk(COMPOSITE, *args, **kwargs)
+    if func in SHAPE_ONLY:
+        with as_dense():
             return func(*args, **kwargs)
     if func is aten.copy_.default and constant_of(args[1]) is not None:
-        return args[0].copy_(stand_in(args[1]))
-    x = args[0] if args else None
-    value = constant_of(x)
-    if not isinstance(x, LazyTensor) or value is None or _storing_gradient():
-        return NotImplemented
-    if rules.is_view(func):
-        with _as_dense():
-            result = func(*args, **kwargs)
-        if all(rules.survives_view(Constant(value), x, view) for view in tree_leaves(result)):
-            return tree_map_only(Tensor, lambda view: _wrap(view, x._cell), result)
-    elif func in rules.COPIES and not kwargs.get("pin_memory") and kwargs.get("layout") in (None, torch.strided):
-        options = {key: kwargs.get(key) for key in ("dtype", "memory_format")}
-        return make(value, meta_like(x, **options), resolve(kwargs.get("device") or x.device))
-    elif func in rules.SUMS and value == 0:
-        # The same sum over at most one element a dimension checks the arguments and gives the dtype.
-        with _as_dense():
-            small = func(torch.zeros([1] * x.dim(), dtype=x.dtype, device="cpu"), *args[1:], **kwargs)
-        dims = {dim % max(x.dim(), 1) for dim in (args[1:] and args[1]) or range(x.dim())}
-        keep = small.dim() == x.dim()
-        shape = [1 if dim in dims else size for dim, size in enumerate(x.shape) if keep or dim not in dims]
-        return make(0, torch.empty(shape, dtype=small.dtype, device="meta"), x.device)
+        return args[0].copy_(args[1]._repeated())
+    if is_view(func) and isinstance(x := args[0], LazyTensor) and not _storing_gradient():
+        with x._cell.lock, as_dense():  # or another thread could move x meanwhile
+            if x.constant is not None:
+                result = func(*args, **kwargs)
+                if all(rules.survives_view(Constant(x._cell.value), x, view) for view in tree_leaves(result)):
+                    return tree_map_only(Tensor, lambda view: _view(view, x), result)
     return NotImplemented
 
 
-def meta_like(x: Tensor, dtype: torch.dtype | None = None, memory_format: torch.memory_format | None = None) -> Tensor:
-    """`torch.empty_like` on the meta device, by PyTorch's C++. Its Python version imports the compiler."""
-    with _as_dense():
-        key = torch._C.DispatchKey.CompositeExplicitAutograd
-        return aten.empty_like.default._op_dk(key, x, dtype=dtype, device="meta", memory_format=memory_format)
-
-
-def resolve(device: Any) -> torch.device:
-    """The device, with its index, that a factory would put a tensor on. It raises if there is none such."""
-    return torch.empty(0, device=device).device
-
-
-def _arithmetic(op: str, a: Any, b: Any, alpha: Any, out: Tensor | None) -> Any:
-    """Apply the rules. For a call that PyTorch may refuse, NotImplemented leaves the last word to it."""
-    values = [
-        Constant(c) if (c := constant_of(x)) is not None else None if isinstance(x, Tensor) else x for x in (a, b)
-    ]
-    if not any(isinstance(value, Constant) for value in values):
+def _by_rule(func: OpOverload, args: Args, kwargs: Kwargs, out: Tensor | None) -> object:
+    values = [x if (value := constant_of(x)) is None else ONE if value else ZERO for x in args]
+    if not any(isinstance(x, Constant) for x in values):
         return NotImplemented
-    if any(isinstance(x, Tensor) and (x.layout is not torch.strided or x.is_nested) for x in (a, b, out)):
+    if any(isinstance(x, Tensor) and (x.layout is not torch.strided or x.is_nested) for x in (*args, out)):
         return NotImplemented
-    tensors, shape, dtype = arithmetic.describe(op, a, b, alpha)
-    devices = {x.device for x in tensors if x.dim() or not x.is_cpu} or {tensors[0].device}
-    device = devices.pop()
-    if devices or (out is not None and not _fits(out, shape, dtype, device)):
+    outcome = rules.RULES[func](*values, **kwargs)
+    layout = None if outcome is None else LAYOUTS[func.overloadpacket](*args, **kwargs)
+    if outcome is None or layout is None or (out is not None and not layout.fits(out)):
         return NotImplemented
-
-    outcome = rules.RULES[op](values[0], values[1], alpha)
-    if out is None:
-        order = result_order(shape, tensors)
-        if isinstance(outcome, Constant):
-            return make(outcome.value, torch.empty_permuted(shape, order, dtype=dtype, device="meta"), device)
-        out = torch.empty_permuted(shape, order, dtype=dtype, device=device)
     if isinstance(outcome, Constant):
+        if out is None:
+            return NotImplemented if _storing_gradient() else make(outcome.value, layout)
         return out if constant_of(out) == outcome.value else out.fill_(outcome.value)
-    if isinstance(outcome, rules.Same):
-        source = (a, b)[outcome.operand]
-        return out if source is out else out.copy_(source if out.dtype == dtype else source.to(dtype))
-    terms = [materialize(x) if value is None else value for x, value in zip((a, b), values, strict=True)]
-    rules.compute(op, terms[0], terms[1], alpha, dtype, materialize(out))
+    if out is None:
+        return outcome.function(layout.empty(), *map(_ordinary, outcome.arguments))
+    if outcome.function is not rules.copy or outcome.arguments[0] is not out:
+        if out.dtype != layout.dtype:
+            return NotImplemented
+        outcome.function(materialize(out), *map(_ordinary, outcome.arguments))
     return out
 
 
-def _fits(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
-    overlaps = any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True))
-    return out.shape == shape and out.device == device and arithmetic.can_cast(dtype, out.dtype) and not overlaps
+def _convolution_backward(dy: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> object:
+    """The gradient of either factor is a product of dy with the other."""
+    *geometry, wanted = rest
+    zero = [wanted[i] and 0 in (constant_of(dy), constant_of(other)) for i, other in enumerate((weight, x))]
+    if not any(zero):
+        return NotImplemented
+    left = [wanted[0] and not zero[0], wanted[1] and not zero[1], wanted[2]]
+    dx, dweight, dbias = aten.convolution_backward(dy, x, weight, *geometry, left) if any(left) else [None] * 3
+    return make(0, like(x)) if zero[0] else dx, make(0, like(weight)) if zero[1] else dweight, dbias
+
+
+def _ordinary(x: object) -> object:
+    return x._plain() if isinstance(x, LazyTensor) else x

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakSet
 
 import torch
@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewise.autograd.lazy.tensor import LazyTensor, materialize
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
-_transformed: WeakSet[Any] = WeakSet()
+_transformed: WeakSet[object] = WeakSet()
 
 
 def lazy_init(function: F) -> F:
@@ -39,7 +39,7 @@ def lazy_init(function: F) -> F:
     captured = capture(function, getattr(function, "__qualname__", type(function).__name__))
 
     @wraps(function)
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():  # part of a larger graph, which has its own pass or compiler
             return function(*args, **kwargs)
         if any(type(x) is LazyTensor for x in tree_leaves((args, kwargs))):
@@ -50,7 +50,7 @@ def lazy_init(function: F) -> F:
     return transformed  # type: ignore[return-value]
 
 
-def _is_transformed(function: Any) -> bool:
+def _is_transformed(function: object) -> bool:
     """Whether it is a result of `lazy_init`, or one bound as a method."""
     plain = getattr(function, "__func__", function)
     return hasattr(plain, "__code__") and plain in _transformed
@@ -66,7 +66,7 @@ def _module(module: torch.nn.Module) -> torch.nn.Module:
     return twin
 
 
-def _blank(base: Any) -> Any:
+def _blank(base: type[torch.nn.Module]) -> torch.nn.Module:
     """An instance, without state, of a new subclass whose forward is transformed."""
     members = {
         "forward": lazy_init(base.forward),

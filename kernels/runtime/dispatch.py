@@ -27,7 +27,7 @@ def uses_kernels(*tensors: torch.Tensor | None, dtypes: Collection[torch.dtype] 
         if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
             if compiling or not isinstance(tensor, Deferred):
                 return False
-            tensor.instantiate()  # a kernel needs its memory, as PyTorch's would
+            tensor.for_writing()  # a kernel needs its memory, as PyTorch's would
         if not (
             tensor.is_cuda
             or (INTERPRETING and tensor.is_cpu)

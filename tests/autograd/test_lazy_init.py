@@ -280,6 +280,65 @@ def test_a_module_keeps_its_names_and_shares_its_state():
     torch.testing.assert_close(loaded(x), twin.eval()(x))
 
 
+HOOKS = {
+    "forward": lambda module: module.norm.register_forward_hook(lambda module, args, y: y + 1),
+    "pre": lambda module: module.linear.register_forward_pre_hook(lambda module, args: args[0].sin()),
+    "outermost": lambda module: module.register_forward_hook(lambda module, args, y: y + 1),
+    "global": lambda _: torch.nn.modules.module.register_module_forward_hook(lambda module, args, y: y + 1),
+}
+
+
+@pytest.mark.parametrize("register", HOOKS.values(), ids=HOOKS)
+def test_a_hook_may_come_and_go_between_calls(register):
+    original, x = Cell().eval(), randn(5, 4)
+    module = tilewise.lazy_init(original)
+    before = module(x)
+    with register(module):
+        assert not torch.allclose(module(x), before)
+        torch.testing.assert_close(module(x), original(x))
+    torch.testing.assert_close(module(x), before)
+
+
+DRAWS = {
+    "dropout": torch.nn.functional.dropout,
+    "our dropout": F.dropout,
+    "noise": lambda x: x + torch.randn_like(x),
+    "one that depends on values": lambda x: torch.poisson(x.detach().abs() * 20) + x,
+    "checkpointed": lambda x: torch.utils.checkpoint.checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_dropped_branch_draws_its_random_numbers(draw, grad):
+    def function(x):
+        return draw(x.sin()) * torch.zeros_like(x) + draw(x)
+
+    def run(function):
+        torch.manual_seed(1)
+        return observe(function, [x], late=True), torch.rand(4, device=DEVICE)
+
+    x = randn(6, 8, grad=grad)
+    torch.testing.assert_close(run(tilewise.lazy_init(function)), run(function))
+
+
+def test_dropout_does_not_keep_its_branch_alive():
+    def function(x, w):
+        return x + torch.nn.functional.dropout(x @ w) * torch.zeros_like(x)
+
+    assert work(function, randn(3, 4, grad=True), randn(4, 4, grad=True))[:2] == (["native_dropout"], [])
+
+
+def test_a_product_with_a_zero_is_its_bias():
+    def function(x, weight, bias):
+        state = torch.zeros_like(x)
+        return torch.conv1d(state, weight, bias) + torch.nn.functional.linear(state, weight[..., 0], bias)
+
+    inputs = randn(2, 4, 4), randn(4, 4, 1), randn(4)
+    assert work(function, *inputs)[:2] == (["add"], [])
+    check(function, *(x.requires_grad_() for x in inputs))
+
+
 def test_retain_graph_and_autocast():
     x, w = randn(3, 4, grad=True), randn(4, 4, grad=True)
 
