@@ -7,7 +7,8 @@ then on it is a dense tensor in all but its Python type, so writes, aliasing and
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -51,6 +52,17 @@ def _never_compiled(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """A transform would wrap a constant's new memory, a fake mode would fake it, and a trace would replay its fill."""
+    with torch._C._DisableFuncTorch(), unset_fake_temporarily(), ExitStack() as undo:
+        if torch._C._is_tracing():
+            set_trace = torch._C._set_tracing_state  # type: ignore[attr-defined]
+            undo.callback(set_trace, torch._C._get_tracing_state())
+            set_trace(None)
+        yield
 
 
 def _reading(name: str) -> Callable[..., Any]:
@@ -166,8 +178,7 @@ class LazyTensor(Deferred):
 
     @_never_compiled
     def _over_cell(self, writing: bool) -> Tensor:
-        # A transform would wrap new tensors, and a fake mode would give them no memory.
-        with torch._C._DisableFuncTorch(), unset_fake_temporarily(), torch.inference_mode(self.is_inference()):
+        with _unobserved(), torch.inference_mode(self.is_inference()):
             memory = self._cell.memory(writing)
             with as_dense():
                 return self.new_empty(0).set_(memory, self.storage_offset(), self.shape, self.stride())  # type: ignore[call-overload]
@@ -277,7 +288,7 @@ def _by_rule(func: OpOverload, args: Args, kwargs: Kwargs, out: Tensor | None) -
         return NotImplemented
     if isinstance(outcome, Constant):
         if out is None:
-            return NotImplemented if _storing_gradient() else make(outcome.value, layout)
+            return NotImplemented if func is aten.clone.default and _storing_gradient() else make(outcome.value, layout)
         return out if constant_of(out) == outcome.value else out.fill_(outcome.value)
     if out is None:
         return outcome.function(layout.empty(), *map(_ordinary, outcome.arguments))

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import tilewise
 from helpers import DEVICE
+from opinfo import op_db
 from tilewise.kernels.runtime.deferred import constant_of
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="an index of 0 or 1 that is out of range would lose the GPU")
@@ -27,10 +28,7 @@ UNINITIALISED = ("empty", "new_empty", "resize")
 
 @pytest.fixture(scope="module")
 def operators():
-    pytest.importorskip("expecttest")
-    with torch.backends.__allow_nonbracketed_mutation():  # on leaving, it undoes the import's freezing of the flags
-        from torch.testing._internal.common_methods_invocations import op_db
-    return [op for op in op_db if op.supported_dtypes(DEVICE) and not op.name.startswith(UNINITIALISED)]
+    return [op for op in op_db() if op.supported_dtypes(DEVICE) and not op.name.startswith(UNINITIALISED)]
 
 
 def is_dense(x):

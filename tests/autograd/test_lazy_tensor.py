@@ -280,3 +280,9 @@ def test_a_trace_sees_later_writes_to_a_constant_from_outside(trace):
     traced = TRACERS[trace](lambda x: x + z, x)
     z.add_(2)
     assert torch.equal(traced(x), x + 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_does_not_record_the_fill_of_a_constant_from_outside():
+    o, x = ones(3), randn(3)
+    assert torch.equal(torch.jit.trace(lambda x: x + materialize(o), x)(x), x + 1)
