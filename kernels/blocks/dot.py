@@ -1,12 +1,45 @@
-"""One step of a tiled product, at each precision.
+"""One step of a tiled product at each precision, and on the host, which to use and what it needs.
 
 "native"  the operands' own arithmetic: tensor cores for 16-bit types, FMA for float32
 "tf32"    float32 operands rounded to 11 bits
-"six"     float32 accuracy from six bfloat16 products
+"bf16x6"  float32 accuracy from six bfloat16 products
+"fp16x3"  the same from three float16 products, of operands that were split beforehand: see linear/halves/
 """
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+
+from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime.table import with_current_names
+
+PRECISIONS = ("native", "tf32", "bf16x6", "fp16x3")
+
+
+def choose_precision(dtype: torch.dtype, tf32: bool, multiplies: int, target: Target) -> str:
+    """For a kernel that calls `accumulate`."""
+    if dtype != torch.float32:
+        return "native"
+    if tf32 and target.capability >= 80:
+        return "tf32"
+    return "bf16x6" if target.has_fast_tensor_cores and multiplies >= 2**21 else "native"
+
+
+def checked_pins(pins: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The pinned fields of a tile. A precision that does not exist would silently act as "native"."""
+    pins = with_current_names(pins)
+    if pins.get("precision", "native") not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, but got {pins['precision']!r}")
+    return pins
+
+
+def pipeline_bytes(block_m: int, block_n: int, block_k: int, stages: int, itemsize: int, precision: str) -> int:
+    """An upper bound on a loop's shared memory: its stages, the operands again if it converts them, and barriers."""
+    converted = {"bf16x6": 6, "tf32": 4}.get(precision, 0)
+    return (block_m + block_n) * block_k * (itemsize * stages + converted) + 1024
 
 
 @triton.jit
@@ -17,8 +50,8 @@ def zeros_for(ptr: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tens
 
 @triton.jit
 def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """acc + a @ b. After a loop with "six", ask `needs_exact`."""
-    if PRECISION == "six":
+    """acc + a @ b. After a loop with "bf16x6", ask `needs_exact`."""
+    if PRECISION == "bf16x6":
         a_high, a_middle, a_low = _split_in_three(a)
         b_high, b_middle, b_low = _split_in_three(b)
         step = tl.dot(a_low, b_high)  # smallest first
@@ -37,7 +70,7 @@ def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constex
 
 @triton.jit
 def needs_exact(acc: tl.tensor) -> tl.tensor:
-    """Whether a tile summed with "six" must be summed again with "native".
+    """Whether a tile summed with "bf16x6" must be summed again with "native".
 
     What the split cannot hold (operands above 1e31, sums above 1e24) becomes inf or NaN, so a finite tile is
     an accurate one.

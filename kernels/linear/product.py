@@ -1,8 +1,8 @@
 """Running products: choose tiles, prepare operands, launch."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -12,13 +12,11 @@ from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.gradient_pass import repack
 from tilewise.kernels.blocks.reduce import reduce_partials
-from tilewise.kernels.linear import operands
-from tilewise.kernels.linear.halves.kernels import Scale, halves_matmul_kernel, repair_kernel
-from tilewise.kernels.linear.halves.split_kernels import Halves
-from tilewise.kernels.linear.operands import as_stored, identity, is_aligned, is_transposed, matrix
+from tilewise.kernels.linear.halves import launcher as halves
+from tilewise.kernels.linear.halves.kernels import halves_matmul_kernel, repair_kernel
+from tilewise.kernels.linear.operands import as_stored, bounded, identity, is_aligned, is_transposed
 from tilewise.kernels.linear.persistent.kernels import persistent_matmul_kernel
 from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
-from tilewise.kernels.linear.schedule import Kept
 from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows, fill_dropped
 from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of
@@ -44,7 +42,7 @@ class Product(NamedTuple):
         return math.prod(rows), N, min(self.a.shape[1], self.b.shape[0])
 
     def choose_tile(self, tf32: bool) -> Tile:
-        out, _, residual, _, saved = self.epilogue[:5]
+        out, residual, saved = self.epilogue.out, self.epilogue.residual, self.epilogue.saved
         problem = Problem(
             *self.sizes,
             self.a.dtype,
@@ -59,12 +57,6 @@ class Product(NamedTuple):
         winner = lookup(FAMILY, problem, self.a)
         return winner or choose(problem._replace(sparse=sparse), target_of(self.a), pins("matmul"))
 
-    def splittings(self) -> list[tuple[Any, tuple[Tensor, Kept | None]]]:
-        """What to split for a and for b, under keys that are equal where the work is."""
-        kept = None if self.kept is None else self.kept.argument()
-        pairs = ((self.a, kept), (self.b, kept if self.along_k else None))
-        return [((identity(x), rows is None), (as_stored(x), rows)) for x, rows in pairs]
-
 
 def form_of(epilogue: Epilogue | None, *words: str) -> str:
     """For a table of winners: `words`, and the parts of the epilogue that cost registers or traffic."""
@@ -76,10 +68,8 @@ def form_of(epilogue: Epilogue | None, *words: str) -> str:
 
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:
-    """Compute the products in order. An operand that several use is repacked or split only once."""
-    plans = [(product, product.choose_tile(tf32)) for product in products if product.epilogue.out.numel()]
-    to_split = dict(item for product, tile in plans if tile.algorithm == "halves" for item in product.splittings())
-    copies: dict[Any, Tensor] = {}
+    """Compute the products in order. An operand that several use is repacked only once."""
+    copies: dict[Hashable, Tensor] = {}
 
     def aligned(x: Tensor) -> Tensor:
         if is_aligned(x):
@@ -89,16 +79,17 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
         return copies[identity(x)].T if is_transposed(x) else copies[identity(x)]
 
     with workspace.frame():
-        split = operands.split_all(list(to_split.values()), not tf32, workspace) if to_split else []
-        halves = dict(zip(to_split, split, strict=True))
-        for product, tile in plans:
+        for product in products:
+            if not product.epilogue.out.numel():
+                continue
+            tile = product.choose_tile(tf32)
             if tile.repack:
                 product = product._replace(a=aligned(product.a), b=aligned(product.b))
             with workspace.frame():
-                _multiply(product, tile, halves, workspace)
+                _multiply(product, tile, workspace)
 
 
-def _multiply(product: Product, tile: Tile, halves: dict[Any, Halves], workspace: Workspace) -> None:
+def _multiply(product: Product, tile: Tile, workspace: Workspace) -> None:
     a, b, epilogue, kept, along_k = product
     M, N, K = product.sizes
     if tile.splits > 1:
@@ -116,15 +107,13 @@ def _multiply(product: Product, tile: Tile, halves: dict[Any, Halves], workspace
         **epilogue.arguments(),
     }
     if tile.algorithm == "persistent":
-        copies = (None, None) if kept is None else (kept.dz, kept.x if along_k else None)
-        _launch_resident(persistent_matmul_kernel, product, tile, work, [as_stored(a), as_stored(b), *copies], shared)
+        _launch_persistent(product, tile, work, shared)
     elif tile.algorithm == "halves":
-        x, y = (halves[key] for key, _ in product.splittings())
-        _launch_halves(product, tile, work, x, y, shared, workspace)
+        _launch_halves(product, tile, work, shared, workspace)
     else:
         index = tl.int64 if max(M * tile.splits, N, K) >= 2**30 else tl.int32
         options = {"PRECISION": tile.precision, "INDEX": index, "num_warps": tile.warps, "num_stages": tile.stages}
-        launch(pointer_matmul_kernel, (work,), matrix(a), matrix(b), **shared, **options)
+        launch(pointer_matmul_kernel, (work,), bounded(a), bounded(b), **shared, **options)
 
     dropping = None if along_k else kept
     if tile.splits > 1:
@@ -133,36 +122,62 @@ def _multiply(product: Product, tile: Tile, halves: dict[Any, Halves], workspace
         fill_dropped(dropping, product.epilogue)
 
 
-def _programs(product: Product, tile: Tile, work: int) -> int:
+def _launch_persistent(product: Product, tile: Tile, work: int, shared: Mapping[str, object]) -> None:
+    a, b, kept = product.a, product.b, product.kept
+    a_kept = b_kept = None
+    if kept is not None:
+        a_kept, b_kept = kept.dz, kept.x if product.along_k else None
+    a_block, b_block = _blocks(tile, is_transposed(a), is_transposed(b))
+    launch(
+        persistent_matmul_kernel,
+        (_resident_programs(product, tile, work),),
+        a_desc=Tiles(as_stored(a), a_block),
+        b_desc=Tiles(as_stored(b), b_block),
+        a_kept_desc=None if a_kept is None else Tiles(a_kept, a_block),
+        b_kept_desc=None if b_kept is None else Tiles(b_kept, b_block),
+        A_TRANSPOSED=is_transposed(a),
+        B_TRANSPOSED=is_transposed(b),
+        PIECES=tile.pieces,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **shared,
+    )
+
+
+def _launch_halves(product: Product, tile: Tile, work: int, shared: Mapping[str, object], workspace: Workspace) -> None:
+    kept = None if product.kept is None else product.kept.argument(product.along_k)
+    a, b = halves.split(product.a, product.b, product.sizes, kept, tile, workspace)
+    a_transposed, b_transposed = is_transposed(a.high.ptr), not is_transposed(b.high.ptr)
+    a_block, b_block = _blocks(tile, a_transposed, b_transposed)
+    programs = _resident_programs(product, tile, work)
+    rejected = workspace.take((1 + cdiv(work, programs), programs), torch.int32)
+    launch(
+        halves_matmul_kernel,
+        (programs,),
+        a_high_desc=Tiles(as_stored(a.high.ptr), a_block),
+        b_high_desc=Tiles(as_stored(b.high.ptr), b_block),
+        a_low_desc=None if a.low is None else Tiles(as_stored(a.low.ptr), a_block),
+        b_low_desc=None if b.low is None else Tiles(as_stored(b.low.ptr), b_block),
+        a_facts_ptr=a.facts_ptr,
+        b_facts_ptr=b.facts_ptr,
+        rejected_ptr=rejected,
+        A_TRANSPOSED=a_transposed,
+        B_TRANSPOSED=b_transposed,
+        PIECES=tile.pieces,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **shared,
+    )
+    part = min(tile.block_m, tile.block_n, 64)
+    grid = (programs, tile.block_m // part, tile.block_n // part)
+    launch(repair_kernel, grid, bounded(product.a), bounded(product.b), rejected, PART=part, num_stages=2, **shared)
+
+
+def _resident_programs(product: Product, tile: Tile, work: int) -> int:
     return min(work, target_of(product.a).processors * tile.resident)
 
 
-def _launch_resident(
-    kernel: Any, product: Product, tile: Tile, work: int, stored: list[Tensor | None], named: dict[str, Any]
-) -> None:
-    """Launch a TMA kernel. Its descriptors are of the `stored` matrices, which stand for a and b in turn."""
-    flipped = is_transposed(product.a), is_transposed(product.b)
-    blocks = (tile.block_m, tile.block_k), (tile.block_k, tile.block_n)
-    descriptors = [
-        None if x is None else Tiles(x, blocks[i % 2][:: -1 if flipped[i % 2] else 1]) for i, x in enumerate(stored)
-    ]
-    options = {"PIECES": tile.pieces, "num_warps": tile.warps, "num_stages": tile.stages}
-    grid = (_programs(product, tile, work),)
-    launch(kernel, grid, *descriptors, A_TRANSPOSED=flipped[0], B_TRANSPOSED=flipped[1], **named, **options)
-
-
-def _launch_halves(
-    product: Product, tile: Tile, work: int, x: Halves, y: Halves, shared: dict[str, Any], workspace: Workspace
-) -> None:
-    programs = _programs(product, tile, work)
-    rejected = workspace.take((1 + cdiv(work, programs), programs), torch.int32)
-    planes = [None if plane is None else plane.ptr for plane in (x.high, y.high, x.low, y.low)]
-    guard = {
-        "a_scale": Scale(x.exponent_ptr, x.live_cols_ptr if is_transposed(product.a) else x.live_rows_ptr),
-        "b_scale": Scale(y.exponent_ptr, y.live_rows_ptr if is_transposed(product.b) else y.live_cols_ptr),
-        "rejected_ptr": rejected,
-    }
-    _launch_resident(halves_matmul_kernel, product, tile, work, planes, shared | guard)
-    part = min(tile.block_m, tile.block_n, 64)
-    grid = (programs, tile.block_m // part, tile.block_n // part)
-    launch(repair_kernel, grid, matrix(product.a), matrix(product.b), rejected, PART=part, num_stages=2, **shared)
+def _blocks(tile: Tile, a_transposed: bool, b_transposed: bool) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shapes of a's and b's tiles as they are stored, which is how TMA reads them."""
+    m, n, k = tile.block_m, tile.block_n, tile.block_k
+    return (k, m) if a_transposed else (m, k), (n, k) if b_transposed else (k, n)

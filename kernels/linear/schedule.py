@@ -1,19 +1,19 @@
 """What a work item stands for: one tile of the result, and one slice of the reduction.
 
-A product may use only some rows of a gradient (see `zero_rows.py`). They are then the result's rows or the
+A product may use only some rows of a gradient (see `zero_rows/`). They are then the result's rows or the
 reduction's terms, and their number is known only on the device.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 
 class Kept(NamedTuple):
-    count_ptr: Any
-    index_ptr: Any  # the kept rows, in order
-    ALONG_K: Any  # they are terms of the reduction, and not rows of the result
+    count_ptr: tl.tensor
+    index_ptr: tl.tensor  # the kept rows, in order
+    ALONG_K: tl.constexpr  # they are terms of the reduction, and not rows of the result
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def extents(kept: Kept, M: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: 
 
 
 @triton.jit
-def locate(kept: Kept, positions: tl.tensor, count: tl.tensor, ALONG_K: tl.constexpr) -> tl.tensor:
+def kept_index(kept: Kept, positions: tl.tensor, count: tl.tensor, ALONG_K: tl.constexpr) -> tl.tensor:
     """Where the rows, or with ALONG_K the terms, at `positions` lie in the whole matrix. Past `count`: outside it."""
     if kept is not None:
         if kept.ALONG_K == ALONG_K:

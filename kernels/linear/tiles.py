@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tilewise.kernels.blocks.addressing import cdiv, power_of_two
+from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.runtime import Target
 from tilewise.kernels.runtime.tuning import Family
 
@@ -32,6 +33,14 @@ class Problem(NamedTuple):
     ragged: bool = False  # the epilogue has several operands, and must address them an element at a time
     form: str = ""  # the layouts and the epilogue's parts. Only measured winners tell these apart
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.M, self.N, self.K
+
+    @property
+    def multiplies(self) -> int:
+        return self.M * self.N * self.K
+
 
 class Tile(NamedTuple):
     algorithm: Algorithm
@@ -40,10 +49,10 @@ class Tile(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    precision: str = "native"  # see dot.py
+    precision: str = "native"  # see blocks/dot.py
     splits: int = 1  # slices of the reduction
     pieces: int = 1  # that the epilogue works in
-    resident: int = 1  # programs that share a processor
+    resident: int = 1  # programs that share an SM
     repack: bool = False  # copy unaligned operands to padded rows first
 
 
@@ -54,6 +63,7 @@ def tf32_allowed() -> bool:
 
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """The candidate with the least estimated time. `pins` overrides any of its fields."""
+    pins = checked_pins(pins)
     algorithm = pins.get("algorithm") or _choose_algorithm(problem, target)
     if refusal := _refusal(algorithm, problem, target):
         raise ValueError(f"the {algorithm!r} product {refusal}")
@@ -70,7 +80,7 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
 
 
 def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:
-    M, N, K = problem[:3]
+    M, N, K = problem.sizes
     if M <= 16:
         return "few_rows"
     # Encoding descriptors and splitting operands take microseconds, which a small product does not win back.
@@ -78,7 +88,7 @@ def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:
         return "pointer"
     if not _refusal("persistent", problem, target):
         return "persistent" if problem.aligned or _worth_repacking(problem) else "pointer"
-    # The split moves 12 bytes an element, so each element must take part in enough products.
+    # The split moves up to 12 bytes an element, so each element must take part in enough products.
     if not _refusal("halves", problem, target) and M * N >= (192 if problem.tf32 else 64) * (M + N):
         return "halves"
     return "pointer"
@@ -93,19 +103,18 @@ def _refusal(algorithm: str, problem: Problem, target: Target) -> str | None:
         return f"needs TMA, which {target.name} lacks"
     if problem.dtype.itemsize != (2 if algorithm == "persistent" else 4):
         return f"does not serve {problem.dtype}"
-    if not 0 < min(problem[:3]) <= max(problem[:3]) < 2**30:
+    if not 0 < min(problem.sizes) <= max(problem.sizes) < 2**30:
         return "needs sizes between 1 and 2^30"
     return None
 
 
 def _worth_repacking(problem: Problem) -> bool:
     """Unaligned tiles load an element at a time and without a pipeline. A copy pays once they are reread."""
-    M, N, K = problem[:3]
-    return min(M, N) >= 128 and M * N * K >= 2**26
+    return min(problem.M, problem.N) >= 128 and problem.multiplies >= 2**26
 
 
 def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Iterator[Tile]:
-    M, _, K, dtype = problem[:4]
+    M, K, dtype = problem.M, problem.K, problem.dtype
     if algorithm == "persistent":
         if problem.ragged:  # half the sums for each thread, to leave registers for the addresses
             yield Tile(algorithm, 128, 128, 64, 8, 5, pieces=4, repack=True)
@@ -118,7 +127,7 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
         if problem.tf32:
             yield Tile(algorithm, 128, 128, 64, 8, 5, "tf32", pieces=2)
         else:
-            yield Tile(algorithm, 128, 128, 64, 8, 3, "three", pieces=4 if problem.ragged else 2)
+            yield Tile(algorithm, 128, 128, 64, 8, 3, "fp16x3", pieces=4 if problem.ragged else 2)
         return
     size = dtype.itemsize
     if algorithm == "few_rows":
@@ -126,7 +135,8 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
         # more FMA work than the rows need.
         yield Tile(algorithm, 16 if size == 2 or M > 4 else 4, 32, power_of_two(K, 16, 256 // size), 4, 4, resident=4)
         return
-    precision = _precision(problem, target)
+    # With 16 terms or fewer, a product only waits for its stores.
+    precision = choose_precision(dtype, problem.tf32, problem.multiplies, target) if K > 16 else "native"
     if size == 2:
         shapes = [(128, 128, 64, 8), (64, 128, 64, 4), (64, 64, 64, 4), (32, 32, 64, 4)]
     elif precision == "native":
@@ -139,24 +149,16 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
         yield Tile(algorithm, block_m, block_n, block_k, warps, 3, precision, resident=2, repack=repack)
 
 
-def _precision(problem: Problem, target: Target) -> str:
-    M, N, K = problem[:3]
-    if problem.dtype != torch.float32 or K <= 16:  # so shallow a product only waits for its stores
-        return "native"
-    if problem.tf32 and target.capability >= 80:
-        return "tf32"
-    return "six" if target.has_fast_tensor_cores and M * N * K >= 2**21 else "native"
-
-
 def alternatives(problem: Problem, target: Target) -> list[Tile]:
     """What the tuner tries, the likeliest first, and so all that a table may name.
 
     The tiles come from a fixed menu, at the precision that the rules give their algorithm. No side but N exceeds
     128, which is as far as the copies of kept rows are padded, and pieces are whole words of a mask.
     """
-    M, N, K, dtype = problem[:4]
+    M, N, K, dtype = problem.M, problem.N, problem.K, problem.dtype
     algorithms: list[Algorithm] = ["few_rows"] if M <= (64 if dtype.itemsize == 2 else 16) else []
-    algorithms += ["pointer"] * (M > 4)
+    if M > 4:
+        algorithms.append("pointer")
     algorithms += [name for name in _RESIDENT if min(M, N, K) >= 32 and not _refusal(name, problem, target)]
     ranked = []
     for algorithm in algorithms:
@@ -202,11 +204,11 @@ FAMILY = Family("matmul", alternatives)
 
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
     """An upper estimate: the pipeline's buffers, and the epilogue's change of layout where both live at once."""
-    size = {"three": 4, "tf32": 2}[tile.precision] if tile.algorithm == "halves" else dtype.itemsize
-    step = (tile.block_m + tile.block_n) * tile.block_k
-    converted = {"six": 6, "tf32": 4}.get(tile.precision, 0) if tile.algorithm == "pointer" else 0
-    epilogue = tile.block_m * tile.block_n // tile.pieces * 4 if tile.algorithm in ("persistent", "halves") else 0
-    return step * (size * tile.stages + converted) + epilogue + 1024
+    blocks = tile.block_m, tile.block_n, tile.block_k, tile.stages
+    if tile.algorithm not in _RESIDENT:
+        return pipeline_bytes(*blocks, dtype.itemsize, tile.precision)
+    planes = 2 if tile.precision == "fp16x3" else 1  # of 16 bits, which are multiplied as they arrive
+    return pipeline_bytes(*blocks, 2 * planes, "native") + tile.block_m * tile.block_n // tile.pieces * 4
 
 
 def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
@@ -228,16 +230,18 @@ def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[st
 
 def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     """A rough time, good only for comparing tiles of one algorithm."""
-    M, N, K, dtype = problem[:4]
+    M, N, K, dtype = problem.M, problem.N, problem.K, problem.dtype
     work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
     waves = max(cdiv(work, target.processors), 1)
     steps = cdiv(cdiv(K, tile.block_k), tile.splits)
     area = tile.block_m * tile.block_n
-    # A processor does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.
-    rate = {"three": 2048 / 3, "six": 2048 / 8, "tf32": 1024}.get(tile.precision, 2048 if dtype.itemsize == 2 else 64)
+    # An SM does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.
+    rate = {"fp16x3": 2048 / 3, "bf16x6": 2048 / 8, "tf32": 1024}.get(
+        tile.precision, 2048 if dtype.itemsize == 2 else 64
+    )
     loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
     step = max(area * tile.block_k / rate, loading)
-    step += 100 / min(waves, tile.resident)  # barriers, which a second program on the processor hides
+    step += 100 / min(waves, tile.resident)  # barriers, which a second program on the SM hides
     cycles = waves * (steps * step + area / 16 / min(waves, tile.resident))
     if tile.splits > 1:  # another launch, and float32 partial sums out and back at 2000 bytes a cycle
         cycles += 8000 + tile.splits * M * N * 8 / 2000

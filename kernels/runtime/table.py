@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 import zlib
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ import triton
 
 from tilewise.kernels.runtime.settings import invalidate
 
-FORMAT = 1
+FORMAT = 2
+_RENAMED_PRECISIONS = {"six": "bf16x6", "three": "fp16x3"}  # since format 1
 SHIPPED = Path(__file__).with_name("winners")
 
 # By problem: "choice" (its fields, or None where the rules' own choice won), and what the tuner measured.
@@ -76,7 +78,16 @@ def read(path: Path, card: str) -> Entries:
     for key, entry in found.items():
         if not isinstance(entry, dict) or not isinstance(entry.get("choice", ""), dict | None):
             raise TableError(f'{name} is damaged: the entry {key!r} has no "choice"')
+        if entry["choice"] is not None:
+            entry["choice"] = with_current_names(entry["choice"])
     return found
+
+
+def with_current_names(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a choice, stored or pinned, in today's words."""
+    if isinstance(precision := fields.get("precision"), str):
+        return {**fields, "precision": _RENAMED_PRECISIONS.get(precision, precision)}
+    return dict(fields)
 
 
 def store(card: str, new: Entries) -> Path:

@@ -80,7 +80,7 @@ def test_the_fastest_is_stored_used_and_not_searched_again(three_tiles, timer, p
     (done,) = tune(step, timer=timer).searches
     assert [candidate.speed for candidate in done.candidates] == pytest.approx([4 / 5, 2, 4 / 3])
     stored = {KEY: {"choice": WIDE._asdict(), "ms": 2, "rules_ms": 4, "complete": True}}
-    assert json.loads(path.read_text()) == {"format": 1, "card": CARD, "triton": triton.__version__, "entries": stored}
+    assert json.loads(path.read_text()) == {"format": 2, "card": CARD, "triton": triton.__version__, "entries": stored}
     with changed(card=CARD), recording() as launches:
         step()
     assert (launches[0].arguments["BLOCK_N"], launches[0].arguments["BLOCK_K"]) == (64, 32)
@@ -159,7 +159,7 @@ def test_a_training_step_is_taken_back():
     [
         ('{"format": 1, "card": "Pre', "is damaged"),
         ("[]", "is damaged"),
-        ('{"format": 2}', "has format 2"),
+        ('{"format": 3}', "has format 3"),
         ('{"format": 1, "card": "Other", "triton": "1"}', "was measured on Other"),
         (json.dumps({"format": 1, "card": CARD, "triton": triton.__version__, "entries": {KEY: 3}}), "is damaged"),
     ],
@@ -182,6 +182,17 @@ def test_an_invalid_winner_is_never_launched(change):
     table.store(CARD, {KEY: {"choice": tiles.alternatives(PROBLEM, H100)[0]._asdict() | change}})
     with pytest.warns(UserWarning, match="invalid or does not fit"):
         assert winner() is None
+
+
+@pytest.mark.parametrize(("then", "now"), [("six", "bf16x6"), ("three", "fp16x3")])
+def test_a_table_of_format_1_keeps_its_winners(path, then, now):
+    problem = Problem(512, 512, 512, torch.float32)
+    tile = next(tile for tile in tiles.alternatives(problem, H100) if tile.precision == now)
+    entries = {tiles.FAMILY.key(problem): entry(tile._replace(precision=then)), "another": {"choice": None, "ms": 1}}
+    path.write_text(json.dumps({"format": 1, "card": CARD, "triton": triton.__version__, "entries": entries}))
+    assert winner(problem) == tile
+    table.store(CARD, {KEY: entry(WIDE)})
+    assert winner(problem) == tile and table.entries(CARD)["another"] == entries["another"]
 
 
 def test_pins_override_the_user_s_winners_and_those_the_shipped_ones(path, tmp_path, monkeypatch):

@@ -145,7 +145,7 @@ def test_large_depthwise_filters(layout, sizes, kernel, options):
 
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize(
-    ("dtype", "precision"), [(torch.bfloat16, "native"), (torch.float32, "six"), (torch.float64, "native")]
+    ("dtype", "precision"), [(torch.bfloat16, "native"), (torch.float32, "bf16x6"), (torch.float64, "native")]
 )
 def test_implicit_with_several_tiles_in_each_dimension(dtype, precision, splits):
     with pinned("implicit", block_m=64, block_n=32, block_k=64, splits=splits, precision=precision):
@@ -228,7 +228,7 @@ def test_tf32_follows_the_flag_and_rounds_its_operands(layout):
 def test_an_infinite_pixel_reaches_only_the_sums_that_hold_it(algorithm, groups, layout):
     x, w, b = layer(1, 4, 4, (3, 5), (3, 3), groups, layout=layout)
     x[0, 0, 0, 0], x[0, 1, 2, 4], x[0, 2, 1, 2] = torch.inf, -torch.inf, torch.nan
-    with pinned("implicit", precision="six", block_k=16):
+    with pinned("implicit", precision="bf16x6", block_k=16):
         check(x, w, b, algorithm=algorithm, padding=1, groups=groups)
 
 

@@ -72,7 +72,7 @@ def implicit_gemm_kernel(
         steps = tl.cdiv(tl.cdiv(K, BLOCK_K), splits)
     tile = (corner, row_exists[:, None], offs_n[None, :], group, firsts, counts, K)
     acc = _sum_taps(source, weight, tile, split * steps, steps, axes, filter, PRECISION, BLOCK_K)
-    if PRECISION == "six":
+    if PRECISION == "bf16x6":
         if needs_exact(acc):  # rare: inf, NaN, or the top of the exponent range
             acc = _sum_taps(source, weight, tile, split * steps * BLOCK_K, steps * BLOCK_K, axes, filter, "outer", 1)
     first_col, end_col = group * filter.WIDTH + pid_n * BLOCK_N, (group + 1) * filter.WIDTH
@@ -167,7 +167,7 @@ def implicit_weight_gradient_kernel(
     cols = (pid_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     tile = (ks, cols, group)
     acc = _sum_pixels(x, dy, tile, M, pixel_sizes, dy_sizes, split * steps, steps, axes, filter, PRECISION, BLOCK_K)
-    if PRECISION == "six":
+    if PRECISION == "bf16x6":
         if needs_exact(acc):
             first, count = split * steps * BLOCK_K, steps * BLOCK_K
             acc = _sum_pixels(x, dy, tile, M, pixel_sizes, dy_sizes, first, count, axes, filter, "outer", 1)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise.kernels.blocks.addressing import cdiv
+from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv.operation import Operation, is_planar
 from tilewise.kernels.linear.product import form_of
@@ -34,12 +35,12 @@ class Tile(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    precision: str  # see matmul/dot.py
+    precision: str  # see blocks/dot.py
     splits: int = 1  # slices of the reduction
     registers: int = 255  # a thread
 
     @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, int | str]:
         blocks = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "BLOCK_K": self.block_k}
         options = {"num_warps": self.warps, "num_stages": self.stages, "registers": self.registers}
         return {**blocks, "PRECISION": self.precision, **options}
@@ -52,17 +53,18 @@ def tf32_allowed() -> bool:
 
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """`pins` overrides any field."""
-    M, N, K, products, dtype = problem[:5]
-    precision = pins.get("precision") or _precision(problem, target)
+    pins = checked_pins(pins)
+    M, N, K, products, dtype = problem.M, problem.N, problem.K, problem.products, problem.dtype
+    precision = pins.get("precision") or choose_precision(dtype, problem.tf32, M * N * K * products, target)
     on_tensor_cores = dtype.itemsize == 2 or precision == "tf32"
-    # "six" holds three parts of each operand, and FMA tiles hold whole rows of them.
+    # "bf16x6" holds three parts of each operand, and FMA tiles hold whole rows of them.
     widest = 128 if on_tensor_cores else 64
     # 32 columns are one word of a packed mask. A tile's time grows with its columns plus its rows of loads.
     widths = [n for n in (128, 64, 32) if n <= widest]
     block_n = 16 if N <= 16 else min(widths, key=lambda n: cdiv(N, n) * (n + 64))
     block_k = 16 if precision == "native" and dtype.itemsize > 2 else 128 // dtype.itemsize
     block_m = 128 if on_tensor_cores and M > 64 else 64
-    # Two programs share a processor, so that one's epilogue overlaps the other's products.
+    # Two programs share an SM, so that one's epilogue overlaps the other's products.
     warps = 8 if block_m * block_n > (8192 if dtype.itemsize == 2 else 4096 if on_tensor_cores else 2048) else 4
     tile = Tile(block_m, block_n, block_k, warps, 3, precision)._replace(**pins)
     if on_tensor_cores and tile.warps == 8 and tile.block_m * tile.block_n <= 128 * 128 and target.capability == 90:
@@ -89,13 +91,19 @@ def form(operation: Operation, epilogue: Epilogue | None, *tensors: torch.Tensor
 def alternatives(problem: Problem, target: Target) -> list[Tile]:
     """What the tuner tries: the rules' tile with one thing changed. The precision stays, and so do whole mask words."""
     usual = choose(problem, target)
-    m, n, k = usual[:3]
+    m, n, k = usual.block_m, usual.block_n, usual.block_k
     changes: list[dict[str, int]] = [{}, {"stages": 4}, {"splits": 2 * usual.splits}, {"splits": cdiv(usual.splits, 2)}]
-    changes += [{"block_m": 64, "warps": 4}] * (m > 64) + [{"block_n": n // 2, "warps": 4}] * (n > 32)
-    changes += [{"block_k": k // 2, "stages": 4}] * (k > 16) + [{"registers": 255}]
-    if problem.dtype.itemsize == 2:
-        changes += [{"block_m": 256, "warps": 8}] * (problem.M > 128)
-        changes += [{"block_n": 2 * n, "warps": 8}] * (problem.N > n)
+    if m > 64:
+        changes.append({"block_m": 64, "warps": 4})
+    if n > 32:
+        changes.append({"block_n": n // 2, "warps": 4})
+    if k > 16:
+        changes.append({"block_k": k // 2, "stages": 4})
+    changes.append({"registers": 255})
+    if problem.dtype.itemsize == 2 and problem.M > 128:
+        changes.append({"block_m": 256, "warps": 8})
+    if problem.dtype.itemsize == 2 and problem.N > n:
+        changes.append({"block_n": 2 * n, "warps": 8})
     most_splits = max(usual.splits, 2**27 // (4 * problem.M * problem.N * problem.products))  # bounds the scratch
     tiles = dict.fromkeys(choose(problem, target, change) for change in changes)
     return [t for t in tiles if t.splits <= most_splits and shared_memory(t, problem.dtype) <= target.shared_memory]
@@ -104,16 +112,5 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
 FAMILY = Family("implicit", alternatives)
 
 
-def _precision(problem: Problem, target: Target) -> str:
-    M, N, K, products, dtype, tf32 = problem[:6]
-    if dtype != torch.float32:
-        return "native"
-    if tf32 and target.capability >= 80:
-        return "tf32"
-    return "six" if target.has_fast_tensor_cores and M * N * K * products >= 2**21 else "native"
-
-
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
-    """An upper estimate: the pipeline's buffers, and the operands once more where they are converted."""
-    converted = {"six": 6, "tf32": 4}.get(tile.precision, 0)
-    return (tile.block_m + tile.block_n) * tile.block_k * (dtype.itemsize * tile.stages + converted) + 1024
+    return pipeline_bytes(tile.block_m, tile.block_n, tile.block_k, tile.stages, dtype.itemsize, tile.precision)

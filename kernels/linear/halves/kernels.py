@@ -1,32 +1,29 @@
 """float32 accuracy from three float16 products, with a guard (after Ootomo and Yokota, arXiv 2203.03341).
 
-Each operand is scaled by a power of two that brings its largest magnitude near 2^15, and split once into
-two float16 planes: x = high + low / 2^11. That holds 22 bits of every value within 2^29 of the largest, and
-any smaller value to within 2^-36. So over K terms, a sum is off by at most K 2^-20 for want of range.
-
-The guard accepts a tile if each of its rows and columns has an entry of 16 K or more, so that this error
-is below that entry's float32 rounding; typical entries are 2^26 sqrt(K). Rows and columns that are zero in
-the operand need no test. Any other tile, and any with inf or NaN, is left to `repair_kernel`.
+Each line (a row of a, or a column of b) is scaled by a power of two that brings its largest magnitude near 2^15, and
+split into two float16 planes: x = high + low / 2^11. That holds 22 bits of every value down to 2^-14, and any smaller
+value to within 2^-36. A tile that the guard does not accept is left to `repair_kernel`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.linear.halves.split_kernels import exp2
+from tilewise.kernels.linear.halves.split_kernels import LOSSY, NORM, PEAK, SCALE, fact_pointers
 from tilewise.kernels.linear.persistent.kernels import load_tile
-from tilewise.kernels.linear.pointer.kernels import Matrix, tile_product
-from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, locate
+from tilewise.kernels.linear.pointer.kernels import Bounded, tile_product
+from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, kept_index
 
 
-class Scale(NamedTuple):
-    """What the product needs of a `Halves`: `live_ptr` runs along the result's rows for a, its columns for b."""
+class Lines(NamedTuple):
+    """A tile's rows or columns: the addresses of their facts, and which of them exist."""
 
-    exponent_ptr: Any
-    live_ptr: Any
+    ptrs: tl.tuple
+    mask: tl.tensor
+    count: tl.tensor
 
 
 @triton.jit(do_not_specialize=["M", "K", "splits"])
@@ -35,8 +32,8 @@ def halves_matmul_kernel(
     b_high_desc: tl.tensor_descriptor,
     a_low_desc: tl.tensor_descriptor,  # None for TF32, whose 11 bits the high plane holds alone
     b_low_desc: tl.tensor_descriptor,
-    a_scale: Scale,
-    b_scale: Scale,
+    a_facts_ptr: tl.tensor,  # see split_kernels.py
+    b_facts_ptr: tl.tensor,
     rejected_ptr: tl.tensor,  # [1 + work items a program, programs]: a count, then the work items left to repair
     kept: Kept,
     M: int,
@@ -56,7 +53,6 @@ def halves_matmul_kernel(
     pid, programs = tl.program_id(0), tl.num_programs(0)
     height, terms, steps = extents(kept, M, K, splits, BLOCK_K)
     tiles_m, tiles_n = tl.cdiv(height, BLOCK_M), tl.cdiv(unhint(N), BLOCK_N)
-    exponent = tl.load(a_scale.exponent_ptr) + tl.load(b_scale.exponent_ptr)
     rejected = 0
     # With several accumulators, a flattened loop would make ptxas serialise the products.
     for work in tl.range(pid, tiles_m * tiles_n * splits, programs, flatten=a_low_desc is None):
@@ -80,25 +76,25 @@ def halves_matmul_kernel(
         if a_low_desc is not None:
             acc = (acc + small) * (1 / 2048)
 
-        offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
-        offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-        live_m = tl.load(a_scale.live_ptr + offs_m, mask=offs_m < height, other=0) != 0
-        live_n = tl.load(b_scale.live_ptr + offs_n, mask=offs_n < unhint(N), other=0) != 0
-        # From an exponent of 80 on, sums may overflow, and only the plain order gives PyTorch's inf and NaN.
-        accepted = _is_accurate(acc, live_m, live_n, 16.0 * BLOCK_K * steps) & (exponent < 80)
+        a_lines = _lines(a_facts_ptr, split, pid_m * BLOCK_M, height, M, BLOCK_M)
+        b_lines = _lines(b_facts_ptr, split, pid_n * BLOCK_N, unhint(N), unhint(N), BLOCK_N)
+        accepted = _range_suffices(acc, small, a_lines, b_lines)
+        if a_low_desc is not None:
+            accepted &= ~_truncation_piles_up(a_lines, b_lines, tl.minimum(steps * BLOCK_K, terms))
         rejected += (~accepted).to(tl.int32)
         tl.store(rejected_ptr + rejected * programs + pid, work, mask=~accepted)
 
-        acc = acc * exp2(exponent >> 1) * exp2(exponent - (exponent >> 1))
-        rows, stored = split * M + locate(kept, offs_m, height, False), (offs_m < height) & accepted
+        acc = acc * _fact(a_lines, SCALE)[:, None] * _fact(b_lines, SCALE)[None, :]
+        offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        rows, stored = split * M + kept_index(kept, offs_m, height, False), (offs_m < height) & accepted
         finish(acc, rows, stored, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, PIECES)
     tl.store(rejected_ptr + pid, rejected)
 
 
 @triton.jit(do_not_specialize=["M", "K", "splits"])
 def repair_kernel(
-    a: Matrix,
-    b: Matrix,
+    a: Bounded,
+    b: Bounded,
     rejected_ptr: tl.tensor,
     kept: Kept,
     M: int,
@@ -116,23 +112,54 @@ def repair_kernel(
     """Compute the rejected tiles from the float32 operands, a PART x PART piece to a program. Usually idle."""
     pid, programs = tl.program_id(0), tl.num_programs(0)
     height, terms, steps = extents(kept, M, K, splits, BLOCK_K)
-    steps *= BLOCK_K // 32  # six products need shorter steps, to fit the registers
+    steps *= BLOCK_K // 16  # one instruction's terms, so that the tensor cores truncate the least
     for i in range(tl.load(rejected_ptr + pid)):
         work = tl.load(rejected_ptr + (i + 1) * programs + pid)
         pid_m, pid_n, split = find_tile(work, tl.cdiv(height, BLOCK_M), tl.cdiv(unhint(N), BLOCK_N))
         offs_m = pid_m * BLOCK_M + tl.program_id(1) * PART + tl.arange(0, PART)
         first_n = pid_n * BLOCK_N + tl.program_id(2) * PART
-        rows, cols = locate(kept, offs_m, height, False), first_n + tl.arange(0, PART)
-        acc = tile_product(a, b, kept, rows, cols, split * steps, tl.maximum(steps, 1), terms, "six", 32)
+        rows, cols = kept_index(kept, offs_m, height, False), first_n + tl.arange(0, PART)
+        acc = tile_product(a, b, kept, rows, cols, split * steps, tl.maximum(steps, 1), terms, "bf16x6", 16)
         finish(acc, split * M + rows, offs_m < height, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE)
 
 
 @triton.jit
-def _is_accurate(acc: tl.tensor, live_m: tl.tensor, live_n: tl.tensor, least: tl.tensor) -> tl.tensor:
-    size = acc.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    by_row, by_col = tl.max(size, axis=1), tl.max(size, axis=0)
-    floor = least.to(tl.int32, bitcast=True)
-    # The worst line: 0 is all zeros, 2 large enough, 3 too small, and 4 holds inf or NaN.
-    rows = tl.max(tl.where(by_row >= 0x7F800000, 4, tl.where(live_m, 2 + (by_row < floor).to(tl.int32), 0)))
-    cols = tl.max(tl.where(live_n, 2 + (by_col < floor).to(tl.int32), 0))
-    return (rows < 4) & ((rows == 0) | (cols == 0) | ((rows == 2) & (cols == 2)))
+def _range_suffices(acc: tl.tensor, small: tl.tensor, a: Lines, b: Lines) -> tl.tensor:
+    """Whether what each entry lost for want of range is within about 2^-22 of its sum of absolute terms.
+
+    A lossy line costs an entry up to 2^-36 times the other line's norm. The sum of absolute terms is not known, but
+    it is at least |acc|, and at least |small| / 3. Either may cancel by chance, but seldom both. For TF32, the loss
+    and its allowance are both 2^11 times as large.
+    """
+    lossy_lines = tl.sum(_fact(a, LOSSY)) + tl.sum(_fact(b, LOSSY))
+    accepted = lossy_lines == 0  # and with NaN: only plain sums put inf and NaN where PyTorch does
+    if lossy_lines > 0:
+        loss = _fact(a, LOSSY)[:, None] * _fact(b, NORM)[None, :] + _fact(a, NORM)[:, None] * _fact(b, LOSSY)[None, :]
+        accepted = tl.min(tl.maximum(tl.abs(acc), tl.abs(small) * (1 / 3)) - loss * 2.0**-14) >= 0
+    return accepted
+
+
+@triton.jit
+def _truncation_piles_up(a: Lines, b: Lines, terms: tl.tensor) -> tl.tensor:
+    """Whether all terms of each entry have one sign, and a few of them outweigh the others.
+
+    Tensor cores cut each term off below the largest one's last bits. With mixed signs, those errors mostly cancel.
+    """
+    # How many times its mean the largest magnitude of a line is, on average. Any line of mixed signs makes it 0.
+    a_peak = tl.maximum(tl.sum(_fact(a, PEAK)), 0.0) * terms / a.count
+    b_peak = tl.maximum(tl.sum(_fact(b, PEAK)), 0.0) * terms / b.count
+    return a_peak * b_peak > 64
+
+
+@triton.jit
+def _lines(
+    facts_ptr: tl.tensor, split: tl.tensor, first: tl.tensor, end: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> Lines:
+    """From `first` on. Of the operand's `size` lines, those before `end` were split."""
+    offs = first + tl.arange(0, BLOCK)
+    return Lines(fact_pointers(facts_ptr, split, offs, size), offs < end, tl.minimum(end - first, BLOCK))
+
+
+@triton.jit
+def _fact(lines: Lines, FACT: tl.constexpr) -> tl.tensor:
+    return tl.load(lines.ptrs[FACT], mask=lines.mask, other=0.0)

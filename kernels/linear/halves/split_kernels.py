@@ -1,103 +1,191 @@
-"""Splitting float32 operands into the float16 planes that `halves_kernels.py` multiplies."""
+"""Splitting float32 operands into the float16 planes that `kernels.py` multiplies.
 
-from typing import Any, NamedTuple
+A line is a row of the left operand or a column of the right one, within one slice of the reduction. Each line is
+measured, and then scaled by a power of two of its own. Where lines are contiguous, one program does both and reads
+them the second time from the cache. Elsewhere several programs share a line, and `measure_kernel` runs first.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import pointers, unhint
-from tilewise.kernels.linear.schedule import Kept, locate
+from tilewise.kernels.blocks.addressing import Hinted, pointers, unhint
+from tilewise.kernels.linear.pointer.kernels import Bounded
+from tilewise.kernels.linear.schedule import Kept, extents, kept_index
+
+# What the split records of each line, for the product and its guard.
+SCALE = tl.constexpr(0)  # the line is its planes times this
+NORM = tl.constexpr(1)  # the sum of the planes' magnitudes
+LOSSY = tl.constexpr(2)  # 1 if a value is too small to keep all its bits; NaN if one is not finite, or near overflow
+PEAK = tl.constexpr(3)  # the largest magnitude's share of the norm, if the values have one sign; otherwise -inf
+FACTS = tl.constexpr(4)
 
 
 class Halves(NamedTuple):
-    """One operand and the scratch that its split fills."""
+    """One operand as [lines, terms], and the scratch that its split fills."""
 
-    source: Any  # a Matrix
-    kept: Kept | None  # the rows to take, if not all
-    high: Any  # Strided float16 planes, whose rows are padded to 16 elements
-    low: Any
-    maxima_ptr: Any  # for each program of `measure_kernel`, the bits of the largest magnitude that it saw
-    exponent_ptr: Any  # the operand is its planes times 2^exponent
-    live_rows_ptr: Any  # 1 where a row holds anything but zeros
-    live_cols_ptr: Any
+    source: Bounded
+    kept: Kept | None
+    high: Bounded  # float16 planes, padded with zeros to multiples of 16 elements
+    low: Bounded | None
+    facts_ptr: tl.tensor  # [splits, FACTS, lines]
+    partials_ptr: tl.tensor | None  # [splits, Measures, parts, lines]
+    lines: Hinted
+    parts: Hinted  # programs that share a line
+    LINES: tl.constexpr  # of a tile
+    TERMS: tl.constexpr
+
+
+class Measures(NamedTuple):
+    """Of the values of each line, or of a part of them."""
+
+    largest: tl.tensor  # magnitude
+    smallest: tl.tensor  # magnitude that is not 0
+    norm: tl.tensor
+    total: tl.tensor
+
+
+class Share(NamedTuple):
+    """What one program visits: `steps` tiles, `stride` terms apart."""
+
+    lines: tl.tensor
+    split: tl.tensor
+    part: tl.tensor
+    first: tl.tensor
+    end: tl.tensor
+    stride: tl.tensor
+    steps: tl.tensor
+
+
+@triton.jit(do_not_specialize=["a_programs", "K", "splits"])
+def measure_kernel(a: Halves, b: Halves, a_programs: int, K: int, splits: int, BLOCK_K: tl.constexpr) -> None:
+    if tl.program_id(0) < a_programs:
+        _store_measures(a, tl.program_id(0), K, splits, BLOCK_K)
+    else:
+        _store_measures(b, tl.program_id(0) - a_programs, K, splits, BLOCK_K)
+
+
+@triton.jit(do_not_specialize=["a_programs", "K", "splits"])
+def split_kernel(a: Halves, b: Halves, a_programs: int, K: int, splits: int, BLOCK_K: tl.constexpr) -> None:
+    # Backwards, here and within a program, because what was measured last is still in L2.
+    pid = tl.num_programs(0) - 1 - tl.program_id(0)
+    if pid < a_programs:
+        _split(a, pid, K, splits, BLOCK_K)
+    else:
+        _split(b, pid - a_programs, K, splits, BLOCK_K)
 
 
 @triton.jit
-def measure_kernel(operands: tl.tuple, COUNT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr) -> None:
-    # Triton 3.6 cannot take the len() of a tuple that holds None.
-    for i in tl.static_range(COUNT):
-        _measure(operands[i], ROWS, COLS)
+def _store_measures(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> None:
+    if x.partials_ptr is not None:
+        share = _share_of(x, pid, K, splits, BLOCK_K)
+        measures = _measure(x, share, K)
+        for i in tl.static_range(4):
+            ptrs = _partials(x, share.split, i, share.part, share.lines)
+            tl.store(ptrs, measures[i], mask=share.lines < unhint(x.lines))
 
 
 @triton.jit
-def split_kernel(
-    operands: tl.tuple, COUNT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, PROGRAMS: tl.constexpr
-) -> None:
-    for i in tl.static_range(COUNT):
-        _split(operands[i], ROWS, COLS, PROGRAMS)
-
-
-@triton.jit
-def _measure(x: Halves, ROWS: tl.constexpr, COLS: tl.constexpr) -> None:
-    """Find the operand's largest magnitude, and clear its flags for `_split`."""
-    height, width = _written_height(x), unhint(x.source.sizes[1])
-    across = tl.cdiv(width, COLS)
-    largest = tl.zeros((ROWS, COLS), tl.int32)
-    for tile in range(tl.program_id(0), tl.cdiv(height, ROWS) * across, tl.num_programs(0)):
-        rows, cols, values = _load(x, tile, ROWS, COLS)
-        # As integers, magnitudes keep their order, and NaN is the largest.
-        largest = tl.maximum(largest, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-        tl.store(x.live_rows_ptr + rows, 0, mask=(rows < height) & (tile % across == 0))
-        tl.store(x.live_cols_ptr + cols, 0, mask=(cols < width) & (tile < across))
-    tl.store(x.maxima_ptr + tl.program_id(0), tl.max(largest))
-
-
-@triton.jit
-def _split(x: Halves, ROWS: tl.constexpr, COLS: tl.constexpr, PROGRAMS: tl.constexpr) -> None:
-    height, width = _written_height(x), unhint(x.source.sizes[1])
-    programs = tl.arange(0, PROGRAMS)
-    largest = tl.max(tl.load(x.maxima_ptr + programs, mask=programs < tl.num_programs(0), other=0))
-    exponent = tl.maximum((largest >> 23) - 127 - 14, -112)
-    tl.store(x.exponent_ptr, exponent, mask=tl.program_id(0) == 0)
-    tiles = tl.cdiv(height, ROWS) * tl.cdiv(width, COLS)
-    for visit in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        # Backwards, because what `_measure` read last is still in L2.
-        rows, cols, values = _load(x, tiles - 1 - visit, ROWS, COLS)
-        scaled = values * exp2(-exponent)
+def _split(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> None:
+    share = _share_of(x, pid, K, splits, BLOCK_K)
+    measures = _measure(x, share, K) if x.partials_ptr is None else _load_measures(x, share)
+    # The largest magnitude goes between 2^14 and 2^15. The floor keeps a scaled sum from underflowing halfway.
+    exponent = tl.maximum((measures.largest.to(tl.int32, bitcast=True) >> 23) - 127 - 14, -90)
+    if share.part == 0:
+        _store_facts(x, share, measures, exponent)
+    for step in range(share.steps):
+        ks = share.first + (share.steps - 1 - step) * share.stride + tl.arange(0, x.TERMS)
+        scaled = _load(x, share, ks, K) * _exp2(-exponent)[:, None]
         high = scaled.to(tl.float16)
-        coords = (rows[:, None], cols[None, :])
-        padded = (rows < height)[:, None] & (cols < tl.cdiv(width, 16) * 16)[None, :]
-        tl.store(pointers(x.high, coords), high, mask=padded)
+        coords = (share.lines[:, None], ks[None, :])
+        mask = (coords[0] < unhint(x.high.sizes[0])) & (coords[1] < tl.minimum(share.end, unhint(x.high.sizes[1])))
+        tl.store(pointers(x.high, coords), high, mask=mask)
         if x.low is not None:
-            tl.store(pointers(x.low, coords), (scaled - high.to(tl.float32)) * 2048, mask=padded)
-        # Programs race here, but all write the same value.
-        live = (values != 0).to(tl.int32)
-        tl.store(x.live_rows_ptr + rows, 1, mask=tl.max(live, axis=1) != 0)
-        tl.store(x.live_cols_ptr + cols, 1, mask=tl.max(live, axis=0) != 0)
+            tl.store(pointers(x.low, coords), (scaled - high.to(tl.float32)) * 2048, mask=mask)
 
 
 @triton.jit
-def _written_height(x: Halves) -> tl.tensor:
-    """The planes' rows that a product may read: all, or the kept ones and zeros to the end of their last tile."""
-    height = unhint(x.source.sizes[0])
-    if x.kept is not None:
-        height = tl.minimum(height, (tl.load(x.kept.count_ptr) // 128 + 1) * 128)
-    return height
+def _store_facts(x: Halves, share: Share, measures: Measures, exponent: tl.tensor) -> None:
+    norm = measures.norm * _exp2(-exponent)
+    lossy = (measures.smallest * _exp2(-exponent) < 2.0**-14).to(tl.float32)
+    peak = tl.where(measures.norm > 0, measures.largest / measures.norm, 0.0)
+    one_sign = tl.abs(measures.total) >= 0.875 * measures.norm
+    ptrs, mask = fact_pointers(x.facts_ptr, share.split, share.lines, unhint(x.lines)), share.lines < unhint(x.lines)
+    tl.store(ptrs[SCALE], _exp2(exponent), mask=mask)
+    tl.store(ptrs[NORM], norm, mask=mask)
+    tl.store(ptrs[LOSSY], tl.where(measures.norm < 2.0**62, lossy, float("nan")), mask=mask)
+    tl.store(ptrs[PEAK], tl.where(one_sign, peak, float("-inf")), mask=mask)
 
 
 @triton.jit
-def _load(x: Halves, tile: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
-    height, width = unhint(x.source.sizes[0]), unhint(x.source.sizes[1])
-    rows = tile // tl.cdiv(width, COLS) * ROWS + tl.arange(0, ROWS)
-    cols = tile % tl.cdiv(width, COLS) * COLS + tl.arange(0, COLS)
-    sources = rows
-    if x.kept is not None:
-        sources = locate(x.kept, rows, tl.load(x.kept.count_ptr), False)
-    exists = (sources < height)[:, None] & (cols < width)[None, :]
-    return rows, cols, tl.load(pointers(x.source, (sources[:, None], cols[None, :])), mask=exists, other=0.0)
+def fact_pointers(facts_ptr: tl.tensor, split: tl.tensor, lines: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """For each of the FACTS, its addresses for `lines`, out of `count` lines."""
+    ptrs: tl.tuple = ()
+    for fact in tl.static_range(FACTS):
+        ptrs = ptrs + (facts_ptr + tl.cast(split * FACTS + fact, tl.int64) * count + lines,)
+    return ptrs
 
 
 @triton.jit
-def exp2(exponent: tl.tensor) -> tl.tensor:
+def _share_of(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> Share:
+    """Programs cover what a product may read: the kept lines and terms, and zeros to the end of their last tile."""
+    height, terms, steps = extents(x.kept, unhint(x.lines), K, splits, BLOCK_K)
+    blocks, parts = tl.cdiv(unhint(x.high.sizes[0]), x.LINES), unhint(x.parts)
+    first_line, part, split = pid % blocks * x.LINES, pid // blocks % parts, pid // blocks // parts
+    first = split * steps * BLOCK_K + part * x.TERMS
+    end = tl.minimum((split + 1) * steps, tl.cdiv(terms, BLOCK_K)) * BLOCK_K
+    visits = tl.where(first_line < tl.cdiv(height, 128) * 128, tl.cdiv(tl.maximum(end - first, 0), parts * x.TERMS), 0)
+    return Share(first_line + tl.arange(0, x.LINES), split, part, first, end, parts * x.TERMS, visits)
+
+
+@triton.jit
+def _load(x: Halves, share: Share, ks: tl.tensor, K: tl.tensor) -> tl.tensor:
+    height, terms, _ = extents(x.kept, unhint(x.lines), K, 1, 1)
+    rows, cols = kept_index(x.kept, share.lines, height, False), kept_index(x.kept, ks, terms, True)
+    mask = (rows < unhint(x.source.sizes[0]))[:, None] & ((ks < share.end) & (cols < unhint(x.source.sizes[1])))[
+        None, :
+    ]
+    return tl.load(pointers(x.source, (rows[:, None], cols[None, :])), mask=mask, other=0.0)
+
+
+@triton.jit
+def _measure(x: Halves, share: Share, K: tl.tensor) -> Measures:
+    zero = tl.zeros((x.LINES, x.TERMS), tl.float32)
+    largest, smallest, norm, total = zero, zero + float("inf"), zero, zero
+    for step in range(share.steps):
+        values = _load(x, share, share.first + step * share.stride + tl.arange(0, x.TERMS), K)
+        largest = tl.maximum(largest, tl.abs(values))
+        smallest = tl.where(values == 0, smallest, tl.minimum(smallest, tl.abs(values)))
+        norm += tl.abs(values)
+        total += values
+    return _reduced(largest, smallest, norm, total)
+
+
+@triton.jit
+def _load_measures(x: Halves, share: Share) -> Measures:
+    """Join the parts that `measure_kernel` left. Only a line's first program needs more than the largest."""
+    lines, parts = share.lines[:, None], tl.arange(0, x.TERMS)[None, :]
+    mask = (lines < unhint(x.lines)) & (parts < unhint(x.parts))
+    largest = tl.load(_partials(x, share.split, 0, parts, lines), mask=mask, other=0.0)
+    mask &= share.part == 0
+    smallest = tl.load(_partials(x, share.split, 1, parts, lines), mask=mask, other=float("inf"))
+    norm = tl.load(_partials(x, share.split, 2, parts, lines), mask=mask, other=0.0)
+    total = tl.load(_partials(x, share.split, 3, parts, lines), mask=mask, other=0.0)
+    return _reduced(largest, smallest, norm, total)
+
+
+@triton.jit
+def _reduced(largest: tl.tensor, smallest: tl.tensor, norm: tl.tensor, total: tl.tensor) -> Measures:
+    return Measures(tl.max(largest, axis=1), tl.min(smallest, axis=1), tl.sum(norm, axis=1), tl.sum(total, axis=1))
+
+
+@triton.jit
+def _partials(x: Halves, split: tl.tensor, MEASURE: tl.constexpr, part: tl.tensor, lines: tl.tensor) -> tl.tensor:
+    return x.partials_ptr + ((split * 4 + MEASURE) * unhint(x.parts) + part).to(tl.int64) * unhint(x.lines) + lines
+
+
+@triton.jit
+def _exp2(exponent: tl.tensor) -> tl.tensor:
     """Exactly 2^exponent, for an integer from -126 to 127."""
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, locate
+from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, kept_index
 
 
 @triton.jit(do_not_specialize=["M", "K", "splits"])
@@ -46,7 +46,7 @@ def persistent_matmul_kernel(
             b = load_tile(b_desc, k, pid_n * BLOCK_N, B_TRANSPOSED)
             acc = tl.dot(a, b, acc)
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
-        rows = split * M + locate(kept, offs_m, height, False)
+        rows = split * M + kept_index(kept, offs_m, height, False)
         finish(acc, rows, offs_m < height, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, PIECES)
 
 

@@ -1,6 +1,6 @@
 """The product for any card, strides and alignment: one program a work item, loading through pointers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,21 +8,21 @@ import triton.language as tl
 from tilewise.kernels.blocks.addressing import Hinted, pointers, unhint
 from tilewise.kernels.blocks.dot import accumulate, needs_exact, zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.linear.schedule import Kept, extents, find_tile, locate
+from tilewise.kernels.linear.schedule import Kept, extents, find_tile, kept_index
 
 
-class Matrix(NamedTuple):
+class Bounded(NamedTuple):
     """A `Strided` that knows its sizes, and reads as zero beyond them."""
 
-    ptr: Any
+    ptr: tl.tensor
     strides: tuple[Hinted, ...]
     sizes: tuple[Hinted, ...]
 
 
 @triton.jit(do_not_specialize=["M", "K", "splits"])
 def pointer_matmul_kernel(
-    a: Matrix,
-    b: Matrix,
+    a: Bounded,
+    b: Bounded,
     kept: Kept,
     M: tl.tensor,
     N: tl.tuple,
@@ -43,7 +43,7 @@ def pointer_matmul_kernel(
     if pid_m * BLOCK_M < height:
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
         offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-        rows = locate(kept, offs_m, height, False)
+        rows = kept_index(kept, offs_m, height, False)
         acc = tile_product(a, b, kept, rows, offs_n, split * steps, steps, terms, PRECISION, BLOCK_K)
         # With several slices, the epilogue's rows are those of a stack of partial results.
         finish(acc, split * M + rows, offs_m < height, pid_n * BLOCK_N, width, epilogue, FORWARD, DERIVATIVE)
@@ -51,8 +51,8 @@ def pointer_matmul_kernel(
 
 @triton.jit
 def tile_product(
-    a: Matrix,
-    b: Matrix,
+    a: Bounded,
+    b: Bounded,
     kept: Kept,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -66,21 +66,21 @@ def tile_product(
     a_ptrs, in_a = pointers(a, (rows,)), rows < unhint(a.sizes[0])
     b_ptrs, in_b = pointers(b, (0, cols)), cols < unhint(b.sizes[1])
     acc = zeros_for(a.ptr, rows.shape[0], cols.shape[0])
-    ks = locate(kept, first_step * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
+    ks = kept_index(kept, first_step * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
     for step in range(steps):
         a_tile = _load_terms(a_ptrs[:, None], in_a[:, None], ks[None, :], a.strides[1], a.sizes[1])
         b_tile = _load_terms(b_ptrs[None, :], in_b[None, :], ks[:, None], b.strides[0], b.sizes[0])
         acc = accumulate(acc, a_tile, b_tile, PRECISION)
         # Found a step ahead: a load that depends on another in the same step halves the pipeline's depth.
-        ks = locate(kept, (first_step + step + 1) * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
+        ks = kept_index(kept, (first_step + step + 1) * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
 
-    if PRECISION == "six":
+    if PRECISION == "bf16x6":
         if needs_exact(acc):
             # Rare: inf, NaN, or the top of the exponent range. One outer product a step is slow, but takes no
             # registers or shared memory from the usual path.
             acc = tl.zeros_like(acc)
             for position in range(first_step * BLOCK_K, tl.minimum((first_step + steps) * BLOCK_K, terms)):
-                k = locate(kept, position, terms, True)
+                k = kept_index(kept, position, terms, True)
                 column = _load_terms(a_ptrs, in_a, k, a.strides[1], a.sizes[1])
                 row = _load_terms(b_ptrs, in_b, k, b.strides[0], b.sizes[0])
                 acc += column[:, None] * row[None, :]
@@ -88,5 +88,5 @@ def tile_product(
 
 
 @triton.jit
-def _load_terms(ptrs: tl.tensor, exists: tl.tensor, ks: tl.tensor, stride: tl.tuple, size: tl.tuple) -> tl.tensor:
-    return tl.load(ptrs + tl.cast(ks, tl.int64) * unhint(stride), mask=exists & (ks < unhint(size)), other=0.0)
+def _load_terms(ptrs: tl.tensor, mask: tl.tensor, ks: tl.tensor, stride: tl.tuple, size: tl.tuple) -> tl.tensor:
+    return tl.load(ptrs + tl.cast(ks, tl.int64) * unhint(stride), mask=mask & (ks < unhint(size)), other=0.0)

@@ -8,7 +8,7 @@ from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unrave
 from tilewise.kernels.blocks.dot import zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.blocks.gradient_pass import pass_tile
-from tilewise.kernels.linear.pointer.kernels import Matrix
+from tilewise.kernels.linear.pointer.kernels import Bounded
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def scan_kernel(
     dz: Strided,
     dresidual: Strided,
     sums_ptr: tl.tensor,  # [programs, N], for the bias gradient
-    x: Matrix,
+    x: Bounded,
     live_ptr: tl.tensor,  # [M]: whether a row must be kept
     counts_ptr: tl.tensor,  # [programs]: how many of a program's rows
     poisoned_ptr: tl.tensor,  # cleared here for `compact_kernel`
@@ -36,13 +36,13 @@ def scan_kernel(
     """The gradient pass, arranged so that each program sees whole rows."""
     pid = tl.program_id(0)
     rows = pid * BLOCK_M + tl.arange(0, BLOCK_M)
-    exists = rows < unhint(M)
+    mask = rows < unhint(M)
     if (dz is None and dresidual is None) and sums_ptr is None:
         # There is nothing to compute, so leave each row at its first nonzero. Mostly the first look settles it.
-        live = _nonzero(dy, rows, exists, tl.arange(0, 32), row_sizes, N)
+        live = _nonzero(dy, rows, mask, tl.arange(0, 32), row_sizes, N)
         first = 32
-        while (first < unhint(N)) & _any(exists & ~live):
-            live |= _nonzero(dy, rows, exists & ~live, first + tl.arange(0, 2 * BLOCK_N), row_sizes, N)
+        while (first < unhint(N)) & _any(mask & ~live):
+            live |= _nonzero(dy, rows, mask & ~live, first + tl.arange(0, 2 * BLOCK_N), row_sizes, N)
             first += 2 * BLOCK_N
     else:
         seen = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
@@ -56,9 +56,9 @@ def scan_kernel(
 
     # 0 * inf is NaN, so a zero row stays if its input is not finite.
     if x is not None:
-        if _any(exists & ~live):
-            live |= _not_finite(x, rows, exists & ~live, BLOCK_N)
-    tl.store(live_ptr + rows, live.to(tl.int8), mask=exists)
+        if _any(mask & ~live):
+            live |= _not_finite(x, rows, mask & ~live, BLOCK_N)
+    tl.store(live_ptr + rows, live.to(tl.int8), mask=mask)
     tl.store(counts_ptr + pid, tl.sum(live.to(tl.int32)))
     if poisoned_ptr is not None:
         for start in range(pid * BLOCK_N, features, tl.num_programs(0) * BLOCK_N):
@@ -72,8 +72,8 @@ def compact_kernel(
     counts_ptr: tl.tensor,
     count_ptr: tl.tensor,
     index_ptr: tl.tensor,
-    copies: tl.tuple,  # pairs of a Matrix and the Strided that receives its kept rows
-    weight: Matrix,
+    copies: tl.tuple,  # pairs of a Bounded and the Strided that receives its kept rows
+    weight: Bounded,
     poisoned_ptr: tl.tensor,  # [features]: the weight's columns that hold inf or NaN
     M: int,
     blocks: int,  # of BLOCK_M rows, as `scan_kernel` counted them
@@ -158,7 +158,7 @@ def _nonzero(
 
 
 @triton.jit
-def _not_finite(x: Matrix, rows: tl.tensor, wanted: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+def _not_finite(x: Bounded, rows: tl.tensor, wanted: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     found = tl.zeros((rows.shape[0], BLOCK_N), tl.int1)
     for first in tl.range(0, unhint(x.sizes[1]), BLOCK_N, num_stages=3):
         found |= _is_special(_load(x, rows, first + tl.arange(0, BLOCK_N), wanted))
@@ -167,7 +167,7 @@ def _not_finite(x: Matrix, rows: tl.tensor, wanted: tl.tensor, BLOCK_N: tl.const
 
 @triton.jit
 def _find_poisoned(
-    weight: Matrix,
+    weight: Bounded,
     poisoned_ptr: tl.tensor,
     program: tl.tensor,
     programs: tl.tensor,
@@ -184,7 +184,7 @@ def _find_poisoned(
 
 @triton.jit
 def _copy_rows(
-    source: Matrix, to: Strided, rows: tl.tensor, positions: tl.tensor, wanted: tl.tensor, BLOCK_N: tl.constexpr
+    source: Bounded, to: Strided, rows: tl.tensor, positions: tl.tensor, wanted: tl.tensor, BLOCK_N: tl.constexpr
 ) -> None:
     width = unhint(source.sizes[1])
     for first in range(tl.program_id(1) * BLOCK_N, width, tl.num_programs(1) * BLOCK_N):
@@ -194,9 +194,9 @@ def _copy_rows(
 
 
 @triton.jit
-def _load(x: Matrix, rows: tl.tensor, cols: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    exists = (wanted & (rows < unhint(x.sizes[0])))[:, None] & (cols < unhint(x.sizes[1]))[None, :]
-    return tl.load(pointers(x, (rows[:, None], cols[None, :])), mask=exists, other=0.0)
+def _load(x: Bounded, rows: tl.tensor, cols: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    mask = (wanted & (rows < unhint(x.sizes[0])))[:, None] & (cols < unhint(x.sizes[1]))[None, :]
+    return tl.load(pointers(x, (rows[:, None], cols[None, :])), mask=mask, other=0.0)
 
 
 @triton.jit

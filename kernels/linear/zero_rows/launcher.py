@@ -19,7 +19,7 @@ from tilewise.kernels.activation.device import bind
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, power_of_two, round_up, strided, unhinted
 from tilewise.kernels.blocks.epilogue import Epilogue, as_rows
 from tilewise.kernels.blocks.gradient_pass import GradientPass, add_up_bias, padded_like
-from tilewise.kernels.linear.operands import matrix
+from tilewise.kernels.linear.operands import bounded
 from tilewise.kernels.linear.schedule import Kept
 from tilewise.kernels.linear.zero_rows.kernels import compact_kernel, fill_kernel, scan_kernel
 from tilewise.kernels.runtime import Workspace, launch, pins, target_of
@@ -68,7 +68,7 @@ def find(
     M, N = dz.shape[0], job.dy.shape[-1]
     features = (x if weight is None else weight).shape[1]  # type: ignore[union-attr]
     processors = target_of(dz).processors
-    # A program for each processor, but no thinner: each writes a row of float32 sums for the bias.
+    # A program for each SM, but no thinner: each writes a row of float32 sums for the bias.
     block_m = power_of_two(M // processors, 16, 64)
     # 64 bytes a thread; or 8 elements, where ragged rows make each take an address of its own.
     elements = 16384 // max(job.dy.element_size(), 2 if N % 4 == features % 4 == 0 else 8)
@@ -94,17 +94,17 @@ def find(
         counts = workspace.take((blocks,), torch.int32)
         sums = None if job.dbias is None else workspace.take((blocks, 1, N), compute_dtype(job.dy.dtype))
         row_sizes, operands = as_rows([job.dy, job.saved, job.dz, job.dresidual])
-        flags = (None if x is None else matrix(x), kept.live, counts, kept.poisoned, features)
+        flags = (None if x is None else bounded(x), kept.live, counts, kept.poisoned, features)
         sizes = (row_sizes, unhinted(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
         launch(scan_kernel, (blocks,), *operands, sums, *flags, *sizes, **bind(job.activation, job.dy.dtype), **tile)
         if sums is not None and job.dbias is not None:
             add_up_bias(sums, job.dbias, job.accumulate)
 
         pairs = ((dz, kept.dz), (x, kept.x))
-        copies = tuple((matrix(a), strided(b, b.stride())) for a, b in pairs if a is not None and b is not None)
+        copies = tuple((bounded(a), strided(b, b.stride())) for a, b in pairs if a is not None and b is not None)
         runs = min(blocks, 2 * processors)
         grid = (runs, min(cdiv(4 * processors, runs), cdiv(max(N, features), block_n)))
-        checked = (None if weight is None else matrix(weight), kept.poisoned)
+        checked = (None if weight is None else bounded(weight), kept.poisoned)
         launch(
             compact_kernel, grid, kept.live, counts, kept.total, kept.indices, copies, *checked, M, blocks, most, **tile
         )
