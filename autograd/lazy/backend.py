@@ -18,6 +18,7 @@ from torch._functorch import config
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
@@ -93,8 +94,11 @@ def _backend(module: GraphModule, example_inputs: list[object]) -> Callable[...,
         partition_fn=_partition,
         keep_inference_input_mutations=False,  # writes to the inputs happen after the graph, which stays functional
     )
-    # Donation would forbid retain_graph. Rematerialising in a graph for inference refuses checkpointed dropout.
-    with config.patch(donated_buffer=False, remat_using_tags_for_fwd_loss_bwd_graph=False):
+    with (
+        config.patch(donated_buffer=False),  # donation would forbid retain_graph
+        config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),  # it refuses checkpointed dropout in inference
+        inductor_config.patch(fallback_random=True),  # or tracing drops the draws that nobody uses
+    ):
         compiled = build(module, example_inputs)
 
     def run(*inputs: object) -> object:
@@ -135,7 +139,8 @@ def _partition(
     output.args = ([*drawn, *tree_leaves(output.args)],)
     output.meta.pop("desc", None)
     joint.recompile()
-    forward, backward = default_partition(joint, inputs, num_fwd_outputs=len(drawn) + num_fwd_outputs, **options)
+    with inductor_config.patch(fallback_random=False):  # or the backward pass would repeat the draws
+        forward, backward = default_partition(joint, inputs, num_fwd_outputs=len(drawn) + num_fwd_outputs, **options)
     output = forward.graph.output_node()
     output.args = (tuple(tree_leaves(output.args)[len(drawn) :]),)
     remove_copies(backward.graph)

@@ -62,7 +62,7 @@ def simplify(graph: Graph) -> None:
     remove_unused(graph)
     for node in reversed(list(graph.nodes)):  # a draw that nobody uses need not keep its branch alive
         if node.target in _BLIND_DRAWS and not node.users:
-            rewriter.replace_input(node, node.all_input_nodes[0], ZERO)
+            _Rewriter(graph).replace_input(node, node.all_input_nodes[0], ZERO)
             remove_unused(graph)
 
 
@@ -84,7 +84,8 @@ class _Rewriter:
         self.graph = graph
         self.constants: dict[Node, Constant] = {}
         self.gradients: set[Node] = set()  # the incoming ones, and all that is computed from them
-        self.sizes: dict[object, Node] = {}  # by symbolic expression
+        sizes = [node for node in graph.find_nodes(op="placeholder") if isinstance(value_of(node), torch.SymInt)]
+        self.sizes = {value_of(node).node.expr: node for node in sizes}  # by symbolic expression
         self.remade: dict[Node, Node] = {}
 
     def visit(self, node: Node) -> Node | None:

@@ -302,6 +302,8 @@ def test_a_hook_may_come_and_go_between_calls(register):
 DRAWS = {
     "dropout": torch.nn.functional.dropout,
     "our dropout": F.dropout,
+    "one that nobody uses": lambda x: (torch.rand(3, device=DEVICE), torch.nn.functional.dropout(x))[1],
+    "of a derived size": lambda x: torch.nn.functional.dropout(torch.cat([x, x]))[::2],
     "noise": lambda x: x + torch.randn_like(x),
     "one that depends on values": lambda x: torch.poisson(x.detach().abs() * 20) + x,
     "checkpointed": lambda x: torch.utils.checkpoint.checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False),
@@ -314,12 +316,13 @@ def test_a_dropped_branch_draws_its_random_numbers(draw, grad):
     def function(x):
         return draw(x.sin()) * torch.zeros_like(x) + draw(x)
 
-    def run(function):
+    def run(function, x):
         torch.manual_seed(1)
         return observe(function, [x], late=True), torch.rand(4, device=DEVICE)
 
-    x = randn(6, 8, grad=grad)
-    torch.testing.assert_close(run(tilewise.lazy_init(function)), run(function))
+    transformed = tilewise.lazy_init(function)
+    for x in (randn(6, 8, grad=grad), randn(7, 8, grad=grad)):
+        torch.testing.assert_close(run(transformed, x), run(function, x))
 
 
 def test_dropout_does_not_keep_its_branch_alive():

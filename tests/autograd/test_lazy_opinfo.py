@@ -56,12 +56,12 @@ def check(op, function, sample, position, name):
         with pytest.raises(type(error)):
             observe(function, sample, position, getattr(tilewise, name))
         return
-    if (op.name, position) == ("tensor_split", 1):  # it reads the indices behind the dispatcher's back
+    if (op.name, position) == ("tensor_split", 1) and dense.dim():  # it reads indices without the dispatcher
         with pytest.raises(RuntimeError, match=r"tilewise\.materialize"):
             observe(function, sample, position, getattr(tilewise, name))
         return
     _, remains, found = observe(function, sample, position, getattr(tilewise, name))
-    if op.name.endswith("rms_norm") and sample.kwargs.get("eps") == 0:  # Zero times 1 / 0 is Zero
+    if op.name.endswith("rms_norm") and sample.kwargs.get("eps") == -0.5:  # Zero times NaN is Zero
         found, expected = tree_map_only(torch.Tensor, torch.nan_to_num, (found, expected))
     torch.testing.assert_close(found, expected, equal_nan=True)
     shared = any(is_dense(x) and x.untyped_storage() is dense.untyped_storage() for x in expected[1])
