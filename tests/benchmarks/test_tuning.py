@@ -260,8 +260,8 @@ def test_winners_of_different_algorithms_share_kept_rows(persistent):
         algorithm = "persistent" if name == persistent else "pointer"
         options = [tile for tile in tiles.alternatives(problem, H100) if tile.algorithm == algorithm]
         table.store(CARD, {tiles.FAMILY.key(problem): entry(max(options, key=lambda tile: tile.block_k))})
-    with changed(card=CARD), pinned("zero_rows", scan=True, most=100), recording() as launches:
-        compare(F.linear, torch.nn.functional.linear, x, w, grad_output=dy)
+    with changed(card=CARD), pinned("zero_rows", scan=True, most=100):
+        launches = compare(F.linear, torch.nn.functional.linear, x, w, grad_output=dy)
     assert sum("persistent" in name for name in names(launches)) == 1
 
 
@@ -271,18 +271,19 @@ def test_winners_of_different_algorithms_share_kept_rows(persistent):
 )
 def test_any_mix_of_convolution_s_alternatives_is_right(groups, layout, families):
     x, w = (randn(*shape).contiguous(memory_format=layout) for shape in ((1, 6, 5, 5), (6, 6 // groups, 3, 3)))
-    asked, picker = set(), random.Random(0)
+    asked, chosen, picker = set(), {}, random.Random(0)
 
     def any_winner(family, problem, winner):
         options = family.alternatives(problem, H100)
         asked.update([family.name] * bool(options))
-        return picker.choice(options) if options else None
+        return chosen.setdefault((family.name, problem), picker.choice(options)) if options else None
 
     def convolution(functional):
         return lambda x, w: functional.conv2d(x, w, stride=2, padding=1, groups=groups)
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for _ in range(3):
+            chosen.clear()
             with changed(on_lookup=any_winner):
                 compare(convolution(F), convolution(torch.nn.functional), x, w)
     assert asked == families
