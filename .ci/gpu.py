@@ -1,32 +1,38 @@
-"""`make gpu`: the tests, then a quick pass over every suite, each stopped when its time is up.
+"""`make gpu`: the tests, then a quick pass over every suite, each stopped when its time is up. See docs/gpu.md.
 
-Exits with 0 only if every test passed and every row was measured and right, and with 2 where there is no GPU.
+Exits with 0 if all passed, with 2 where there is no GPU, and otherwise with 1.
 """
 
 import argparse
-import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-GRACE = 8  # seconds for an interrupted command to print its summary
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from journal import Journal, every_kernel
+
+GRACE = 5  # seconds for an interrupted command to end by itself
 REPORT = 25  # seconds kept for drawing the report
+WORKER_BYTES = 2 * 2**30  # of the GPU's memory, for each process that runs tests
 
 
-def run(*arguments: object, until: float, log: Path | None = None) -> int | None:
+def run(*arguments: object, until: float, log: Path) -> int | None:
     """A Python module's exit status, or None if it had to be stopped. Nothing that it started outlives it."""
     seconds = until - time.monotonic() - GRACE
     if seconds <= 0:
         return None
-    print(f"\n== {' '.join(map(str, arguments))} (at most {seconds:.0f} s)", flush=True)
-    with open(log or os.devnull, "w") as file:
-        command = [sys.executable, "-P", "-m", *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=file if log else None, process_group=0, stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-P", "-u", "-m", *map(str, arguments)]
+    with log.open("a") as file:
+        print(f"== {' '.join(command[4:])}", file=file, flush=True)
+        print(f"Running {arguments[0]} for at most {seconds:.0f} s, into {log}", flush=True)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0)
     try:
         return process.wait(seconds)
     except subprocess.TimeoutExpired:
@@ -37,53 +43,64 @@ def run(*arguments: object, until: float, log: Path | None = None) -> int | None
             process.wait(GRACE)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the driver may never end
+            process.wait(1)
 
 
-def test(until: float) -> str:
-    """The kernels' tests come first. After a fault of the GPU a worker fails every test, hence --maxfail."""
-    parallel = ["-n", "auto", "--maxprocesses", 12] if importlib.util.find_spec("xdist") else []
-    others = sorted(path for path in Path("tests").iterdir() if path.name == "benchmarks" or path.match("test_*.py"))
-    status = run("pytest", "-q", "--tb=short", "--maxfail=50", *parallel, "tests/kernels", *others, until=until)
-    return {0: "passed", None: "stopped at the time limit"}.get(status, "FAILED")
+def test(out: Path, workers: int, until: float) -> list[str]:
+    """Run the tests that have no outcome in `out` yet. Returns what went wrong, there or now."""
+    journal = Journal(out / "tests.jsonl")
+    options = ["-v", "--tb=short", "--no-summary", "-p", "no:cacheprovider", f"--journal={journal.path}"]
+    parallel = [f"--numprocesses={workers}", "--maxschedchunk=1", "--max-worker-restart=1000"]
+    status = run("pytest", *options, *parallel, until=until, log=out / "tests.log")
+
+    kernels, reached = every_kernel(), journal.reached()
+    counts = Counter(test["status"] for test in journal.read().values())
+    print(f"{counts['passed']} tests passed, on {len(kernels & reached)} of {len(kernels)} kernels")
+    if reached and kernels - reached:
+        print(f"No passing test ran: {', '.join(sorted(kernels - reached))}")
+    problems = journal.problems()
+    if status not in (None, 0, 1, 5):  # 5 says that no test was left
+        problems.append(f"pytest ended with status {status}")
+    return problems
 
 
-def bench(out: Path, target: str, end: float) -> str:
+def bench(out: Path, until: float) -> list[str]:
+    """Measure the rows that `out` lacks, and draw the report. Returns what went wrong, there or now."""
     from tilewise.benchmarks import BenchmarkError, load
     from tilewise.benchmarks.report.analysis import problems
-    from tilewise.kernels.runtime import TARGETS
 
-    def waiting() -> int | None:
-        with suppress(BenchmarkError):
-            return sum(row.status == "not run" for row in load(out / "results.json").rows)
-        return None
+    results, log = out / "results.json", out / "bench.log"
+    budget = round(until - time.monotonic() - 2 * REPORT - GRACE)
+    if budget > 0:
+        resume = ["--resume"] if results.exists() else []
+        status = run(
+            "tilewise", "bench", "--quick", "--out", out, "--budget", budget, *resume, until=until - REPORT, log=log
+        )
+        if status == 2:
+            return [f"did not start: see {log}"]
+        if status not in (0, 1) and results.exists():
+            run("tilewise", "report", out, until=until, log=log)
+    try:
+        found = load(results)
+    except BenchmarkError:
+        return ["none ran"]
+    counts = {"wrong or failed": len(problems(found)), "not run": sum(row.status == "not run" for row in found.rows)}
+    return [f"{count} rows {what}" for what, count in counts.items() if count]
 
-    out.mkdir(parents=True, exist_ok=True)
-    if target in TARGETS:  # a run compiles on one core, and this fills Triton's cache on all of them
-        until = time.monotonic() + (end - time.monotonic()) / 5
-        run("tilewise", "inspect", "--quick", "--all", "--target", target, until=until, log=out / "inspect.txt")
-    # A fault ends a run, and a new process goes on after it.
-    left, status = waiting(), None
-    while left != 0 and (budget := end - time.monotonic() - 2 * REPORT - GRACE) > 0:
-        options = ["--out", out, "--budget", round(budget), *["--resume"] * (left is not None)]
-        status = run("tilewise", "bench", "--quick", *options, until=end - REPORT)
-        before, left = left, waiting()
-        if status not in (0, 1) or left == before:
-            break
-    if left is None or status == 2:
-        return "did not run"
-    if status not in (0, 1):
-        run("tilewise", "report", out, until=end)
-    faults = [f"{count} rows wrong or failed"] if (count := len(problems(load(out / "results.json")))) else []
-    faults += [f'{left} rows not run; go on with `make gpu ARGS="--out {out} --test-seconds 0"`'] * bool(left)
-    return "; ".join(faults) or "passed"
+
+def pack_plots(out: Path) -> None:
+    """One file in the place of many, for machines that hand back only a few."""
+    if (out / "plots").is_dir():
+        shutil.make_archive(str(out / "plots"), "zip", out, "plots")
+        shutil.rmtree(out / "plots")
 
 
 def main() -> int:
     started = time.monotonic()
     parser = argparse.ArgumentParser(prog="make gpu ARGS=", description=__doc__)
     parser.add_argument("--seconds", type=float, default=470, help="for everything")
-    parser.add_argument("--test-seconds", type=float, default=190, help="of those, for the tests. 0 skips them")
+    parser.add_argument("--test-seconds", type=float, default=170, help="of those, for the tests. 0 skips them")
     stamp = datetime.now().strftime("results/gpu-%Y-%m-%d-%H%M%S")
     parser.add_argument("--out", type=Path, default=Path(stamp), help="the run's folder. A run in it is continued")
     options = parser.parse_args()
@@ -95,15 +112,21 @@ def main() -> int:
         print(f"make gpu needs a GPU, and PyTorch {torch.__version__} finds none.", file=sys.stderr)
         print("`make test`, `make inspect` and `make bench` run without one.", file=sys.stderr)
         return 2
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
-    end, verdicts = started + options.seconds, {}
+    card = torch.cuda.get_device_properties()
+    print(f"{card.name}, PyTorch {torch.__version__}", flush=True)
+    out, end, verdicts = options.out, started + options.seconds, {}
+    out.mkdir(parents=True, exist_ok=True)
     if options.test_seconds:
-        verdicts["Tests"] = test(min(started + options.test_seconds, end))
-    verdicts[f"Benchmarks in {options.out}"] = bench(
-        options.out, "sm_{}{}".format(*torch.cuda.get_device_capability()), end
-    )
-    print("", *(f"{name}: {verdict}" for name, verdict in verdicts.items()), sep="\n")
-    return int(set(verdicts.values()) != {"passed"})
+        workers = max(min(len(os.sched_getaffinity(0)), card.total_memory // WORKER_BYTES), 1)
+        verdicts["Tests"] = test(out, workers, min(started + options.test_seconds, end))
+    verdicts["Benchmarks"] = bench(out, end)
+    pack_plots(out)
+
+    print()
+    for name, problems in verdicts.items():
+        print(f"{name}: {', '.join(problems) or 'passed'}")
+    print(f'All is in {out}. To go on where this run stopped: make gpu ARGS="--out {out}"')
+    return int(any(verdicts.values()))
 
 
 if __name__ == "__main__":

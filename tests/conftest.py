@@ -24,6 +24,8 @@ settings.load_profile("quick")
 import helpers
 from tilewise.kernels.runtime import target_of, use_target
 
+pytest_plugins = ["gpu_run"]
+
 
 @pytest.fixture(autouse=True)
 def _fresh_start():

@@ -56,6 +56,8 @@ def with_gradient(function, x, dy=1.0):
     return torch.stack([y.detach(), *torch.autograd.grad(y, x, torch.full_like(y, dy))])
 
 
+@pytest.mark.core(activation=activations.relu, dtype=torch.bfloat16)
+@pytest.mark.core(activation=activations.gelu, dtype=torch.float32)
 @every_varied
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_values_and_kinks(activation, dtype):
@@ -151,6 +153,7 @@ def test_in_place(activation):
     assert x._version > version
 
 
+@pytest.mark.core(activation=activations.silu)
 @every
 def test_gated(activation):
     compare(lambda g, u: F.gated(g, u, activation), lambda g, u: activation.reference(g) * u, randn(9, 8), randn(9, 8))

@@ -121,6 +121,7 @@ def test_ordinary_zeros_follow_ieee():
         torch.testing.assert_close(y, expected, equal_nan=True)
 
 
+@pytest.mark.core(dtype=torch.bfloat16, layout=torch.clone)
 @OPS
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -165,6 +166,7 @@ def test_results_are_laid_out_as_pytorchs(pairs):
         assert all(n == 1 or s == t for n, s, t in zip(found.shape, found.stride(), expected.stride(), strict=True))
 
 
+@pytest.mark.core(whole=(700, 40), dtype=torch.float32)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("whole", "shape", "launches"),

@@ -120,6 +120,8 @@ def test_sliding_over_any_geometry(layout, random):
     assert "sliding" in launched and "tapwise" not in launched
 
 
+@pytest.mark.core(channels=6)
+@pytest.mark.core(channels=32)
 @pytest.mark.parametrize(("layout", "channels"), [(torch.clone, 6), (channels_last, 32), (channels_last, 36)])
 def test_depthwise_takes_one_pass_in_each_direction(layout, channels):
     operands = layer(3, channels, channels, (4, 24), (3, 3), channels, torch.bfloat16, layout=layout)
@@ -143,6 +145,8 @@ def test_large_depthwise_filters(layout, sizes, kernel, options):
     assert "sliding" in launched and "tapwise" not in launched
 
 
+@pytest.mark.core(dtype=torch.bfloat16, splits=2)
+@pytest.mark.core(dtype=torch.float32, splits=1)
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(torch.bfloat16, "native"), (torch.float32, "bf16x6"), (torch.float64, "native")]
@@ -160,6 +164,7 @@ def test_groups_pack_their_masks_if_they_are_whole_words(width, mask):
     assert mask in {x.dtype for launch in launches for x in launch.tensors}
 
 
+@pytest.mark.core(transposed=False)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_direct_with_several_tiles_in_each_dimension(transposed, small_card):
     operands = layer(2, 36, 72, (4, 3), (2, 2), 36, transposed=transposed, layout=channels_last)
@@ -167,6 +172,7 @@ def test_direct_with_several_tiles_in_each_dimension(transposed, small_card):
     assert launched.count("tapwise") == 2
 
 
+@pytest.mark.core(budget=4000, layout=torch.clone)
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 @pytest.mark.parametrize("budget", [700, 4000])
 def test_im2col_works_in_boxes(budget, layout):
@@ -207,6 +213,7 @@ def test_a_strided_input_gradient_multiplies_no_inserted_zeros():
     assert forward == backward == 2 * 8 * 8 * 64 * 64 * 9
 
 
+@pytest.mark.core(layout=channels_last)
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 def test_tf32_follows_the_flag_and_rounds_its_operands(layout):
     """With one tap and one channel, each result is one product, and 1 + 2^-10 is the next number after 1."""
@@ -215,7 +222,7 @@ def test_tf32_follows_the_flag_and_rounds_its_operands(layout):
     x[0, 0, 0, 0] = w[0, 0, 0, 0] = almost = 1 + 2**-10 - 2**-13
     leaves = x.requires_grad_(), w.requires_grad_()
     for allowed, value in ((True, 1 + 2**-10), (False, almost)):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed), only_kernels():
             y = F.conv2d(x, w, algorithm="implicit")
             grads = torch.autograd.grad(y, leaves, torch.full_like(y, almost))
         assert [float(t.detach().max()) for t in (y, *grads)] == [pytest.approx(value**2, rel=2e-7)] * 3

@@ -18,6 +18,7 @@ def test_elements_are_dropped_independently_at_the_rate(p):
         assert torch.corrcoef(torch.stack([dropped[lag:], dropped[:-lag]]))[0, 1].abs() < 4 / len(dropped) ** 0.5
 
 
+@pytest.mark.core(dtype=torch.bfloat16)
 @pytest.mark.parametrize(
     ("dtype", "layout"),
     [*zip(FLOATS, LAYOUTS, strict=True), (torch.float32, lambda x: x.contiguous(memory_format=torch.channels_last))],

@@ -37,6 +37,9 @@ def layer(M, N, K, dtype=torch.float32):
     return randn(M, K, dtype=dtype), (randn(N, K) / max(K, 1) ** 0.5).to(dtype), randn(N, dtype=dtype)
 
 
+@pytest.mark.core(algorithm="pointer", dtype=torch.bfloat16, splits=2)
+@pytest.mark.core(algorithm="persistent", dtype=torch.bfloat16, splits=1)
+@pytest.mark.core(algorithm="halves", splits=1)
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize(("algorithm", "dtype", "kernel"), KERNELS)
 def test_several_tiles_in_each_dimension(algorithm, dtype, kernel, splits, small_card):

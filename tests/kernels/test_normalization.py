@@ -85,6 +85,7 @@ def test_dtypes(op, dtype):
     check(op, x, w, b, torch.randn_like(x), "silu")
 
 
+@pytest.mark.core(path="split", activation="relu", layout=channels_last)
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 @pytest.mark.parametrize(("activation", "residual"), [(None, False), ("relu6", False), ("relu", True), ("tanh", True)])
 @pytest.mark.parametrize("path", ["whole", "loop", "split", "eval", "split eval"])
@@ -108,6 +109,7 @@ def test_batch_norm_shapes_and_layouts(shape, layout, small_card):
     assert y.stride() == TF.batch_norm(x[:2], None, None, training=True).stride() or 1 in shape or len(shape) == 3
 
 
+@pytest.mark.core(op="layer_norm", shape=(21, 768))
 @pytest.mark.parametrize("op", OPS[1:])
 @pytest.mark.parametrize("shape", [(3, 1), (1025, 3), (21, 768), (2, 8192), (6, 8203)])
 def test_widths(op, shape, small_card):

@@ -39,6 +39,7 @@ def windows(draw, most_dilation):
     return list(zip(*axes, strict=True))
 
 
+@pytest.mark.core(dtype=torch.bfloat16)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("name", "args"), POOLS)
 def test_dtypes(name, args, dtype):

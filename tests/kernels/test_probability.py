@@ -30,6 +30,7 @@ def check_loss(x, target, weight=None, **options):
     return compare(loss(F), loss(TF), x, target)
 
 
+@pytest.mark.core(name="softmax", dtype=torch.bfloat16)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", BOTH)
 def test_softmax_dtypes(name, dtype):
@@ -93,6 +94,7 @@ def test_cross_entropy_options(soft, weighted, smoothing, reduction):
     assert launches[0].arguments["view"].RAGGED
 
 
+@pytest.mark.core(dtype=torch.bfloat16)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_cross_entropy_dtypes(dtype):
     launches = check_loss(randn(70, 37, dtype=dtype), labels(37, 70), label_smoothing=0.1, ignore_index=3)

@@ -36,6 +36,7 @@ def check(x, w, b, dy, activation, algorithm, splits=1):
     return launched
 
 
+@pytest.mark.core(algorithm="pointer", dtype=torch.bfloat16, share=0.3)
 @pytest.mark.parametrize(("share", "splits"), [(0, 1), (0.3, 1), (0.6, 2), (1, 1)])
 @pytest.mark.parametrize(("algorithm", "dtype"), KERNELS)
 def test_every_kernel(algorithm, dtype, share, splits, small_card):
