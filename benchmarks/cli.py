@@ -1,27 +1,33 @@
 """The `tilewise` command."""
 
 import filecmp
-import io
-import os
-import sys
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 import torch
 import typer
 
 from tilewise.benchmarks import suites, tuning
-from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report import comparison, pages, terminal
 from tilewise.benchmarks.report.analysis import sections
-from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, load
+from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Results, load
 from tilewise.benchmarks.run import inspection
+from tilewise.benchmarks.run.processes import CORES
 from tilewise.benchmarks.run.runner import run
-from tilewise.kernels.runtime import INTERPRETING, TARGETS
+from tilewise.benchmarks.run.supervisor import QUICK_TIMEOUT, TIMEOUT, Watch, supervise
+from tilewise.kernels.runtime import INTERPRETING, TARGETS, Target
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    help="Benchmark Triton kernels against PyTorch, draw the reports, tune tiles, and read the machine code.",
+)
 
 SuiteNames = Annotated[
     list[str] | None,
@@ -31,25 +37,23 @@ SuiteNames = Annotated[
         show_default=False,
     ),
 ]
-
-
-@app.callback()
-def main() -> None:
-    """Benchmark Triton kernels against PyTorch, draw the reports, tune tiles, and read the machine code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a case's name may not exist in the terminal's encoding
+Options = dict[str, Any]  # the keywords of the function that a command calls in its child process
+Cases = Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")]
+Jobs = Annotated[int, typer.Option(min=1, help="Compilers to run at once.")]
+_TIMEOUT_HELP = "Give up a case or candidate that makes no progress for this long."
 
 
 @app.command()
 def bench(
     names: SuiteNames = None,
-    quick: Annotated[bool, typer.Option("--quick", help="A few cases a suite, and no torch.compile.")] = False,
+    *,
+    quick: Annotated[bool, typer.Option("--quick", help="A few cases a suite: a sample for each goal.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default a new folder under results/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
     budget: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="Start no case that is likely to end later.")
     ] = None,
-    case: Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")] = None,
+    case: Cases = None,
     shape: Annotated[
         list[str] | None, typer.Option(help="A case of your own, such as rows=512,out=64,features=96. Repeatable.")
     ] = None,
@@ -59,6 +63,16 @@ def bench(
         Literal["named", "all", "none"], typer.Option(help="The cases that also run torch.compile's max-autotune.")
     ] = "named",
     tuning_set: Annotated[bool, typer.Option("--tuning", help="The tuning shapes, not the reporting ones.")] = False,
+    jobs: Jobs = CORES,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            min=1,
+            max=1e5,
+            metavar="SECONDS",
+            help=f"{_TIMEOUT_HELP} By default {TIMEOUT:.0f}, or {QUICK_TIMEOUT:.0f} if quick.",
+        ),
+    ] = None,
 ) -> None:
     """Measure suites against PyTorch, and write the result file, a report and plots.
 
@@ -66,16 +80,19 @@ def bench(
 
     Exits with 1 if one of our results is wrong or failed.
     """
-    if not torch.cuda.is_available():
-        _restart_unless(interpreting=True)
     lists = {"cases": case, "shapes": shape, "dtypes": dtype, "providers": provider}
-    options: dict[str, Any] = {name: values or () for name, values in lists.items()}
-    options |= {"quick": quick, "tuning": tuning_set, "compile": compile}
+    options: Options = {name: values or () for name, values in lists.items()}
+    options |= {"quick": quick, "tuning": tuning_set, "compile": compile, "out": out, "resume": resume, "jobs": jobs}
+    job = partial(_bench, names or [], _deadline(budget), options)
     with _plain_errors():
-        found = run(*_load(names), out=out, resume=resume, budget=budget, **options)
-    ours = [row for part in sections(found) for row in part.rows if part.is_ours(row.provider)]
-    if any(row.status in ("wrong", "failed") for row in ours):
+        timeout = timeout or (QUICK_TIMEOUT if quick else TIMEOUT)
+        found = supervise(job, timeout, interpreting=INTERPRETING or not torch.cuda.is_available())
+    if any(row.is_broken for part in sections(found) for row in part.rows if part.is_ours(row.provider)):
         raise typer.Exit(1)
+
+
+def _bench(names: list[str], deadline: float, options: Options, watch: Watch) -> Results:
+    return run(*suites.load_usable(names), budget=deadline - time.monotonic(), watch=watch, **options)
 
 
 @app.command("report")
@@ -97,7 +114,7 @@ def redraw(
     with _plain_errors():
         results = load(file)
         if out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
-            _stop(f"{out} holds another run, whose report this would replace: choose another folder")
+            raise BenchmarkError(f"{out} holds another run, whose report this would replace: choose another folder")
         page = pages.write(results, file, out)
     terminal.show_results(results, file)
     terminal.console().print(f"Report: {page}", soft_wrap=True)
@@ -106,26 +123,23 @@ def redraw(
 @app.command()
 def inspect(
     names: SuiteNames = None,
+    *,
     target: Annotated[str, typer.Option(help=f"The card to compile for: {', '.join(TARGETS)}.")] = "sm_90",
     everything: Annotated[bool, typer.Option("--all", help="Every variant, not one a kernel and tile.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Only the cases of `bench --quick`.")] = False,
     kernel: Annotated[str, typer.Option(help="Only kernels whose name holds this text.")] = "",
     sample: Annotated[int | None, typer.Option(min=1, help="Only this many, spread over the kernels.")] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="Compilers to run at once.")] = len(os.sched_getaffinity(0)),
+    jobs: Jobs = CORES,
 ) -> None:
     """Compile the kernels that the full-size cases select, with no GPU. Exits with 1 on a fault."""
-    _check_target(target)
-    _restart_unless(interpreting=False)
     with _plain_errors():
-        chosen = _load(names)
-    variants, failures = inspection.collect(chosen, TARGETS[target], everything, quick)
-    variants = [variant for variant in variants if kernel in variant.call.name]
-    if not variants and not failures:
-        _stop(f"no kernel's name holds {kernel!r}" if kernel else "no full-size case calls kernels.runtime.launch")
-    variants = inspection.sample(variants, sample) if sample else variants
-    findings = inspection.examine_all(variants, TARGETS[target], jobs)
-    if terminal.show_inspection(target, variants, findings, failures):
-        raise typer.Exit(1)
+        options = {"everything": everything, "quick": quick, "kernel": kernel, "sample": sample, "jobs": jobs}
+        if supervise(partial(_inspect, names or [], _target(target), options), interpreting=False):
+            raise typer.Exit(1)
+
+
+def _inspect(names: list[str], target: Target, options: Options, watch: Watch) -> int:
+    return inspection.inspect(suites.load_usable(names), target, **options)
 
 
 @app.command()
@@ -138,11 +152,13 @@ def tune(
             show_default=False,
         ),
     ] = None,
+    *,
     budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Start nothing after this.")] = tuning.BUDGET,
-    case: Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")] = None,
+    case: Cases = None,
     again: Annotated[bool, typer.Option("--again", help="Also the problems that have a winner.")] = False,
     target: Annotated[str, typer.Option(help="Without a GPU, the card to compile for.")] = "sm_90",
-    jobs: Annotated[int, typer.Option(min=1, help="Compilers to run at once.")] = len(os.sched_getaffinity(0)),
+    jobs: Jobs = CORES,
+    timeout: Annotated[float, typer.Option(min=1, max=1e5, metavar="SECONDS", help=_TIMEOUT_HELP)] = QUICK_TIMEOUT,
 ) -> None:
     """Search tiles and algorithms, and store the winners for this card and Triton version.
 
@@ -150,46 +166,28 @@ def tune(
 
     Exits with 1 if a candidate's result is wrong, or something fails.
     """
-    _check_target(target)
-    _restart_unless(interpreting=False)
     with _plain_errors():
-        steps = [name for name in names or () if ".py:" in name]
-        others = [name for name in names or () if name not in steps]
-        work = [*map(_load_step, steps), *(_load(others) if others or not steps else ())]
-        found = tuning.tune(*work, budget=budget, cases=case or (), again=again, target=TARGETS[target], jobs=jobs)
-    if found.faults:
-        raise typer.Exit(1)
+        options = {"cases": case or (), "again": again, "target": _target(target), "jobs": jobs}
+        if supervise(partial(_tune, names or [], _deadline(budget), options), timeout, interpreting=False):
+            raise typer.Exit(1)
 
 
-def _load_step(name: str) -> Any:
-    file, _, function = name.rpartition(":")
-    step = getattr(suites.import_file(file), function, None)
-    if not callable(step):
-        _stop(f"{file} has no function {function!r} at its top level")
-    return step
+def _tune(names: list[str], deadline: float, options: Options, watch: Watch) -> list[str]:
+    steps = [suites.load_step(name) for name in names if ".py:" in name]
+    others = [name for name in names if ".py:" not in name]
+    work = [*steps, *(suites.load_usable(others) if others or not steps else ())]
+    return tuning.tune(*work, budget=max(deadline - time.monotonic(), 0), watch=watch, **options).faults
 
 
-def _check_target(name: str) -> None:
+def _deadline(budget: float | None) -> float:
+    """On a clock that all processes share, since a job may take several."""
+    return math.inf if budget is None else time.monotonic() + budget
+
+
+def _target(name: str) -> Target:
     if name not in TARGETS:
-        _stop(f"there is no target {name!r}: choose one of {', '.join(TARGETS)}")
-
-
-def _load(names: list[str] | None) -> list[Suite]:
-    """A suite that lacks a package is an error if it was named, and is otherwise left out."""
-    found = suites.load(names or ())
-    for suite in (suite for suite in found if suite.missing):
-        lack = f"suite {suite.name!r} needs packages that are not installed: {', '.join(suite.missing)}"
-        if names:
-            _stop(lack)
-        typer.echo(f"tilewise: {lack}. It is left out.", err=True)
-    return [suite for suite in found if not suite.missing]
-
-
-def _restart_unless(interpreting: bool) -> None:
-    """Triton reads TRITON_INTERPRET when it is imported, so changing it takes a new process."""
-    if INTERPRETING != interpreting:
-        environment = {**os.environ, "TRITON_INTERPRET": str(int(interpreting))}
-        os.execve(sys.executable, [sys.executable, "-P", "-m", "tilewise", *sys.argv[1:]], environment)
+        raise BenchmarkError(f"there is no target {name!r}: choose one of {', '.join(TARGETS)}")
+    return TARGETS[name]
 
 
 @contextmanager
@@ -198,9 +196,5 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (BenchmarkError, OSError) as error:
-        _stop(str(error))
-
-
-def _stop(message: str) -> NoReturn:
-    typer.echo(f"tilewise: {message}", err=True)
-    raise typer.Exit(2)
+        typer.echo(f"tilewise: {error}", err=True)
+        raise typer.Exit(2) from None

@@ -15,7 +15,8 @@ Pass = Literal["forward", "backward", "forward+backward"]
 # "small" cases run in the interpreter, where there is no GPU.
 Role = Literal["report", "tune", "small"]
 Metric = Literal["flops", "bytes", "time", "host"]
-Measure = Literal["time", "host", "saved", "peak", "error"]
+# "time" is the device's, by graph replay. "wall" is the clock's around ordinary calls, and "host" the host's share.
+Measure = Literal["time", "wall", "host", "saved", "peak", "error"]
 Amount = float | tuple[float, float]  # of the forward pass, or of (forward, backward)
 
 
@@ -78,10 +79,10 @@ class Provider:
     Give `function`, or `build`, which makes it once for each case (a model, buffers, a late import).
     """
 
-    function: Callable[..., Any] | None = None
+    function: Callable[..., object] | None = None
     _: KW_ONLY
-    build: Callable[[Case], Callable[..., Any]] | None = None
-    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # around forward and backward
+    build: Callable[[Case], Callable[..., object]] | None = None
+    context: Callable[[], AbstractContextManager[object]] = nullcontext  # around forward and backward
     when: Callable[[Case], bool] = lambda case: True
     needs: str = ""  # an optional package, without which the provider is left out
     gpu_only: bool = False
@@ -93,6 +94,9 @@ class Provider:
         if not callable(self.function or self.build) or (self.function and self.build):
             raise TypeError("a provider is a function, Provider(function) or Provider(build=function)")
 
+    def function_for(self, case: Case) -> Callable[..., object]:
+        return self.build(case) if self.build else self.function  # type: ignore[return-value]
+
     def is_available(self, on_gpu: bool) -> bool:
         """Optional packages are GPU libraries, so they too are left out without one."""
         if self.gpu_only or self.needs:
@@ -100,10 +104,14 @@ class Provider:
         return True
 
 
-def flag_gems(eager: Callable[..., Any] | Provider) -> Provider:
+def flag_gems(eager: Callable[..., object] | Provider) -> Provider:
     """The eager provider, with FlagGems' Triton kernels in the place of PyTorch's."""
-    plain = eager if isinstance(eager, Provider) else Provider(eager)
+    plain = _as_provider(eager)
     return replace(plain, context=lambda: importlib.import_module("flag_gems").use_gems(), needs="flag_gems")
+
+
+def _as_provider(given: Callable[..., object] | Provider) -> Provider:
+    return given if isinstance(given, Provider) else Provider(given)
 
 
 @dataclass(frozen=True)
@@ -111,7 +119,8 @@ class Goal:
     """A target, which the report marks as met, missed or not measured.
 
     It is met if the competitor's figure over ours is `at_least`, as a geometric mean over the large cases that
-    `where` accepts, or with `each` in every one. So "at most 0.6 of eager's memory" is `at_least=1 / 0.6`.
+    `where` accepts, or with `each` in every one. So "at most 0.6 of eager's memory" is `at_least=1 / 0.6`. A goal of
+    time is judged twice: by graph replay and by the wall clock.
     """
 
     text: str
@@ -125,6 +134,9 @@ class Goal:
     each: bool = False
     slack_us: float = 0.0  # a case that loses by no more than this counts as level
     provider: str = ""  # by default the suite's first
+
+    def __post_init__(self) -> None:
+        _check_choices("of", [self.of], Measure)
 
 
 @dataclass(frozen=True)
@@ -141,19 +153,21 @@ class Suite:
 
     name: str
     _: KW_ONLY
-    inputs: Callable[[Case], Sequence[Any]]
-    providers: Mapping[str, Callable[..., Any] | Provider]
+    inputs: Callable[[Case], Sequence[object]]
+    providers: Mapping[str, Callable[..., object] | Provider]
     cases: Sequence[Case]
     passes: Sequence[Pass] = ("forward",)  # the report leads with the last
     flops: Callable[[Case], Amount] | None = None  # useful ones only
     bytes: Callable[[Case], Amount] | None = None  # the least that must cross the memory bus
     description: str = ""
-    goals: Sequence[Goal] = ()
+    goals: Sequence[Goal] = ()  # the first is the headline
     metric: Metric | None = None  # what is plotted: by default FLOP/s, else bytes/s, else time
     sweep: str = ""  # a numeric parameter: cases that differ only in it are plotted as a line
     grad_output: Callable[[Case, Tensor], Tensor] | None = None  # from a random one, such as with rows zeroed
-    context: Callable[[Case], AbstractContextManager[Any]] = lambda case: nullcontext()  # for every provider
-    reference: Callable[..., Any] | None = None
+    context: Callable[[Case], AbstractContextManager[object]] = lambda case: nullcontext()  # for every provider
+    reference: Callable[..., object] | Provider | None = None
+    # The case that providers are built for in the check, on the same inputs: such as this one without its dropout.
+    checked: Callable[[Case], Case] = lambda case: case
     needs: Sequence[str] = ()  # optional packages, without which the suite cannot run
 
     def __post_init__(self) -> None:
@@ -183,7 +197,7 @@ class Suite:
     @property
     def ours(self) -> list[str]:
         """The provider under test and its variants, such as "tilewise" and "tilewise-dense"."""
-        return [name for name in self.providers if name == self.subject or name.startswith(f"{self.subject}-")]
+        return [name for name in self.providers if is_variant(name, self.subject)]
 
     @property
     def missing(self) -> list[str]:
@@ -194,13 +208,20 @@ class Suite:
         return self.metric or ("flops" if self.flops else "bytes" if self.bytes else "time")
 
     def provider(self, name: str) -> Provider:
-        found = self.providers[name]
-        return found if isinstance(found, Provider) else Provider(found)
+        return _as_provider(self.providers[name])
+
+    @property
+    def oracle(self) -> Provider:
+        return _as_provider(self.reference or self.providers["eager"])
 
     def passes_of(self, case: Case) -> tuple[Pass, ...]:
         return tuple(case.passes or self.passes)
 
 
-def _check_choices(what: str, values: Sequence[Any], kind: Any) -> None:
+def is_variant(provider: str, subject: str) -> bool:
+    return f"{provider}-".startswith(f"{subject}-")
+
+
+def _check_choices(what: str, values: Sequence[object], kind: object) -> None:
     if any(value not in get_args(kind) for value in values):
         raise ValueError(f"{what} must be among {get_args(kind)}, but got {values!r}")

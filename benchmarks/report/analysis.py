@@ -4,10 +4,18 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
-from tilewise.benchmarks.declare import Measure
+from tilewise.benchmarks.declare import Measure, is_variant
 from tilewise.benchmarks.report.results import Environment, GoalRecord, Key, Results, Row, SuiteRecord
 
-_FIELDS = {"time": "median_ms", "host": "host_us", "saved": "saved_bytes", "peak": "peak_bytes", "error": "error"}
+_FIELDS = {
+    "time": "median_ms",
+    "wall": "wall_ms",
+    "host": "host_us",
+    "saved": "saved_bytes",
+    "peak": "peak_bytes",
+    "error": "error",
+}
+_IN_A_MICROSECOND = {"time": 1e-3, "wall": 1e-3, "host": 1.0}
 
 Providers = dict[str, Row]
 
@@ -18,7 +26,7 @@ class Ratio(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    status: Literal["met", "missed", "not measured"]
+    status: Literal["met", "missed", "met on a sample", "missed on a sample", "not measured"]
     evidence: str
 
 
@@ -39,6 +47,7 @@ class Section:
         self.providers = list(dict.fromkeys(row.provider for row in rows))
         self.passes = list(dict.fromkeys(row.pass_ for row in rows))
         self.speed: Measure = "host" if suite.metric == "host" else "time"
+        self.has_wall = any(row.wall_ms for row in rows)  # files of format 1 have none
         self._several_dtypes = len({row.dtype for row in rows}) > 1
 
     @property
@@ -68,15 +77,15 @@ class Section:
             theirs = figure(group.get(against), of)
         if theirs is None:
             return None
-        if 0 <= ours - theirs <= slack_us * {"time": 1e-3, "host": 1.0}.get(of, 0.0):
+        if 0 <= ours - theirs <= slack_us * _IN_A_MICROSECOND.get(of, 0.0):
             return Ratio(1.0, against)
         least = 1.0 if of in ("saved", "peak") else 1e-17  # no memory, or no error, has no ratio
         return Ratio(max(theirs, least) / max(ours, least), against)
 
-    def headline(self, against: str) -> list[float]:
+    def headline(self, against: str, of: str = "") -> list[float]:
         """The speed ratios of the large cases that have such a baseline."""
         keys = [key for key in self.leading if any(row.large for row in self.groups[key].values())]
-        ratios = [self.ratio(key, against, self.speed) for key in keys]
+        ratios = [self.ratio(key, against, of or self.speed) for key in keys]
         return [ratio.value for ratio in ratios if ratio and ratio.against == against]
 
     def total(self, name: str) -> tuple[float, float] | None:
@@ -87,12 +96,16 @@ class Section:
         return (combine(pair[0] for pair in both), combine(pair[1] for pair in both)) if both else None
 
     def judge(self, goal: GoalRecord) -> Verdict:
-        if goal.of in ("time", "host") and not self.timed:
+        if goal.of in _IN_A_MICROSECOND and not self.timed:
             return Verdict("not measured", "")
         keys = [(case, dtype, pass_) for case, dtype, pass_ in goal.keys]
         ours = [self.groups.get(key, {}).get(goal.provider) for key in keys]
-        if broken := sum(row is not None and row.status in ("wrong", "failed") for row in ours):
+        if broken := sum(row is not None and row.is_broken for row in ours):
             return Verdict("missed", f"wrong or failed in {counted(broken, 'case')}")
+        if goal.of == "time":  # what launches nothing has no device time to compare
+            keys = [
+                key for key in keys if not self._is_empty(key, goal.provider) and not self._is_empty(key, goal.against)
+            ]
         ratios = [r for key in keys if (r := self.ratio(key, goal.against, goal.of, goal.provider, goal.slack_us))]
         if not ratios:
             return Verdict("not measured", "")
@@ -109,20 +122,27 @@ class Section:
             return Verdict("not measured", f"{evidence}, of {len(keys)}")
         if is_met and goal.against not in parts:
             return Verdict("not measured", f"{evidence}; nothing was compiled")
+        if goal.left_out and (is_met or not goal.each):
+            evidence = f"{evidence}, of {len(goal.keys) + goal.left_out}"
+            return Verdict("met on a sample" if is_met else "missed on a sample", evidence)
         return Verdict("met" if is_met else "missed", evidence)
 
-    def losses(self) -> list[tuple[Key, Ratio]]:
+    def _is_empty(self, key: Key, provider: str) -> bool:
+        row = self.groups.get(key, {}).get(provider)
+        return row is not None and row.timing == "empty"
+
+    def losses(self, of: str = "") -> list[tuple[Key, Ratio]]:
         """Where a competitor that keeps eager's precision is faster, the worst first."""
         found = []
         for key, group in self.groups.items():
             rivals = [name for name, row in group.items() if not self.is_ours(name) and row.comparable]
-            ratios = [ratio for name in rivals if (ratio := self.ratio(key, name, self.speed))]
+            ratios = [ratio for name in rivals if (ratio := self.ratio(key, name, of or self.speed))]
             if ratios and min(ratios).value < 1:
                 found.append((key, min(ratios)))
         return sorted(found, key=lambda loss: loss[1])
 
     def is_ours(self, provider: str) -> bool:
-        return f"{provider}-".startswith(f"{self.suite.subject}-")
+        return is_variant(provider, self.suite.subject)
 
 
 def sections(results: Results) -> list[Section]:
@@ -141,6 +161,6 @@ def counted(count: int, noun: str) -> str:
 def _phrase(value: float, against: str, of: str) -> str:
     if against == "copy":
         return f"{value:.0%} of copy bandwidth"
-    if of in ("time", "host"):
+    if of in _IN_A_MICROSECOND:
         return f"{value:.2f}x {against}"
     return f"{1 / value:.3g} of {against}'s {'error' if of == 'error' else f'{of} bytes'}"

@@ -21,6 +21,7 @@ class Quantity(NamedTuple):
 
 QUANTITIES = {
     "median_ms": Quantity("device time", lambda ms: f"{tables.number(ms)} ms", 1.02, ("p20_ms", "p80_ms")),
+    "wall_ms": Quantity("wall clock", lambda ms: f"{tables.number(ms)} ms", 1.1, ("wall_p20_ms", "wall_p80_ms")),
     "host_us": Quantity("host time", lambda us: f"{tables.number(us)} us", 1.1, ("host_p20_us", "host_p80_us")),
     "launches": Quantity("launches", tables.number),
     "multiplies": Quantity("multiplies", tables.scaled),
@@ -142,10 +143,10 @@ def changes(compared: Comparison) -> Table:
 
 def goals(compared: Comparison) -> Table:
     """Those whose verdict changed."""
-    before, after = ({tuple(r[:2]): r[2:] for r in tables.goals(run).rows} for run in compared[:2])
+    before, after = ({tuple(r[:3]): r[3:] for r in tables.goals(run).rows} for run in compared[:2])
     keys = [key for key in after if key in before and before[key][0] != after[key][0]]
     rows = [[*key, *(": ".join(filter(None, run[key])) for run in (before, after))] for key in keys]
-    return Table(["suite", "goal", "before", "after"], rows, 4)
+    return Table(["suite", "goal", "by", "before", "after"], rows, 5)
 
 
 def setups(compared: Comparison) -> Table:

@@ -7,13 +7,14 @@ from urllib.parse import quote
 
 from tilewise.benchmarks.report import comparison, tables
 from tilewise.benchmarks.report.analysis import sections
-from tilewise.benchmarks.report.results import FILE_NAME, Environment, Results
+from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Environment, Results, replace_file
 
 _TIMED = (
     "Every result was checked against float64 before it was timed. Device time is the median of interleaved CUDA "
     "graph replays on cold inputs, and whiskers span the 20th to the 80th percentile. A time marked (events) is of a "
-    "provider that waits for the device and cannot be captured, so it includes the host's share. Throughput counts "
-    "useful work only. Dashed lines are the measured ceilings, and a short one is what memory allows that case."
+    "provider that waits for the device and cannot be captured, so it includes the host's share. The wall clock "
+    "times ordinary calls until the device has finished them, which is what an eager program waits for. Throughput "
+    "counts useful work only. Dashed lines are the measured ceilings, and a short one is what memory allows that case."
 )
 _COUNTED = (
     "Our kernels ran with the tiles that an H100 would get, and eager is PyTorch on the CPU. Each of its operators "
@@ -28,8 +29,14 @@ _ROOFLINE = (
 )
 _COMPARED = (
     "Ratios are after over before, so less is better, and a suite's are geometric means over our rows. A time has "
-    "changed if the two runs' 20th to 80th percentiles do not overlap and the medians differ by over 2% (on the host, "
-    "10%). An error has changed if it doubled or halved, peak memory from 1%, and a count by any amount."
+    "changed if the two runs' 20th to 80th percentiles do not overlap and the medians differ by over 2% (on the host "
+    "and by the wall clock, 10%). An error has changed if it doubled or halved, peak memory from 1%, and a count by "
+    "any amount."
+)
+_SEAL = "<!-- Drawn by tilewise, which replaces this page only while it is unedited: {:08x} -->\n"
+# How a report and a comparison began when the result file had format 1, and pages had no seal.
+_UNSEALED = re.compile(
+    r"# Benchmark report\n\n\*\*.*\*\*\n\nSet-up: |# From .* to .*\n\n\*\*(Our speed|None of our rows|Speed was not)"
 )
 
 
@@ -43,14 +50,14 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     from tilewise.benchmarks.report import plots  # matplotlib takes a second to import
 
     page = page_of(source, folder)
-    pictures = page.with_name(page.stem.removesuffix("report") + "plots")
-    pictures.mkdir(parents=True, exist_ok=True)
+    pictures: dict[str, bytes] = {}
 
     def picture(name: str, text: str, drawn: "plots.Figure | None") -> list[str]:
         if drawn is None:
             return []
-        plots.save(drawn, pictures / f"{name}.png")
-        return [f"![{escape(text)}]({quote(pictures.name)}/{name}.png)"]
+        link = f"{page.stem.removesuffix('report')}plots/{name}.png"
+        pictures[link] = plots.png(drawn)
+        return [f"![{escape(text)}]({quote(link)})"]
 
     gpu = results.environment.gpu
     blocks = ["# Benchmark report", f"**{escape(tables.claim(results))}**", escape(_setup(results.environment))]
@@ -60,7 +67,7 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     if roofline := picture("_roofline", "Roofline", plots.roofline(results)):
         blocks += ["## Roofline", *roofline, _ROOFLINE]
     if (failures := tables.failures(results)).rows:
-        blocks += ["## Wrong or failed", _table(failures)]
+        blocks += ["## Wrong, failed or unchecked", _table(failures)]
     if (goals := tables.goals(results)).rows:
         blocks += ["## Goals", _table(goals)]
     losses = tables.losses(results)
@@ -71,8 +78,7 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
         blocks += picture(_file_name(name), name, plots.suite(part, gpu))
         blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(part, gpu))
         blocks += [_table(tables.details(part))]
-    page.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
-    return page
+    return _publish(page, blocks, pictures)
 
 
 def write_comparison(compared: comparison.Comparison, before: Path, after: Path, folder: Path | None = None) -> Path:
@@ -81,10 +87,10 @@ def write_comparison(compared: comparison.Comparison, before: Path, after: Path,
 
     names = [path.resolve().parent.name if path.name == FILE_NAME else path.stem for path in (before, after)]
     page = (folder or after.parent) / f"{_file_name(names[0])}-to-{_file_name(names[1])}.md"
-    page.parent.mkdir(parents=True, exist_ok=True)
+    pictures = {}
     blocks = [f"# From {escape(names[0])} to {escape(names[1])}", f"**{escape(comparison.claim(compared))}**"]
     if drawn := plots.changes(compared):
-        plots.save(drawn, page.with_suffix(".png"))
+        pictures[f"{page.stem}.png"] = plots.png(drawn)
         blocks += [f"![What changed]({page.stem}.png)"]
     blocks += [_table(comparison.summary(compared)), _COMPARED]
     for title, table, otherwise in (
@@ -95,8 +101,33 @@ def write_comparison(compared: comparison.Comparison, before: Path, after: Path,
     ):
         if table.rows or otherwise:
             blocks += [f"## {title}", _table(table) if table.rows else otherwise]
-    page.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+    return _publish(page, blocks, pictures)
+
+
+def _publish(page: Path, blocks: list[str], pictures: dict[str, bytes]) -> Path:
+    """Write nothing if that would replace a file which we did not draw, or a page that has been edited."""
+    before = page.read_text("utf-8", errors="replace") if page.exists() else None
+    body, seal, _ = (before or "").rpartition(_SEAL.partition("{")[0])
+    is_unsealed = not seal and _UNSEALED.match(before or "")
+    foreign = [] if before in (None, _sealed(body)) or is_unsealed else [page]
+    for link in pictures:
+        path = page.parent / link
+        if path.exists() and b"Software\0tilewise" not in path.read_bytes():
+            foreign += [] if is_unsealed and f"({quote(link)})" in str(before) else [path]
+    if foreign:
+        raise BenchmarkError(
+            f"{foreign[0]} was not drawn by tilewise, or has been edited: move it away, or draw the report "
+            "elsewhere with `tilewise report RUN --out DIR`"
+        )
+    text = _sealed("\n\n".join(filter(None, blocks)) + "\n\n")
+    for link, content in {**pictures, page.name: text.encode(errors="replace")}.items():
+        (page.parent / link).parent.mkdir(parents=True, exist_ok=True)
+        replace_file(page.parent / link, content)
     return page
+
+
+def _sealed(text: str) -> str:
+    return text + _SEAL.format(zlib.crc32(text.encode(errors="replace")))
 
 
 def escape(text: str) -> str:

@@ -1,22 +1,23 @@
 """The report's pictures. Each says what it was measured on, since a picture travels without its page."""
 
+import io
 import math
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.analysis import Section, figure, sections
-from tilewise.benchmarks.report.comparison import QUANTITIES, Comparison
+from tilewise.benchmarks.report.comparison import QUANTITIES, Comparison, Pair
 from tilewise.benchmarks.report.results import Key, Results, Row
 
 _STYLE: Any = {
@@ -46,10 +47,12 @@ Reading = tuple[float, float, float] | None  # low, middle, high
 
 
 @rc_context(_STYLE)
-def save(drawn: Figure, path: Path) -> None:
+def png(drawn: Figure) -> bytes:
+    file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page has the same names as text
-        drawn.savefig(path, dpi=110, metadata={"Software": None})
+        drawn.savefig(file, format="png", dpi=110, metadata={"Software": "tilewise"})
+    return file.getvalue()
 
 
 @rc_context(_STYLE)
@@ -58,16 +61,18 @@ def overview(results: Results) -> Figure | None:
     parts, gpu = sections(results), results.environment.gpu
     if len(parts) < 2:
         return None
-    titles = ["speed"] if gpu else list(_COUNTS.values())
+    titles = _COUNTS
+    if gpu:
+        titles = {"": "by graph replay", "wall": "by the wall clock"} if any(p.has_wall for p in parts) else {"": ""}
     title = (
         "Speed over eager's: each large case, and the geometric mean" if gpu else "Ours over eager's: less is better"
     )
     drawn, panels = _frame(title, gpu, len(titles), 0.3 * len(parts))
     _name_rows(panels[0], [part.suite.name for part in parts])
-    for axes, name in zip(panels, ["speed"] if gpu else _COUNTS, strict=True):
+    for axes, name in zip(panels, titles, strict=True):
         for y, part in enumerate(parts):
             if gpu:
-                ratios = part.headline("eager")
+                ratios = part.headline("eager", name or "time")
             else:
                 ratios = [total[0] / total[1]] if (total := part.total(name)) and total[1] else []
             if ratios:
@@ -77,7 +82,7 @@ def overview(results: Results) -> Figure | None:
                 _note(axes, f"{'mean ' * bool(gpu)}{mean:.2f}x", max(ratios), y)
         axes.axvline(1, color="#555555", linestyle="--", linewidth=1, zorder=0.8)
         axes.set_xlim(0, 1.2 * axes.get_xlim()[1])
-        axes.set_title(_COUNTS.get(name, ""))
+        axes.set_title(titles[name])
     return drawn
 
 
@@ -101,12 +106,14 @@ def sweep(part: Section, gpu: str | None) -> Figure | None:
             families.setdefault((others, f"{key[1]}, {key[2]}"), []).append(key)
     families = {name: keys for name, keys in families.items() if len(keys) > 1}
     work = _work(part)
-    read = partial(_time, metric=part.speed) if gpu else partial(_count, name=work)
+    read = partial(_time, clock=part.speed) if gpu else partial(_count, name=work)
     if not families or not any(map(read, part.rows)):
         return None
     columns = 2 if len(families) == 4 else min(len(families), 3)
     lines = math.ceil(len(families) / columns)
-    drawn, panels = _frame(f"{part.suite.name} by {variable}", gpu, columns, 2.7 * lines, lines, share=False)
+    has_wall = part.has_wall and part.speed == "time"
+    title = f"{part.suite.name} by {variable}" + ". Dotted lines are by the wall clock" * has_wall
+    drawn, panels = _frame(title, gpu, columns, 2.7 * lines, lines, share=False)
     colours = _colours(part)
     for axes, (names, keys) in zip(panels, families.items(), strict=False):
         for i, (provider, colour) in enumerate(colours.items()):
@@ -117,6 +124,8 @@ def sweep(part: Section, gpu: str | None) -> Figure | None:
                 width = 1.5 + (0 if gpu else 1.5 * i)
                 axes.plot(x, middle, "o-", color=colour, linewidth=width, markersize=3 + width, zorder=3 - i / 100)
                 axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0)
+            if has_wall and (walls := sorted((r.parameters[variable], r.wall_ms) for r in rows if figure(r, "wall"))):
+                axes.plot(*zip(*walls, strict=True), ":", color=colour, linewidth=1.5)
         axes.set_title(
             "\n".join([*textwrap.wrap(_short(names[0], 100), 120 // max(columns, 2)), _short(names[1], 40)]), fontsize=9
         )
@@ -175,7 +184,7 @@ def changes(compared: Comparison, most: int = 40) -> Figure | None:
     ours = compared.ours
     names = [name for name in compared.names if any(pair.change(name) for pair in ours) or name == "median_ms"]
 
-    def extent(pair: Any) -> float:
+    def extent(pair: Pair) -> float:
         return max(abs(math.log(pair.ratio(name) or 1)) * (0.1 + abs(pair.change(name))) for name in names)
 
     moved = [pair for pair in ours if any(pair.change(name) or pair.ratio("median_ms") for name in names)]
@@ -211,28 +220,35 @@ def changes(compared: Comparison, most: int = 40) -> Figure | None:
 _UNITS = {
     "flops": "TFLOP/s (more is better)",
     "bytes": "GB/s (more is better)",
-    "time": "device time, ms (less is better)",
+    "time": "ms (less is better)",
     "host": "host time, us (less is better)",
 }
 
 
 def _speeds(part: Section, gpu: str) -> Figure:
     cases = [key[:2] for key in part.leading]
-    drawn, panels = _frame(part.suite.name, gpu, len(part.passes), _height(part))
+    # Each pass by the suite's own clock, and the last by the wall clock too.
+    shown: list[tuple[str, str]] = [(pass_, part.speed) for pass_ in part.passes]
+    shown += [(part.leading[0][2], "wall")] if part.has_wall else []
+    drawn, panels = _frame(part.suite.name, gpu, len(shown), _height(part))
     _name_rows(panels[0], [part.label(key) for key in part.leading])
-    for axes, pass_ in zip(panels, part.passes, strict=True):
+    for axes, (pass_, clock) in zip(panels, shown, strict=True):
         keys: list[Key] = [(*case, pass_) for case in cases]
-        metric: str = part.suite.metric
+        metric = "time" if (part.suite.metric, clock) == ("host", "wall") else part.suite.metric
         if metric in ("flops", "bytes") and not all(
             getattr(r, metric) for r in part.rows if r.pass_ == pass_ and r.median_ms
         ):
             metric = "time"
         ceiling = _ceiling(part, metric)
-        longest = _bars(axes, part, keys, partial(_time, metric=metric), tables.number)
-        axes.set(title=pass_, xlabel=_UNITS[metric], xlim=(0, max(1.12 * longest, 1.03 * ceiling) or 1))
+        longest = _bars(axes, part, keys, partial(_time, clock=clock, metric=metric), tables.number)
+        axes.set(
+            title=f"{pass_}\n{tables.MEASURES[clock]}",
+            xlabel=_UNITS[metric],
+            xlim=(0, max(1.12 * longest, 1.03 * ceiling) or 1),
+        )
         if ceiling:
             axes.axvline(ceiling, color="#555555", linestyle="--", linewidth=1)
-            axes.set_title(f"ceiling {ceiling:,.0f}", loc="right", fontsize=8, color="#555555")
+            axes.set_xlabel(f"{_UNITS[metric]}\nceiling {ceiling:,.0f}")
         for y, key in enumerate(keys):
             row = next(iter(part.groups.get(key, {}).values()), None)
             # A product with little reuse meets the memory's ceiling before the tensor cores'.
@@ -260,7 +276,7 @@ def _counts(part: Section) -> Figure:
     for axes, name in zip(panels[1:], names, strict=True):
         unit = "" if name in ("launches", "multiplies") else "B"
 
-        def show(value: float, _: Any = None, unit: str = unit) -> str:
+        def show(value: float, _: object = None, unit: str = unit) -> str:
             return tables.scaled(value, unit)
 
         longest = _bars(axes, part, keys, partial(_count, name=name), show)
@@ -271,7 +287,7 @@ def _counts(part: Section) -> Figure:
 
 
 def _bars(
-    axes: Any, part: Section, keys: Sequence[Key], read: Callable[[Row], Reading], show: Callable[[float], str]
+    axes: Axes, part: Section, keys: Sequence[Key], read: Callable[[Row], Reading], show: Callable[[float], str]
 ) -> float:
     """A group of bars for each key, and the status of a row that has none. Returns the longest."""
     colours = _colours(part)
@@ -285,14 +301,9 @@ def _bars(
             if reading := read(row):
                 bars.append((y, *reading, colours[row.provider]))
                 _note(axes, show(reading[1]), max(reading[2], left), y)
-            elif row.status != "ok":
-                _note(
-                    axes,
-                    f"{_short(row.provider, 30)}: {row.status}",
-                    left,
-                    y,
-                    "#777777" if row.status == "not run" else "#c1121f",
-                )
+            elif row.status != "ok" or row.timing == "empty":
+                text = f"{_short(row.provider, 30)}: {'no launch' if row.status == 'ok' else row.status}"
+                _note(axes, text, left, y, "#777777" if row.status in ("ok", "not run") else "#c1121f")
     if not bars:
         return 0.0
     ys, low, middle, high, fills = zip(*bars, strict=True)
@@ -302,11 +313,9 @@ def _bars(
     return max(high)
 
 
-def _time(row: Row, metric: str) -> Reading:
+def _time(row: Row, clock: str, metric: str = "time") -> Reading:
     """The percentiles of a time, or of the throughput that it means."""
-    low, middle, high = (
-        (row.host_p20_us, row.host_us, row.host_p80_us) if metric == "host" else (row.p20_ms, row.median_ms, row.p80_ms)
-    )
+    low, middle, high = row.spreads[clock]
     if row.status != "ok" or middle is None:
         return None
     times = low or middle, middle, high or middle
@@ -335,7 +344,9 @@ def _height(part: Section) -> float:
     return len(part.leading) * (0.13 * max(map(len, part.groups.values())) + 0.1)
 
 
-def _frame(title: str, gpu: str | None, columns: int, height: float, lines: int = 1, share: bool = True) -> Any:
+def _frame(
+    title: str, gpu: str | None, columns: int, height: float, lines: int = 1, share: bool = True
+) -> tuple[Figure, list[Axes]]:
     drawn = Figure(figsize=(7.5 if columns == 1 else 11, min(height + 1.5, 200)), layout="constrained")
     drawn.suptitle(f"{_short(title, 90)}\n{_short(gpu or tables.NOT_TIMED, 90)}", x=0.01, ha="left", fontsize=11)
     panels = list(drawn.subplots(lines, columns, sharey=share, squeeze=False).flat)
@@ -344,12 +355,12 @@ def _frame(title: str, gpu: str | None, columns: int, height: float, lines: int 
     return drawn, panels
 
 
-def _name_rows(axes: Any, names: Sequence[str]) -> None:
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
     axes.set_yticks(range(len(names)), [textwrap.fill(_short(name, 70), 38) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
 
 
-def _note(axes: Any, text: str, x: float, y: float, colour: str = "#333333") -> None:
+def _note(axes: Axes, text: str, x: float, y: float, colour: str = "#333333") -> None:
     note = axes.annotate(text, (x, y), (3, 0), textcoords="offset points", va="center", fontsize=7.5, color=colour)
     note.set(in_layout=False, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0})
 

@@ -12,10 +12,12 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from tilewise.benchmarks.declare import Measure, Metric, Pass
 
-FORMAT = 1
+FORMAT = 2  # it only adds to format 1: the wall clock, the code's digests, and more statuses
 FILE_NAME = "results.json"
 
-Status = Literal["ok", "wrong", "failed", "out of memory", "not run"]
+FailedStatus = Literal["failed", "out of memory", "hung", "crashed", "GPU fault"]
+Status = Literal["ok", "wrong", FailedStatus, "not run"]
+Timing = Literal["graph", "events", "empty"]  # "empty" is a graph without a launch, which has no device time
 Key = tuple[str, str, str]  # within a suite: case, dtype, pass
 
 
@@ -43,13 +45,16 @@ class Row:
     peak_bytes: int | None = None
     saved_bytes: int | None = None
     # On a GPU.
-    timing: Literal["graph", "events"] | None = None
+    timing: Timing | None = None
     median_ms: float | None = None
     p20_ms: float | None = None
     p80_ms: float | None = None
     host_us: float | None = None
     host_p20_us: float | None = None
     host_p80_us: float | None = None
+    wall_ms: float | None = None
+    wall_p20_ms: float | None = None
+    wall_p80_ms: float | None = None
     # Without one.
     launches: int | None = None
     multiplies: int | None = None
@@ -62,6 +67,19 @@ class Row:
     @property
     def identity(self) -> tuple[str, ...]:
         return self.suite, *self.key, self.provider
+
+    @property
+    def is_broken(self) -> bool:
+        return self.status not in ("ok", "out of memory", "not run")
+
+    @property
+    def spreads(self) -> dict[str, tuple[float | None, float | None, float | None]]:
+        """The 20th, 50th and 80th percentile of each time, by what a goal calls it."""
+        return {
+            "time": (self.p20_ms, self.median_ms, self.p80_ms),
+            "wall": (self.wall_p20_ms, self.wall_ms, self.wall_p80_ms),
+            "host": (self.host_p20_us, self.host_us, self.host_p80_us),
+        }
 
 
 @dataclass
@@ -76,6 +94,7 @@ class GoalRecord:
     slack_us: float
     provider: str
     keys: list[list[str]]
+    left_out: int = 0  # the cases that it also covers, but a quick run does not measure
 
 
 @dataclass
@@ -86,6 +105,7 @@ class SuiteRecord:
     metric: Metric = "time"
     sweep: str = ""
     goals: list[GoalRecord] = field(default_factory=list)
+    code: str = ""  # a digest of its functions
 
 
 @dataclass
@@ -102,6 +122,7 @@ class Environment:
     flags: dict = field(default_factory=dict)
     ceilings: Ceilings | None = None
     date: str = ""
+    modules: dict = field(default_factory=dict)  # digests of those that are not installed, by name
 
 
 @dataclass
@@ -111,13 +132,21 @@ class Results:
     suites: list[SuiteRecord] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        """Replace the file in one step, so that an interruption leaves the last one whole. A row is a line."""
+        """A row is a line."""
         data = asdict(self, dict_factory=lambda pairs: {name.removesuffix("_"): value for name, value in pairs})
         suites, rows = (",\n".join(map(json.dumps, data[name])) for name in ("suites", "rows"))
         head = f'"format": {FORMAT},\n"environment": {json.dumps(data["environment"])}'
-        draft = path.with_name(f".{path.name}.part")
-        draft.write_text(f'{{{head},\n"suites": [\n{suites}\n],\n"rows": [\n{rows}\n]}}\n')
+        replace_file(path, f'{{{head},\n"suites": [\n{suites}\n],\n"rows": [\n{rows}\n]}}\n'.encode())
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """In one step, so that an interruption or a full disk leaves what was there, and nothing else."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        draft.write_bytes(content)
         os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path | str) -> Results:
@@ -153,9 +182,9 @@ def _check(results: Results) -> None:
     for i, row in enumerate(results.rows):
         if counts[row.identity] > 1:
             raise BenchmarkError(f"rows[{i}] ({', '.join(row.identity)}) appears more than once")
-        if results.environment.gpu is None and (row.median_ms, row.host_us) != (None, None):
+        if results.environment.gpu is None and (row.median_ms, row.wall_ms, row.host_us) != (None, None, None):
             raise BenchmarkError(f"rows[{i}] has a time, but environment.gpu is null")
-        for spread in ((row.p20_ms, row.median_ms, row.p80_ms), (row.host_p20_us, row.host_us, row.host_p80_us)):
+        for spread in row.spreads.values():
             times = [time for time in spread if time is not None]
             if times != sorted(times) or 0 in times:
                 raise BenchmarkError(f"rows[{i}] has times that are zero, or percentiles out of order: {times}")
@@ -164,7 +193,7 @@ def _check(results: Results) -> None:
 _hints = cache(get_type_hints)
 
 
-def _typed(value: Any, kind: Any, where: str) -> Any:
+def _typed(value: object, kind: Any, where: str) -> Any:
     """`value` from JSON as the annotated type `kind`. Fields that we do not know are ignored."""
     options = get_args(kind)
     if type(None) in options and (get_origin(kind) is UnionType or len(options) == 2):
@@ -181,7 +210,9 @@ def _typed(value: Any, kind: Any, where: str) -> Any:
     if get_origin(kind) is list and type(value) is list:
         return [_typed(item, options[0], f"{where}[{i}]") for i, item in enumerate(value)]
     if kind in (int, float):
-        if type(value) in (int, float) and 0 <= value < math.ldexp(1, 200):  # NaN fails too
+        if (
+            isinstance(value, int | float) and type(value) is not bool and 0 <= value < math.ldexp(1, 200)
+        ):  # NaN fails too
             return value
         expected = "a finite number that is not negative"
     elif type(value) is kind or (get_origin(kind) is Literal and value in options):

@@ -8,6 +8,14 @@ from tilewise.benchmarks.report.analysis import Section, counted, figure, proble
 from tilewise.benchmarks.report.results import Results, Row
 
 NOT_TIMED = "Speed was not measured: no GPU was used."
+MEASURES = {
+    "time": "device time",
+    "wall": "wall clock",
+    "host": "host time",
+    "saved": "saved for backward",
+    "peak": "peak memory",
+    "error": "error",
+}
 
 
 class Table(NamedTuple):
@@ -57,17 +65,24 @@ def claim(results: Results) -> str:
     if results.environment.gpu is None:
         text = f"{NOT_TIMED} Small cases ran in Triton's interpreter. {right}"
     else:
-        means = [(geometric_mean(ratios), part.suite.name) for part in found if (ratios := part.headline("eager"))]
-        speeds = " to ".join(
-            dict.fromkeys(f"{mean:.2f}x ({name})" for mean, name in sorted(means)[:: max(len(means) - 1, 1)])
-        )
-        losses = counted(sum(len(part.losses()) for part in found), "timed comparison")
-        speed = (
-            f"we run at {speeds} the speed of eager PyTorch, and lose {losses}" if means else "no large case was timed"
-        )
+        speed = "no large case was timed"
+        if speeds := _speeds(found, ""):
+            losses = counted(sum(len(part.losses()) for part in found), "timed comparison")
+            speed = f"we run at {speeds} the speed of eager PyTorch, and lose {losses}"
+        if speeds := _speeds(found, "wall"):
+            losses = str(sum(len(part.losses("wall")) for part in found))
+            speed += f". By the wall clock, which counts the host too, we run at {speeds}, and lose {losses}"
         text = f"On {printable(results.environment.gpu)} {speed}. {right}"
     waiting = sum(row.status == "not run" for row in results.rows)
     return f"{text} The run is incomplete: {waiting} of its {len(results.rows)} rows were not run." if waiting else text
+
+
+def _speeds(parts: list[Section], of: str) -> str:
+    """Over eager's, from the slowest suite to the fastest."""
+    means = sorted(
+        (geometric_mean(ratios), part.suite.name) for part in parts if (ratios := part.headline("eager", of))
+    )
+    return " to ".join(dict.fromkeys(f"{mean:.2f}x ({name})" for mean, name in means[:1] + means[-1:]))
 
 
 def summary(results: Results) -> Table:
@@ -82,27 +97,40 @@ def summary(results: Results) -> Table:
     timed = results.environment.gpu is not None
     rows = []
     for part in sections(results):
-        speeds = [mean(part.headline("eager")), mean(part.headline("best")), str(len(part.losses()))]
+        speeds = [mean(part.headline(against, of)) for of in ("", "wall") for against in ("eager", "best")]
         work = [pair(part, "launches", number), pair(part, "multiplies", scaled)]
         shared = [pair(part, "error", error), pair(part, "peak", size), pair(part, "saved", size)]
         rows.append([part.suite.name, str(len(part.leading)), *(speeds if timed else work), *shared])
-    first = ["against eager", "against best", "losses"] if timed else ["launches", "multiplies"]
+    first = (
+        ["against eager", "against best", "wall against eager", "wall against best"]
+        if timed
+        else ["launches", "multiplies"]
+    )
     return Table(["suite", "cases", *first, "largest error", "peak memory", "saved for backward"], rows, 1)
 
 
 def summary_note(results: Results) -> str:
-    speeds = "Speeds are geometric means over the stated number of large cases. Best is the faster of eager and "
-    speeds += "torch.compile with max-autotune. "
+    speeds = (
+        "Speeds are geometric means over the stated number of large cases: by the suite's own clock, which is graph "
+        "replay or host time, and by the wall clock. Best is the faster of eager and torch.compile with max-autotune. "
+    )
     return speeds * (results.environment.gpu is not None) + "Pairs are ours / eager's, over each case's last pass."
 
 
 def goals(results: Results) -> Table:
-    rows = [[part.suite.name, goal.text, *part.judge(goal)] for part in sections(results) for goal in part.suite.goals]
-    return Table(["suite", "goal", "verdict", "evidence" if results.environment.gpu else "on the small cases"], rows, 4)
+    rows = [
+        [part.suite.name, goal.text, MEASURES[goal.of], *part.judge(goal)]
+        for part in sections(results)
+        for goal in part.suite.goals
+    ]
+    evidence = "evidence" if results.environment.gpu else "on the small cases"
+    return Table(["suite", "goal", "by", "verdict", evidence], rows, 5)
 
 
 def failures(results: Results) -> Table:
+    """And the rows that passed with a reservation."""
     rows = [[*row.identity, row.status, row.message] for row in problems(results)]
+    rows += [[*row.identity, row.status, row.message] for row in results.rows if row.status == "ok" and row.message]
     return Table(["suite", "case", "dtype", "pass", "provider", "status", "why"], rows, 7)
 
 
@@ -110,11 +138,12 @@ def losses(results: Results) -> Table:
     """With a GPU, where we are slower. Without one, where we take clearly more of something than eager does."""
     if results.environment.gpu is not None:
         rows = [
-            [part.suite.name, part.label(key), key[2], ratio.against, f"{ratio.value:.2f}x"]
+            [part.suite.name, part.label(key), key[2], MEASURES[of], ratio.against, f"{ratio.value:.2f}x"]
             for part in sections(results)
-            for key, ratio in part.losses()
+            for of in (part.speed, "wall")
+            for key, ratio in part.losses(of)
         ]
-        return Table(["suite", "case", "pass", "to", "our speed"], rows, 4)
+        return Table(["suite", "case", "pass", "by", "to", "our speed"], rows, 5)
     rows = []
     for part in sections(results):
         for key in part.leading:
@@ -140,7 +169,7 @@ def details(part: Section) -> Table:
     metric, timed = part.suite.metric, part.timed
     rate = {"flops": ["TFLOP/s"], "bytes": ["GB/s"]}.get(metric, [])
     speed = "host speed" if metric == "host" else "speed"
-    first = ["ms", "20th to 80th", *rate, "host us", f"{speed} against eager"]
+    first = ["ms", "20th to 80th", *rate, "host us", "wall ms", f"{speed} against eager", "wall against eager"]
     first = first if timed else ["launches", "multiplies", "bytes moved"]
     rows = []
     for key, group in part.groups.items():
@@ -148,13 +177,16 @@ def details(part: Section) -> Table:
             if row.status != "ok":
                 figures = [row.status, *[""] * (len(first) - 1)]
             elif timed:
-                ratio = part.ratio(key, "eager", part.speed, row.provider)
+                ratios = [part.ratio(key, "eager", of, row.provider) for of in (part.speed, "wall")]
                 figures = [
-                    number(row.median_ms) + " (events)" * (row.timing == "events"),
-                    f"{number(row.p20_ms)} to {number(row.p80_ms)}",
+                    "no launch"
+                    if row.timing == "empty"
+                    else number(row.median_ms) + " (events)" * (row.timing == "events"),
+                    f"{number(row.p20_ms)} to {number(row.p80_ms)}" if row.median_ms else "-",
                     *(number(throughput(row, metric, row.median_ms)) for _ in rate),
                     number(row.host_us),
-                    f"{ratio.value:.2f}x" if ratio else "-",
+                    number(row.wall_ms),
+                    *(f"{ratio.value:.2f}x" if ratio else "-" for ratio in ratios),
                 ]
             else:
                 figures = [number(row.launches), scaled(row.multiplies), size(row.bytes_moved)]

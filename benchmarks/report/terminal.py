@@ -1,10 +1,10 @@
 """What the commands print. Names come from users, so nothing here is read as markup."""
 
+import io
 import shlex
-from collections.abc import Iterable, Sequence
+import sys
 from pathlib import Path
 
-import triton
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -14,13 +14,14 @@ from rich.text import Text
 from tilewise.benchmarks.report import comparison, tables
 from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.report.results import Results
-from tilewise.benchmarks.run.inspection import Finding, Variant
 
 # In a narrow terminal these columns give way, in this order. The report has them all.
 _LEAST_NEEDED = ("20th to 80th", "bytes moved", "multiplies", "saved", "saved for backward", "peak", "peak memory")
 
 
 def console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # a case's name may not exist in the terminal's encoding
     plain = Console(markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = 200  # a log has no edge to wrap at
@@ -83,27 +84,3 @@ def show_comparison(compared: comparison.Comparison, most: int = 30) -> None:
     notes += [f"Rows that could not be matched: {len(compared.unmatched)}."] * bool(compared.unmatched)
     console().print(" ".join(notes), soft_wrap=True)
     console().print(comparison.claim(compared), style="bold", soft_wrap=True)
-
-
-def show_inspection(target: str, variants: Sequence[Variant], findings: Iterable[Finding], failures: list[str]) -> int:
-    """Returns the number of faults."""
-    rows, faults = [], list(failures)
-    with progress_bar() as bar:
-        task = bar.add_task("compiling", total=len(variants))
-        for variant, (code, found) in zip(variants, findings, strict=True):
-            name = variant.call.name.removesuffix("_kernel")
-            tile = " ".join(f"{key.removeprefix('BLOCK_')}={value}" for key, value in variant.tile.items())
-            figures = ["-"] * 6
-            if code is not None:
-                sizes = map(str, (code.registers, code.spilled_bytes, code.shared_memory))
-                figures = [*sizes, code.tensor_instruction or "-", code.loads, str(code.stages)]
-            rows.append([name, variant.dtype, tile, *figures, "FAULT" if found else "ok"])
-            faults += [f"{name} {variant.dtype} {tile} ({variant.origin}): {fault}" for fault in found]
-            bar.update(task, advance=1, description=name, refresh=True)
-    headings = ["kernel", "dtype", "tile", "registers", "spills", "shared", "tensor cores", "loads", "depth", ""]
-    shown = console()
-    show_table(tables.Table(headings, rows, text_columns=3))
-    for fault in faults:
-        shown.print(fault, style="red", soft_wrap=True)
-    shown.print(f"{target}, Triton {triton.__version__}. Variants compiled: {len(rows)}. Faults: {len(faults)}.")
-    return len(faults)

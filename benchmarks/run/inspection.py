@@ -1,18 +1,20 @@
 """Compile the kernels that the suites' full-size cases select, without a GPU, and judge the machine code."""
 
-import gc
 import math
-import multiprocessing
-from collections import Counter
-from collections.abc import Generator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from tilewise.benchmarks.declare import Case, Suite
-from tilewise.benchmarks.run.plan import quick_cases
-from tilewise.benchmarks.run.workload import cause_of, run_ours
-from tilewise.kernels.runtime import Launch, Target, compiling_for, offline
+import triton
+
+from tilewise.benchmarks.declare import Suite
+from tilewise.benchmarks.report import tables, terminal
+from tilewise.benchmarks.report.results import BenchmarkError
+from tilewise.benchmarks.run.plan import quick_sample
+from tilewise.benchmarks.run.processes import Failure, in_parallel
+from tilewise.benchmarks.run.supervisor import TIMEOUT
+from tilewise.benchmarks.run.workload import run_ours
+from tilewise.kernels.runtime import Launch, Target, ahead, compiling_for, offline
 from tilewise.kernels.runtime.offline import MachineCode
 
 
@@ -27,7 +29,7 @@ class Variant(NamedTuple):
         return str(self.call.tensors[0].dtype).removeprefix("torch.")
 
     @property
-    def tile(self) -> dict[str, Any]:
+    def tile(self) -> dict[str, object]:
         """The compile-time sizes and names. Flags, such as which operand is transposed, do not make a new tile."""
         constants = {p.name: self.call.arguments[p.name] for p in self.call.kernel.params if p.is_constexpr}
         sizes = {name: value for name, value in constants.items() if type(value) in (int, str, tuple)}
@@ -59,28 +61,71 @@ class Finding(NamedTuple):
     faults: list[str]
 
 
+def inspect(
+    suites: Sequence[Suite],
+    target: Target,
+    *,
+    everything: bool,
+    quick: bool,
+    kernel: str,
+    sample: int | None,
+    jobs: int,
+) -> int:
+    """Print a line for each variant. Returns the number of faults. The keywords are `tilewise inspect`'s options."""
+    variants, faults = collect(suites, target, everything, quick)
+    variants = [variant for variant in variants if kernel in variant.call.name]
+    if not variants and not faults:
+        raise BenchmarkError(
+            f"no kernel's name holds {kernel!r}" if kernel else "no full-size case calls kernels.runtime.launch"
+        )
+    variants = spread(variants, sample) if sample else variants
+    with terminal.progress_bar() as bar:
+        findings = dict(bar.track(examine_all(variants, target, jobs), len(variants), description="compiling"))
+    rows = []
+    for index, variant in enumerate(variants):
+        (code, found), name = findings[index], variant.call.name.removesuffix("_kernel")
+        tile = " ".join(f"{key.removeprefix('BLOCK_')}={value}" for key, value in variant.tile.items())
+        figures = ["-"] * 6
+        if code is not None:
+            sizes = map(str, (code.registers, code.spilled_bytes, code.shared_memory))
+            figures = [*sizes, code.tensor_instruction or "-", code.loads, str(code.stages)]
+        rows.append([name, variant.dtype, tile, *figures, "FAULT" if found else "ok"])
+        faults += [f"{name} {variant.dtype} {tile} ({variant.origin}): {fault}" for fault in found]
+    headings = ["kernel", "dtype", "tile", "registers", "spills", "shared", "tensor cores", "loads", "depth", ""]
+    terminal.show_table(tables.Table(headings, rows, text_columns=3))
+    shown = terminal.console()
+    for fault in faults:
+        shown.print(fault, style="red", soft_wrap=True)
+    shown.print(f"{target.name}, Triton {triton.__version__}. Variants compiled: {len(rows)}. Faults: {len(faults)}.")
+    return len(faults)
+
+
 def collect(
     suites: Sequence[Suite], target: Target, everything: bool = False, quick: bool = False
 ) -> tuple[list[Variant], list[str]]:
     """One variant for each kernel, dtype and tile, or every one; and the cases that failed before a launch."""
-    chosen: dict[Any, Variant] = {}
+    chosen: dict[Hashable, Variant] = {}
     failures = []
     for suite in suites:
         cases = [case for case in suite.cases if case.role != "small"]
-        for case in quick_cases([case for case in cases if case.role == "report"]) if quick else cases:
+        if quick:
+            cases = [case for case, _ in quick_sample(suite, [case for case in cases if case.role == "report"])]
+        for case in dict.fromkeys(cases):
             origin = f"{suite.name}: {case.name}"
             try:
-                for variant in (Variant(call, origin) for call in _launches(suite, case, target)):
+                with compiling_for(target) as launches:
+                    run_ours(suite, case, "meta")
+                for variant in (Variant(call, origin) for call in launches):
                     key = (variant.call.kernel, variant.dtype, *variant.tile.values())
                     key = offline.variant(variant.call, target) if everything else key
                     if key not in chosen or variant.demand > chosen[key].demand:
                         chosen[key] = variant
             except Exception as error:
-                failures.append(f"{origin}: {cause_of(error)}")
+                failures.append(f"{origin}: {Failure.of(error).why}")
     return sorted(chosen.values(), key=lambda v: (v.call.name, v.dtype, str(v.tile))), failures
 
 
-def sample(variants: Sequence[Variant], count: int) -> list[Variant]:
+def spread(variants: Sequence[Variant], count: int) -> list[Variant]:
     """Spread over the kernels, largest tiles first, since those are what another card may have no room for."""
     by_size = sorted(variants, key=lambda v: -math.prod(max(n, 1) for n in v.tile.values() if type(n) is int))
     seen: Counter[str] = Counter()
@@ -106,38 +151,24 @@ def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: i
     return [fault for fault, found in faults.items() if found]
 
 
-def examine_all(variants: Sequence[Variant], target: Target, jobs: int) -> Generator[Finding, None, None]:
-    """A finding for each variant, in order."""
-    _queue[:] = [(variant, target) for variant in variants]
-    if jobs == 1 or len(variants) < 2:
-        yield from map(_examine, range(len(variants)))
-        return
-    # Kernels cannot be pickled, so the workers inherit the queue by forking and are sent positions in it.
-    # They must not collect inherited garbage: freeing a CUDA graph or tensor fails in a forked process.
-    pool = ProcessPoolExecutor(min(jobs, len(variants)), multiprocessing.get_context("fork"), gc.freeze)
-    try:
-        for future in [pool.submit(_examine, index) for index in range(len(variants))]:
-            try:
-                yield future.result()
-            except BrokenProcessPool:
-                yield Finding(None, ["the compiler crashed, here or nearby: --jobs 1 shows where"])
-    finally:
-        pool.shutdown(cancel_futures=True)
+def examine_all(
+    variants: Sequence[Variant],
+    target: Target,
+    jobs: int,
+    *,
+    to_launch: bool = False,
+    timeout: float = TIMEOUT,
+    deadline: float = math.inf,
+) -> Iterator[tuple[int, Finding]]:
+    """Each variant's position with its finding, until `deadline`. With `to_launch`, sound ones get their launchers."""
 
-
-_queue: list[tuple[Variant, Target]] = []
-
-
-def _examine(index: int) -> Finding:
-    variant, target = _queue[index]
-    try:
+    def examine(index: int) -> Finding:
+        variant = variants[index]
         code = offline.examine(variant.call, target, disassemble=False)
-    except Exception as error:
-        return Finding(None, [f"does not compile: {cause_of(error)}"])
-    return Finding(code, faults_of(code, target, variant.is_large, variant.call.options["num_stages"]))
+        faults = faults_of(code, target, variant.is_large, variant.call.options["num_stages"])
+        if to_launch and not faults:
+            ahead.prepare(variant.call, target)
+        return Finding(code, faults)
 
-
-def _launches(suite: Suite, case: Case, target: Target) -> list[Launch]:
-    with compiling_for(target) as launches:
-        run_ours(suite, case, "meta")
-    return launches
+    for index, found in in_parallel(examine, deque(range(len(variants))), jobs, timeout, deadline):
+        yield index, Finding(None, [f"does not compile: {found.why}"]) if isinstance(found, Failure) else found

@@ -4,12 +4,13 @@ import ast
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 
-from tilewise.benchmarks.declare import Amount, Case, Goal, Pass, Suite
+from tilewise.benchmarks.declare import Amount, Case, Goal, Measure, Pass, Suite
 from tilewise.benchmarks.report.results import BenchmarkError, GoalRecord, Row, SuiteRecord
+from tilewise.benchmarks.run.provenance import digest_of
 from tilewise.benchmarks.run.workload import takes_part
 
 DTYPES = {
@@ -18,6 +19,7 @@ DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
     **dict.fromkeys(("float64", "fp64"), torch.float64),
 }
+Work = tuple[Case, Pass]
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,20 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
         if not declared and not selection.shapes:
             reason = "" if on_gpu else ", and without a GPU only those run"
             raise BenchmarkError(f"suite {suite.name!r} has no case with role={role!r}{reason}")
-        goals = [_record(goal, suite, declared, on_gpu) for goal in suite.goals]
-        records.append(SuiteRecord(suite.name, suite.subject, suite.description, suite.plotted, suite.sweep, goals))
-        for case in _cases(suite, declared, selection, on_gpu):
-            for pass_ in suite.passes_of(case)[-1 if selection.quick else 0 :]:
-                names = _providers(suite, case, pass_, selection, on_gpu)
+        sample = quick_sample(suite, declared, on_gpu) if selection.quick else None
+        goals = [record for goal in suite.goals for record in _records(goal, suite, declared, sample, on_gpu)]
+        records.append(
+            SuiteRecord(
+                suite.name, suite.subject, suite.description, suite.plotted, suite.sweep, goals, digest_of(suite)
+            )
+        )
+        for case in _cases(suite, declared, selection, sample):
+            passes = suite.passes_of(case)
+            if sample is not None:
+                passes = tuple(pass_ for pass_ in passes if pass_ == passes[-1] or (case, pass_) in sample)
+            for pass_ in passes:
+                compiles = on_gpu and _compiles(suite, case, pass_, selection, sample)
+                names = _providers(suite, case, pass_, selection, on_gpu) + ["compile"] * compiles
                 tasks.append(Task(suite, case, pass_, [_row(suite, case, pass_, name) for name in names]))
     if not tasks:
         raise BenchmarkError(f"no case's name holds {' or '.join(map(repr, selection.cases))}")
@@ -81,19 +92,26 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
     return tasks, records
 
 
-def quick_cases(cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if case.autotune] or list(cases[:3])
+def quick_sample(suite: Suite, cases: Sequence[Case], on_gpu: bool = True) -> list[Work]:
+    """The last pass of the named cases, and something for each goal that those would leave without a verdict."""
+    named = ([case for case in cases if case.autotune] or cases[:3]) if on_gpu else cases[:1]
+    sample = [(case, suite.passes_of(case)[-1]) for case in named]
+    for goal in suite.goals if on_gpu else ():
+        covered = sorted(_covered(goal, suite, cases, on_gpu), key=lambda work: not work[0].autotune)
+        if not set(covered) & set(sample):
+            sample += covered[:1]
+    return sample
 
 
-def _cases(suite: Suite, cases: list[Case], selection: Selection, on_gpu: bool) -> list[Case]:
+def _cases(suite: Suite, cases: list[Case], selection: Selection, sample: Sequence[Work] | None) -> list[Case]:
     if selection.cases:
         cases = [case for case in cases if any(text.lower() in case.name.lower() for text in selection.cases)]
     if selection.shapes:
         if selection.cases and not cases:
             return []
         cases = [_reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
-    elif selection.quick and not selection.cases:
-        cases = quick_cases(cases) if on_gpu else cases[:1]
+    elif sample is not None and not selection.cases:
+        cases = [case for case, _ in sample]
     if selection.dtypes:
         cases = [
             case
@@ -108,8 +126,8 @@ def _reshaped(suite: Suite, base: Case, shape: str) -> Case:
     example = ",".join(f"{name}={value!r}" for name, value in base.parameters.items())
     problem = BenchmarkError(f"cannot use the shape {shape!r} for suite {suite.name!r}, whose shapes read {example}")
     try:
-        call: Any = ast.parse(f"case({shape})", mode="eval").body
-        words = {k.arg: ast.unparse(k.value) for k in call.keywords}
+        call = cast(ast.Call, ast.parse(f"case({shape})", mode="eval").body)
+        words = {str(k.arg): ast.unparse(k.value) for k in call.keywords}
         changes = {
             name: word.strip("'") if isinstance(base.parameters[name], str) else ast.literal_eval(word)
             for name, word in words.items()
@@ -129,21 +147,36 @@ def _reshaped(suite: Suite, base: Case, shape: str) -> Case:
 
 def _providers(suite: Suite, case: Case, pass_: Pass, selection: Selection, on_gpu: bool) -> list[str]:
     names = [name for name in suite.providers if takes_part(suite.provider(name), case, pass_, on_gpu)]
-    # Compiling takes far longer than timing, so by default it serves only the passes that goals judge.
-    judged = pass_ in (suite.passes_of(case)[-1], *(goal.pass_ for goal in suite.goals))
-    named = selection.compile == "named" and case.autotune and judged and not selection.quick
-    asked = selection.compile == "all" or "compile" in selection.providers
-    if on_gpu and (named or asked) and "compile" not in suite.providers:
-        names.append("compile")
     return [name for name in names if name in (suite.subject, "eager", *(selection.providers or names))]
+
+
+def _compiles(suite: Suite, case: Case, pass_: Pass, selection: Selection, sample: Sequence[Work] | None) -> bool:
+    """Compiling takes far longer than timing, so by default it serves only what goals judge."""
+    if "compile" in suite.providers:
+        return False
+    if selection.providers:
+        return "compile" in selection.providers
+    if selection.compile != "named":
+        return selection.compile == "all"
+    if sample is None:
+        return case.autotune and pass_ in (suite.passes_of(case)[-1], *(goal.pass_ for goal in suite.goals))
+    headlines = [goal for goal in suite.goals[:1] if goal.against in ("best", "compile")]
+    judged = [work for goal in headlines for work in _covered(goal, suite, [case for case, _ in sample], True)]
+    return case.autotune and [(case, pass_)] == judged[:1]
 
 
 def _row(suite: Suite, case: Case, pass_: Pass, provider: str) -> Row:
     flops, nbytes = (_share(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
     parameters = json.loads(json.dumps(case.parameters, default=lambda value: getattr(value, "__name__", str(value))))
-    identity = suite.name, case.name, case.dtype_name, pass_, provider
     comparable = provider not in suite.providers or not suite.provider(provider).tolerance
-    return Row(*identity, "not run", "", case.large, comparable, parameters, flops, nbytes)
+    declared = {
+        "large": case.large,
+        "comparable": comparable,
+        "parameters": parameters,
+        "flops": flops,
+        "bytes": nbytes,
+    }
+    return Row(suite.name, case.name, case.dtype_name, pass_, provider, "not run", **declared)
 
 
 def _share(amount: Amount, pass_: Pass) -> float | None:
@@ -152,14 +185,36 @@ def _share(amount: Amount, pass_: Pass) -> float | None:
     return float({"forward": amount[0], "backward": amount[1], "forward+backward": sum(amount)}[pass_])
 
 
-def _record(goal: Goal, suite: Suite, cases: Sequence[Case], on_gpu: bool) -> GoalRecord:
-    """A goal covers the declared cases, however few were selected, so that part of a run cannot meet it."""
-    provider = goal.provider or suite.subject
-    involved = [suite.provider(name) for name in (provider, goal.against) if name in suite.providers]
-    keys = []
+def _covered(goal: Goal, suite: Suite, cases: Sequence[Case], on_gpu: bool) -> list[Work]:
+    names = [name for name in (goal.provider or suite.subject, goal.against) if name in suite.providers]
+    found = []
     for case in cases:
         pass_ = goal.pass_ or suite.passes_of(case)[-1]
         if (case.large or not on_gpu) and pass_ in suite.passes_of(case) and goal.where(case):
-            if all(takes_part(one, case, pass_, on_gpu) for one in involved):
-                keys.append([case.name, case.dtype_name, pass_])
-    return GoalRecord(goal.text, goal.at_least, goal.against, goal.of, goal.each, goal.slack_us, provider, keys)
+            if all(takes_part(suite.provider(name), case, pass_, on_gpu) for name in names):
+                found.append((case, pass_))
+    return found
+
+
+def _records(
+    goal: Goal, suite: Suite, cases: Sequence[Case], sample: Sequence[Work] | None, on_gpu: bool
+) -> list[GoalRecord]:
+    """A goal covers the declared cases or a quick run's sample, so that selecting some cannot meet it."""
+    covered = _covered(goal, suite, cases, on_gpu)
+    judged = [work for work in covered if sample is None or work in sample]
+    has_two_clocks = on_gpu and goal.of == "time" and goal.against != "copy"
+    measures: list[Measure] = ["time", "wall"] if has_two_clocks else [goal.of]
+    return [
+        GoalRecord(
+            goal.text,
+            goal.at_least,
+            goal.against,
+            of,
+            each=goal.each,
+            slack_us=goal.slack_us,
+            provider=goal.provider or suite.subject,
+            keys=[[case.name, case.dtype_name, pass_] for case, pass_ in judged],
+            left_out=len(covered) - len(judged),
+        )
+        for of in measures
+    ]

@@ -1,22 +1,26 @@
-"""Timing on a GPU. Device time comes from graph replay and host time from the clock, for every provider alike."""
+"""Timing on a GPU. Device time comes from graph replay, and host and wall time from the clock."""
 
 import gc
+import itertools
 import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from tilewise.benchmarks.report.results import Ceilings
+from tilewise.benchmarks.report.results import Ceilings, Timing
+from tilewise.kernels.runtime import Target, target_of
 
-Call = Callable[[], Any]
-Context = Callable[[], AbstractContextManager[Any]]
+Call = Callable[[], object]
+Context = Callable[[], AbstractContextManager[object]]
 
 WARM_UP = 3  # calls: autotuners search in the first, and our launchers record the second
+_BURSTS = 4  # in a reading of the wall clock, so that starting and waiting count for little
 _MOST_COPIES = 32  # enough to spread a replay's few microseconds of overhead thinly
 
 
@@ -25,7 +29,8 @@ class Entry(NamedTuple):
 
     calls: Sequence[Call]  # the same work, each on its own copy of the inputs
     context: Context
-    graph: Any  # of all the calls, or None if they wait for the device and so cannot be captured
+    graph: torch.cuda.CUDAGraph | None  # of all the calls, or None if they wait for the device
+    timing: Timing
 
     def run(self) -> None:
         for call in self.calls if self.graph is None else [self.graph.replay]:
@@ -42,8 +47,7 @@ def _warm(entry: Entry) -> Iterator[None]:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting an old graph or kernel calls the driver in a way that ends a capture with an error."""
+def no_collection() -> Iterator[None]:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -64,35 +68,40 @@ class Spread(NamedTuple):
         return cls(*(float(f"{max(value, 1e-6):.5g}") for value in np.percentile(samples, (20, 50, 80))))
 
 
+class Clocked(NamedTuple):
+    """What ordinary calls take."""
+
+    host_us: Spread  # to queue one
+    wall_ms: Spread  # to finish one: about the longer of that and its device time
+
+
 class Timer:
     """`seconds` is about how long each provider of a case is timed for. Tests pass a stand-in for `cuda`."""
 
     least_cache_bytes = 2**26  # some cards have a larger cache behind the L2 that they report
 
-    def __init__(self, seconds: float, cuda: Any = torch.cuda, device: str = "cuda") -> None:
+    def __init__(self, seconds: float, cuda: ModuleType = torch.cuda, device: str = "cuda") -> None:
         self.seconds, self.cuda, self.device = seconds, cuda, device
         properties = cuda.get_device_properties(cuda.current_device())
         self.name, self.cache_bytes = properties.name, max(properties.L2_cache_size, self.least_cache_bytes)
         self.stream = cuda.Stream()
         self.evictor = torch.empty(4 * self.cache_bytes, dtype=torch.uint8, device=device)
 
-    def with_peak_bytes(self, call: Call) -> tuple[Any, int]:
-        """The results of `call`, and the most memory that it holds at once, those included."""
-        self.cuda.reset_peak_memory_stats()
-        before = self.cuda.memory_allocated()
-        return call(), self.cuda.max_memory_allocated() - before
+    @property
+    def target(self) -> Target:
+        return target_of(self.evictor)
 
-    def is_alive(self) -> bool:
-        """After a fault such as an illegal address, every later call in this process fails too."""
+    def with_peak_bytes(self, call: Call) -> tuple[object, int]:
+        """The results of `call`, and the most memory that it holds at once, those included."""
+        with no_collection():  # garbage that is freed meanwhile would lower it
+            self.cuda.reset_peak_memory_stats()
+            before = self.cuda.memory_allocated()
+            return call(), self.cuda.max_memory_allocated() - before
+
+    def is_usable(self) -> bool:
+        """After a fault every call in this process fails. After a failed capture, drawing random numbers may."""
         try:
             self.cuda.synchronize()
-        except RuntimeError:
-            return False
-        return True
-
-    def can_draw(self) -> bool:
-        """A capture that failed can leave the default generator capturing, and then no later case gets inputs."""
-        try:
             with torch.random.fork_rng([self.cuda.current_device()] * (self.device == "cuda")):
                 torch.rand(1, device=self.device)
         except RuntimeError:
@@ -108,14 +117,11 @@ class Timer:
             calls = [prepare() for _ in range(copies)]
             for _ in range(WARM_UP):
                 calls[0]()
-            graph = None if self._waits_for_device(calls[0]) else self.cuda.CUDAGraph()
-            if graph is not None:
-                with _no_collection(), self.cuda.graph(graph, stream=self.stream):
-                    # While the results live, each call writes to memory of its own, and not to lines still in L2.
-                    results = [call() for call in calls]
-                del results
+            entry = Entry(calls, context, None, "events")
+            if not self._waits_for_device(calls[0]):
+                entry = Entry(calls, context, *self._capture(calls))
         self.cuda.synchronize()
-        return Entry(calls, context, graph)
+        return entry
 
     def device_ms(self, entries: Sequence[Entry]) -> list[Spread]:
         """The providers take turns, so that a change of clock speed or temperature meets them all."""
@@ -125,23 +131,27 @@ class Timer:
             found = self._rounds(entries, rounds)
         return [Spread.of([ms / len(e.calls) for ms in samples]) for e, samples in zip(entries, found, strict=True)]
 
-    def host_us(self, entries: Sequence[Entry], device_ms: Sequence[float]) -> list[Spread]:
-        """The time to queue a call. Bursts are short, because a full queue would make the host wait."""
-        burst = min(max(int(1 / max(device_ms)), 1), 20)
-        samples: list[list[float]] = [[] for _ in entries]
-        deadline = time.perf_counter() + self.seconds * len(entries) / 2
+    def clock(self, entries: Sequence[Entry], slowest_ms: float) -> list[Clocked]:
+        """Ordinary calls, in bursts. Only the first is the host's time, because a full queue would make it wait."""
+        burst = min(max(int(1 / slowest_ms), 1), 20)
+        host: list[list[float]] = [[] for _ in entries]
+        wall: list[list[float]] = [[] for _ in entries]
+        deadline = time.perf_counter() + self.seconds * len(entries)
         with self.cuda.stream(self.stream):
-            while len(samples[0]) < 5 or (len(samples[0]) < 100 and time.perf_counter() < deadline):
-                for entry, found in zip(entries, samples, strict=True):
-                    call = entry.calls[0]
+            while len(host[0]) < 5 or (len(host[0]) < 100 and time.perf_counter() < deadline):
+                for i, entry in enumerate(entries):
+                    calls = list(itertools.islice(itertools.cycle(entry.calls), _BURSTS * burst))
                     with _warm(entry):
                         self.cuda.synchronize()
                         start = time.perf_counter()
-                        for _ in range(burst):
+                        for call in calls[:burst]:
                             call()
-                        found.append(1e6 * (time.perf_counter() - start) / burst)
-        self.cuda.synchronize()
-        return [Spread.of(found) for found in samples]
+                        host[i].append(1e6 * (time.perf_counter() - start) / burst)
+                        for call in calls[burst:]:
+                            call()
+                        self.cuda.synchronize()
+                        wall[i].append(1e3 * (time.perf_counter() - start) / len(calls))
+        return [Clocked(Spread.of(us), Spread.of(ms)) for us, ms in zip(host, wall, strict=True)]
 
     def ceilings(self, size: int = 8192) -> Ceilings:
         """What the card gives PyTorch for a copy far larger than L2, and for a large bfloat16 product."""
@@ -157,7 +167,7 @@ class Timer:
         return Ceilings(2 * source.nbytes / copying / 1e6, 2 * size**3 / ms(lambda: a @ b.T) / 1e9)
 
     def _rounds(self, entries: Sequence[Entry], count: int) -> list[list[float]]:
-        events: list[list[Any]] = [[] for _ in entries]
+        events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in entries]
         for turn in range(count):
             for place in range(len(entries)):
                 index = (turn + place) % len(entries)
@@ -171,14 +181,26 @@ class Timer:
         self.cuda.synchronize()
         return [[start.elapsed_time(end) for start, end in pairs] for pairs in events]
 
+    def _capture(self, calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Timing]:
+        graph = self.cuda.CUDAGraph()
+        # Collecting an old graph or kernel calls the driver in a way that ends a capture with an error.
+        with _noting_warnings() as caught, no_collection(), self.cuda.graph(graph, stream=self.stream):
+            # While the results live, each call writes to memory of its own, and not to lines still in L2.
+            results = [call() for call in calls]
+        del results
+        return graph, "empty" if any("Graph is empty" in str(warning.message) for warning in caught) else "graph"
+
     def _waits_for_device(self, call: Call) -> bool:
         """Asked beforehand, because a capture that fails can leave the allocator and the generator unusable."""
         before = self.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with _noting_warnings() as caught:
             self.cuda.set_sync_debug_mode("warn")
             try:
                 call()
             finally:
                 self.cuda.set_sync_debug_mode(before)
         return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def _noting_warnings() -> AbstractContextManager[list[warnings.WarningMessage]]:
+    return warnings.catch_warnings(record=True, action="always")

@@ -1,20 +1,23 @@
 """Turning a declaration into calls: the same ones are checked, counted, timed and compiled offline."""
 
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
+from tilewise.kernels.runtime.introspection import map_tensors, tensors_in
+
+Outputs = Sequence[Tensor | None]  # a pass's results, and then its gradients
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def flatten(found: object) -> Outputs:
+    """Of what a prepared call returns."""
+    result, gradients = found  # type: ignore[misc]
+    return [None if x is None else x.detach() for x in (*tensors_in(result), *gradients)]  # type: ignore[has-type]
 
 
 def is_plain(x: Tensor) -> bool:
@@ -23,12 +26,16 @@ def is_plain(x: Tensor) -> bool:
 
 
 class Inputs(NamedTuple):
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     grad_outputs: tuple[Tensor, ...] = ()  # one for each result that requires a gradient
 
     @property
     def nbytes(self) -> int:
         return sum(x.untyped_storage().nbytes() for x in tensors_in(self) if is_plain(x))
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [x for x in dict.fromkeys(tensors_in(self.arguments)) if x.requires_grad]
 
     def copy(self) -> "Inputs":
         """The same values, strides and alignment in other memory."""
@@ -50,9 +57,7 @@ class Inputs(NamedTuple):
             kind = torch.nn.Parameter if type(x) is torch.nn.Parameter else Tensor.requires_grad_
             return kind(change(x.detach()), x.requires_grad)
 
-        unique = {id(x): x for x in tensors_in(self)}
-        changed = {key: leaf(x) for key, x in unique.items()}
-        return tree_map_only(Tensor, lambda x: changed[id(x)], self)
+        return map_tensors(cache(leaf), self)
 
 
 class Contender:
@@ -61,7 +66,7 @@ class Contender:
     def __init__(self, suite: Suite, case: Case, provider: Provider, device: str) -> None:
         self.suite, self.case, self.provider, self.device = suite, case, provider, device
         with _seeded(device):
-            self.function: Any = provider.build(case) if provider.build else provider.function
+            self.function = provider.function_for(case)
 
     @contextmanager
     def active(self, pass_: Pass) -> Iterator[None]:
@@ -78,7 +83,7 @@ class Contender:
         if suite.passes_of(case) == ("forward",):
             return inputs
         with self.active("backward"):
-            results = _differentiable(self.function(*inputs.copy().arguments))
+            results = differentiable(self.function(*inputs.copy().arguments))
         if not results:
             raise ValueError("a backward pass needs a result that depends on an input which requires gradients")
         grads = [torch.empty_like(y) for y in results]
@@ -88,17 +93,17 @@ class Contender:
                 grads = [suite.grad_output(case, dy) for dy in grads] if suite.grad_output else grads
         return inputs._replace(grad_outputs=tuple(grads))
 
-    def prepare(self, pass_: Pass, inputs: Inputs) -> Callable[[], tuple[Any, Any]]:
+    def prepare(self, pass_: Pass, inputs: Inputs) -> Callable[[], object]:
         """A call that does the pass once and returns (results, gradients). For "backward", forward runs now."""
         function, (arguments, grad_outputs) = self.function, inputs
         if pass_ == "forward":
             return lambda: (function(*arguments), ())
         if self.provider.by_hand:
             return lambda: function(*arguments, grad_output=grad_outputs[0])
-        leaves = list({id(x): x for x in tensors_in(arguments) if x.requires_grad}.values())
+        leaves = inputs.leaves
 
-        def backward(result: Any) -> tuple[Any, Any]:
-            ys = [result] if type(result) is Tensor else _differentiable(result)
+        def backward(result: object) -> object:
+            ys = [result] if type(result) is Tensor else differentiable(result)
             retain = pass_ == "backward"
             return result, torch.autograd.grad(ys, leaves, grad_outputs, retain_graph=retain, allow_unused=True)
 
@@ -112,29 +117,21 @@ def takes_part(provider: Provider, case: Case, pass_: Pass, on_gpu: bool) -> boo
     return provider.is_available(on_gpu) and provider.when(case) and not (provider.by_hand and pass_ == "backward")
 
 
-def run_ours(suite: Suite, case: Case, device: str) -> None:
-    """Each pass of a full-size case once, by the provider under test and its variants."""
+def run_ours(
+    suite: Suite, case: Case, device: str, passes: Sequence[Pass] = (), names: Sequence[str] | None = None
+) -> None:
+    """Each pass of a full-size case once, by the provider under test and its variants, or by those in `names`."""
     inputs = None
-    for provider in map(suite.provider, suite.ours):
-        if passes := [pass_ for pass_ in suite.passes_of(case) if takes_part(provider, case, pass_, True)]:
+    for provider in map(suite.provider, suite.ours if names is None else names):
+        if its := [pass_ for pass_ in passes or suite.passes_of(case) if takes_part(provider, case, pass_, True)]:
             contender = Contender(suite, case, provider, device)
             inputs = inputs or contender.make_inputs()
-            for pass_ in passes:
+            for pass_ in its:
                 with contender.active(pass_):
                     contender.prepare(pass_, inputs)()
 
 
-def cause_of(error: BaseException) -> str:
-    """Triton wraps an error once for each jit function on the way. The innermost says what happened."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = " ".join(str(error).split())
-    text = text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"
-    places = [f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)]
-    return f"{type(error).__name__}: {text}{''.join(places[-1:])}"
-
-
-def _differentiable(result: Any) -> list[Tensor]:
+def differentiable(result: object) -> list[Tensor]:
     return [y for y in tensors_in(result) if y.requires_grad]
 
 

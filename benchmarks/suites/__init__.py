@@ -7,9 +7,9 @@ import importlib.util
 import pkgutil
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report.results import BenchmarkError
@@ -32,6 +32,26 @@ def load(wanted: Sequence[str] = ()) -> list[Suite]:
     return suites
 
 
+def load_usable(wanted: Sequence[str]) -> list[Suite]:
+    """A suite that lacks a package is an error if it was named, and is otherwise left out."""
+    found = load(wanted)
+    for suite in (suite for suite in found if suite.missing):
+        lack = f"suite {suite.name!r} needs packages that are not installed: {', '.join(suite.missing)}"
+        if wanted:
+            raise BenchmarkError(lack)
+        print(f"tilewise: {lack}. It is left out.", file=sys.stderr)
+    return [suite for suite in found if not suite.missing]
+
+
+def load_step(name: str) -> Callable[[], object]:
+    """The function that FILE.py:FUNCTION names."""
+    file, _, function = name.rpartition(":")
+    step = getattr(import_file(file), function, None)
+    if not callable(step):
+        raise BenchmarkError(f"{file} has no function {function!r} at its top level")
+    return step
+
+
 def _load_one(name: str) -> list[Suite]:
     if name in names():
         return [importlib.import_module(f"{__name__}.{name.replace('-', '_')}").suite]
@@ -43,14 +63,16 @@ def _load_one(name: str) -> list[Suite]:
     return suites
 
 
-def import_file(file: str) -> Any:
+def import_file(file: str) -> ModuleType:
     """As a real module, which torch.compile needs, and able to import the files beside it."""
     if not (path := Path(file).resolve()).is_file():
         raise BenchmarkError(f"there is no file {file}")
     name = f"tilewise_benchmark_{zlib.crc32(bytes(path)):x}"
-    spec: Any = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None  # of any file whose name ends in .py
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
+    # Cached bytecode would hide an edit that kept the file's size, within the second of the one before.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module

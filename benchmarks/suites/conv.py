@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -111,7 +111,7 @@ def needs_input_gradient(case: Case) -> bool:
     return case.channels > 3
 
 
-def inputs(case: Case) -> tuple[Any, ...]:
+def inputs(case: Case) -> tuple[object, ...]:
     x_shape, weight_shape, _ = shapes(case)
     x = case.randn(*x_shape, grad=False)
     weight = case.randn(*weight_shape, scale=(math.prod(weight_shape) / case.out) ** -0.5, grad=False)
@@ -145,7 +145,7 @@ def traffic(case: Case) -> tuple[int, int]:
     return x + weight + y, (1 + needs_input_gradient(case)) * (x + weight) + y
 
 
-def best_cudnn(case: Case) -> AbstractContextManager[Any]:
+def best_cudnn(case: Case) -> AbstractContextManager[object]:
     """cuDNN times its algorithms, and float32 is PyTorch's default, TF32."""
     return torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True)
 

@@ -1,13 +1,14 @@
 """What a small fused call costs the host, through each of the three levels."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from tilewise import kernels, nn
-from tilewise.benchmarks.declare import Case, Goal, Provider, Suite
+from tilewise.benchmarks.declare import Case, Goal, Pass, Provider, Suite
 from tilewise.benchmarks.suites import linear
 from tilewise.nn import functional as F
 
@@ -23,34 +24,41 @@ def eager_function(case: Case) -> Callable[..., Tensor]:
 
 
 def module(case: Case) -> Callable[..., Tensor]:
-    layer = nn.Linear(case.features, case.out, activation=case.activation)
-    return _on_given_weights(layer, layer)
+    def make(weight: Parameter, bias: Parameter) -> torch.nn.Module:
+        layer = nn.Linear(case.features, case.out, activation=case.activation, device="meta")
+        layer.weight, layer.bias = weight, bias
+        return layer
+
+    return _on_given_weights(make)
 
 
 def eager_module(case: Case) -> Callable[..., Tensor]:
-    layer = torch.nn.Linear(case.features, case.out)
-    activation = {"relu": torch.nn.ReLU, "gelu": torch.nn.GELU}[case.activation]()
-    return _on_given_weights(torch.nn.Sequential(layer, activation), layer)
+    def make(weight: Parameter, bias: Parameter) -> torch.nn.Module:
+        layer = torch.nn.Linear(case.features, case.out, device="meta")
+        layer.weight, layer.bias = weight, bias
+        return torch.nn.Sequential(layer, {"relu": torch.nn.ReLU, "gelu": torch.nn.GELU}[case.activation]())
+
+    return _on_given_weights(make)
 
 
-def _on_given_weights(model: torch.nn.Module, layer: torch.nn.Module) -> Callable[..., Tensor]:
-    """`torch.func.functional_call` would cost more than the call that is measured."""
-    parameters: dict[str, Any] = layer._parameters
-
-    def call(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        parameters["weight"], parameters["bias"] = weight, bias
-        return model(x)
-
-    return call
+def _on_given_weights(make: Callable[[Parameter, Parameter], torch.nn.Module]) -> Callable[..., Tensor]:
+    """A module for each copy of the weights: `torch.func.functional_call` would cost more than what is measured."""
+    module_of = cache(make)
+    return lambda x, weight, bias: module_of(weight, bias)(x)
 
 
-def launchers(case: Case) -> Callable[..., Any]:
+def inputs(case: Case) -> tuple[Tensor, ...]:
+    x, weight, bias = linear.inputs(case)
+    return x, Parameter(weight), Parameter(bias)
+
+
+def launchers(case: Case) -> Callable[..., object]:
     """Level 1 as it is meant to be used: with buffers and a workspace, so that nothing is allocated."""
     activation, workspace = case.activation, kernels.Workspace()
     y, saved = (torch.empty(case.rows, case.out, dtype=case.dtype) for _ in range(2))
     grads = [torch.empty_like(x) for x in linear.inputs(case)]
 
-    def call(x: Tensor, weight: Tensor, bias: Tensor, grad_output: Tensor | None = None) -> Any:
+    def call(x: Tensor, weight: Tensor, bias: Tensor, grad_output: Tensor | None = None) -> object:
         if grad_output is None:
             return kernels.linear(x, weight, bias, activation=activation, out=y, workspace=workspace)
         kernels.linear(x, weight, bias, activation=activation, out=y, saved=saved, workspace=workspace)
@@ -66,7 +74,7 @@ _LEVELS = [
     ("a function", "tilewise", "eager"),
     ("a launcher", "tilewise-kernels", "eager"),
 ]
-_LIMITS: list[Any] = [
+_LIMITS: list[tuple[str, float, Pass]] = [
     ("no more than eager's host time without gradients", 1.0, "forward"),
     ("at most 1.25 times eager's host time with gradients", 1 / 1.25, "forward+backward"),
 ]
@@ -75,7 +83,7 @@ suite = Suite(
     "latency",
     description="The host's time for a small linear layer with bias and activation: as a function (tilewise), as a "
     "module, and through the launchers with out= and a Workspace. The forward pass runs without gradients.",
-    inputs=linear.inputs,
+    inputs=inputs,
     providers={
         "tilewise": Provider(build=function),
         "tilewise-module": Provider(build=module),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -18,19 +18,19 @@ AUTOTUNED = (8192, 4096)
 
 
 # Each takes torch or tilewise, whose names agree.
-def add_zero(library: Any, x: Tensor) -> Tensor:
+def add_zero(library: ModuleType, x: Tensor) -> Tensor:
     return library.add(x, library.zeros_like(x))
 
 
-def times_one(library: Any, x: Tensor) -> Tensor:
+def times_one(library: ModuleType, x: Tensor) -> Tensor:
     return library.multiply(x, library.ones_like(x))
 
 
-def add_one(library: Any, x: Tensor) -> Tensor:
+def add_one(library: ModuleType, x: Tensor) -> Tensor:
     return library.add(x, library.ones_like(x))
 
 
-def chain(library: Any, x: Tensor) -> Tensor:
+def chain(library: ModuleType, x: Tensor) -> Tensor:
     for _ in range(4):
         x = times_one(library, add_zero(library, x))
     return x
@@ -39,7 +39,7 @@ def chain(library: Any, x: Tensor) -> Tensor:
 FUNCTIONS = {"x+0": add_zero, "x*1": times_one, "x+1": add_one, "chain of 8": chain}
 
 
-def using(library: Any) -> Callable[[Case], Callable[[Tensor], Tensor]]:
+def using(library: ModuleType) -> Callable[[Case], Callable[[Tensor], Tensor]]:
     return lambda case: partial(FUNCTIONS[case.function], library)
 
 

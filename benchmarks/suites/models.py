@@ -1,14 +1,16 @@
 """A training step of real models, from random weights, before and after `convert`.
 
-Dropout is off, so that results can be checked. The optimiser, which is PyTorch's on both sides, is left out.
+The step has the loss and the model's usual dropout, which only the check goes without. The optimiser,
+which is PyTorch's on both sides, is left out.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite
 from tilewise.nn.convert import convert
@@ -17,7 +19,7 @@ from tilewise.nn.convert import convert
 _SMALL_TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
-def resnet18(small: bool) -> torch.nn.Module:
+def resnet18(small: bool, dropout: bool) -> torch.nn.Module:
     from torchvision.models import resnet
 
     if not small:
@@ -31,23 +33,29 @@ def resnet18(small: bool) -> torch.nn.Module:
     return model
 
 
-def mobilenet_v2(small: bool) -> torch.nn.Module:
+def resnet50(small: bool, dropout: bool) -> torch.nn.Module:
+    from torchvision.models import resnet
+
+    return resnet.resnet50()
+
+
+def mobilenet_v2(small: bool, dropout: bool) -> torch.nn.Module:
     from torchvision.models import MobileNetV2
 
     stages = [[1, 16, 1, 2], [2, 32, 2, 2]]  # expansion, channels, blocks, stride
-    return MobileNetV2(10, 0.25, stages, dropout=0) if small else MobileNetV2(dropout=0)
+    return MobileNetV2(10, 0.25, stages, dropout=0) if small else MobileNetV2(dropout=0.2 if dropout else 0)
 
 
-def convnext_tiny(small: bool) -> torch.nn.Module:
+def convnext_tiny(small: bool, dropout: bool) -> torch.nn.Module:
     from torchvision.models import convnext
 
     if not small:
-        return convnext.convnext_tiny(stochastic_depth_prob=0.0)
+        return convnext.convnext_tiny(stochastic_depth_prob=0.1 if dropout else 0.0)
     stages = [convnext.CNBlockConfig(8, 16, 1), convnext.CNBlockConfig(16, None, 1)]
     return convnext.ConvNeXt(stages, layer_scale=1.0, num_classes=10)
 
 
-def vit_b_16(small: bool) -> torch.nn.Module:
+def vit_b_16(small: bool, dropout: bool) -> torch.nn.Module:
     from torchvision.models import VisionTransformer, vit_b_16
 
     model = VisionTransformer(16, 4, 2, 2, 16, 32, num_classes=10) if small else vit_b_16()
@@ -55,38 +63,55 @@ def vit_b_16(small: bool) -> torch.nn.Module:
     return model
 
 
-def bert_base(small: bool) -> torch.nn.Module:
+def bert_base(small: bool, dropout: bool) -> torch.nn.Module:
     from transformers import BertConfig, BertForSequenceClassification
 
     sizes = {**_SMALL_TEXT, "intermediate_size": 32} if small else {}
-    return BertForSequenceClassification(BertConfig(**sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0))
+    rates = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), 0.1 if dropout else 0.0)
+    return BertForSequenceClassification(BertConfig(**sizes, **rates))
 
 
-def gpt2(small: bool) -> torch.nn.Module:
+def gpt2(small: bool, dropout: bool) -> torch.nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {**_SMALL_TEXT, "bos_token_id": 0, "eos_token_id": 0} if small else {}
-    return GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0))
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1 if dropout else 0.0)
+    return GPT2LMHeadModel(GPT2Config(**sizes, **rates, **_causal_training()))
 
 
-def llama(small: bool) -> torch.nn.Module:
+def llama(small: bool, dropout: bool) -> torch.nn.Module:
     """At full size, with the shapes of SmolLM2-135M."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     full = {"vocab_size": 49152, "hidden_size": 576, "num_hidden_layers": 30, "num_attention_heads": 9}
     sizes = {**_SMALL_TEXT, "intermediate_size": 40} if small else {**full, "intermediate_size": 1536}
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_key_value_heads=1 if small else 3, tie_word_embeddings=True))
+    sizes["num_key_value_heads"] = 1 if small else 3
+    return LlamaForCausalLM(LlamaConfig(**sizes, tie_word_embeddings=True, **_causal_training()))
 
 
-MODELS = {make.__name__: make for make in (resnet18, mobilenet_v2, convnext_tiny, vit_b_16, bert_base, gpt2, llama)}
+def _causal_training() -> dict[str, object]:
+    """No cache, and the same attention in a graph as outside one.
+
+    Under capture, transformers cannot read whether it needs a mask, so it builds one and leaves flash attention.
+    An implementation of another name is given no mask.
+    """
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("causal", AttentionInterface()["sdpa"])
+    return {"use_cache": False, "attn_implementation": "causal"}
+
+
+MODELS = {
+    make.__name__: make for make in (resnet18, resnet50, mobilenet_v2, convnext_tiny, vit_b_16, bert_base, gpt2, llama)
+}
 
 
 def model_of(case: Case) -> torch.nn.Module:
-    model: Any = MODELS[case.model](case.role == "small")
-    return model.to(case.dtype, memory_format=torch.channels_last)
+    model = MODELS[case.model](case.role == "small", case.dropout)
+    return model.to(case.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def batch_of(case: Case) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+def batch_of(case: Case) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
     """The model's positional and keyword arguments."""
     if "side" in case.parameters:
         return (case.randn(case.batch, case.side, case.side, 3, grad=False).permute(0, 3, 1, 2),), {}
@@ -99,23 +124,37 @@ def batch_of(case: Case) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
     return (tokens,), {"attention_mask": mask[:, None, None, :]}
 
 
-def inputs(case: Case) -> tuple[Any, ...]:
-    model = model_of(case)
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}, *batch_of(case)
+def is_language_model(case: Case) -> bool:
+    return case.model in ("gpt2", "llama")
 
 
-def provider(change: Callable[[torch.nn.Module], torch.nn.Module]) -> Provider:
-    def build(case: Case) -> Callable[..., Tensor]:
-        with torch.device("meta"):  # the weights are inputs, which every provider shares
-            model = change(model_of(case))
+def inputs(case: Case) -> tuple[object, ...]:
+    model, ((x,), kwargs) = model_of(case), batch_of(case)
+    labels = x if is_language_model(case) else torch.randint(10 if "side" in case.parameters else 2, (case.batch,))
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}, x, labels, kwargs
 
-        def logits(state: dict[str, Tensor], args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Tensor:
-            result = torch.func.functional_call(model, state, args, kwargs)
-            return result if isinstance(result, Tensor) else result.logits
 
-        return logits
+def step_of(case: Case, converted: bool = False) -> Callable[..., Tensor]:
+    with torch.device("meta"):  # the weights are inputs, which every provider shares
+        model = convert(model_of(case)) if converted else model_of(case)
 
-    return Provider(build=build)
+    def loss(state: dict[str, Tensor], x: Tensor, labels: Tensor, kwargs: dict[str, Tensor]) -> Tensor:
+        if "side" in case.parameters:
+            return torch.nn.functional.cross_entropy(torch.func.functional_call(model, state, x), labels)
+        return torch.func.functional_call(model, state, x, {**kwargs, "labels": labels}).loss
+
+    return loss
+
+
+def oracle_of(case: Case) -> Callable[..., Tensor]:
+    """A language model takes one sequence at a time: in float64, a batch's attention would fill the card."""
+    loss = step_of(case)
+
+    def mean_loss(state: dict[str, Tensor], x: Tensor, labels: Tensor, kwargs: dict[str, Tensor]) -> Tensor:
+        pairs = zip(x.split(1), labels.split(1), strict=True)
+        return torch.stack([checkpoint(loss, state, *pair, kwargs, use_reentrant=False) for pair in pairs]).mean()
+
+    return mean_loss if is_language_model(case) else loss
 
 
 def precision_of(case: Case) -> AbstractContextManager[None]:
@@ -123,14 +162,21 @@ def precision_of(case: Case) -> AbstractContextManager[None]:
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if case.role == "small" else nullcontext()
 
 
-IMAGES = {"ResNet-18": "resnet18", "MobileNetV2": "mobilenet_v2", "ConvNeXt-T": "convnext_tiny", "ViT-B/16": "vit_b_16"}
-PADDED_BERT = Case("BERT-base, half padding", model="bert_base", batch=32, length=128, padding=0.5)
+def _images(name: str, model: str, dropout: bool, autotune: bool = False) -> Case:
+    return Case(name, model=model, batch=32, side=224, dropout=dropout, autotune=autotune)
+
+
+PADDED_BERT = Case("BERT-base, half padding", model="bert_base", batch=32, length=128, padding=0.5, dropout=True)
 FULL_SIZE = [
-    *(Case(name, model=model, batch=32, side=224, autotune=model == "convnext_tiny") for name, model in IMAGES.items()),
-    PADDED_BERT,
     PADDED_BERT.with_(dtype=torch.float32, autotune=True),
-    Case("GPT-2", model="gpt2", batch=8, length=1024, autotune=True),
-    Case("Llama, 135M", model="llama", batch=8, length=1024),
+    PADDED_BERT,
+    Case("GPT-2", model="gpt2", batch=8, length=1024, dropout=True, autotune=True),
+    Case("Llama, 135M", model="llama", batch=8, length=1024, dropout=False),
+    _images("ResNet-18", "resnet18", dropout=False),
+    _images("ResNet-50", "resnet50", dropout=False),
+    _images("MobileNetV2", "mobilenet_v2", dropout=True),
+    _images("ConvNeXt-T", "convnext_tiny", dropout=True, autotune=True),
+    _images("ViT-B/16", "vit_b_16", dropout=False),
 ]
 SMALL = [
     case.with_(
@@ -138,28 +184,36 @@ SMALL = [
         dtype=torch.float32,
         autotune=False,
         batch=2,
+        dropout=False,
         **({"side": 16} if "side" in case.parameters else {"length": 8}),
     )
     for case in FULL_SIZE
-    if case.dtype == torch.bfloat16
+    if case.dtype == torch.bfloat16 and case.model != "resnet50"
 ]
 
 suite = Suite(
     "models",
-    description="Forward and backward through whole models after `convert`. Images are channels-last.",
+    description="Forward, loss and backward through whole models after `convert`, with their usual dropout. "
+    "Images are channels-last.",
     inputs=inputs,
-    providers={"tilewise": provider(convert), "eager": provider(lambda model: model)},
+    providers={"tilewise": Provider(build=partial(step_of, converted=True)), "eager": Provider(build=step_of)},
+    reference=Provider(build=oracle_of),
+    checked=lambda case: case.with_(dropout=False) if case.dropout else case,
     cases=[*FULL_SIZE, *SMALL],
     passes=("forward+backward",),
     needs=("torchvision", "transformers"),
     context=precision_of,
     goals=[
-        Goal("padded BERT-base in float32: 2x eager", 2.0, against="eager", where=lambda c: c.dtype == torch.float32),
+        Goal("padded BERT-base in float32: 2.5x eager", 2.5, against="eager", where=lambda c: c.dtype == torch.float32),
+        Goal("GPT-2 and Llama: 2x eager", 2.0, against="eager", where=is_language_model, each=True),
         Goal(
-            "MobileNetV2 and ConvNeXt-T: 1.3x eager",
+            "GPT-2 and Llama: half of eager's peak", 2.0, against="eager", of="peak", where=is_language_model, each=True
+        ),
+        Goal(
+            "ResNet-50, MobileNetV2 and ConvNeXt-T: 1.3x eager",
             1.3,
             against="eager",
-            where=lambda case: case.model in ("mobilenet_v2", "convnext_tiny"),
+            where=lambda case: case.model in ("resnet50", "mobilenet_v2", "convnext_tiny"),
             each=True,
         ),
         Goal("no model slower than eager", 1.0, against="eager", each=True),

@@ -3,6 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from tilewise.nn import functional as F
 _NORMS = ("batch_norm", "layer_norm", "rms_norm")
 
 
-def _operator(case: Case, functional: Any, **extras: Any) -> Callable[..., Tensor]:
+def _operator(case: Case, functional: ModuleType, **extras: object) -> Callable[..., Tensor]:
     function = getattr(functional, case.op)
     if case.op == "batch_norm":
         return lambda x, weight, bias, *running, **more: function(x, *running, weight, bias, True, **extras, **more)
@@ -93,11 +94,9 @@ def _case(
     **settings: Any,
 ) -> Case:
     words = [op, "x".join(map(str, shape)), "channels-last" * channels_last, "residual" * residual, activation]
-    parameters: dict[str, Any] = {"activation": activation, "residual": residual, "channels_last": channels_last}
-    return Case(" ".join(filter(None, words)), op=op, shape=shape, arguments=arguments, **parameters, **settings)
+    settings |= {"activation": activation, "residual": residual, "channels_last": channels_last}
+    return Case(" ".join(filter(None, words)), op=op, shape=shape, arguments=arguments, **settings)
 
-
-_RESNET_BLOCK: dict[str, Any] = {"activation": "relu", "residual": True}
 
 suite = Suite(
     "norm",
@@ -111,9 +110,9 @@ suite = Suite(
     },
     cases=[
         _case("batch_norm", (32, 64, 112, 112), activation="relu"),
-        _case("batch_norm", (32, 256, 56, 56), **_RESNET_BLOCK),
-        _case("batch_norm", (32, 512, 28, 28), **_RESNET_BLOCK),
-        _case("batch_norm", (32, 256, 56, 56), **_RESNET_BLOCK, channels_last=True, autotune=True),
+        _case("batch_norm", (32, 256, 56, 56), activation="relu", residual=True),
+        _case("batch_norm", (32, 512, 28, 28), activation="relu", residual=True),
+        _case("batch_norm", (32, 256, 56, 56), activation="relu", residual=True, channels_last=True, autotune=True),
         _case("batch_norm", (32, 96, 112, 112), activation="relu6", channels_last=True),
         _case("batch_norm", (32, 512, 7, 7), activation="relu", channels_last=True, large=False),
         _case("layer_norm", (8192, 768), autotune=True),
@@ -133,7 +132,7 @@ suite = Suite(
         _case("layer_norm", (6304, 768), role="tune"),
         _case("rms_norm", (8191, 576), role="tune"),
         _case("cross_entropy", (8192, 49152), role="tune"),
-        _case("batch_norm", (4, 32, 6, 6), **_RESNET_BLOCK, channels_last=True, role="small"),
+        _case("batch_norm", (4, 32, 6, 6), activation="relu", residual=True, channels_last=True, role="small"),
         _case("layer_norm", (37, 101), activation="gelu", dtype=torch.float32, role="small"),
         _case("max_pool2d", (2, 8, 8, 8), 3, 2, 1, role="small"),
         _case("softmax", (16, 128), -1, role="small"),

@@ -57,7 +57,7 @@ def _activation(case: Case) -> tilewise.Activation:
 
 
 def _case(op: str, rows: int, width: int, **settings: Any) -> Case:
-    passes: Any = ("forward",) if op == "add" else ()
+    passes = ("forward",) if op == "add" else ()
     return Case(f"{op} {rows}x{width}", op=op, rows=rows, width=width, **{"passes": passes, **settings})
 
 

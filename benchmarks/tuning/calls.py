@@ -2,14 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels.runtime.settings import changed, settings
+from tilewise.kernels.runtime.tuning import Family
+
+
+class Fields(Hashable, Protocol):
+    """A problem or a choice, as its family's NamedTuple."""
+
+    _field_defaults: ClassVar[dict[str, object]]
+
+    def _asdict(self) -> dict[str, Any]: ...
 
 
 class Blank(NamedTuple):
@@ -41,9 +50,9 @@ class Blank(NamedTuple):
 
 
 class Call(NamedTuple):
-    launcher: Callable[..., Any]
-    arguments: tuple[Any, ...]  # with a Blank for each tensor
-    pins: tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]
+    launcher: Callable[..., object]
+    arguments: tuple[object, ...]  # with a Blank for each tensor
+    pins: tuple[tuple[str, tuple[tuple[str, object], ...]], ...]
     zero_rows: tuple[tuple[int, float], ...] = ()  # by slot, the share of rows that were all zeros
 
     @property
@@ -54,7 +63,7 @@ class Call(NamedTuple):
     def _blanks(self) -> list[Blank]:
         return list(dict.fromkeys(value for value in self.arguments if type(value) is Blank))
 
-    def make_arguments(self, device: str) -> list[Any]:
+    def make_arguments(self, device: str) -> list[object]:
         """With the same random values every time, from a generator of their own."""
         generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
         shares = dict(self.zero_rows)
@@ -62,7 +71,7 @@ class Call(NamedTuple):
         return [made[value] if type(value) is Blank else value for value in self.arguments]
 
     @contextmanager
-    def answering(self, on_lookup: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    def answering(self, on_lookup: Callable[[Family, Fields, Fields | None], Fields | None]) -> Iterator[None]:
         """The pins that the call was made under, and `on_lookup` in the place of the table."""
         with changed(pins={family: dict(fields) for family, fields in self.pins}, on_lookup=on_lookup):
             yield
@@ -74,7 +83,7 @@ def watching() -> Iterator[list[Call]]:
     counts: Counter[Call] = Counter()
     zero_rows: dict[Call, tuple[tuple[int, float], ...]] = {}
 
-    def note(launcher: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    def note(launcher: Callable[..., object], arguments: tuple[object, ...]) -> None:
         tensors = {id(x): x for x in arguments if isinstance(x, Tensor)}
         blanks = {
             key: Blank(slot, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.element_size())

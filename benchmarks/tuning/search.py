@@ -6,23 +6,24 @@ every repacking, split and reduction that it brings.
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewise.benchmarks.run import counting
+from tilewise.benchmarks.report.results import FailedStatus
+from tilewise.benchmarks.run.checking import errors
 from tilewise.benchmarks.run.inspection import Variant, examine_all
-from tilewise.benchmarks.run.measure import DeviceLostError
+from tilewise.benchmarks.run.processes import Failure
+from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.benchmarks.run.timing import Entry, Timer
-from tilewise.benchmarks.run.workload import cause_of, tensors_in
-from tilewise.benchmarks.tuning.calls import Call
+from tilewise.benchmarks.tuning.calls import Call, Fields
 from tilewise.kernels.runtime import INTERPRETING, Launch, Target, compiling_for, offline, pins
+from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
 from tilewise.kernels.runtime.tuning import Family, alternatives
 
 MARGIN = 1.02  # a smaller gain may be noise, and is not worth compiling another kernel for
@@ -30,9 +31,9 @@ MARGIN = 1.02  # a smaller gain may be noise, and is not worth compiling another
 
 @dataclass
 class Candidate:
-    choice: Any
+    choice: Fields
     # "clean" has passed the compiler, and "listed" has not met it.
-    status: Literal["listed", "clean", "pruned", "wrong", "failed", "timed"] = "listed"
+    status: Literal["listed", "clean", "pruned", "wrong", FailedStatus, "timed"] = "listed"
     why: str = ""
     speed: float = 0.0  # over the rules' choice, once timed
 
@@ -41,9 +42,9 @@ class Candidate:
 class Search:
     call: Call
     family: Family
-    problem: Any
+    problem: Fields
     candidates: list[Candidate] = field(default_factory=list)
-    winner: Any = None  # None where the rules' choice stands
+    winner: Fields | None = None  # None where the rules' choice stands
     ms: float | None = None  # of the whole call, with the winner
     rules_ms: float | None = None
 
@@ -55,16 +56,29 @@ class Search:
     def is_complete(self) -> bool:
         return all(candidate.status not in ("listed", "clean") for candidate in self.candidates)
 
-    def trying(self, choice: Any) -> AbstractContextManager[None]:
+    def name_of(self, candidate: Candidate | None) -> str:
+        return f"{self.key}: {describe(candidate.choice) if candidate else 'by the rules'}"
+
+    def trying(self, choice: Fields | None) -> AbstractContextManager[None]:
         """Answer this problem with `choice`, or with None by the rules, and every other as the table does."""
         asked = self.family, self.problem
         return self.call.answering(lambda family, problem, winner: choice if (family, problem) == asked else winner)
 
 
+def describe(choice: Fields) -> str:
+    """The fields that differ from their defaults, as `pinned` takes them."""
+    fields = {name: value for name, value in choice._asdict().items() if value != choice._field_defaults.get(name)}
+    return " ".join(f"{name}={value}" for name, value in fields.items())
+
+
+@dataclass
 class Searcher:
-    def __init__(self, target: Target, timer: Timer | None, jobs: int, deadline: float) -> None:
-        self.target, self.timer, self.jobs, self.deadline = target, timer, jobs, deadline
-        self.faults: dict[Any, list[str]] = {}  # by compiled variant, which many problems share
+    target: Target
+    timer: Timer | None
+    watch: Watch
+    jobs: int
+    deadline: float
+    faults: dict[Hashable, list[str]] = field(default_factory=dict)  # by compiled variant, which many problems share
 
     @property
     def has_time(self) -> bool:
@@ -72,9 +86,9 @@ class Searcher:
 
     def searches(self, call: Call) -> Iterator[Search]:
         """The problems that `call` looks up with the winners so far, in order, except those of pinned families."""
-        asked: dict[tuple[Family, Any], None] = {}
+        asked: dict[tuple[Family, Fields], None] = {}
 
-        def note(family: Family, problem: Any, winner: Any) -> Any:
+        def note(family: Family, problem: Fields, winner: Fields | None) -> Fields | None:
             if not pins(family.name):
                 asked[family, problem] = None
             return winner
@@ -89,20 +103,20 @@ class Searcher:
         """Compile what each candidate launches beyond the rules' choice, which also fills Triton's cache on disk."""
         if INTERPRETING or not self.has_time:
             return
-        needs: list[tuple[Candidate, dict[Any, Launch]]] = []
-        usual = self._variants(search, None)
+        needs: list[tuple[Candidate, dict[Hashable, Launch]]] = []
+        with self.watch.step(search.name_of(None), self.timer):
+            usual = self._variants(search, None)
         for candidate in search.candidates:
             try:
                 found = self._variants(search, candidate.choice)
                 needs.append((candidate, {key: call for key, call in found.items() if key not in usual}))
             except Exception as error:
-                candidate.status, candidate.why = "failed", cause_of(error)
+                candidate.status, candidate.why = "failed", Failure.of(error).why
         new = {key: Variant(call, "") for _, calls in needs for key, call in calls.items() if key not in self.faults}
-        with closing(examine_all(list(new.values()), self.target, self.jobs)) as findings:
-            for key, finding in zip(new, findings, strict=True):
-                self.faults[key] = finding.faults
-                if not self.has_time:
-                    break
+        keys, to_launch = list(new), self.timer is not None
+        limits = {"timeout": self.watch.timeout, "deadline": self.deadline}
+        for index, finding in examine_all(list(new.values()), self.target, self.jobs, to_launch=to_launch, **limits):
+            self.faults[keys[index]] = finding.faults
         for candidate, calls in needs:
             if faults := [fault for key in calls for fault in self.faults.get(key, ())]:
                 candidate.status, candidate.why = "pruned", faults[0]
@@ -114,29 +128,29 @@ class Searcher:
         call = search.call
         inputs = cache(lambda copy: call.make_arguments(timer.device))
 
-        def enter(choice: Any) -> Entry:
+        def enter(choice: Fields | None) -> Entry:
             copies = itertools.count()
             return timer.enter(
                 lambda: partial(call.launcher, None, *inputs(next(copies))), call.nbytes, partial(search.trying, choice)
             )
 
-        expected, rules = _results(search, None, timer.device), enter(None)
+        with self.watch.step(search.name_of(None), timer):
+            expected, rules = _results(search, None, timer.device), enter(None)
         best: tuple[Candidate, Entry] | None = None
         for candidate in search.candidates:
             # The interpreter, which tests race with a pretend clock, compiles nothing.
             if candidate.status != ("listed" if INTERPRETING else "clean") or not self.has_time:
                 continue
             try:
-                if why := _disagreement(_results(search, candidate.choice, timer.device), expected, search.problem):
-                    candidate.status, candidate.why = "wrong", why
-                    continue
-                entry = enter(candidate.choice)
-                theirs, ours = timer.device_ms([rules, entry])
-            except Exception as error:
-                candidate.status = "pruned" if isinstance(error, torch.OutOfMemoryError) else "failed"
-                candidate.why = cause_of(error)
-                if not timer.is_alive():
-                    raise DeviceLostError(f"{candidate.choice}: {candidate.why}") from error
+                with self.watch.step(search.name_of(candidate), timer):
+                    if why := _disagreement(_results(search, candidate.choice, timer.device), expected, search.problem):
+                        candidate.status, candidate.why = "wrong", why
+                        continue
+                    entry = enter(candidate.choice)
+                    theirs, ours = timer.device_ms([rules, entry])
+            except Failure as failure:
+                candidate.status = "pruned" if failure.status == "out of memory" else failure.status
+                candidate.why = failure.why
                 continue
             candidate.status, candidate.speed = "timed", theirs.median / ours.median
             search.ms = search.rules_ms = theirs.median
@@ -144,7 +158,8 @@ class Searcher:
                 best = candidate, entry
             del entry
         if best is not None:  # the best of many noisy timings is partly luck, so it must win again
-            theirs, ours = timer.device_ms([rules, best[1]])
+            with self.watch.step(search.name_of(best[0]), timer):
+                theirs, ours = timer.device_ms([rules, best[1]])
             if theirs.median > MARGIN * ours.median:
                 search.winner, search.ms, search.rules_ms = best[0].choice, ours.median, theirs.median
 
@@ -153,40 +168,36 @@ class Searcher:
             call.launcher(None, *call.make_arguments("meta"))
         return launches
 
-    def _variants(self, search: Search, choice: Any) -> dict[Any, Launch]:
+    def _variants(self, search: Search, choice: Fields | None) -> dict[Hashable, Launch]:
         with search.trying(choice):
             return {offline.variant(call, self.target): call for call in self._launches(search.call)}
 
 
-def _results(search: Search, choice: Any, device: str) -> list[Tensor]:
+def _results(search: Search, choice: Fields | None, device: str) -> list[Tensor]:
     """What the call returns, and its arguments afterwards."""
     arguments = search.call.make_arguments(device)
     with search.trying(choice), _Poison():
         return tensors_in((search.call.launcher(None, *arguments), arguments))
 
 
-def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], problem: Any) -> str:
+def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], problem: Fields) -> str:
     """Two orders of summation differ by a few roundings. TF32 in the place of float32 differs by far more."""
-    limit = {torch.float64: 1e-12, torch.float32: 4e-3 if getattr(problem, "tf32", False) else 3e-5}.get(problem.dtype)
-    limit = limit or 2 * torch.finfo(problem.dtype).eps
+    dtype, tf32 = problem._asdict()["dtype"], getattr(problem, "tf32", False)
+    limit = {torch.float64: 1e-12, torch.float32: 4e-3 if tf32 else 3e-5}.get(dtype) or 2 * torch.finfo(dtype).eps
     for i, (x, y) in enumerate(zip(found, expected, strict=True)):
         if x.is_floating_point():
-            if (error := counting.errors([x], [y])[0]) > limit:
+            if (error := errors([x], [y])[0].largest) > limit:
                 return f"tensor {i} differs from the rules' result by {error:.2g}, over {limit:.2g}"
         elif int((x != y).sum()) > 2 + x.numel() / 25:  # a mask's bit flips where a sum is nearly 0
             return f"tensor {i}, a mask, differs from the rules' result"
     return ""
 
 
-class _Poison(TorchDispatchMode):
+class _Poison(OperatorMode):
     """Fills new memory. The allocator would otherwise hand a candidate the right result of the one before."""
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if "empty" in func.__name__:
+    def handle(self, call: OperatorCall) -> object:
+        result = call.run()
+        if "empty" in call.name and isinstance(result, Tensor):
             result.fill_(torch.nan if result.is_floating_point() else 1)
         return result

@@ -1,14 +1,13 @@
 """A tuning run: collect the calls, search each of their problems once, and store the winners as they come."""
 
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -17,14 +16,17 @@ from tilewise.benchmarks.report import terminal
 from tilewise.benchmarks.report.analysis import counted
 from tilewise.benchmarks.report.results import BenchmarkError
 from tilewise.benchmarks.report.tables import number
-from tilewise.benchmarks.run.measure import DeviceLostError
+from tilewise.benchmarks.run.processes import CORES, Failure
+from tilewise.benchmarks.run.supervisor import DeviceLostError, Watch
 from tilewise.benchmarks.run.timing import Timer
-from tilewise.benchmarks.run.workload import cause_of, run_ours
+from tilewise.benchmarks.run.workload import run_ours
 from tilewise.benchmarks.tuning.calls import Call, watching
-from tilewise.benchmarks.tuning.search import Search, Searcher
+from tilewise.benchmarks.tuning.search import Search, Searcher, describe
 from tilewise.benchmarks.tuning.undo import undone
-from tilewise.kernels.runtime import H100, INTERPRETING, Target, table, target_of
+from tilewise.kernels.runtime import H100, INTERPRETING, Target, table
 from tilewise.kernels.runtime.settings import changed
+
+Work = Callable[[], object] | Suite
 
 BUDGET = 300.0  # seconds
 
@@ -34,29 +36,29 @@ class Tuning:
     """What `tune` did."""
 
     searches: list[Search] = field(default_factory=list)
+    finished: set[str] = field(default_factory=set)  # the problems whose search came to an end
     known: int = 0  # problems that had a winner already
     is_cut_short: bool = False
-    failures: list[str] = field(default_factory=list)  # other than a candidate's
+    faults: list[str] = field(default_factory=list)
     path: Path | None = None  # the table, or None without a GPU
 
-    @property
-    def faults(self) -> list[str]:
-        return self.failures + [
-            f"{search.key}: {_describe(candidate.choice)}: {candidate.status}: {candidate.why}"
-            for search in self.searches
-            for candidate in search.candidates
-            if candidate.status in ("wrong", "failed")
-        ]
+
+class Progress(NamedTuple):
+    """What a command's next process takes over from one that was lost."""
+
+    finished: set[str]
+    faults: list[str]
 
 
 def tune(
-    *work: Callable[[], Any] | Suite,
+    *work: Work,
     budget: float = BUDGET,
     cases: Sequence[str] = (),
     again: bool = False,
-    jobs: int | None = None,
+    jobs: int = CORES,
     target: Target = H100,
     timer: Timer | None = None,
+    watch: Watch[str, Progress] | None = None,
 ) -> Tuning:
     """Search tiles and algorithms for what the step functions or suites run, and store the winners for this card.
 
@@ -70,37 +72,57 @@ def tune(
         isinstance(item, torch.nn.Module) or not (callable(item) or type(item) is Suite) for item in work
     ):
         raise BenchmarkError("give suites, or functions without arguments: tune(lambda: model(x).sum().backward())")
-    if math.isnan(budget) or budget < 0 or (jobs is not None and jobs < 1):
+    if math.isnan(budget) or budget < 0 or jobs < 1:
         raise BenchmarkError(f"budget must be 0 or more and jobs 1 or more, but got {budget} and {jobs}")
     if isinstance(cases, str):
         raise BenchmarkError(f"cases must be a list of strings, but got {cases!r}")
     if timer is None and torch.cuda.is_available() and not INTERPRETING:
         timer = Timer(seconds=0.02)
-    done = Tuning()
+    watch = watch or Watch()
+    progress = watch.state = watch.state or Progress(set(), [])
+    done = Tuning(finished=progress.finished, faults=progress.faults)
     if timer is not None:
-        target = target_of(torch.empty(0, device=timer.device))
+        target = timer.target
         try:
-            done.path = table.store(timer.name, {})  # before any time is spent on winners that could not be kept
+            done.path = _store_losses(timer.name, watch)  # before time is spent on winners that could not be kept
         except table.TableError as error:
             advice = ". Move it away, or set TILEWISE_TABLES to another folder" if table.path_of(timer.name) else ""
             raise BenchmarkError(f"{error}{advice}") from None
+        for name, entry in table.entries(timer.name).items():
+            if "status" in entry and name not in watch.lost:
+                if again:
+                    table.store(timer.name, {name: {"choice": None}})
+                else:
+                    watch.lost[name] = Failure(entry["status"], entry.get("why", ""))
 
-    searcher = Searcher(target, timer, jobs or len(os.sched_getaffinity(0)), deadline)
+    searcher = Searcher(target, timer, watch, jobs, deadline)
     seen: set[str] = set()
     try:
         for call in _calls(work, cases, searcher, done):
             with changed(card=timer.name if timer else None):
                 _search_all(call, searcher, seen, again, done)
     except DeviceLostError as error:
-        done.failures.append(f"the GPU takes no more work from this process: {error}")
-    if not (seen or done.failures or done.is_cut_short):
+        if watch.supervisor is not None or timer is None:
+            raise
+        _store_losses(timer.name, watch)
+        _note(done, *error.args)
+        done.faults.append("the GPU takes no more work from this process")
+    if not (seen or done.faults or done.is_cut_short):
         hint = "Does it use tilewise's layers" + (", on the GPU?" if timer else "?")
         raise BenchmarkError(f"nothing ran that can be tuned: no product or convolution of ours. {hint}")
     _show_end(done, target)
     return done
 
 
-def _calls(work: Sequence[Any], cases: Sequence[str], searcher: Searcher, done: Tuning) -> Iterator[Call]:
+def _store_losses(card: str, watch: Watch[str, Progress]) -> Path:
+    """As entries without a choice, under names that no problem has."""
+    lost = {
+        name: {"choice": None, "status": failure.status, "why": failure.why} for name, failure in watch.lost.items()
+    }
+    return table.store(card, lost)
+
+
+def _calls(work: Sequence[Work], cases: Sequence[str], searcher: Searcher, done: Tuning) -> Iterator[Call]:
     """Without a GPU nothing is launched, so a step sees its shapes but no meaningful values."""
     timer = searcher.timer
     chosen = [(item, case) for item in work for case in (_cases(item, cases) if type(item) is Suite else [None])]
@@ -112,14 +134,16 @@ def _calls(work: Sequence[Any], cases: Sequence[str], searcher: Searcher, done: 
             done.is_cut_short = True
             continue
         with nullcontext() if timer else changed(target=searcher.target, offline=True), watching() as calls:
-            if case is None:
+            if isinstance(item, Suite) and case is not None:
+                name = f"{item.name}: {case.name}, {case.dtype_name}"
+                try:
+                    with searcher.watch.step(name, timer):
+                        run_ours(item, case, timer.device if timer else "meta")
+                except Failure as failure:
+                    _note(done, name, failure)
+            elif callable(item):
                 with undone():
                     item()
-            else:
-                try:
-                    run_ours(item, case, timer.device if timer else "meta")
-                except Exception as error:
-                    _note_failure(f"{item.name}: {case.name}", error, timer, done)
         yield from calls
 
 
@@ -135,7 +159,7 @@ def _search_all(call: Call, searcher: Searcher, seen: set[str], again: bool, don
     while search := next((search for search in searcher.searches(call) if search.key not in seen), None):
         seen.add(search.key)
         stored = table.entries(timer.name).get(search.key, {}) if timer and not again else {}
-        if stored.get("complete"):
+        if stored.get("complete") or search.key in done.finished:
             done.known += 1
             continue
         if timer is not None and not searcher.has_time:
@@ -146,11 +170,13 @@ def _search_all(call: Call, searcher: Searcher, seen: set[str], again: bool, don
             searcher.prune(search)
             if timer is not None and searcher.has_time:
                 searcher.race(search, timer)
-        except DeviceLostError:
-            raise
-        except Exception as error:
-            _note_failure(search.key, error, timer, done)
+        except Failure as failure:
+            _note(done, search.key, failure)
             continue
+        done.finished.add(search.key)
+        for candidate in search.candidates:
+            if candidate.why and candidate.status != "pruned":
+                done.faults.append(f"{search.name_of(candidate)}: {candidate.status}: {candidate.why}")
         waiting = ("listed", "clean") if timer else () if INTERPRETING else ("listed",)
         done.is_cut_short |= any(candidate.status in waiting for candidate in search.candidates)
         # Half a search must not replace a winner that it never reached.
@@ -161,25 +187,18 @@ def _search_all(call: Call, searcher: Searcher, seen: set[str], again: bool, don
         _show(search, timer is not None)
 
 
-def _note_failure(what: str, error: Exception, timer: Timer | None, done: Tuning) -> None:
-    if timer is not None and not timer.is_alive():
-        raise DeviceLostError(f"{what}: {cause_of(error)}") from error
-    done.failures.append(f"{what}: {cause_of(error)}")
-
-
-def _describe(choice: Any) -> str:
-    """The fields that differ from their defaults, as `pinned` takes them."""
-    fields = {name: value for name, value in choice._asdict().items() if value != choice._field_defaults.get(name)}
-    return " ".join(f"{name}={value}" for name, value in fields.items())
+def _note(done: Tuning, what: str, failure: Failure) -> None:
+    if (fault := f"{what}: {failure.status}: {failure.why}") not in done.faults:  # as it is after a restart
+        done.faults.append(fault)
 
 
 def _show(search: Search, timed: bool) -> None:
     counts = Counter(candidate.status for candidate in search.candidates)
     lines = [f"{search.key}: {', '.join(f'{count} {status}' for status, count in counts.items())}"]
     if not timed:
-        lines += [f"  {c.status:6}  {_describe(c.choice)}{': ' * bool(c.why)}{c.why}" for c in search.candidates]
+        lines += [f"  {c.status:6}  {describe(c.choice)}{': ' * bool(c.why)}{c.why}" for c in search.candidates]
     elif search.winner is not None:
-        lines += [f"  {number(search.rules_ms)} ms to {number(search.ms)} ms with {_describe(search.winner)}"]
+        lines += [f"  {number(search.rules_ms)} ms to {number(search.ms)} ms with {describe(search.winner)}"]
     elif search.ms is not None:
         lines += [f"  the rules' choice stands, at {number(search.ms)} ms"]
     terminal.console().print("\n".join(lines), soft_wrap=True)

@@ -2,19 +2,17 @@
 
 import gc
 import random
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewise.benchmarks.run.workload import is_plain, tensors_in
-from tilewise.kernels.runtime import Launch
+from tilewise.benchmarks.run.workload import is_plain
+from tilewise.kernels.runtime import Launch, introspection
+from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
 from tilewise.kernels.runtime.launch import observers
 
 
@@ -27,8 +25,7 @@ def undone() -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
-        if "torch._dynamo" in sys.modules:  # compiled kernels would write unseen
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(introspection.uncompiled())  # compiled kernels would write unseen
         stack.callback(journal.restore)
         observers.append(_Launches(journal))
         stack.callback(observers.pop)
@@ -42,24 +39,27 @@ def _keep_objects(stack: ExitStack) -> None:
     for value in gc.get_objects():
         kind = type(value)
         if kind in (Tensor, torch.nn.Parameter):
-            if value.requires_grad and value.is_leaf:
-                stack.callback(setattr, value, "grad", value.grad)
-            tensors += [value] * (not value.is_inference())
+            # Autograd refuses questions about a view made under no_grad once its base has changed. It has no gradient.
+            with suppress(RuntimeError):
+                if value.requires_grad and value.is_leaf:
+                    stack.callback(setattr, value, "grad", value.grad)
+            if not value.is_inference():
+                tensors.append(value)
         elif issubclass(kind, torch.nn.Module):
-            _keep(stack, vars(value).get("_buffers"))
+            _keep(stack, introspection.buffers_of(value))
         elif issubclass(kind, torch.optim.Optimizer) and isinstance(state := vars(value).get("state"), dict):
             for mapping in (state, *state.values(), *value.param_groups):
                 _keep(stack, mapping)
-    stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tuple(tensors)))
+    stack.enter_context(introspection.keeping_versions(tensors))
 
 
-def _keep(stack: ExitStack, mapping: Any) -> None:
+def _keep(stack: ExitStack, mapping: object) -> None:
     if isinstance(mapping, dict):
         stack.callback(mapping.update, dict(mapping))
         stack.callback(mapping.clear)
 
 
-class _Journal(TorchDispatchMode):
+class _Journal(OperatorMode):
     """Copies memory that is older than the step to the host, just before something may write it."""
 
     def __init__(self) -> None:
@@ -68,25 +68,12 @@ class _Journal(TorchDispatchMode):
         self.copies: list[tuple[torch.UntypedStorage, Tensor]] = []
         self.generators: list[tuple[torch.Generator, Tensor]] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
-            return NotImplemented  # let a subclass turn the call into plain ones first
-        formal = func._schema.arguments
-        given = dict(zip((argument.name for argument in formal), args, strict=False)) | (kwargs or {})
-        # Batch norm's schema does not admit to writing its running statistics, nor a collective's to anything.
-        self.keep(
-            tensor
-            for argument in formal
-            if argument.is_write or argument.name.startswith("running_") or func.namespace == "c10d"
-            for tensor in tensors_in(given.get(argument.name))
-        )
+    def handle(self, call: OperatorCall) -> object:
+        given = call.arguments
+        self.keep(call.written)
         if (generator := given.get("generator")) is not None:
             self.generators.append((generator, generator.get_state()))
-        result = func(*args, **(kwargs or {}))
+        result = call.run()
         self.known |= _storages(tensors_in(result)).keys() - _storages(tensors_in(given)).keys()
         return result
 
@@ -94,7 +81,7 @@ class _Journal(TorchDispatchMode):
         for key, storage in _storages(tensors).items():
             if key not in self.known:
                 self.known.add(key)
-                with torch._C._DisableTorchDispatch():
+                with introspection.unobserved():
                     self.copies.append((storage, _as_bytes(storage).to("cpu", copy=True)))
 
     def restore(self) -> None:

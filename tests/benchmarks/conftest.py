@@ -1,5 +1,6 @@
 """A pretend GPU, whose clock only the providers advance, so that the timing path runs anywhere and exactly."""
 
+import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -52,9 +53,13 @@ class Card:
     def stream(self, stream):
         return self._with("current_stream", stream)
 
+    @contextmanager
     def graph(self, graph, stream):
         assert stream is self.current_stream
-        return self._with("capturing", graph)
+        with self._with("capturing", graph):
+            yield
+        if not graph.nodes:
+            warnings.warn("The CUDA Graph is empty.", stacklevel=1)
 
     def synchronize(self):
         if self.is_lost or self.capturing is not None:

@@ -12,9 +12,10 @@ import triton
 from typer.testing import CliRunner
 
 from helpers import run_python
-from tilewise.benchmarks import load, suites
+from tilewise.benchmarks import cli, load, suites
 from tilewise.benchmarks.cli import app
 from tilewise.benchmarks.run.inspection import Variant, faults_of
+from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.kernels.runtime import H100, TARGETS, Launch
 from tilewise.kernels.runtime.offline import MachineCode
 
@@ -68,6 +69,18 @@ def tilewise(*arguments, interpret):
     return subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": interpret}, capture_output=True, text=True)
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    monkeypatch.setattr(cli, "supervise", lambda job, *_, **__: job(Watch()))
+
+
+def test_bench_fails_if_our_result_is_wrong(tmp_path, no_plots, in_this_process):
+    (tmp_path / "wrong.py").write_text(EXAMPLE.read_text().replace("(x - y) * (x - y)", "(x - y) * (x + y)"))
+    command = ["bench", str(tmp_path / "wrong.py"), "--quick", "--jobs", "1", "--out", str(tmp_path)]
+    done = CliRunner().invoke(app, command)
+    assert done.exit_code == 1 and "wrong" in done.output
+
+
 def test_bench_runs_a_user_s_file_whatever_the_environment(tmp_path):
     done = tilewise("bench", EXAMPLE, "--out", tmp_path, "--quick", interpret="0")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -77,12 +90,6 @@ def test_bench_runs_a_user_s_file_whatever_the_environment(tmp_path):
         assert (mine.launches, eager.launches, mine.bytes_moved) == (1, 2, 3 * 2 * 5000)
         assert "Speed was not measured" in done.stdout
     assert (tmp_path / "plots" / "squared-distance.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_bench_fails_if_our_result_is_wrong(tmp_path, no_plots):
-    (tmp_path / "wrong.py").write_text(EXAMPLE.read_text().replace("(x - y) * (x - y)", "(x - y) * (x + y)"))
-    done = CliRunner().invoke(app, ["bench", str(tmp_path / "wrong.py"), "--quick", "--out", str(tmp_path)])
-    assert done.exit_code == 1 and "wrong" in done.output
 
 
 @pytest.mark.parametrize(
@@ -98,7 +105,7 @@ def test_bench_fails_if_our_result_is_wrong(tmp_path, no_plots):
         (["inspect", "--target", "sm_1"], "there is no target 'sm_1'"),
     ],
 )
-def test_mistakes_get_one_line_and_write_nothing(arguments, message, tmp_path, monkeypatch):
+def test_mistakes_get_one_line_and_write_nothing(arguments, message, tmp_path, monkeypatch, in_this_process):
     monkeypatch.chdir(tmp_path)
     Path("empty.py").touch()
     done = CliRunner().invoke(app, arguments, catch_exceptions=False)
@@ -106,7 +113,9 @@ def test_mistakes_get_one_line_and_write_nothing(arguments, message, tmp_path, m
     assert os.listdir() == ["empty.py"]
 
 
-def test_a_suite_that_lacks_a_package_is_left_out_unless_it_is_named(toy, tmp_path, monkeypatch, no_plots):
+def test_a_suite_that_lacks_a_package_is_left_out_unless_it_is_named(
+    toy, tmp_path, monkeypatch, no_plots, in_this_process
+):
     (example,) = suites.load([str(EXAMPLE)])
     monkeypatch.setattr(suites, "load", lambda names: [example, toy(needs=["torch", "not_installed"])])
     named = CliRunner().invoke(app, ["bench", "toy", "--out", str(tmp_path)])

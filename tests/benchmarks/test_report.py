@@ -1,6 +1,8 @@
 import copy
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -77,8 +79,8 @@ def test_the_claim_counts_large_cases_and_every_loss_is_listed():
     results.rows += [timed("a", "eager-tf32", 0.1, comparable=False), timed("a", "tilewise-other", 0.1)]
     assert tables.claim(results).startswith("On Pretend GPU we run at 1.41x (s) the speed of eager PyTorch, and lose 2")
     assert [row[1:] for row in tables.losses(results).rows] == [
-        ["c", "forward", "eager", "0.33x"],
-        ["b", "forward", "eager", "0.50x"],
+        ["c", "forward", "device time", "eager", "0.33x"],
+        ["b", "forward", "device time", "eager", "0.50x"],
     ]
 
 
@@ -88,6 +90,13 @@ def test_throughput_is_plotted_from_zero_to_the_ceiling_with_its_spread():
     assert axes.get_xlim()[0] == 0 and 500 < axes.get_xlim()[1] < 550
     assert list(axes.collections[0].get_segments()[0][:, 0]) == [160, 250]
     assert "tilewise: wrong" in [text.get_text() for text in axes.texts]
+
+
+def test_the_wall_clock_has_a_panel_of_its_own():
+    rows = [timed("a", "tilewise", 1, wall_ms=8), timed("a", "eager", 2, wall_ms=4)]
+    part = Section(SuiteRecord("s"), rows, Environment("Pretend GPU"))
+    panels = {axes.get_title(): [bar.get_width() for bar in axes.patches] for axes in plots.suite(part, "GPU").axes}
+    assert panels == {"forward\ndevice time": [1, 2], "forward\nwall clock": [8, 4]}
 
 
 def test_a_sweep_is_a_line_for_each_provider():
@@ -137,7 +146,7 @@ def saved(tmp_path):
     [
         (lambda text: text[:200], "is damaged, or is not a result file"),
         (lambda text: "[]", 'no "format" number'),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2, but this version reads format 1"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "has format 3, but this version reads format 2"),
         (lambda text: text.replace('"median_ms": 4', '"median_ms": "4"'), r'rows\[1\].median_ms must be .* but is "4"'),
         (lambda text: text.replace('"median_ms": 4', '"median_ms": NaN'), "must be a finite number"),
         (lambda text: text.replace('"median_ms": 4', '"median_ms": 40'), "percentiles out of order"),
@@ -184,6 +193,45 @@ def test_a_file_saved_by_another_tool_reads_the_same(saved):
 def test_redrawing_spares_another_run_s_report(saved, tmp_path, no_plots):
     other = tmp_path / "other"
     assert CliRunner().invoke(app, ["report", str(tmp_path), "--out", str(other)]).exit_code == 0
-    assert "| s | the goal | met |" in (other / "report.md").read_text()
+    assert "| s | the goal | device time | met |" in (other / "report.md").read_text()
     (other / "results.json").write_text("{}")
     assert "holds another run" in CliRunner().invoke(app, ["report", str(saved), "--out", str(other)]).output
+
+
+@pytest.mark.parametrize("name", ["report.md", "plots/s.png"])
+def test_a_file_that_we_did_not_draw_is_never_replaced(saved, tmp_path, name):
+    theirs = tmp_path / "notes" / name
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("# Benchmark report\n\nMy own.")
+    done = CliRunner().invoke(app, ["report", str(saved), "--out", str(tmp_path / "notes")])
+    assert done.exit_code == 2 and f"{theirs} was not drawn by tilewise" in done.output
+    assert [path.read_text() for path in (tmp_path / "notes").rglob("*.*")] == ["# Benchmark report\n\nMy own."]
+
+
+@pytest.mark.parametrize("is_comparison", [False, True])
+def test_our_own_page_is_replaced_until_it_is_edited(saved, tmp_path, is_comparison, no_plots):
+    command = ["report", str(saved), *[str(saved)] * is_comparison]
+    assert [CliRunner().invoke(app, command).exit_code for _ in range(2)] == [0, 0]
+    (page,) = tmp_path.glob("*.md")
+    for edited in (page.read_text() + "A note.", page.read_text().replace("\n\n##", "\n\nA note.\n\n##")):
+        page.write_text(edited)
+        assert CliRunner().invoke(app, command).exit_code == 2 and page.read_text() == edited
+
+
+def test_a_run_of_format_1_opens_whole_and_is_drawn_again(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "plots").mkdir()
+    (tmp_path / "plots" / "old.png").write_bytes(b"drawn without our name")
+    then = json.loads((tmp_path / "results.json").read_text())
+    load(tmp_path / "results.json").save(tmp_path / "again.json")
+    now = json.loads((tmp_path / "again.json").read_text())
+
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+    assert (then.pop("format"), now["format"]) == (1, 2) and holds(now, then)
+    assert CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False).exit_code == 0
+    assert "| old | 2x eager | device time | met | 2.00x eager in 1 case |" in (tmp_path / "report.md").read_text()
+    assert (tmp_path / "plots" / "old.png").read_bytes().startswith(b"\x89PNG")

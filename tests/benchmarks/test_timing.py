@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from helpers import needs_gpu
-from tilewise.benchmarks import Case, Provider, load, run, suites
+from tilewise.benchmarks import Case, Goal, Provider, load, run, suites
+from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.run import timing
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -58,6 +59,52 @@ def test_host_time_is_apart_from_device_time(toy, doubler, timer, tmp_path, monk
 
     row = run(toy(more={"slow": Provider(slow_to_launch, context=slow_to_enter)}), out=tmp_path, timer=timer).rows[-1]
     assert (row.host_us, row.median_ms) == pytest.approx((7, 0.01))
+
+
+def test_a_provider_that_is_slow_to_launch_loses_by_the_wall_clock(toy, card, timer, tmp_path, monkeypatch):
+    host = SimpleNamespace(ms=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: host.ms / 1e3))
+    monkeypatch.setattr(card, "synchronize", lambda: setattr(host, "ms", max(host.ms, card.now)))
+
+    def provider(host_ms, device_ms):
+        def call(x):
+            card.now = max(card.now, host.ms)  # the device cannot start before it is asked
+            card.work("", device_ms)
+            host.ms += host_ms
+            return 2 * x
+
+        return call
+
+    suite = toy(providers={"ours": provider(4, 1), "eager": provider(1, 2)}, goals=[Goal("2x", 2, against="eager")])
+    results = run(suite, out=tmp_path, timer=timer)
+    assert [(row.median_ms, row.host_us, row.wall_ms) for row in results.rows] == [(1, 4000, 4), (2, 1000, 2)]
+    assert [line[2:] for line in tables.goals(results).rows] == [
+        ["device time", "met", "2.00x eager in 1 case"],
+        ["wall clock", "missed", "0.50x eager in 1 case"],
+    ]
+    assert "By the wall clock, which counts the host too, we run at 0.50x (toy), and lose 1." in tables.claim(results)
+
+
+def test_a_provider_that_launches_nothing_has_no_device_time(toy, timer, tmp_path):
+    goals = [Goal("", 1, against="idle")]
+    results = run(toy(more={"idle": lambda x: 2 * x}, goals=goals), out=tmp_path, timer=timer)
+    idle = results.rows[-1]
+    assert (idle.status, idle.timing, idle.median_ms) == ("ok", "empty", None) and idle.wall_ms > 0
+    page = (tmp_path / "report.md").read_text()
+    assert "| idle | no launch |" in page and "| device time | not measured |" in page and "| 0.00x" not in page
+
+
+def test_a_run_leaves_frozen_flags_as_they_were(toy, timer, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: True)  # as importing OpInfo leaves them
+    seen = set()
+
+    def watching(x):
+        seen.add(torch.backends.cudnn.benchmark)
+        return 2 * x
+
+    tf32 = suites.load(["linear-fp32"])[0].provider("eager-tf32").context
+    row = run(toy(more={"watching": Provider(watching, context=tf32)}), out=tmp_path, timer=timer).rows[-1]
+    assert (row.status, seen, torch.backends.cudnn.benchmark) == ("ok", {True}, False)
 
 
 def test_ceilings_count_both_directions_and_take_the_faster_copy(timer, monkeypatch):
@@ -113,7 +160,7 @@ def test_what_goes_wrong_is_a_row_and_is_not_timed(toy, doubler, card, timer, tm
         **dict.fromkeys(["raises", "uncapturable"], "failed"),
         "hungry": "out of memory",
     }
-    assert all((row.median_ms is not None) == (row.status == "ok") for row in rows.values())
+    assert all((row.wall_ms is not None) == (row.status == "ok") for row in rows.values())
     assert rows["gradient"].error == pytest.approx(5e-4, rel=1e-2)
     assert rows["raises"].message.startswith("ZeroDivisionError: division by zero (test_timing.py:")
     assert load(tmp_path / "results.json").rows == list(rows.values())
@@ -125,9 +172,9 @@ def test_a_lost_device_ends_the_run_and_resuming_skips_the_culprit(toy, card, ti
         return 2 * x
 
     suite = toy(more={"faulty": faulty})
-    assert [row.status for row in run(suite, out=tmp_path, timer=timer).rows] == ["not run", "not run", "failed"]
+    assert [row.status for row in run(suite, out=tmp_path, timer=timer).rows] == ["not run", "not run", "GPU fault"]
     card.is_lost = False
-    assert [row.status for row in run(suite, out=tmp_path, timer=timer, resume=True).rows] == ["ok", "ok", "failed"]
+    assert [row.status for row in run(suite, out=tmp_path, timer=timer, resume=True).rows] == ["ok", "ok", "GPU fault"]
 
 
 def test_the_call_that_is_checked_is_a_warm_one(toy, timer, tmp_path):
@@ -177,4 +224,4 @@ def test_a_real_run_times_every_pass(tmp_path):
     ours = [row for row in results.rows if row.provider in ("tilewise", "eager")]
     assert {(row.status, row.timing) for row in ours} == {("ok", "graph")}
     assert {row.pass_ for row in ours} == {"forward", "backward", "forward+backward"}
-    assert all(row.median_ms > 0 and row.host_us > 0 for row in ours)
+    assert all(row.median_ms > 0 and row.host_us > 0 and row.wall_ms > 0 and row.peak_bytes > 0 for row in ours)

@@ -18,6 +18,8 @@ from helpers import DEVICE, FLOATS, compare, names, randn
 from tilewise import kernels, nn
 from tilewise.benchmarks import BenchmarkError, tune
 from tilewise.benchmarks.run.inspection import Finding
+from tilewise.benchmarks.run.processes import Failure
+from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.benchmarks.tuning import search
 from tilewise.benchmarks.tuning.undo import undone
 from tilewise.kernels.linear import product as launcher
@@ -104,13 +106,37 @@ def test_a_candidate_that_writes_nothing_or_raises_cannot_win(three_tiles, timer
 
 
 @pretending
+@pytest.mark.parametrize("status", ["GPU fault", "hung"])
+def test_a_candidate_that_ends_its_process_is_stored_and_not_met_again(three_tiles, timer, card, monkeypatch, status):
+    met = []
+
+    def launch(*args, real=launcher.launch, **named):
+        if (named["BLOCK_N"], named["BLOCK_K"]) == (64, 32):
+            met.append(True)
+            card.is_lost = len(met) == 1 and status == "GPU fault"
+        real(*args, **named)
+
+    monkeypatch.setattr(launcher, "launch", launch)
+    name = f"{KEY}: {search.describe(WIDE)}"
+    # A hang is noticed by the supervisor, which tells the next process.
+    watch = Watch(lost={name: Failure("hung", "it made no progress")} if status == "hung" else {})
+    tune(step, timer=timer, watch=watch, budget=0 if status == "hung" else 60)
+    assert table.entries(CARD)[name]["status"] == status
+    card.is_lost, met[:] = False, [True]
+    done = tune(step, timer=timer)
+    assert [candidate.status for candidate in done.searches[0].candidates] == ["timed", status, "timed"]
+    assert done.searches[0].winner == DEEP and met == [True] and done.faults[0].startswith(f"{name}: {status}")
+    assert tune(step, timer=timer, again=True).searches[0].winner == WIDE
+
+
+@pretending
 def test_a_candidate_that_spills_is_never_run(three_tiles, timer, monkeypatch):
     def sizes(call, target=None):
         return call.arguments["BLOCK_N"], call.arguments["BLOCK_K"]
 
-    def examine_all(variants, target, jobs):
+    def examine_all(variants, target, jobs, **_):
         assert [sizes(variant.call) for variant in variants] == [(32, 32), (64, 32)]  # the third is the rules' own
-        yield from (Finding(None, []), Finding(None, ["spills 8 bytes"]))
+        return enumerate([Finding(None, []), Finding(None, ["spills 8 bytes"])])
 
     monkeypatch.setattr(search, "INTERPRETING", False)
     monkeypatch.setattr(search.offline, "variant", sizes)
@@ -152,6 +178,18 @@ def test_a_training_step_is_taken_back():
         raise KeyError
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert not fresh.state
+
+
+@pytest.mark.parametrize("is_stale", [True, False])
+def test_a_view_made_without_gradients_does_not_stop_the_step(is_stale):
+    weight = torch.nn.Parameter(torch.ones(4))
+    with torch.no_grad():
+        view = weight[:2]
+        if is_stale:
+            weight += 1
+    with undone(), torch.no_grad():
+        weight += 10
+    assert view.detach().tolist() == [1 + is_stale] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,129 @@
+"""Child processes, so that a hang or a crash costs one piece of work."""
+
+import ctypes
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+
+from tilewise.benchmarks.report.results import FailedStatus
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+CORES = len(os.sched_getaffinity(0))
+_SET_PARENT_DEATH_SIGNAL = 1  # for Linux's prctl
+
+
+class Failure(Exception):
+    """Why a piece of work has no result."""
+
+    def __init__(self, status: FailedStatus, why: str) -> None:
+        super().__init__(status, why)
+        self.status, self.why = status, why
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """Triton wraps an error once for each jit function on the way. The innermost says what happened."""
+        is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        while error.__cause__ is not None:
+            error = error.__cause__
+        text = " ".join(str(error).split())
+        text = text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"
+        places = [f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)]
+        return cls("out of memory" if is_full else "failed", f"{type(error).__name__}: {text}{''.join(places[-1:])}")
+
+
+class Child:
+    """A process that runs `serve` on its end of a pipe, and does not outlive this one."""
+
+    def __init__(self, method: Literal["fork", "spawn"], serve: Callable[[Connection], None]) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context(method)
+        self.process = context.Process(target=_start, args=(serve, theirs))  # type: ignore[attr-defined]
+        self.process.start()
+        theirs.close()
+
+    def receive(self, timeout: float | None) -> object:
+        """Its next message. Raises a `Failure` if it has died, or is silent for `timeout` seconds."""
+        if not self.connection.poll(timeout):
+            raise Failure("hung", "it made no progress, and was stopped")
+        try:
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.stop(patience=5)
+            code = self.process.exitcode
+            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise Failure("crashed", f"the process died: {how}") from None
+
+    def stop(self, patience: float = 0) -> None:
+        self.process.join(patience)
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
+
+def _start(serve: Callable[[Connection], None], connection: Connection) -> None:
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    faulthandler.enable(2)  # a crash prints where it happened
+    serve(connection)
+
+
+class _Turn(NamedTuple):
+    child: Child
+    item: object
+    limit: float  # on the clock
+
+
+def in_parallel(
+    function: Callable[[Item], Answer], queue: deque[Item], jobs: int, timeout: float, deadline: float = float("inf")
+) -> Generator[tuple[Item, Answer | Failure], None, None]:
+    """Each item of `queue` with what `function` made of it, as they finish. The queue may grow meanwhile.
+
+    Workers are forked, so only items and answers are pickled, and `function` cannot use the GPU. An item gets
+    `timeout` seconds. What is unfinished at `deadline` is dropped.
+    """
+    idle: list[Child] = []
+    busy: list[_Turn] = []
+    try:
+        while (queue or busy) and time.monotonic() < deadline:
+            while queue and len(busy) < jobs:
+                child = idle.pop() if idle else Child("fork", partial(_answer, function))
+                busy.append(_Turn(child, queue.popleft(), time.monotonic() + timeout))
+                child.connection.send(busy[-1].item)
+            until = min(deadline, *(turn.limit for turn in busy))
+            ready = wait([turn.child.connection for turn in busy], until - time.monotonic())
+            for turn in [turn for turn in busy if turn.child.connection in ready or time.monotonic() > turn.limit]:
+                try:
+                    answer = turn.child.receive(timeout=0)
+                    idle.append(turn.child)
+                except Failure as failure:
+                    answer = failure
+                    turn.child.stop()
+                busy.remove(turn)
+                yield turn.item, answer  # type: ignore[misc]
+    finally:
+        for child in (*idle, *(turn.child for turn in busy)):
+            child.stop()
+
+
+def _answer(function: Callable[[Item], object], connection: Connection) -> None:
+    gc.freeze()  # collecting an inherited CUDA graph or tensor would call the driver
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and stops its workers
+    while True:
+        item = connection.recv()
+        try:
+            connection.send(function(item))
+        except Exception as error:
+            connection.send(Failure.of(error))

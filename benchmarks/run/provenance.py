@@ -1,0 +1,166 @@
+"""What a run's figures depend on: the card, the versions, the flags and the code. Resuming compares them."""
+
+import dataclasses
+import glob
+import hashlib
+import importlib.util
+import platform
+import site
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+
+import torch
+import triton
+
+import tilewise
+from tilewise.benchmarks.declare import Suite
+from tilewise.benchmarks.report.results import Environment
+from tilewise.benchmarks.run.timing import Timer
+from tilewise.kernels.runtime import table
+
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
+def environment(timer: Timer | None, quick: bool, tuning: bool) -> Environment:
+    versions = {
+        "tilewise": tilewise.__version__,
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "python": platform.python_version(),
+    }
+    flags = {
+        "cases": "small" if timer is None else "tuning" if tuning else "reporting",
+        "quick": quick,
+        "matmul_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "conv_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+    }
+    if timer is not None:
+        versions |= {"cuda": str(torch.version.cuda or torch.version.hip), "cudnn": str(torch.backends.cudnn.version())}
+        flags |= {"cudnn_benchmark": True, "inductor_persistent_tma_matmul": True}
+        flags |= {"tuned_winners": table.fingerprint(timer.name)}
+    date = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+    return Environment(timer.name if timer else None, versions, _commit(), flags, date=date)
+
+
+def _commit() -> str | None:
+    """Of Tilewise's own checkout. An installed copy has none, even inside another project's repository."""
+    root = Path(__file__).resolve().parents[2]
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True) if (root / ".git").exists() else None
+    except OSError:
+        return None
+    return (done.stdout.strip() or None) if done else None
+
+
+def note_modules(digests: dict[str, str]) -> None:
+    """Add the user's imported modules and packages: all but installed ones and the main script."""
+    for name, module in list(sys.modules.items()):
+        if name not in digests and "." not in name and not name.startswith("__") and _is_users(module):
+            digests[name] = _digest_of_files(name)
+
+
+def changed_module(digests: dict[str, str]) -> str | None:
+    """Where one lies whose files differ from `digests`. One that is gone cannot be in use."""
+    for name, digest in digests.items():
+        if _digest_of_files(name) not in (digest, ""):
+            return _places(name)[0]
+    return None
+
+
+def digest_of(suite: Suite) -> str:
+    """Of the functions that a suite measures, and all of the user's that they name, wherever they were defined."""
+    parts = suite.inputs, dict(suite.providers), suite.grad_output, suite.context, suite.reference, suite.checked
+    return _digest(text.encode(errors="replace") for text in _describe(parts, {}))
+
+
+def _is_users(module: object) -> bool:
+    """The main script and a notebook count, though they may have no file."""
+    facts = vars(module) if isinstance(module, ModuleType) else {}
+    places = [facts["__file__"]] if facts.get("__file__") else list(facts.get("__path__", ()))
+    return facts.get("__name__") == "__main__" or any(not str(place).startswith(_INSTALLED) for place in places)
+
+
+def _places(name: str) -> list[str]:
+    """A package's folders or a module's file, whether or not it has been imported."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:  # imported, but not from anywhere
+        return []
+    return [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
+
+
+def _digest_of_files(name: str) -> str:
+    files = []
+    for place in _places(name):
+        files += [Path(place), *(Path(place, file) for file in glob.glob("**/*.py", root_dir=place, recursive=True))]
+    contents = [file.read_bytes() for file in sorted(files) if file.is_file()]
+    return _digest(contents) if contents else ""
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def _describe(value: object, seen: dict[int, object]) -> Iterator[str]:
+    """Text that is the same in every process, and leaves out what running changes, such as caches and tensors."""
+    if isinstance(value, str | bytes | int | float | torch.dtype):
+        yield repr(value)
+    elif isinstance(value, frozenset):
+        yield repr(sorted(map(repr, value)))
+    elif isinstance(value, tuple):
+        for part in value:
+            yield from _describe(part, seen)
+    elif id(value) not in seen:
+        seen[id(value)] = value
+        yield from _describe(_parts(value), seen)
+
+
+def _parts(value: object) -> tuple[object, ...]:
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_consts, value.co_names
+    if isinstance(value, FunctionType):
+        is_ours = value.__module__ == "tilewise" or str(value.__module__).startswith("tilewise.")
+        if is_ours or value.__code__.co_filename.startswith(_INSTALLED):
+            return value.__qualname__, value.__code__, getattr(value, "__wrapped__", None)
+        named = tuple(value.__globals__.get(name) for name in _names(value.__code__))
+        return value.__code__, value.__defaults__, value.__kwdefaults__, named, *_captured(value)
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, BuiltinMethodType):  # such as an autograd Function's `apply`
+        return value.__name__, value.__self__
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, dict):
+        return tuple(item for item in value.items() if isinstance(item[0], str))
+    if isinstance(value, list):
+        return tuple(filter(callable, value))
+    if isinstance(value, type):
+        members = [getattr(member, "__func__", member) for member in vars(value).values()]
+        is_users = value.__module__ not in sys.modules or _is_users(sys.modules[value.__module__])
+        return (value.__name__, members, value.__bases__) if is_users else (value.__qualname__,)
+    if isinstance(value, ModuleType):
+        return value.__name__, _digest_of_files(value.__name__) if _is_users(value) else ""
+    if dataclasses.is_dataclass(value):
+        return type(value), *(getattr(value, item.name) for item in dataclasses.fields(value))
+    # Triton's kernels, autotuners and constants hold what they wrap in these attributes.
+    wrapped = (getattr(value, "__dict__", {}).get(name) for name in ("fn", "value", "__wrapped__"))
+    return type(value), getattr(value, "__name__", None) if callable(value) else None, *wrapped
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _captured(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            yield cell.cell_contents

@@ -1,0 +1,113 @@
+"""Surviving a hang, a crash or a fault of the GPU.
+
+A job tells its `Watch` of each risky step. `supervise` runs the job in a child process. If that is lost in a step,
+the job starts again in a new one, whose watch knows the step as lost. The job stores the loss with its results, so
+that a later run knows it too.
+"""
+
+import faulthandler
+import os
+import signal
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Generic, NamedTuple, TypeVar
+
+import triton
+
+from tilewise.benchmarks.report.results import BenchmarkError
+from tilewise.benchmarks.run.processes import Child, Failure
+from tilewise.benchmarks.run.timing import Timer
+
+Name = TypeVar("Name", bound=Hashable)
+State = TypeVar("State")
+Result = TypeVar("Result")
+
+TIMEOUT = 600.0  # seconds without progress, after which a step has hung
+QUICK_TIMEOUT = 60.0
+
+
+class DeviceLostError(RuntimeError):
+    """The GPU takes no more work from this process."""
+
+
+class _Status(NamedTuple):
+    """What the child is doing. Sending it again shows progress."""
+
+    step: Hashable | None
+    timeout: float | None
+    state: object
+
+
+@dataclass
+class Watch(Generic[Name, State]):
+    """Without a supervisor, it still turns errors into `Failure`s, and notices a fault of the GPU."""
+
+    timeout: float = TIMEOUT
+    lost: dict[Name, Failure] = field(default_factory=dict)
+    state: State | None = None  # the job's own, for the next process. It is sent with each step
+    supervisor: Connection | None = None
+
+    @contextmanager
+    def step(self, name: Name, timer: Timer | None, patience: float = 1.0) -> Iterator[None]:
+        """Raises a `Failure` if the block fails, or in its place if it was lost before.
+
+        It may go `patience` times the timeout without compiling a kernel or ending.
+        """
+        if name in self.lost:
+            raise Failure(*self.lost[name].args)
+        report = partial(self._tell, _Status(name, patience * self.timeout, self.state))
+        listener = triton.knobs.compilation.listener
+        triton.knobs.compilation.listener = listener or (lambda **_: report())
+        report()
+        try:
+            yield
+            if timer is not None:
+                timer.cuda.synchronize()  # a kernel's fault belongs to the step that launched it
+        except Exception as error:
+            if timer is None or timer.is_usable():
+                raise Failure.of(error) from None
+            self.lost[name] = Failure("GPU fault", Failure.of(error).why)
+            raise DeviceLostError(name, self.lost[name]) from None
+        finally:
+            triton.knobs.compilation.listener = listener
+            self._tell(_Status(None, None, self.state))
+
+    def _tell(self, status: _Status) -> None:
+        if self.supervisor is not None:
+            self.supervisor.send(status)
+
+
+def supervise(job: Callable[[Watch], Result], timeout: float = TIMEOUT, *, interpreting: bool) -> Result:
+    """What `job` returns in the first child process that survives it. The job and its result are pickled."""
+    os.environ["TRITON_INTERPRET"] = str(int(interpreting))  # Triton reads it once, when it is imported
+    watch: Watch = Watch(timeout)
+    while True:
+        child, status = Child("spawn", partial(_serve, job, watch)), _Status(None, None, watch.state)
+        try:
+            while isinstance(message := child.receive(status.timeout), _Status):
+                status = message
+            if isinstance(message, BaseException):
+                raise message
+            return message  # type: ignore[return-value]
+        except DeviceLostError as error:
+            name, failure = error.args
+        except Failure as error:
+            if status.step is None:
+                raise BenchmarkError(error.why) from None
+            child.process.terminate()
+            name, failure = status.step, error
+        finally:
+            child.stop(patience=5)  # after Ctrl-C, it saves its results
+        watch.lost[name], watch.state = failure, status.state
+
+
+def _serve(job: Callable[[Watch], object], watch: Watch, connection: Connection) -> None:
+    faulthandler.register(signal.SIGTERM, chain=True)  # a hang prints where it happened
+    watch.supervisor = connection
+    try:
+        connection.send(job(watch))
+    except (BenchmarkError, DeviceLostError, OSError, KeyboardInterrupt) as error:
+        connection.send(error)  # any other is a mistake in some code, and prints its traceback here
