@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from unittest import mock
 
 import torch
 
@@ -22,7 +23,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 import helpers
-from tilewise.kernels.runtime import target_of, use_target
+from tilewise.kernels.runtime import INTERPRETING, target_of, use_target
 
 pytest_plugins = ["gpu_run"]
 
@@ -31,6 +32,22 @@ pytest_plugins = ["gpu_run"]
 def _fresh_start():
     torch.manual_seed(0)
     helpers.watched.clear()
+
+
+@pytest.fixture
+def runs_kernels():
+    """For a test that PyTorch's reference would pass too: in the interpreter, it fails unless a kernel runs.
+
+    It counts inside Triton, because `recording` would switch replay off.
+    """
+    if not INTERPRETING:
+        yield
+        return
+    from triton.runtime.interpreter import GridExecutor
+
+    with mock.patch.object(GridExecutor, "__call__", autospec=True, side_effect=GridExecutor.__call__) as launch:
+        yield
+    assert launch.called, "no kernel ran"
 
 
 @pytest.fixture

@@ -85,6 +85,7 @@ def test_checkpointing(reentrant):
     args = operands()
     checkpoint(block, *args, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close([t.grad for t in args], torch.autograd.grad(block(*args).sum(), args), rtol=0, atol=0)
+    assert all(t.grad.any() for t in args)
 
 
 def test_inference_mode():

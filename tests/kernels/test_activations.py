@@ -101,10 +101,10 @@ def test_small_probabilities(length):
 
 
 @every_varied
-def test_inputs_that_are_not_finite(activation):
+def test_inputs_that_are_not_finite(activation, runs_kernels):
     """PyTorch's scalar and vector code disagree on some of these, so either answer passes."""
-    x = torch.tensor([math.inf, -math.inf, math.nan], device=DEVICE)
-    ours = with_gradient(activation, x)
+    x = torch.tensor([math.inf, -math.inf, math.nan])  # CUDA's code has answers of its own
+    ours = with_gradient(activation, x.to(DEVICE)).cpu()
     scalar = torch.stack([with_gradient(activation.reference, value) for value in x], 1)
     vector = with_gradient(activation.reference, x.repeat(64))[:, : len(x)]
     close = [torch.isclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True) for theirs in (scalar, vector)]
@@ -112,16 +112,17 @@ def test_inputs_that_are_not_finite(activation):
 
 
 @every_varied
-def test_an_infinite_gradient_is_cut_where_pytorch_cuts_it(activation):
-    x = torch.tensor([-4.0, -0.2, 0.2, 4.0, 7.0], device=DEVICE)
-    ours, theirs = (with_gradient(function, x, math.inf)[1] for function in (activation, activation.reference))
+def test_an_infinite_gradient_is_cut_where_pytorch_cuts_it(activation, runs_kernels):
+    x = torch.tensor([-4.0, -0.2, 0.2, 4.0, 7.0])
+    ours = with_gradient(activation, x.to(DEVICE), math.inf)[1].cpu()
+    theirs = with_gradient(activation.reference, x, math.inf)[1]
     if activation.name in ("tanhshrink", "softsign"):  # PyTorch subtracts two infinite terms
         theirs = theirs.nan_to_num(math.inf)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
 @every
-def test_relative_accuracy_near_zero(activation):
+def test_relative_accuracy_near_zero(activation, runs_kernels):
     x = torch.logspace(-10, -0.1, 200, device=DEVICE)
     x = torch.cat([x, -x])
     exact = activation.reference(x.double())
@@ -172,14 +173,14 @@ def test_backward_saves_the_least(activation):
 
 
 @every
-def test_first_and_second_derivatives(activation):
+def test_first_and_second_derivatives(activation, runs_kernels):
     x = torch.tensor([-3.5, -1.3, -0.2, 0.7, 2.2], dtype=torch.float64, device=DEVICE, requires_grad=True)
     assert torch.autograd.gradcheck(activation, x, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(activation, x, fast_mode=True)
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu", "tanh"])
-def test_second_derivatives_gated_and_in_place(activation):
+def test_second_derivatives_gated_and_in_place(activation, runs_kernels):
     x, up = (randn(3, 4, dtype=torch.float64, grad=True) for _ in range(2))
     assert torch.autograd.gradgradcheck(lambda g, u: F.gated(g, u, activation), (x, up), fast_mode=True)
     assert torch.autograd.gradgradcheck(lambda x: F.glu(x, activation=activation), x, fast_mode=True)
@@ -221,7 +222,7 @@ def test_channels_last_stays():
 
 
 @needs_interpreter
-def test_offsets_beyond_32_bits():
+def test_offsets_beyond_32_bits(runs_kernels):
     x = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided((3, 8), (2**30, 1)).copy_(randn(3, 8))
     expected = x.relu()
     assert torch.equal(kernels.activate(x, "relu", out=x), expected)

@@ -82,21 +82,21 @@ def test_numbers_and_scalar_tensors_promote_less(ours, theirs, dtype):
             torch.testing.assert_close(found, theirs(*args))
 
 
-def test_numbers_keep_all_their_bits():
+def test_numbers_keep_all_their_bits(runs_kernels):
     x = torch.ones(3, dtype=torch.float64, device=DEVICE)
     assert torch.equal(kernels.add(x, 0.1, alpha=1 / 3), torch.add(x, 0.1, alpha=1 / 3))
     assert kernels.add(x.long(), 2**62 + 1).tolist() == [2**62 + 2] * 3
     assert kernels.multiply(x.half() / 1024, 1e6).isfinite().all()
 
 
-def test_equal_numbers_of_different_kinds_are_not_replayed_as_one():
+def test_equal_numbers_of_different_kinds_are_not_replayed_as_one(runs_kernels):
     flags, x = values(4, dtype=torch.bool), torch.ones(4, device=DEVICE)
     for _ in range(3):
         assert [kernels.add(flags, n).dtype for n in (True, 1, 1.0)] == [torch.bool, torch.int64, torch.float32]
         assert [bool(kernels.multiply(x, n).signbit().all()) for n in (0.0, -0.0)] == [False, True]
 
 
-def test_a_changing_number_is_replayed(monkeypatch):
+def test_a_changing_number_is_replayed(monkeypatch, runs_kernels):
     x = randn(5)
     for step in range(5):
         if step == 2:
@@ -104,7 +104,7 @@ def test_a_changing_number_is_replayed(monkeypatch):
         torch.testing.assert_close(kernels.add(step / 3, x, alpha=step + 2), step / 3 + (step + 2) * x)
 
 
-def test_a_replay_follows_the_default_dtype():
+def test_a_replay_follows_the_default_dtype(runs_kernels):
     counts = torch.arange(3, device=DEVICE)
     for dtype in (torch.float32,) * 3 + (torch.float64,):
         torch.set_default_dtype(dtype)
@@ -114,7 +114,7 @@ def test_a_replay_follows_the_default_dtype():
             torch.set_default_dtype(torch.float32)
 
 
-def test_ordinary_zeros_follow_ieee():
+def test_ordinary_zeros_follow_ieee(runs_kernels):
     x = torch.tensor([math.inf, math.nan, 1], device=DEVICE)
     expected = torch.tensor([math.nan, math.nan, 0], device=DEVICE)
     for y in (tilewise.multiply(x, 0), tilewise.multiply(torch.zeros_like(x), x), tilewise.add(0, x, alpha=0)):
@@ -227,7 +227,7 @@ def test_only_what_a_gradient_needs_is_saved():
 
 
 @OPS
-def test_second_derivatives(ours, theirs):
+def test_second_derivatives(ours, theirs, runs_kernels):
     def penalty(op):
         def run(a, b):
             grads = torch.autograd.grad(op(a, b).sin().sum(), (a, b), create_graph=True)
@@ -322,7 +322,7 @@ def test_a_cpu_scalar_gets_its_gradient():
     torch.testing.assert_close(scale.grad, x.sum().cpu())
 
 
-def test_offsets_beyond_32_bits():
+def test_offsets_beyond_32_bits(runs_kernels):
     rows = torch.empty(2**31 + 8, dtype=torch.bfloat16, device=DEVICE).as_strided((3, 8), (2**30, 1))
     rows.copy_(values(3, 8, dtype=torch.int8) // 8)
     assert torch.equal(kernels.add(rows, 1), rows + 1)

@@ -34,10 +34,10 @@ def check(x, w, b=None, r=None, activation=None, algorithm=None, transposed=Fals
     def pytorch(activation):
         def function(x, w, b, r):
             # Some of PyTorch's CPU backends mishandle odd layouts, and its 16-bit ones round partial sums.
-            wide = [
-                t if t is None else t.contiguous().to(torch.promote_types(t.dtype, torch.float32)) for t in (x, w, b)
-            ]
-            return reference.finish(getattr(torch.nn.functional, name)(*wide, **geometry).to(x.dtype), r, activation)
+            # Some of cuDNN's algorithms spread a NaN over a whole tile.
+            dtype = torch.promote_types(x.dtype, torch.float32)
+            wide = [t if t is None else t.contiguous().to("cpu", dtype) for t in (x, w, b)]
+            return reference.finish(getattr(torch.nn.functional, name)(*wide, **geometry).to(x), r, activation)
 
         return function
 
@@ -258,10 +258,11 @@ def test_offsets_beyond_32_bits(algorithm, groups):
 
 
 @needs_interpreter
-def test_planes_whose_stride_is_beyond_32_bits():
+def test_planes_whose_stride_is_beyond_32_bits(runs_kernels):
     x, w, b = layer(2, 2, 2, (2, 2), (1, 2), 2, torch.bfloat16)
     spread = torch.empty(2**31 + 64, dtype=x.dtype).as_strided(x.shape, (2**31 + 2, *x.stride()[1:])).copy_(x)
-    assert torch.equal(F.conv2d(spread, w, b, groups=2), F.conv2d(x, w, b, groups=2))
+    expected = F.conv2d(x, w, b, groups=2)
+    assert torch.equal(F.conv2d(spread, w, b, groups=2), expected) and expected.any()
 
 
 def test_a_weight_gradient_alone_with_every_tensor_in_another_layout():

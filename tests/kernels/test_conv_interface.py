@@ -193,7 +193,7 @@ def test_a_gradient_penalty(name, activation, geometry):
         ("ConvTranspose3d", {"dilation": 2}),
     ],
 )
-def test_layers_lazy_layers_and_converted_layers_follow_their_namesakes(name, options):
+def test_layers_lazy_layers_and_converted_layers_follow_their_namesakes(name, options, runs_kernels):
     x = randn(1, 2, *[3] * int(name[-2]))
     theirs = getattr(torch.nn, name)(2, 4, 2, **options, device=DEVICE)
     ours = getattr(nn, name)(2, 4, 2, **options, device=DEVICE, activation="relu")
@@ -214,7 +214,7 @@ def test_layers_lazy_layers_and_converted_layers_follow_their_namesakes(name, op
     assert isinstance(ours, type(theirs)) and repr(converted) == repr(theirs)
 
 
-def test_a_transposed_layer_takes_an_output_size():
+def test_a_transposed_layer_takes_an_output_size(runs_kernels):
     ours, x = nn.ConvTranspose2d(2, 3, 3, 2, 1, device=DEVICE), randn(1, 2, 3, 3)
     torch.testing.assert_close(ours(x, (6, 5)), torch.nn.ConvTranspose2d.forward(ours, x, (6, 5)))
 
@@ -278,7 +278,7 @@ def test_batched_gradients_of_a_transposed_convolution_take_the_reference(geomet
     torch.testing.assert_close(*(torch.autograd.grad(y, leaves, dys, is_grads_batched=True) for y in ys))
 
 
-def test_autocast_does_not_lower_the_gradients_of_a_float32_call():
+def test_autocast_does_not_lower_the_gradients_of_a_float32_call(runs_kernels):
     leaves = randn(1, 2, 5, grad=True), randn(2, 2, 3, grad=True), randn(2, grad=True)
     ys, dy = [package.conv1d(*leaves) for package in (F, TF)], randn(1, 2, 3)
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -74,12 +74,12 @@ def test_second_derivatives_and_compile(mine):
     torch.testing.assert_close(compiled(x), reference(x, 2.0))
 
 
-def test_copies_hold_the_name_and_parameters(mine):
+def test_copies_hold_the_name_and_parameters(mine, runs_kernels):
     x = randn(4, 3)
     layer = nn.Linear(3, 5, activation=mine.with_(b=1), device=x.device)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert other.activation == mine.with_(b=1) != mine
-        assert torch.equal(other(x), layer(x))
+        torch.testing.assert_close(other(x), reference(x @ layer.weight.T + layer.bias, 1))
     with pytest.raises(AttributeError):
         mine.name = "other"
 

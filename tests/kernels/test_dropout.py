@@ -10,7 +10,7 @@ from tilewise.nn import functional as F
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
-def test_elements_are_dropped_independently_at_the_rate(p):
+def test_elements_are_dropped_independently_at_the_rate(p, runs_kernels):
     dropped = (F.dropout(torch.ones(2**14, device=DEVICE), p) == 0).double()
     deviation = (p * (1 - p) / len(dropped)) ** 0.5
     assert abs(dropped.mean() - p) < 4 * deviation
@@ -36,7 +36,7 @@ def test_backward_finds_the_mask_from_the_seed_alone(dtype, layout):
     assert y.stride() == torch.empty_like(x).stride()
 
 
-def test_the_mask_follows_pytorchs_generator():
+def test_the_mask_follows_pytorchs_generator(runs_kernels):
     x = randn(200, grad=True)
     torch.manual_seed(1)
     first, second = F.dropout(x), F.dropout(x)
@@ -47,17 +47,18 @@ def test_the_mask_follows_pytorchs_generator():
     assert torch.equal(torch.autograd.grad(again.sum(), x)[0], 2.0 * (first != 0))
 
 
-def test_in_place_and_second_derivative():
+def test_in_place_and_second_derivative(runs_kernels):
     x = randn(50, grad=True)
     hidden = x * 1
     assert F.dropout(hidden, inplace=True) is hidden
+    assert 10 < hidden.count_nonzero() < 40
     (grad,) = torch.autograd.grad(hidden.square().sum(), x, create_graph=True)
     assert torch.equal(torch.autograd.grad(grad.sum(), x)[0], 8.0 * (hidden != 0))
     with pytest.raises(RuntimeError, match="leaf"):
         F.dropout(x, inplace=True)
 
 
-def test_edge_cases():
+def test_edge_cases(runs_kernels):
     x = randn(20)
     assert F.dropout(x, 0.0) is F.dropout(x, 0.5, training=False) is x
     assert not F.dropout(x, 1.0).any()
@@ -67,7 +68,9 @@ def test_edge_cases():
         F.dropout(x, 1.5, training=False)
 
 
-def test_the_launchers_mask_does_not_depend_on_strides():
+def test_the_launchers_mask_does_not_depend_on_strides(runs_kernels):
     x, seed = randn(4, 5, 6), torch.tensor([7], device=DEVICE)
+    expected = kernels.dropout(x, 0.5, seed)
+    assert 30 < expected.count_nonzero() < 90
     for layout in LAYOUTS[1:]:
-        assert torch.equal(kernels.dropout_backward(layout(x), 0.5, seed), kernels.dropout(x, 0.5, seed))
+        assert torch.equal(kernels.dropout_backward(layout(x), 0.5, seed), expected)

@@ -66,6 +66,7 @@ def make(name):
     if name == "dropout":
         seed = torch.tensor([5], device=DEVICE)
         mask = forward(torch.ones_like(x), 0.5, seed)
+        assert mask.unique().tolist() == [0, 2]
         return Operator(
             [x], mask.mul, lambda x, **o: forward(x, 0.5, seed, **o), lambda dy, *_, **o: backward(dy, 0.5, seed, **o)
         )
@@ -144,7 +145,7 @@ def test_bad_buffers_are_refused_before_any_launch(name):
     assert not launches
 
 
-def test_in_place_where_it_is_allowed():
+def test_in_place_where_it_is_allowed(runs_kernels):
     x, r = randn(3, 40), randn(3, 40)
     expected = TF.layer_norm(x, (40,)).add(r).softmax(1)
     with pinned("rows", block_m=1, block_n=16):

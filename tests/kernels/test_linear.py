@@ -108,7 +108,7 @@ def test_the_bias_gradient_of_many_rows(small_card):
     assert "reduce_partials" in check(*layer(1300, 130, 8), activation="leaky_relu")
 
 
-def test_a_float64_residual_widens_the_result():
+def test_a_float64_residual_widens_the_result(runs_kernels):
     x, w, b = layer(5, 6, 7)
     r = randn(5, 6, dtype=torch.float64, grad=True)
     ours, theirs = (

@@ -101,7 +101,7 @@ def test_a_lazy_zero_gradient_launches_nothing():
     assert tilewise.is_zero(dx) and not launches
 
 
-def test_frozen_weights_keep_no_input():
+def test_frozen_weights_keep_no_input(runs_kernels):
     x, p = randn(5, 8, grad=True), [t.detach() for t in parameters(8, 32, 8)]
     with saved_tensors() as saved:
         y = ours("gelu", None)(x, None, *p)
@@ -110,7 +110,7 @@ def test_frozen_weights_keep_no_input():
 
 
 @pytest.mark.parametrize("outer", [None, "tanh"])
-def test_second_derivatives(outer):
+def test_second_derivatives(outer, runs_kernels):
     x, p = randn(4, 6, dtype=torch.float64, grad=True), parameters(6, 9, 6, dtype=torch.float64)
 
     def penalised(function):
@@ -137,6 +137,7 @@ def test_repeated_backward_passes_give_the_same_bits():
     y, dy = ours("gelu", None)(x, None, *p), randn(5, 8)
     with only_kernels():
         first = torch.autograd.grad(y, [x, *p], dy, retain_graph=True)
+    assert all(grad.any() for grad in first)
     for _ in range(2):  # recorded, then replayed
         torch.testing.assert_close(torch.autograd.grad(y, [x, *p], dy, retain_graph=True), first, rtol=0, atol=0)
 

@@ -46,7 +46,10 @@ def norm(functional, op, x, w, b, stats=(None, None), **extras):
 def check(op, x, w=None, b=None, r=None, activation=None, stats=(None, None), **options):
     def theirs(x, w, b, r):
         # PyTorch's own CPU kernels lose accuracy on some strided inputs, which would weaken the test.
-        y = norm(TF, op, x.contiguous(), w, b, stats)
+        if op == "layer_norm" and x.is_cuda and w is not None and w.dtype != x.dtype:  # only the CPU's takes this
+            y = norm(TF, op, x.to(w.dtype), w, b).to(x.dtype)
+        else:
+            y = norm(TF, op, x.contiguous(), w, b, stats)
         return reference.finish(y, r, tilewise.registered_activations().get(activation))
 
     def terms(x, w, b, r):
@@ -168,7 +171,7 @@ def test_variance_is_right_when_the_mean_is_large(op, shape):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_nan_and_inf_stay_in_their_groups(op):
+def test_nan_and_inf_stay_in_their_groups(op, runs_kernels):
     x, w, b = operands(op, 6, 6)
     x[1, 0], x[3, 3] = torch.nan, torch.inf
     ours, theirs = (norm(functional, op, x, w, b) for functional in (F, TF))
@@ -242,7 +245,7 @@ def test_passes_over_memory(op, shape, reads):
     ("op", "training", "activation"),
     [*((op, True, "gelu") for op in OPS), ("batch_norm", True, "relu"), ("batch_norm", False, "relu")],
 )
-def test_second_derivatives(op, training, activation, layout):
+def test_second_derivatives(op, training, activation, layout, runs_kernels):
     x, w, b = operands(op, 3, 4, 5, dtype=torch.float64)
     inputs = [t.requires_grad_() for t in (layout(x), w, b, torch.randn_like(x))]
     stats = (None, None) if training else statistics(4)
@@ -258,9 +261,10 @@ def test_second_derivatives(op, training, activation, layout):
 
 @needs_interpreter
 @pytest.mark.parametrize("op", OPS)
-def test_offsets_beyond_32_bits(op):
+def test_offsets_beyond_32_bits(op, runs_kernels):
     x = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided((3, 8), (2**30, 1)).copy_(randn(3, 8))
-    assert torch.equal(norm(F, op, x, None, None), norm(F, op, x.contiguous(), None, None))
+    expected = norm(F, op, x.contiguous(), None, None)
+    assert torch.equal(norm(F, op, x, None, None), expected) and expected.any()
 
 
 @triton.jit
@@ -276,7 +280,7 @@ def test_the_count_of_tiles_does_not_wrap(size, tiles):
 
 
 @pytest.mark.parametrize(("op", "activation"), [("batch_norm", "relu"), ("batch_norm", "silu"), ("layer_norm", "relu")])
-def test_the_residual_may_be_overwritten_before_backward(op, activation):
+def test_the_residual_may_be_overwritten_before_backward(op, activation, runs_kernels):
     x, r, dy = randn(3, 4, grad=True), randn(3, 4), randn(3, 4)
     expected = getattr(TF, activation)(norm(TF, op, x, None, None) + r)
     y = norm(F, op, x, None, None, activation=activation, residual=r)

@@ -75,7 +75,7 @@ def test_adaptive_windows(size, output):
 
 
 @pytest.mark.parametrize("window", [(2, 1, 1, 2), (16,)])
-def test_indices_with_nan_and_inf(window):
+def test_indices_with_nan_and_inf(window, runs_kernels):
     x = randn(2, 16, 17)
     x[0], x[1, 2, 3], x[1, 2, 5] = -torch.inf, torch.nan, torch.nan
     ours, theirs = (f.max_pool2d(x.requires_grad_(), *window, return_indices=True) for f in (F, TF))
@@ -93,7 +93,7 @@ def test_empty_batch_and_what_is_saved(name, args):
 
 
 @pytest.mark.parametrize(("name", "args"), POOLS)
-def test_second_derivatives(name, args):
+def test_second_derivatives(name, args, runs_kernels):
     x = randn(2, 3, 7, 6, dtype=torch.float64, grad=True)
 
     def penalised(functional):
@@ -104,6 +104,6 @@ def test_second_derivatives(name, args):
 
 
 @needs_interpreter
-def test_offsets_beyond_32_bits():
+def test_offsets_beyond_32_bits(runs_kernels):
     x = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided((3, 1, 4, 4), (2**30, 16, 4, 1))
     assert torch.equal(F.max_pool2d(x.copy_(randn(3, 1, 4, 4)), 2), TF.max_pool2d(x, 2))

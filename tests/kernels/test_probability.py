@@ -152,7 +152,7 @@ def test_an_index_out_of_range_makes_the_loss_nan(bad):
     assert F.cross_entropy(x, target).isnan()
 
 
-def test_second_derivatives():
+def test_second_derivatives(runs_kernels):
     x, soft = randn(4, 5, dtype=torch.float64, grad=True), randn(4, 5).double().softmax(1).requires_grad_()
     hard = labels(5, 4)
 
@@ -165,24 +165,26 @@ def test_second_derivatives():
     torch.testing.assert_close(penalised(F), penalised(TF))
 
 
-def test_bad_arguments_raise_what_pytorch_raises():
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, x, target: f.softmax(x, 2),
+        lambda f, x, target: f.cross_entropy(x, target[:3]),
+        lambda f, x, target: f.cross_entropy(x, target.float()),
+        lambda f, x, target: f.cross_entropy(x, target.int()),
+        lambda f, x, target: f.cross_entropy(x, target[:, None]),
+        lambda f, x, target: f.cross_entropy(x, target, x.new_ones(4)),
+        lambda f, x, target: f.cross_entropy(x, target, x.new_ones(3).double()),
+        lambda f, x, target: f.cross_entropy(x, target, x.new_ones(3, requires_grad=True)),
+        lambda f, x, target: f.cross_entropy(x, target, reduction="max"),
+        lambda f, x, target: f.cross_entropy(x, target, label_smoothing=1.5),
+        lambda f, x, target: f.cross_entropy(x, x, ignore_index=1),
+    ],
+)
+def test_bad_arguments_raise_what_pytorch_raises(call):
     x, target = randn(4, 3), labels(3, 4)
-    calls = [
-        lambda f: f.softmax(x, 2),
-        lambda f: f.cross_entropy(x, target[:3]),
-        lambda f: f.cross_entropy(x, target.float()),
-        lambda f: f.cross_entropy(x, target.int()),
-        lambda f: f.cross_entropy(x, target[:, None]),
-        lambda f: f.cross_entropy(x, target, randn(4)),
-        lambda f: f.cross_entropy(x, target, randn(3).double()),
-        lambda f: f.cross_entropy(x, target, randn(3, grad=True)),
-        lambda f: f.cross_entropy(x, target, reduction="max"),
-        lambda f: f.cross_entropy(x, target, label_smoothing=1.5),
-        lambda f: f.cross_entropy(x, x, ignore_index=1),
-    ]
-    for call in calls:
-        with pytest.raises((RuntimeError, ValueError, IndexError)) as theirs:
-            call(TF)
-        with recording() as launches, pytest.raises(theirs.type):
-            call(F)
-        assert not launches
+    with pytest.raises((RuntimeError, ValueError, IndexError)) as theirs:
+        call(TF, x.cpu(), target.cpu())  # on CUDA, a wrong dtype is a NotImplementedError
+    with recording() as launches, pytest.raises(theirs.type):
+        call(F, x, target)
+    assert not launches

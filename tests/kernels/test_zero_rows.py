@@ -56,7 +56,7 @@ def test_inf_and_nan_land_where_dense_puts_them(kernel, special, random):
     check(x, w, None, dy, None, algorithm)
 
 
-def test_a_row_with_one_nonzero_in_its_last_column_is_kept():
+def test_a_row_with_one_nonzero_in_its_last_column_is_kept(runs_kernels):
     dy = torch.zeros(20, 1100, dtype=torch.bfloat16, device=DEVICE)
     dy[3, -1], dy[7, 0], dy[11, 32] = 1e-30, 2, -3
     x, w = randn(20, 8, dtype=dy.dtype), randn(1100, 8, dtype=dy.dtype)
@@ -66,7 +66,7 @@ def test_a_row_with_one_nonzero_in_its_last_column_is_kept():
     torch.testing.assert_close(dx, dy @ w, atol=0, rtol=1e-2)
 
 
-def test_accumulating_and_replaying_as_the_zero_rows_move():
+def test_accumulating_and_replaying_as_the_zero_rows_move(runs_kernels):
     x, w = randn(40, 8), randn(12, 8)
     grads, expected = ([torch.zeros_like(t) for t in (x, w, w[:, 0])] for _ in range(2))
     workspace = kernels.Workspace()
@@ -78,7 +78,7 @@ def test_accumulating_and_replaying_as_the_zero_rows_move():
     torch.testing.assert_close(grads, expected)
 
 
-def test_small_products_are_not_scanned():
+def test_small_products_are_not_scanned(runs_kernels):
     with recording() as launches:
         kernels.linear_backward(randn(64, 32), randn(64, 32), randn(32, 32))
     assert "scan" not in names(launches)

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from helpers import DEVICE, compare
 from tilewise.kernels.runtime import recording
@@ -62,8 +63,9 @@ def check_errors(name, ours, variant=""):
     errors = [((e.sample_input.input, *e.sample_input.args), e.sample_input.kwargs, e.error_type) for e in listed]
     for sample in samples(name, variant=variant, most=4):
         for args, kwargs in _spoiled_calls(*sample):
+            cpu_args, cpu_kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
             try:
-                op.op(*args, **kwargs)
+                op.op(*cpu_args, **cpu_kwargs)  # cuDNN refuses some good calls too
             except AttributeError:  # PyTorch's Python code took a list for a tensor
                 errors.append((args, kwargs, TypeError))
             except (TypeError, ValueError, IndexError, RuntimeError) as error:
