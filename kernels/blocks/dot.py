@@ -50,7 +50,11 @@ def zeros_for(ptr: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tens
 
 @triton.jit
 def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """acc + a @ b. After a loop with "bf16x6", ask `needs_exact`."""
+    """acc + a @ b.
+
+    What "bf16x6" cannot hold (operands above 1e31, sums above 1e24) becomes inf or NaN. So after its loop, a tile
+    that `is_finite` is accurate, and any other must be summed again.
+    """
     if PRECISION == "bf16x6":
         a_high, a_middle, a_low = _split_in_three(a)
         b_high, b_middle, b_low = _split_in_three(b)
@@ -69,13 +73,9 @@ def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constex
 
 
 @triton.jit
-def needs_exact(acc: tl.tensor) -> tl.tensor:
-    """Whether a tile summed with "bf16x6" must be summed again with "native".
-
-    What the split cannot hold (operands above 1e31, sums above 1e24) becomes inf or NaN, so a finite tile is
-    an accurate one.
-    """
-    return tl.max((~(tl.abs(acc) < float("inf"))).to(tl.int32)) != 0
+def is_finite(tile: tl.tensor) -> tl.tensor:
+    """Whether the tile's sum is finite, which it is not if the tile holds inf or NaN."""
+    return tl.abs(tl.sum(tile)) < float("inf")
 
 
 @triton.jit

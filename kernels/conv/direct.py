@@ -13,7 +13,7 @@ from tilewise.kernels.conv.tapwise import launcher as tapwise
 
 def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     if sliding.serves(operation, source.dtype):
-        sliding.slide(operation, _laid_out_as(source, epilogue.out, operation), weight, epilogue)
+        sliding.slide(operation, _laid_out_as(source, epilogue.out, operation), weight=weight, epilogue=epilogue)
     else:
         tapwise.convolve(operation, source, weight, epilogue)
 
@@ -21,7 +21,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
 def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:
     if sliding.serves(operation, x.dtype):
         adjoint = operation._replace(geometry=operation.geometry.adjoint(x.shape[1:-1], operation.kernel))
-        sliding.slide(adjoint, dy, None, None, _laid_out_as(x, dy, operation), dw, None, accumulate)
+        sliding.slide(adjoint, dy, x=_laid_out_as(x, dy, operation), dw=dw, accumulate=accumulate)
     else:
         tapwise.weight_gradient(operation, x, dy, dw, accumulate)
 
@@ -45,9 +45,18 @@ def backward_in_one_pass(
     # Everything must lie one way, and a packed mask lies along the channels.
     if any(t is not None and (t.dtype != torch.int32 and is_planar(t)) != is_planar(target) for t in (dy, first.saved)):
         return False
-    x = None if x is None or dw is None else _laid_out_as(x, target, adjoint)
-    weight = None if to_dx is None else weight
-    sliding.slide(adjoint, dy, weight, to_dx, x, dw, first.dbias, first.accumulate, first.activation, first.saved)
+    sliding.slide(
+        adjoint,
+        dy,
+        weight=None if to_dx is None else weight,
+        epilogue=to_dx,
+        x=None if x is None or dw is None else _laid_out_as(x, target, adjoint),
+        dw=dw,
+        db=first.dbias,
+        accumulate=first.accumulate,
+        activation=first.activation,
+        saved=first.saved,
+    )
     return True
 
 

@@ -9,7 +9,7 @@ target % stride, the pixel's phase. Walking just them multiplies no inserted zer
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,29 +20,29 @@ from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.runtime.memory import span
 
 
-class Axis(NamedTuple):
+class ConvAxis(NamedTuple):
     """One spatial dimension, as a kernel sees it. A filter's constants are compiled in, and the sizes are not."""
 
     source: int
     target: int
     padding: int
-    KERNEL: Any
-    STRIDE: Any
-    DILATION: Any
-    PERIOD: Any  # transposed: from one tap of a phase to the next
-    INVERSE: Any  # transposed: solves for a phase's first tap
-    CHECKED: Any  # some tap falls outside the source
+    KERNEL: tl.constexpr
+    STRIDE: tl.constexpr
+    DILATION: tl.constexpr
+    PERIOD: tl.constexpr  # transposed: from one tap of a phase to the next
+    INVERSE: tl.constexpr  # transposed: solves for a phase's first tap
+    CHECKED: tl.constexpr  # some tap falls outside the source
 
 
 class Filter(NamedTuple):
     """A filter's compile-time sizes. Channels are those of one group."""
 
-    GROUPS: Any
-    TAPS: Any
-    DEPTH: Any  # channels of the source, with any padding
-    WIDTH: Any  # channels of the target
-    PHASES: Any
-    TRANSPOSED: Any
+    GROUPS: tl.constexpr
+    TAPS: tl.constexpr
+    DEPTH: tl.constexpr  # channels of the source, with any padding
+    WIDTH: tl.constexpr  # channels of the target
+    PHASES: tl.constexpr
+    TRANSPOSED: tl.constexpr
 
 
 def filter_of(groups: int, taps: int, depth: int, width: int, phases: int = 1, transposed: bool = False) -> Filter:
@@ -51,7 +51,7 @@ def filter_of(groups: int, taps: int, depth: int, width: int, phases: int = 1, t
 
 def axes_of(
     source: Sequence[int], target: Sequence[int], kernel: Sequence[int], geometry: Geometry
-) -> tuple[Axis, ...]:
+) -> tuple[ConvAxis, ...]:
     axes = []
     rows = zip(source, target, kernel, geometry.stride, geometry.before, geometry.dilation, strict=True)
     for n, m, k, stride, padding, dilation in rows:
@@ -62,7 +62,7 @@ def axes_of(
         else:
             checked = padding > 0 or (m - 1) * stride - padding + (k - 1) * dilation >= n
         constants = (k, stride, dilation, period, pow(dilation // common, -1, period), checked)
-        axes.append(Axis(n, m, padding, *map(tl.constexpr, constants)))
+        axes.append(ConvAxis(n, m, padding, *map(tl.constexpr, constants)))
     return tuple(axes)
 
 
@@ -71,7 +71,7 @@ def plain(sizes: Sequence[int]) -> tuple[Hinted, ...]:
     return tuple((size, tl.constexpr(1)) for size in sizes)
 
 
-def index_type(*tensors: Tensor | None) -> Any:
+def index_type(*tensors: Tensor | None) -> tl.dtype:
     """32-bit offsets halve the integer work in a loop. Half their range is kept for tiles that overhang."""
     present = [x for x in tensors if x is not None]
     return tl.int64 if any(max(len(span(x)) // x.element_size(), x.numel()) >= 2**30 for x in present) else tl.int32
@@ -105,7 +105,7 @@ def corner_of(pixel: tl.tuple, axes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def phase_of(position: tl.tensor, axis: Axis) -> tl.tuple:
+def phase_of(position: tl.tensor, axis: ConvAxis) -> tl.tuple:
     """Transposed: (first tap, number of taps, where the first reads) for a target position."""
     COMMON: tl.constexpr = axis.STRIDE // axis.PERIOD
     shifted = position + axis.padding
@@ -120,11 +120,13 @@ def gather(
     corner: tl.tuple,
     steps: tl.tuple,
     channel: tl.tensor,
-    exists: tl.tensor,
+    mask: tl.tensor,
     axes: tl.tuple,
     TRANSPOSED: tl.constexpr,
-) -> tl.tensor:
-    """What the tap `steps` on from the first reads of source [batch, *spatial, channels], or 0 in the padding.
+) -> tl.tuple:
+    """What the tap `steps` on from the first reads of source [batch, *spatial, channels]: (values, mask).
+
+    In the padding, the values are 0 and the mask is false.
 
     Pixels (`corner`) and taps (`steps`, `channel`) broadcast against each other. Their offsets are summed apart,
     so that whichever does not change is computed outside the caller's loop.
@@ -139,16 +141,24 @@ def gather(
             reach += shift * unhint(source.strides[dim + 1])
             position += shift
         if axes[dim].CHECKED:
-            exists &= (position >= 0) & (position < axes[dim].source)
-    return tl.load(source.ptr + (offset(source, corner, 0) + reach), mask=exists, other=0.0)
+            mask &= (position >= 0) & (position < axes[dim].source)
+    return tl.load(source.ptr + (offset(source, corner, 0) + reach), mask=mask, other=0.0), mask
 
 
-def divisors(sizes: Sequence[int], index: Any) -> tuple[tuple[Any, ...], ...]:
-    """For `unravel_quickly`: (size, multiplier, shift), which divides indices below 2^30 exactly."""
+class Divisor(NamedTuple):
+    """For an index below 2^30, index // size is index * multiplier >> shift."""
+
+    size: int
+    multiplier: int
+    shift: int
+
+
+def divisors(sizes: Sequence[int], index: tl.dtype) -> tuple[Divisor | Hinted, ...]:
+    """Sizes for `unravel_quickly`."""
     if index == tl.int64:
         return plain(sizes)
     shifts = [30 + (size - 1).bit_length() for size in sizes]
-    return tuple((size, cdiv(1 << shift, size), shift) for size, shift in zip(sizes, shifts, strict=True))
+    return tuple(Divisor(size, cdiv(1 << shift, size), shift) for size, shift in zip(sizes, shifts, strict=True))
 
 
 @triton.jit
@@ -159,8 +169,8 @@ def unravel_quickly(index: tl.tensor, inner: tl.tuple) -> tl.tuple:
     else:
         coords: tl.tuple = ()
         for dim in tl.static_range(len(inner) - 1, -1, -1):
-            wide = index.to(tl.uint32).to(tl.uint64) * tl.cast(inner[dim][1], tl.uint32).to(tl.uint64)
-            quotient = (wide >> tl.cast(inner[dim][2], tl.uint64)).to(tl.int32)
-            coords = (index - quotient * inner[dim][0],) + coords
+            wide = index.to(tl.uint32).to(tl.uint64) * tl.cast(inner[dim].multiplier, tl.uint32).to(tl.uint64)
+            quotient = (wide >> tl.cast(inner[dim].shift, tl.uint64)).to(tl.int32)
+            coords = (index - quotient * inner[dim].size,) + coords
             index = quotient
         return (index,) + coords

@@ -1,5 +1,8 @@
 """Convolution against PyTorch, on every algorithm."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -237,6 +240,71 @@ def test_an_infinite_pixel_reaches_only_the_sums_that_hold_it(algorithm, groups,
     x[0, 0, 0, 0], x[0, 1, 2, 4], x[0, 2, 1, 2] = torch.inf, -torch.inf, torch.nan
     with pinned("implicit", precision="bf16x6", block_k=16):
         check(x, w, b, algorithm=algorithm, padding=1, groups=groups)
+
+
+BORDERS = [
+    pytest.param("implicit", 1, channels_last, torch.bfloat16, id="implicit"),
+    pytest.param("implicit", 2, torch.clone, torch.float32, id="implicit-float32"),
+    pytest.param("im2col", 1, torch.clone, torch.float32, id="im2col"),
+    pytest.param("direct", 2, torch.clone, torch.float32, id="tapwise"),
+    pytest.param("direct", 4, torch.clone, torch.float32, id="sliding-planes"),
+    pytest.param("direct", 4, channels_last, torch.float16, id="sliding"),
+]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("algorithm", "groups", "layout", "dtype"), BORDERS)
+@pytest.mark.parametrize("infinite", ["x", "w", "dy"])
+def test_inf_reaches_only_the_sums_that_hold_it(infinite, algorithm, groups, layout, dtype, transposed, stride):
+    """PyTorch's backends differ in whether zero padding makes terms. Nothing else beyond an edge does."""
+    x, w, _ = layer(2, 4, 4, (4, 6), (3, 3), groups, dtype, transposed, layout)
+    name, geometry = function_name(w, transposed), {"stride": stride, "padding": 1, "groups": groups}
+    theirs = partial(getattr(torch.nn.functional, name), **geometry)
+    tensors = {"x": x, "w": w, "dy": layout(randn(*theirs(x, w).shape, dtype=dtype))}
+    tensors[infinite][0, 0, 0, 0], tensors[infinite][-1, -1, -1, -1] = torch.inf, -torch.inf
+
+    def results(function, x, w, dy):
+        leaves = x.detach().requires_grad_(), w.detach().requires_grad_()
+        y = function(*leaves)
+        return y.detach(), *torch.autograd.grad(y, leaves, dy)
+
+    with only_kernels():
+        found = results(partial(getattr(F, name), **geometry, algorithm=algorithm), **tensors)
+    wide = {key: tensor.double().cpu().contiguous() for key, tensor in tensors.items()}
+    answers = zip(
+        found, results(theirs, **wide), results(partial(by_taps, transposed, **geometry), **wide), strict=True
+    )
+    for ours, padded, unpadded in answers:
+        close = [ours.double().cpu().isclose(t, rtol=0.01, atol=0.01, equal_nan=True) for t in (padded, unpadded)]
+        assert (close[0] | close[1]).all()
+
+
+def by_taps(transposed, x, w, stride, padding, groups):
+    """A 2d convolution that has no terms for its padding."""
+    function = getattr(torch.nn.functional, function_name(w, transposed))
+    y = torch.zeros_like(function(x, w, stride=stride, padding=padding, groups=groups))
+    small, large = (x, y) if transposed else (y, x)
+    for i, j, ky, kx in itertools.product(*map(range, small.shape[2:] + w.shape[2:])):
+        row, column = i * stride - padding + ky, j * stride - padding + kx
+        if 0 <= row < large.shape[2] and 0 <= column < large.shape[3]:
+            source, target = ((i, j), (row, column)) if transposed else ((row, column), (i, j))
+            term = function(x[(..., *source, None, None)], w[..., ky, kx, None, None], groups=groups)
+            y[(..., *target)] += term[..., 0, 0]
+    return y
+
+
+@pytest.mark.parametrize(("layout", "channels"), [(torch.clone, 6), (channels_last, 36)])
+def test_an_infinite_depthwise_weight_under_an_activation(layout, channels):
+    x, w, _ = layer(3, channels, channels, (5, 9), (3, 3), channels, layout=layout)
+    w[1, 0, 0, 2], dy, saved = torch.inf, torch.randn_like(x), torch.randn_like(x)
+    expected = torch.nn.functional.conv_transpose2d(
+        torch.ops.aten.silu_backward(dy, saved).double(), w.double(), padding=1, groups=channels
+    )
+    options = {"padding": 1, "groups": channels, "activation": "silu", "saved": saved}
+    with only_kernels(), pinned("sliding", chunk_steps=3):
+        found = tilewise.kernels.conv_backward(dy, x, w, **options)
+    torch.testing.assert_close(found.input, expected.float())
 
 
 def test_the_gradient_of_a_sum():

@@ -27,6 +27,40 @@ def test_every_choice_fits_the_card(problem, target):
     assert tile.precision != "tf32" or problem.tf32
 
 
+def test_the_model_of_shared_memory_bounds_what_the_compiler_allocates():
+    program = """
+import torch
+from tilewise import kernels
+from tilewise.kernels.conv.implicit import tiles as implicit
+from tilewise.kernels.linear import tiles
+from tilewise.kernels.runtime import H100, TARGETS, compiling_for, offline, pinned
+
+
+def show(family, tile, modelled, target, call, *shapes):
+    with compiling_for(target) as launches, pinned(family, **tile._asdict()):
+        call(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes))
+    (product,) = (launch for launch in launches if "matmul" in launch.name or "gemm" in launch.name)
+    print(modelled, offline.build(product, target).metadata.shared)
+
+
+for rows, dtype, target in [
+    (4096, torch.bfloat16, H100),
+    (4096, torch.float32, H100),
+    (16, torch.bfloat16, H100),
+    (48, torch.float32, H100),
+    (4096, torch.bfloat16, TARGETS["sm_86"]),
+]:
+    tile = tiles.choose(tiles.Problem(rows, 4096, 4096, dtype), target)
+    show("matmul", tile, tiles.shared_memory(tile, dtype), target, kernels.linear, (rows, 4096), (4096, 4096))
+for dtype in (torch.bfloat16, torch.float32):
+    tile = implicit.choose(implicit.Problem(8192, 128, 1152, 1, dtype, True), H100)
+    show("implicit", tile, implicit.shared_memory(tile, dtype), H100, kernels.conv, (8, 128, 34, 34), (128, 128, 3, 3))
+"""
+    found = [tuple(map(int, line.split())) for line in run_python("-c", program, interpret=False).splitlines()]
+    assert len(found) == 7
+    assert all(allocated <= modelled <= 2.5 * allocated for modelled, allocated in found), found
+
+
 @pytest.mark.parametrize(
     ("problem", "algorithm", "is_split"),
     [

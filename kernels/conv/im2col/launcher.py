@@ -90,7 +90,8 @@ def _multiply_and_fold(
     dtype = compute_dtype(source.dtype)
     for box in _boxes(epilogue.out.shape[:-1], cdiv(K * dtype.itemsize, math.prod(geometry.stride))):
         reaching, before = [box[0]], []
-        for part, size, s, p, reach in zip(box[1:], source.shape[1:], *geometry[:2], reaches, strict=False):
+        axes = zip(box[1:], source.shape[1:-1], geometry.stride, geometry.before, reaches, strict=True)
+        for part, size, s, p, reach in axes:
             first = min(max((part.start + p - reach) // s, 0), size - 1)
             reaching.append(slice(first, (part.stop - 1 + p) // s + 1))
             before.append(p + part.start - first * s)

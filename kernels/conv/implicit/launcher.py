@@ -3,7 +3,6 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import cdiv, collapse, compute_dtype, hinted, round_up, strided
@@ -52,7 +51,8 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         strided(filters),
         hinted(M) if stored.out.stride(-1) != 1 or planes is not None else plain([M])[0],
         plain(pixel_sizes) if planes is None else (hinted(sizes[0]),),
-        (tile.splits, rows if tile.splits > 1 else 0),
+        tile.splits,
+        rows if tile.splits > 1 else 0,
         cdiv(cdiv(K, tile.block_k), tile.splits),
         axes_of(source.shape[1:-1], sizes, filters.shape[2:-1], geometry),
         filter_of(groups, operation.taps, depth, width, phases, geometry.transposed),
@@ -87,7 +87,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         implicit_weight_gradient_kernel,
         (tile.splits * groups * cdiv(operation.taps * depth, tile.block_m) * cdiv(width, tile.block_n),),
         strided(x),
-        strided(dy, (*(rows.strides[0] or ()), dy.stride(-2) * (groups > 1), dy.stride(-1))),
+        strided(dy, (*(rows.strides[0] or ()), dy.stride(-2) if groups > 1 else 0, dy.stride(-1))),
         plain([M])[0] if planes is dy_planes is None else hinted(M),
         divisors(sizes, index) if planes is None else (hinted(sizes[0]),),
         rows.inner_sizes,
@@ -95,7 +95,8 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         axes_of(x.shape[1:-1], sizes, dw.shape[1:-1], geometry),
         filter_of(groups, operation.taps, depth, width),
         strided(stored.unflatten(1, (groups, -1))),
-        (tl.constexpr(operation.depth), tl.constexpr(operation.width)),
+        IN_CHANNELS=operation.depth,
+        OUT_CHANNELS=operation.width,
         INDEX=index,
         **tile.arguments,
     )

@@ -1,7 +1,6 @@
 """Running the sliding kernel: 1d and 2d depthwise convolution, with a filter that fits in registers."""
 
 import math
-from typing import Any
 
 import torch
 import triton.language as tl
@@ -15,7 +14,8 @@ from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation, is_planar, merged
 from tilewise.kernels.conv.sliding import tiles as sliding_tiles
-from tilewise.kernels.conv.sliding.kernels import Extent, sliding_kernel
+from tilewise.kernels.conv.sliding.kernels import sliding_kernel
+from tilewise.kernels.conv.sliding.strips import Extent
 from tilewise.kernels.conv.window import index_type
 from tilewise.kernels.runtime import launch, pins, target_of
 from tilewise.kernels.runtime.tuning import lookup
@@ -28,8 +28,9 @@ def serves(operation: Operation, dtype: torch.dtype) -> bool:
 def slide(
     operation: Operation,
     source: Tensor,
-    weight: Tensor | None,
-    epilogue: Epilogue | None,
+    *,
+    weight: Tensor | None = None,
+    epilogue: Epilogue | None = None,
     x: Tensor | None = None,
     dw: Tensor | None = None,
     db: Tensor | None = None,
@@ -54,14 +55,14 @@ def slide(
     pattern = sliding_tiles.pattern_of(down, across, transposed, planes, tile.width, source.shape[-2])
 
     batch, height, width, _ = _as_images(target).shape
-    _, source_height, source_width, _ = _as_images(source).shape
+    source_width = source.shape[-2]
     # For db, the strips must cover the source too.
     strips_across = max(cdiv(width, tile.width), 0 if db is None else cdiv(source_width, pattern.SOURCE_WIDTH.value))
     strips = batch * strips_across
     if planes:
         tile = sliding_tiles.spread(tile, strips)
-    streams = [0 if t is None else t.element_size() for t in (source, saved, x)]
-    tile = sliding_tiles.fitted(tile, pattern, streams[0] + streams[1], streams[2], target_of(source))
+    source_bytes = source.element_size() + (0 if saved is None else saved.element_size())
+    tile = sliding_tiles.fitted(tile, pattern, source_bytes, 0 if x is None else x.element_size(), target_of(source))
     first_step, end_step = 0, height
     if transposed:
         first_step, end_step = down.padding // down.stride, cdiv(height + down.padding, down.stride)
@@ -77,13 +78,8 @@ def slide(
         None if grad is None else grad[None] if is_final else workspace.take((slices, *grad.shape), dtype)
         for grad in (dw, db)
     )
-    # Only what is contiguous is worth a hint, since each makes a kernel variant.
-    hint = _hinted if planes else lambda n: (n, tl.constexpr(1))
-    flat = (height * width, width, 0)
-    if planes:
-        flat = (channels * height * width, width, height * width) if target.dim() == 4 else (0, channels * width, width)
     bias = None if epilogue is None else epilogue.bias
-    finishing: dict[str, Any] = {"epilogue": None, "FORWARD": None, "DERIVATIVE": None}
+    finishing: dict[str, object] = {"epilogue": None, "FORWARD": None, "DERIVATIVE": None}
     if epilogue is not None:
         finishing = (_as_elements(epilogue) if planes else epilogue)._replace(bias=None).arguments()
     bound = bind(activation, source.dtype)
@@ -92,21 +88,21 @@ def slide(
     launch(
         sliding_kernel,
         (slices * blocks_c,),
-        _operand(source, planes),
-        _operand(saved, planes),
-        strided(None if weight is None else _as_images(weight, 1)[..., 0]),
-        strided(bias),
-        _operand(x, planes),
-        strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel)),
-        strided(db_sums),
-        Extent(source_height, hint(source_width), height, hint(width), _hinted(channels), tuple(map(hint, flat))),
-        strips,
-        strips_across,
-        first_step,
-        end_step,
-        chunk_steps,
-        pattern,
-        bound["act"],
+        source=_operand(source, planes),
+        saved=_operand(saved, planes),
+        weight=strided(None if weight is None else _as_images(weight, 1)[..., 0]),
+        bias=strided(bias),
+        x=_operand(x, planes),
+        dw=strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel)),
+        db=strided(db_sums),
+        extent=_extent(source, target, operation.taps, planes),
+        strips=strips,
+        strips_across=strips_across,
+        first_step=first_step,
+        end_step=end_step,
+        chunk_steps=chunk_steps,
+        pattern=pattern,
+        act=bound["act"],
         **finishing,
         BLOCK_S=tile.block_s,
         BLOCK_C=tile.block_c,
@@ -115,12 +111,32 @@ def slide(
         num_warps=sliding_tiles.THREADS // 32,
         registers=tile.registers,
     )
-    for grad, sums in ((dw, dw_sums), (db, db_sums)):
-        if grad is not None and sums is not None and not is_final:
-            row = merged(grad, 0, grad.dim())
-            total = grad.squeeze(-1) if row is None else row[None]
-            sums = sums.view(slices, math.prod(total.shape[:-1]), total.shape[-1])
-            reduce_partials(sums, Epilogue(total, residual=total if accumulate else None))
+    if not is_final:
+        _add_slices(dw_sums, dw, accumulate)
+        _add_slices(db_sums, db, accumulate)
+
+
+def _extent(source: Tensor, target: Tensor, taps: int, planes: bool) -> Extent:
+    _, height, width, channels = _as_images(target).shape
+    _, source_height, source_width, _ = _as_images(source).shape
+    if not planes:
+        steps = height * width, width, 0
+    elif target.dim() == 4:
+        steps = channels * height * width, width, height * width
+    else:
+        steps = 0, channels * width, width
+    # Only what is contiguous is worth a hint, since each makes a kernel variant.
+    hint = _hinted if planes else lambda n: (n, tl.constexpr(1))
+    return Extent(source_height, hint(source_width), height, hint(width), _hinted(channels), taps, *map(hint, steps))
+
+
+def _add_slices(sums: Tensor | None, grad: Tensor | None, accumulate: bool) -> None:
+    if sums is None or grad is None:
+        return
+    row = merged(grad, 0, grad.dim())
+    total = grad.squeeze(-1) if row is None else row[None]
+    sums = sums.view(len(sums), math.prod(total.shape[:-1]), total.shape[-1])
+    reduce_partials(sums, Epilogue(total, residual=total if accumulate else None))
 
 
 def _as_images(x: Tensor, dim: int = 0) -> Tensor:
@@ -147,7 +163,8 @@ def _operand(x: Tensor | None, planes: bool) -> Strided | None:
 def _as_elements(epilogue: Epilogue) -> Epilogue:
     """Every element as a row of its own, in the order of contiguous planes."""
 
-    def view(x: Tensor | None) -> Any:
-        return None if x is None else x.movedim(-1, 1)[..., None]
+    def view(x: Tensor) -> Tensor:
+        return x.movedim(-1, 1)[..., None]
 
-    return epilogue._replace(out=view(epilogue.out), residual=view(epilogue.residual), saved=view(epilogue.saved))
+    residual, saved = (None if x is None else view(x) for x in (epilogue.residual, epilogue.saved))
+    return epilogue._replace(out=view(epilogue.out), residual=residual, saved=saved)

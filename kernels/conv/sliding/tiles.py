@@ -14,7 +14,7 @@ import triton.language as tl
 from tilewise.kernels.activation.device import MASK_BITS
 from tilewise.kernels.blocks.addressing import cdiv, power_of_two, round_up
 from tilewise.kernels.conv.geometry import Geometry
-from tilewise.kernels.conv.sliding.kernels import Pattern
+from tilewise.kernels.conv.sliding.strips import Pattern
 from tilewise.kernels.runtime import Target
 from tilewise.kernels.runtime.tuning import Family
 
@@ -48,7 +48,7 @@ class Tile(NamedTuple):
     block_s: int  # strips
     block_c: int  # channels
     stages: int
-    resident: int  # programs that a processor has the registers for
+    resident: int  # programs that an SM has the registers for
 
     @property
     def registers(self) -> int | None:
@@ -79,9 +79,9 @@ def shares_a_pass(down: Line, across: Line) -> bool:
 
 def choose(problem: Problem, pins: Mapping[str, Any] = {}) -> Tile:
     """For planes, `spread` then deals the lanes out."""
-    shape, is_small, planes, jobs, dtype = problem[:5]
-    channels, halved = shape[-1], 2 if dtype == torch.float64 else 1
-    if planes:
+    is_small, jobs = problem.is_small, problem.jobs
+    channels, halved = problem.shape[-1], 2 if problem.dtype == torch.float64 else 1
+    if problem.planes:
         tile = Tile(8 // halved, THREADS, 1, 3, 4 if is_small else 2)
     else:
         # Loads of 8 bytes pass through L1, which then serves the halo. Those of 16 bytes would go to L2 for it.
@@ -108,10 +108,10 @@ def spread(tile: Tile, strips: int) -> Tile:
     return tile._replace(block_s=block_s, block_c=tile.block_s * tile.block_c // block_s)
 
 
-def fitted(tile: Tile, pattern: Pattern, source_bytes: int, partner_bytes: int, target: Target) -> Tile:
+def fitted(tile: Tile, pattern: Pattern, source_bytes: int, x_bytes: int, target: Target) -> Tile:
     """With no more stages than leave room for two programs. The bytes are those of one element of each stream."""
-    source = pattern.ROWS_IN.value * sum(length for _, length in pattern.RUNS.value) * source_bytes
-    stage = tile.block_s * tile.block_c * (source + pattern.ROWS_OUT.value * tile.width * partner_bytes)
+    source = pattern.ROWS_IN.value * sum(pattern.RUN_LENGTHS.value) * source_bytes
+    stage = tile.block_s * tile.block_c * (source + pattern.ROWS_OUT.value * tile.width * x_bytes)
     epilogue = tile.block_s * tile.block_c * tile.width * 8
     return tile._replace(stages=max(min(tile.stages, (target.shared_memory // 2 - epilogue) // stage), 1))
 
@@ -130,7 +130,8 @@ def divide(steps: int, warm_up: int, blocks_s: int, blocks_c: int, has_sums: boo
         slices = cdiv(items, turns)
         return cdiv(slices * blocks_c, slots) * turns * (chunk_steps + warm_up + 2), chunk_steps, slices
 
-    return min(map(plan, range(1, min(cdiv(steps, 4), 64) + 1)))[1:]
+    _, chunk_steps, slices = min(map(plan, range(1, min(cdiv(steps, 4), 64) + 1)))
+    return chunk_steps, slices
 
 
 def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: int, source_size: int) -> Pattern:
@@ -143,9 +144,9 @@ def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: 
     source_width = width // across.stride if transposed else width * across.stride
     columns = [[source_column(x, tap) for tap in range(across.kernel)] for x in range(width)]
     used = [0, source_width - 1, *(column for row in columns for column in row if column is not None)]
-    runs = (
-        _runs(min(used), max(used) + 1, source_width) if planes else [(x, 1) for x in range(min(used), max(used) + 1)]
-    )
+    first, end = min(used), max(used) + 1
+    runs = _runs(first, end, source_width) if planes else [(x, 1) for x in range(first, end)]
+    starts, lengths = zip(*runs, strict=True)
 
     def filter_row(source_row: int, slot: int) -> int:
         distance = slot if transposed else down.reach - slot * down.stride + source_row - (down.stride - 1)
@@ -154,25 +155,30 @@ def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: 
     warm_up = down.reach // down.stride
     rows_in, rows_out = (1, down.stride) if transposed else (down.stride, 1)
     window = max(down.reach + 1, down.stride) if transposed else warm_up + 1
-    values = (
-        planes,
-        down.kernel,
-        across.kernel,
-        width,
-        source_width,
-        math.gcd(source_width, source_size),
-        tuple(runs),
-        len(runs),
-        tuple(tuple(-1 if column is None else column - runs[0][0] for column in row) for row in columns),
-        window,
-        rows_in,
-        rows_out,
-        tuple(tuple(filter_row(row, slot) for slot in range(window)) for row in range(rows_in)),
-        warm_up,
-        0 if transposed else down.reach - down.padding - (down.stride - 1),
-        -down.padding if transposed else 0,
-    )
-    return Pattern(*map(tl.constexpr, values))
+    fields = {
+        "PLANES": planes,
+        "TRANSPOSED": transposed,
+        "KERNEL_ROWS": down.kernel,
+        "KERNEL_COLUMNS": across.kernel,
+        "STRIDE": (down.stride, across.stride),
+        "PADDING": (down.padding, across.padding),
+        "DILATION": (down.dilation, across.dilation),
+        "WIDTH": width,
+        "SOURCE_WIDTH": source_width,
+        "GRAIN": math.gcd(source_width, source_size),
+        "RUN_COUNT": len(runs),
+        "RUN_STARTS": starts,
+        "RUN_LENGTHS": lengths,
+        "COLUMN": tuple(tuple(-1 if column is None else column - starts[0] for column in row) for row in columns),
+        "WINDOW": window,
+        "ROWS_IN": rows_in,
+        "ROWS_OUT": rows_out,
+        "TAP": tuple(tuple(filter_row(row, slot) for slot in range(window)) for row in range(rows_in)),
+        "WARM_UP": warm_up,
+        "SOURCE_SHIFT": 0 if transposed else down.reach - down.padding - (down.stride - 1),
+        "TARGET_SHIFT": -down.padding if transposed else 0,
+    }
+    return Pattern(**{name: tl.constexpr(value) for name, value in fields.items()})
 
 
 def _runs(first: int, end: int, own: int) -> list[tuple[int, int]]:

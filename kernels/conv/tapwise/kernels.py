@@ -3,6 +3,8 @@
 A tile's taps overlap, so the caches serve all reads of a pixel but the first.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -12,6 +14,13 @@ from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.conv.window import Filter, corner_of, gather, offset, phase_of, taps_of, unravel_quickly
 
 
+class Spacing(NamedTuple):
+    """The columns of an im2col matrix from one tap to the next, and from one channel to the next."""
+
+    TAP: tl.constexpr
+    CHANNEL: tl.constexpr
+
+
 @triton.jit
 def tapwise_kernel(
     source: Strided,
@@ -19,7 +28,7 @@ def tapwise_kernel(
     M: tl.tuple,  # target pixels
     pixel_sizes: tl.tuple,
     step_sizes: tl.tuple,  # the most taps that reach a pixel, in each dimension but the first; TAPS is the product
-    spacing: tl.tuple,  # without a weight: the source's columns from one tap to the next, and one channel
+    spacing: Spacing,  # if there is no weight
     axes: tl.tuple,
     filter: Filter,
     epilogue: EpilogueArguments,
@@ -49,24 +58,27 @@ def tapwise_kernel(
     for step in range(filter.TAPS * filter.DEPTH):
         index = tl.cast(step, INDEX)
         steps, channel = unravel(index // filter.DEPTH, step_sizes), index % filter.DEPTH
-        taps, exists = steps, cols < N
+        taps, mask = steps, cols < N
         if filter.TRANSPOSED:
             taps = ()
             for dim in tl.static_range(len(axes)):
                 taps = taps + (firsts[dim] + steps[dim] * axes[dim].PERIOD,)
-                exists &= steps[dim] < counts[dim]
-        wanted = exists & (rows < unhint(M))[:, None]
+                mask &= steps[dim] < counts[dim]
+        wanted = mask & (rows < unhint(M))[:, None]
         if weight is None:
             tap = taps[0]
             for dim in tl.static_range(1, len(axes)):
                 tap = tap * axes[dim].KERNEL + taps[dim]
-            column = tap * spacing[0] + cols * spacing[1]
-            acc += widen(gather(source, corner, steps, column, wanted, axes, filter.TRANSPOSED))
+            column = tap * spacing.TAP + cols * spacing.CHANNEL
+            x, _ = gather(source, corner, steps, column, wanted, axes, filter.TRANSPOSED)
+            acc += widen(x)
         else:
             group = cols // filter.WIDTH
-            x = gather(source, corner, steps, group * filter.DEPTH + channel, wanted, axes, filter.TRANSPOSED)
+            x, inside = gather(source, corner, steps, group * filter.DEPTH + channel, wanted, axes, filter.TRANSPOSED)
+            if filter.TRANSPOSED:  # beyond the source's edge there is no term, where 0 times inf would give NaN
+                mask = inside
             w_ptrs = weight.ptr + offset(weight, (group, cols % filter.WIDTH) + taps + (channel,), 0)
-            acc += widen(x) * widen(tl.load(w_ptrs, mask=exists, other=0.0))
+            acc += widen(x) * widen(tl.load(w_ptrs, mask=mask, other=0.0))
     finish(acc, rows, rows < unhint(M), pid_n * BLOCK_N, N, epilogue, FORWARD, DERIVATIVE)
 
 
@@ -95,9 +107,10 @@ def tapwise_weight_gradient_kernel(
     for step in range(steps):
         rows = ((split * steps + step) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
         pixel = unravel_quickly(rows, pixel_sizes)
-        exists = (rows < M) & (cols < N)[None, :]
-        grad = tl.load(dy.ptr + offset(dy, pixel + (cols[None, :],), 0), mask=exists, other=0.0)
-        acc += widen(gather(x, corner_of(pixel, axes), taps, channel, exists, axes, False)) * widen(grad)
+        mask = (rows < M) & (cols < N)[None, :]
+        grad = tl.load(dy.ptr + offset(dy, pixel + (cols[None, :],), 0), mask=mask, other=0.0)
+        values, _ = gather(x, corner_of(pixel, axes), taps, channel, mask, axes, False)
+        acc += widen(values) * widen(grad)
     tl.store(partials_ptr + (split.to(tl.int64) * N + cols) * K + k, tl.sum(acc, axis=0), mask=cols < N)
 
 
@@ -130,7 +143,7 @@ def unfold_kernel(
     else:
         tap, channel = ks // filter.DEPTH, ks % filter.DEPTH
     image, place = unravel(rows, (pixels,))
-    exists = (rows < unhint(M)) & (ks < K)
+    mask = (rows < unhint(M)) & (ks < K)
     corner = corner_of((image,) + unravel(place, pixel_sizes), axes)
-    values = gather(x, corner, taps_of(tap, axes), channel, exists, axes, False)
-    tl.store(columns.ptr + offset(columns, (image, place, ks), 0), values, mask=exists)
+    values, _ = gather(x, corner, taps_of(tap, axes), channel, mask, axes, False)
+    tl.store(columns.ptr + offset(columns, (image, place, ks), 0), values, mask=mask)

@@ -2,31 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation.device import MASK_BITS
-from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, power_of_two, strided
+from tilewise.kernels.blocks.addressing import Hinted, cdiv, compute_dtype, hinted, power_of_two, strided
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.operation import Operation
-from tilewise.kernels.conv.tapwise.kernels import tapwise_kernel, tapwise_weight_gradient_kernel, unfold_kernel
+from tilewise.kernels.conv.tapwise.kernels import Spacing, tapwise_kernel, tapwise_weight_gradient_kernel, unfold_kernel
 from tilewise.kernels.conv.window import axes_of, divisors, filter_of, index_type, plain
 from tilewise.kernels.runtime import launch, target_of
 
 
 def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
-    _sum_taps(source, operation.filters(weight), (), operation.kernel, operation.geometry, epilogue)
+    _sum_taps(source, operation.filters(weight), None, operation.kernel, operation.geometry, epilogue)
 
 
 def fold(columns: Tensor, kernel: Sequence[int], geometry: Geometry, taps_innermost: bool, epilogue: Epilogue) -> None:
     """col2im of `columns` [batch, *spatial, K]. Each target pixel collects its terms, so nothing is atomic."""
-    spacing = (1, math.prod(kernel)) if taps_innermost else (epilogue.out.shape[-1], 1)
-    _sum_taps(columns, None, tuple(map(tl.constexpr, spacing)), kernel, geometry._replace(transposed=True), epilogue)
+    tap, channel = (1, math.prod(kernel)) if taps_innermost else (epilogue.out.shape[-1], 1)
+    spacing = Spacing(tl.constexpr(tap), tl.constexpr(channel))
+    _sum_taps(columns, None, spacing, kernel, geometry._replace(transposed=True), epilogue)
 
 
 def unfold(
@@ -88,7 +88,7 @@ def choose_tile(pixels: int, columns: int, along_columns: bool) -> tuple[int, in
 def _sum_taps(
     source: Tensor,
     filters: Tensor | None,
-    spacing: tuple[Any, ...],
+    spacing: Spacing | None,
     kernel: Sequence[int],
     geometry: Geometry,
     epilogue: Epilogue,
@@ -118,6 +118,6 @@ def _sum_taps(
     )
 
 
-def _rows(count: int, out: Tensor) -> tuple[Any, Any]:
+def _rows(count: int, out: Tensor) -> Hinted:
     """A hint helps only where the stores run along the rows."""
     return plain([count])[0] if out.stride(-1) == 1 else hinted(count)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Hinted, pointers, unhint
-from tilewise.kernels.blocks.dot import accumulate, needs_exact, zeros_for
+from tilewise.kernels.blocks.dot import accumulate, is_finite, zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.linear.schedule import Kept, extents, find_tile, kept_index
 
@@ -75,7 +75,7 @@ def tile_product(
         ks = kept_index(kept, (first_step + step + 1) * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
 
     if PRECISION == "bf16x6":
-        if needs_exact(acc):
+        if not is_finite(acc):
             # Rare: inf, NaN, or the top of the exponent range. One outer product a step is slow, but takes no
             # registers or shared memory from the usual path.
             acc = tl.zeros_like(acc)

@@ -1,0 +1,146 @@
+"""The sliding kernel's first job: the convolution itself, which backward is the input gradient."""
+
+import triton
+import triton.language as tl
+
+from tilewise.kernels.activation.device import Act
+from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
+from tilewise.kernels.blocks.dot import is_finite
+from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
+from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, load_source, program_lanes, split_lane
+from tilewise.kernels.conv.window import offset
+
+
+@triton.jit
+def load_weights(weight: Strided, channel: tl.tensor, mask: tl.tensor, pattern: Pattern) -> tl.tuple:
+    weights: tl.tuple = ()
+    for ky in tl.static_range(pattern.KERNEL_ROWS):
+        for kx in tl.static_range(pattern.KERNEL_COLUMNS):
+            tap = tl.load(weight.ptr + offset(weight, (channel, ky, kx), 0), mask=mask, other=0.0)
+            weights = weights + (widen(tap),)
+    return weights
+
+
+@triton.jit
+def add_row(window: tl.tuple, row: tl.tuple, weights: tl.tuple, ROW: tl.constexpr, pattern: Pattern) -> tl.tuple:
+    """The window, with the terms that one source row gives to each of its rows."""
+    result: tl.tuple = ()
+    for slot in tl.static_range(pattern.WINDOW):
+        for x in tl.static_range(pattern.WIDTH):
+            acc = window[slot * pattern.WIDTH + x]
+            if pattern.ROWS_IN == 1 and pattern.TAP[ROW][slot] < 0:
+                acc += 0.0  # between the rows of a dilated filter; see `next_x_window`
+            for tap in tl.static_range(pattern.KERNEL_COLUMNS):
+                if pattern.TAP[ROW][slot] >= 0 and pattern.COLUMN[x][tap] >= 0:
+                    acc += row[pattern.COLUMN[x][tap]] * weights[pattern.TAP[ROW][slot] * pattern.KERNEL_COLUMNS + tap]
+            result = result + (acc,)
+    return result
+
+
+@triton.jit
+def epilogue_rows(
+    first_strip: tl.tensor,
+    strips: tl.tensor,
+    strips_across: tl.tensor,
+    block_c: tl.tensor,
+    extent: Extent,
+    pattern: Pattern,
+    BLOCK_S: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> tl.tuple:
+    """(rows, mask) of the epilogue's tile for the top row of BLOCK_S strips, as `as_tile` joins its columns."""
+    place = tl.arange(0, BLOCK_S * (BLOCK_C if pattern.PLANES else 1) * pattern.WIDTH)
+    strip, channel = split_lane(place // pattern.WIDTH, pattern, BLOCK_S)
+    strip, channel = first_strip + strip, block_c * BLOCK_C + channel
+    xs = strip % strips_across * pattern.WIDTH + place % pattern.WIDTH
+    rows = strip // strips_across * unhint(extent.image_step) + channel * unhint(extent.channel_step) + xs
+    return rows, (strip < strips) & (channel < unhint(extent.channels)) & (xs < unhint(extent.width))
+
+
+@triton.jit
+def store_tile(
+    tile: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    block_c: tl.tensor,
+    extent: Extent,
+    pattern: Pattern,
+    epilogue: EpilogueArguments,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+) -> None:
+    """The tile has a row for each pixel. For planes it has one for each element, and one column."""
+    if pattern.PLANES:
+        finish(tile, rows, mask, 0, 1, epilogue, FORWARD, DERIVATIVE)
+    else:
+        finish(tile, rows, mask, block_c * tile.shape[1], unhint(extent.channels), epilogue, FORWARD, DERIVATIVE)
+
+
+@triton.jit
+def all_finite(weights: tl.tuple) -> tl.tensor:
+    total = weights[0]
+    for i in tl.static_range(1, len(weights)):
+        total += weights[i]
+    return is_finite(total)
+
+
+@triton.jit
+def transpose_by_taps(
+    source: Strided,
+    saved: Strided,
+    weight: Strided,
+    bias: Strided,
+    images: tl.tensor,
+    block_c: tl.tensor,
+    slice_: tl.tensor,
+    slices: tl.tensor,
+    extent: Extent,
+    pattern: Pattern,
+    act: Act,
+    epilogue: EpilogueArguments,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """This program's share of a transposed convolution, slowly: a pixel to a lane, and one tap at a time.
+
+    It leaves out the terms beyond the source's edge. The window takes those for zeros, and 0 times inf is NaN.
+    """
+    own_pixel, channel = program_lanes(block_c, pattern, BLOCK_S, BLOCK_C)
+    channel_mask = channel < unhint(extent.channels)
+    pixels = images * extent.height * unhint(extent.width)
+    for first in range(slice_ * BLOCK_S, pixels, slices * BLOCK_S):
+        pixel = tl.cast(first, block_c.dtype) + own_pixel
+        image, y, x = unravel(pixel, ((extent.height, 1), extent.width))
+        lanes = Lanes(image, x, channel, block_c, pixel < pixels, channel_mask)
+        acc = initial_sums(source, bias, own_pixel, channel, channel_mask)
+        for tap in tl.range(extent.taps, num_stages=1):
+            ky, kx = unravel(tl.cast(tap, block_c.dtype), ((pattern.KERNEL_COLUMNS, 1),))
+            source_y, row_mask = _source_of(y, ky, extent.source_height, pattern, 0)
+            source_x, column_mask = _source_of(x, kx, unhint(extent.source_width), pattern, 1)
+            column_mask &= lanes.strip_mask
+            values = load_source(source, saved, lanes, source_y, source_x, 0, column_mask, row_mask, act, DERIVATIVE)
+            factor = tl.load(weight.ptr + offset(weight, (channel, ky, kx), 0), mask=channel_mask, other=0.0)
+            acc += tl.where(column_mask & row_mask, values * widen(factor), 0.0)
+        rows, mask = image * unhint(extent.image_step) + y * unhint(extent.row_step) + x, lanes.strip_mask
+        if pattern.PLANES:
+            rows, mask = rows + channel * unhint(extent.channel_step), mask & channel_mask
+        store_tile(acc, tl.ravel(rows), tl.ravel(mask), block_c, extent, pattern, epilogue, FORWARD, DERIVATIVE)
+
+
+@triton.jit
+def initial_sums(source: Strided, bias: Strided, strip: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A column before its first term: the bias, or zeros."""
+    initial = widen(tl.zeros((strip.shape[0], channel.shape[1]), source.ptr.dtype.element_ty))
+    if bias is not None:
+        initial += widen(tl.load(bias.ptr + offset(bias, (channel,), 0), mask=mask, other=0.0))
+    return initial
+
+
+@triton.jit
+def _source_of(target: tl.tensor, tap: tl.tensor, size: tl.tensor, pattern: Pattern, DIM: tl.constexpr) -> tl.tuple:
+    """Transposed: (the position that a tap reads, whether there is one)."""
+    spread = target + pattern.PADDING[DIM] - tap * pattern.DILATION[DIM]
+    position = spread // pattern.STRIDE[DIM]
+    return position, (spread >= 0) & (spread % pattern.STRIDE[DIM] == 0) & (position < size)
