@@ -1,6 +1,14 @@
-"""Level 3: layers that subclass their torch.nn namesakes, with the same arguments and state_dict."""
+"""Level 3: layers that subclass their torch.nn namesakes, with the same arguments and state_dict.
+
+Any other name of torch.nn, such as `Parameter`, `Embedding` or `init`, is PyTorch's own here.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
 
 from tilewise.nn import functional
+from tilewise.nn.activated import Activated
 from tilewise.nn.activation import (
     CELU,
     ELU,
@@ -8,6 +16,7 @@ from tilewise.nn.activation import (
     GLU,
     SELU,
     Activate,
+    GatedUnit,
     Hardshrink,
     Hardsigmoid,
     Hardswish,
@@ -58,6 +67,7 @@ __all__ = [
     "GLU",
     "SELU",
     "Activate",
+    "Activated",
     "AdaptiveAvgPool2d",
     "AvgPool2d",
     "BatchNorm1d",
@@ -73,6 +83,7 @@ __all__ = [
     "Dropout",
     "Flatten",
     "Fold",
+    "GatedUnit",
     "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
@@ -114,3 +125,17 @@ __all__ = [
     "functional",
     "sequential",
 ]
+
+if TYPE_CHECKING:
+    from torch.nn import *  # type: ignore[assignment, no-redef]  # noqa: F403 - the first meaning of a name wins
+    from torch.nn import attention, init, modules, parallel, parameter, utils  # noqa: F401
+else:
+    __all__ += [name for name in torch.nn.modules.__all__ + ["Parameter", "init", "utils"] if name not in __all__]
+
+    def __getattr__(name: str) -> object:
+        if name.startswith("_") or not hasattr(torch.nn, name):
+            raise AttributeError(f"neither tilewise.nn nor torch.nn has {name!r}")
+        return getattr(torch.nn, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *(name for name in dir(torch.nn) if not name.startswith("_"))})

@@ -1,15 +1,16 @@
 """Activation layers. Each subclasses its torch.nn namesake, whose constructor and attributes it keeps."""
 
+from functools import lru_cache
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from tilewise.autograd.activation import activate, glu
-from tilewise.kernels.activation import Activation, builtin
-from tilewise.kernels.activation.op import required
+from tilewise.kernels.activation import Activation, ActivationLike, as_activation, builtin
+from tilewise.nn import functional as F
 from tilewise.nn.functional.activation import gelu_form
 from tilewise.nn.module import Module
+from tilewise.nn.plain import Plain
 
 
 class ActivationLayer(Module):
@@ -22,18 +23,41 @@ class ActivationLayer(Module):
     def activation(self) -> Activation:
         """What this layer computes, as other layers take it for fusing."""
         names = self.base.definition.defaults
-        return self.base.with_(**{name: getattr(self, name) for name in names}) if names else self.base
+        if not names:
+            return self.base
+        values = [getattr(self, name) for name in names]
+        if torch.compiler.is_compiling() or not _NUMBERS.issuperset(map(type, values)):
+            return _with_values(self.base, *values)
+        return _with_numbers(self.base, *values)
 
     def forward(self, input: Tensor) -> Tensor:
-        return activate(input, self.activation, self.inplace)
+        return F.activate(input, self.activation, self.inplace)
+
+
+def _with_values(base: Activation, *values: float) -> Activation:
+    return base.with_(**dict(zip(base.definition.defaults, values, strict=True)))
+
+
+_NUMBERS = frozenset([int, float])
+_with_numbers = lru_cache(_with_values)
+
+
+def _required(activation: ActivationLike) -> Activation:
+    found = as_activation(activation)
+    if found is None:
+        raise TypeError("activation must be a name such as 'relu' or a tilewise.Activation, but got None")
+    return found
 
 
 class Activate(ActivationLayer):
-    """Any activation as a layer, such as one's own: `nn.Activate("squareplus")`."""
+    """Any activation as a layer, such as one's own: `nn.Activate("squareplus")`.
+
+    A layer that was built with `activation=` keeps it in one of these.
+    """
 
     def __init__(self, activation: Activation | str, inplace: bool = False) -> None:
         super().__init__()
-        self._activation, self.inplace = required(activation), inplace
+        self._activation, self.inplace = _required(activation), inplace
 
     @property
     def activation(self) -> Activation:
@@ -56,17 +80,31 @@ class GELU(ActivationLayer, torch.nn.GELU):
         return gelu_form(self.approximate)
 
 
-class GLU(Module, torch.nn.GLU):
-    """The first half of `dim` times the activation of the second half."""
+class GatedUnit(Module):
+    """The first half of `dim` times any activation of the second half."""
 
-    activation: Activation = builtin.sigmoid
-
-    def __init__(self, dim: int = -1, *, activation: Activation | str = "sigmoid") -> None:
-        super().__init__(dim)
-        self.activation = required(activation)
+    def __init__(self, dim: int = -1, *, activation: ActivationLike) -> None:
+        super().__init__()
+        self.dim, self.activation = dim, _required(activation)
 
     def forward(self, input: Tensor) -> Tensor:
-        return glu(input, self.dim, activation=self.activation)
+        return F.glu(input, self.dim, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, activation={self.activation!r}"
+
+
+class GLU(Plain, torch.nn.GLU):
+    """`torch.nn.GLU`. With an `activation=` other than the sigmoid, it is a `GatedUnit`."""
+
+    activation: Activation = builtin.sigmoid
+    _keywords: ClassVar[dict[str, object]] = {"activation": "sigmoid"}
+
+    def _with_activation(self, activation: ActivationLike) -> Module:
+        return GatedUnit(self.dim, activation=activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.glu(input, self.dim, activation=self.activation)
 
 
 class ReLU(ActivationLayer, torch.nn.ReLU):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilewise.autograd.dropout import dropout
+from tilewise.nn import functional as F
 from tilewise.nn.module import Module
 
 
@@ -11,4 +11,4 @@ class Dropout(Module, torch.nn.Dropout):
     """`torch.nn.Dropout`, which keeps a seed for backward in place of a mask."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p, self.training, self.inplace)
+        return F.dropout(input, self.p, self.training, self.inplace)

@@ -4,20 +4,63 @@ The plan is made anew at each call, from a few attribute reads a layer. So it ca
 added or a child replaced, and the layers themselves are never changed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from tilewise.autograd.activation import activate
 from tilewise.autograd.arithmetic import add
-from tilewise.autograd.mlp import mlp
+from tilewise.kernels.activation import Activation, ActivationLike, as_activation
+from tilewise.kernels.runtime.hooks import has_global_hooks
+from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
-from tilewise.nn.linear import Affine, FusesActivation
 from tilewise.nn.module import Module, has_stock_forward
 from tilewise.nn.shapes import Identity
+
+
+class FusesActivation(Module):
+    """A layer whose kernel can add a residual and apply an activation before it stores.
+
+    A subclass writes `fused`, and `result_shape` if it changes the shape. `Sequential` then hands it the sum
+    and the activation that follow it.
+    """
+
+    activation: ActivationLike = None
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        """activation(layer(input) + residual)."""
+        return self.fused(input, self.activation, residual)
+
+    def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
+        """`forward`, with `activation` in the place of the layer's own. It leaves `input` as it is."""
+        raise NotImplementedError(f"{type(self).__name__} must define fused(input, activation, residual)")
+
+    def result_shape(self, input: Tensor) -> Sequence[int]:
+        return input.shape
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Unchecked, a layer assigned here would become a child that the class's default hides, and never run.
+        super().__setattr__(name, as_activation(value) if name == "activation" else value)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.activation is None else f", activation={self.activation!r}")
+
+
+class Affine(FusesActivation):
+    """A layer that computes input @ weight.T + bias. Several in a row run as one `F.mlp`."""
+
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        """The weight [out, in] and the bias."""
+        return self.weight, self.bias  # type: ignore[return-value]
+
+    def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
+        weight, bias = self.operands()
+        return F.linear(input, weight, bias, activation=activation, residual=residual)
+
+    def result_shape(self, input: Tensor) -> Sequence[int]:
+        return (*input.shape[:-1], self.operands()[0].shape[0])
 
 
 class Fork:
@@ -37,7 +80,7 @@ FORK, JOIN = Fork(), Join()
 class Chain(Module):
     """A module whose `forward` is nothing but its layers in a row."""
 
-    def data_flow(self) -> Iterable[Any]:
+    def data_flow(self) -> Iterable[object]:
         """The layers in order, with a `Fork` and a `Join` around those that a skip connection passes by."""
         raise NotImplementedError(f"{type(self).__name__} must define data_flow()")
 
@@ -50,30 +93,22 @@ class Step:
 
     def __init__(self, layer: Any, fuses: bool) -> None:
         self.layer, self.fuses = layer, fuses
-        self.activation = layer.activation if fuses else None
-        self.follower: Any = None  # the activation layer
+        self.activation: Activation | None = layer.activation if fuses else None
+        self.follower: ActivationLayer | None = None
         self.adds = False  # a Join
         self.leads_on = False  # it and the next step are layers of one `mlp`
 
 
-def is_watched(layer: Any) -> bool:
+def is_watched(layer: torch.nn.Module) -> bool:
     """Whether anything but the class's `forward` would run, or notice, if the layer were called."""
-    return bool(
+    # Lazy first: the compiler removes such a layer's hook as it calls it, and fails if it has read the hooks before.
+    return isinstance(layer, LazyModuleMixin) or bool(
         layer._forward_hooks
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
         or layer._compiled_call_impl is not None
         or "forward" in layer.__dict__
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
     )
 
 
@@ -84,7 +119,7 @@ def can_bypass(layer: Any) -> bool:
     return isinstance(layer, Chain) or not layer._modules
 
 
-def plan(layers: Iterable[Any]) -> list[Step]:
+def plan(layers: Iterable[object]) -> list[Step]:
     if has_global_hooks():
         return [Step(layer, False) for layer in layers]
     steps: list[Step] = []
@@ -92,12 +127,12 @@ def plan(layers: Iterable[Any]) -> list[Step]:
     return steps
 
 
-def _extend(steps: list[Step], layers: Iterable[Any]) -> None:
+def _extend(steps: list[Step], layers: Iterable[object]) -> None:
     for layer in layers:
         last = steps[-1] if steps and steps[-1].fuses else None
         if isinstance(layer, Join) and last is not None and last.activation is None and not last.adds:
             last.adds = True
-        elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):
+        elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
             continue
         elif not can_bypass(layer):
             steps.append(Step(layer, False))
@@ -113,14 +148,14 @@ def _extend(steps: list[Step], layers: Iterable[Any]) -> None:
             steps.append(Step(layer, False))
 
 
-def run(layers: Iterable[Any], x: Any) -> Any:
+def run(layers: Iterable[object], x: Any) -> Any:
     """Pass x through the layers."""
-    kept: list[Any] = []  # by the forks that are still open
-    waiting: list[Any] = []  # the first layers of an `mlp`
+    kept: list[Tensor] = []  # by the forks that are still open
+    waiting: list[Step] = []  # the first layers of an `mlp`
     for step in plan(layers):
         layer = step.layer
         if step.leads_on:
-            waiting.append((*layer.operands(), step.activation))
+            waiting.append(step)
         elif step.fuses:
             x = _run_fused(step, waiting, x, kept.pop() if step.adds else None)
             waiting = []
@@ -133,16 +168,17 @@ def run(layers: Iterable[Any], x: Any) -> Any:
     return x
 
 
-def _run_fused(step: Step, waiting: list[Any], x: Tensor, residual: Any) -> Tensor:
-    layer, activation = step.layer, step.activation
+def _run_fused(step: Step, waiting: list[Step], x: Tensor, residual: Tensor | None) -> Tensor:
     # An epilogue cannot add what would make its result larger, as after pooling in a global context block.
-    apart = step.adds and not (
-        isinstance(x, Tensor) and isinstance(residual, Tensor) and residual.shape == tuple(layer.result_shape(x))
-    )
-    inside: Any = (None, None) if apart else (activation, residual)
-    if waiting:
-        weight, bias = layer.operands()
-        y = mlp(x, [*waiting, (weight, bias, inside[0])], residual=inside[1])
-    else:
-        y = layer.fused(x, *inside)
-    return activate(add(y, residual), activation) if apart else y
+    if residual is None or (
+        isinstance(x, Tensor) and isinstance(residual, Tensor) and residual.shape == tuple(step.layer.result_shape(x))
+    ):
+        return _call(step.layer, waiting, x, step.activation, residual)
+    return F.activate(add(_call(step.layer, waiting, x, None, None), residual), step.activation)
+
+
+def _call(layer: Affine, waiting: list[Step], x: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
+    if not waiting:
+        return layer.fused(x, activation, residual)
+    layers = [(*step.layer.operands(), step.activation) for step in waiting]
+    return F.mlp(x, [*layers, (*layer.operands(), activation)], residual=residual)  # type: ignore[list-item]

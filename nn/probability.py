@@ -3,25 +3,25 @@
 import torch
 from torch import Tensor
 
-from tilewise.autograd.probability import cross_entropy, log_softmax, softmax
+from tilewise.nn import functional as F
 from tilewise.nn.module import Module
 
 
 class Softmax(Module, torch.nn.Softmax):
     def forward(self, input: Tensor) -> Tensor:
-        return softmax(input, self.dim, _stacklevel=5)
+        return F.softmax(input, self.dim, _stacklevel=5)
 
 
 class LogSoftmax(Module, torch.nn.LogSoftmax):
     def forward(self, input: Tensor) -> Tensor:
-        return log_softmax(input, self.dim, _stacklevel=5)
+        return F.log_softmax(input, self.dim, _stacklevel=5)
 
 
 class CrossEntropyLoss(Module, torch.nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss`. Ignored rows are not read, and a class index out of range makes the loss NaN."""
+    """`torch.nn.CrossEntropyLoss`. Ignored rows are not read."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy(
+        return F.cross_entropy(
             input,
             target,
             self.weight,

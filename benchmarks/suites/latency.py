@@ -25,9 +25,9 @@ def eager_function(case: Case) -> Callable[..., Tensor]:
 
 def module(case: Case) -> Callable[..., Tensor]:
     def make(weight: Parameter, bias: Parameter) -> torch.nn.Module:
-        layer = nn.Linear(case.features, case.out, activation=case.activation, device="meta")
+        layer = nn.Linear(case.features, case.out, device="meta")
         layer.weight, layer.bias = weight, bias
-        return layer
+        return nn.Activated(layer, case.activation)
 
     return _on_given_weights(make)
 

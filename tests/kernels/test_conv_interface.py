@@ -202,16 +202,16 @@ def test_layers_lazy_layers_and_converted_layers_follow_their_namesakes(name, op
         arguments = [list(inspect.signature(getattr(package, kind)).parameters) for package in (nn, torch.nn)]
         assert arguments[0] == [*arguments[1], "activation", "algorithm"]
     converted = copy.deepcopy(theirs)
-    converted.__class__ = type(ours)
+    converted.__class__ = type(ours.layer)
     ours.load_state_dict(theirs.state_dict())
     expected = theirs(x)
     r = torch.randn_like(expected)
-    assert ours.result_shape(x) == expected.shape
+    assert ours.layer.result_shape(x) == expected.shape
     torch.testing.assert_close(ours(x, residual=r), (expected + r).relu())
     torch.testing.assert_close(converted(x), expected)
     assert lazy(x, residual=r).min() == 0
-    assert type(lazy) is type(ours) and repr(lazy) == repr(ours)
-    assert isinstance(ours, type(theirs)) and repr(converted) == repr(theirs)
+    assert type(lazy.layer) is type(ours.layer) and repr(lazy) == repr(ours)
+    assert isinstance(ours.layer, type(theirs)) and repr(converted) == repr(theirs)
 
 
 def test_a_transposed_layer_takes_an_output_size(runs_kernels):

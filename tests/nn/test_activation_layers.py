@@ -41,3 +41,10 @@ def test_linear_is_initialised_as_pytorchs():
         torch.manual_seed(1)
         layers.append(kind(5, 3))
     torch.testing.assert_close(*(layer.state_dict() for layer in layers), rtol=0, atol=0)
+
+
+def test_a_layer_follows_a_change_of_its_parameter():
+    layer, x = nn.LeakyReLU(0.3), randn(8)
+    assert layer.activation is layer.activation
+    layer.negative_slope = 0.5
+    torch.testing.assert_close(layer(x), torch.nn.functional.leaky_relu(x, 0.5))

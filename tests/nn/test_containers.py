@@ -3,12 +3,14 @@
 import copy
 import pickle
 from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint_sequential
 
 import tilewise
 from helpers import DEVICE, names, only_kernels, randn, saved_tensors
@@ -78,13 +80,29 @@ def test_what_is_no_layer_raises(item, message):
 
 def test_joining_containers_keeps_fusion_and_sums():
     block, x = nn.Residual(torch.square), torch.tensor(3.0)
-    assert block(x) == 12 and block[:](x) == 9 and (block * 2)(x) == 156
-    assert (nn.Sequential(torch.neg) + block)(x) == 6 and (torch.nn.Sequential() + block)(x) == 12
+    assert block(x) == 12 and block[:](x) == 9 and (nn.Sequential(block) * 2)(x) == 156
+    assert (nn.Sequential(torch.neg) + block)(x) == 6 and (block + nn.Sequential(torch.neg))(x) == -12
     model = nn.Sequential(linear()) + nn.Sequential(nn.ReLU())
     assert len(launched(2 * model)) == 2
     empty = nn.Sequential()
     empty += block
-    assert empty(x) == 12
+    assert empty(x) == 12 and nn.Sequential().extend(block)(x) == 12
+    block[0] = torch.neg
+    assert block(x) == 0 and block[0](x) == -3
+
+
+@pytest.mark.parametrize(
+    "take_apart",
+    [
+        lambda block: checkpoint_sequential(block, 1, torch.ones(1), use_reentrant=False),
+        lambda block: torch.nn.Sequential().extend(block),
+        lambda block: torch.nn.Sequential() + block,
+        lambda block: nn.Sequential(*block),
+    ],
+)
+def test_a_residual_does_not_pass_for_a_sequential(take_apart):
+    with pytest.raises((TypeError, ValueError), match="Residual"):
+        take_apart(nn.Residual(torch.square))
 
 
 @pytest.mark.parametrize("activation", [nn.LeakyReLU(0.3, True), F.silu, tilewise.activations.tanh, nn.SquaredReLU()])
@@ -199,15 +217,23 @@ def test_a_subclass_keeps_its_fused_method_alone_and_between_linear_layers():
     assert_fusion_changes_nothing(nn.Sequential(linear(), nn.GELU(), layer, nn.GELU(), linear()), x)
 
 
-def test_an_assigned_activation_is_checked():
-    layer = linear()
-    layer.activation = "relu"
-    with pytest.raises(TypeError, match="got GELU"):
-        layer.activation = nn.GELU()
-    assert layer.activation == tilewise.activations.relu
+def hooked():
+    layer = nn.ReLU()
+    layer.register_forward_pre_hook(lambda _, inputs: inputs[0].relu_())
+    return layer
 
 
-@pytest.mark.parametrize("first", [nn.ReLU(True), torch.nn.Sequential(nn.Identity(), torch.nn.ReLU(True))])
+@pytest.mark.parametrize(
+    "first",
+    [
+        nn.ReLU(True),
+        torch.nn.Sequential(nn.Identity(), torch.nn.ReLU(True)),
+        partial(F.relu, inplace=True),
+        torch.relu_,
+        nn.Sequential(lambda x: x[:], torch.relu_),
+        hooked(),
+    ],
+)
 def test_a_residual_adds_its_input_as_it_was_before_an_in_place_layer(first):
     layer, x = linear(), randn(4, 8)
     torch.testing.assert_close(nn.Residual(first, layer)(x.clone()), x + layer(x.relu()))
@@ -247,6 +273,61 @@ def test_the_decorator_skips_no_list_but_the_one_that_a_sequential_was_made_from
     torch.testing.assert_close(model(x), model.net(model.first(model.first(x).sin().exp())))
 
 
+@nn.sequential
+class Steps(nn.Module):
+    def __init__(self, **attributes):
+        super().__init__()
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+
+class Scale:
+    def __call__(self, x):
+        return 3 * x
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, lambda step: [step], lambda step: (step,), lambda s: {"a": s}])
+@pytest.mark.parametrize("step", [torch.Tensor.tanh, torch.ops.aten.sin, Scale(), Scale().__call__])
+def test_the_decorator_runs_any_callable(step, wrap):
+    x = randn(3)
+    torch.testing.assert_close(Steps(kind=nn.ReLU, double=wrap(step), last=torch.exp)(x), step(x).exp())
+
+
+def test_the_decorator_runs_a_list_whose_layer_is_in_an_earlier_sequential():
+    shared, x = linear(), randn(4, 8)
+    model = Steps(net=nn.Sequential(shared), again=[shared, torch.sin])
+    torch.testing.assert_close(model(x), shared(shared(x)).sin())
+    functions = [torch.sin, F.gelu]
+    torch.testing.assert_close(Steps(functions=functions, net=nn.Sequential(*functions))(x), F.gelu(x.sin()))
+
+
+def test_the_decorator_does_not_guess_whether_a_list_runs_twice():
+    layers = [linear()]
+    with pytest.raises(TypeError, match="local variable"):
+        Steps(net=nn.Sequential(*layers), layers=layers)
+    with pytest.raises(TypeError, match="local variable"):
+        Steps(layers=layers, net=nn.Sequential(*layers, linear()))
+
+
+def test_the_decorator_follows_later_changes_but_runs_no_patch():
+    model, x = Steps(later=[], last=torch.sin), randn(3)
+    model.later.append(nn.ReLU())
+    model.last = torch.Tensor.cos
+    model._old_forward = model.forward
+    model.forward = lambda x: -model._old_forward(x)
+    model.to = lambda *_: model
+    torch.testing.assert_close(model(x), -x.relu().cos())
+
+
+def test_the_decorator_calls_a_module_list_that_has_a_forward():
+    class Sum(torch.nn.ModuleList):
+        def forward(self, x):
+            return sum(layer(x) for layer in self)
+
+    x = randn(3)
+    torch.testing.assert_close(Steps(both=Sum([nn.ReLU(), nn.Tanh()]))(x), x.relu() + x.tanh())
+
+
 def test_the_decorator_takes_a_torch_module_but_not_a_forward():
     @nn.sequential
     class Plain(torch.nn.Module):
@@ -263,11 +344,25 @@ def test_lazy_linear_takes_its_size_from_a_batch_or_a_checkpoint():
     model, loaded = (nn.Sequential(nn.LazyLinear(3, activation="relu"), nn.LazyLinear(2), nn.Tanh()) for _ in "12")
     x = randn(4, 5)
     y = model(x)
-    assert type(model[0]) is nn.Linear and model[0].in_features == 5 and len(launched(model, 4, 5)) == 2
+    assert type(model[0].layer) is nn.Linear and model[0].in_features == 5 and len(launched(model, 4, 5)) == 2
     loaded = copy.deepcopy(loaded)
     loaded.load_state_dict(model.state_dict())
-    assert torch.equal(loaded(x), y)
+    assert loaded[0].in_features == 5 and torch.equal(loaded(x), y)
     assert nn.LazyLinear(5)(x, residual=x).shape == (4, 5)
+
+
+@pytest.mark.parametrize("name", ["Conv1d", "ConvTranspose2d"])
+def test_a_lazy_convolution_takes_its_channels_from_a_checkpoint(name):
+    lazy = getattr(nn, f"Lazy{name}")(4, 3, groups=2)
+    lazy.load_state_dict(getattr(nn, name)(6, 4, 3, groups=2).state_dict())
+    assert lazy.in_channels == 6
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, nn.Residual, lambda *layers: Steps(layers=layers)])
+def test_fresh_lazy_layers_compile(kind):
+    model, x = kind(nn.LazyLinear(3), nn.ReLU(), nn.LazyConv1d(2, 1, activation="tanh")), randn(2, 3)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
 
 
 def test_a_whole_model_compiles_to_one_graph():

@@ -1,10 +1,13 @@
 """The norm, pooling, dropout and loss layers as stand-ins for their torch.nn namesakes."""
 
 import copy
+import inspect
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 import tilewise
 from helpers import DEVICE, compare, names, only_kernels, randn
@@ -72,15 +75,41 @@ def test_a_refused_batch_is_not_counted():
     assert layer.num_batches_tracked == 0
 
 
-def test_sync_batch_norm_does_not_drop_an_activation():
-    convert, fused = torch.nn.SyncBatchNorm.convert_sync_batchnorm, nn.BatchNorm2d(3, activation="relu")
-    assert not hasattr(fused, "qconfig")
-    with pytest.raises(RuntimeError, match="would drop the activation"):
-        convert(nn.Sequential(fused))
-    apart = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU())
-    apart[0].qconfig = "kept"
-    assert [type(layer) for layer in convert(apart)] == [torch.nn.SyncBatchNorm, nn.ReLU]
-    assert apart[0].qconfig == "kept"
+@pytest.mark.parametrize(
+    ("name", "arguments", "shape"), [*LAYERS[:6], ("Linear", (2, 3), ()), ("Conv2d", (2, 3, 1), ())]
+)
+def test_skip_init_finds_the_namesakes_arguments(name, arguments, shape):
+    ours, theirs = (list(inspect.signature(getattr(package, name)).parameters) for package in (nn, torch.nn))
+    assert ours[: len(theirs) + 1] == [*theirs, "activation"]
+    assert type(torch.nn.utils.skip_init(getattr(nn, name), *arguments)) is getattr(nn, name)
+    assert type(torch.nn.utils.skip_init(getattr(nn, name), *arguments, activation="relu")) is nn.Activated
+
+
+def test_the_rest_of_torch_nn_is_pytorchs_own():
+    from tilewise.nn import Embedding, init
+
+    assert (Embedding, init, nn.Parameter) == (torch.nn.Embedding, torch.nn.init, torch.nn.Parameter)
+    assert {name for name in dir(torch.nn) if not name.startswith("_")} <= set(dir(nn))
+    assert {"Embedding", "Parameter", "Residual"} <= set(nn.__all__) <= set(dir(nn))
+    assert nn.functional is F and nn.Linear is not torch.nn.Linear
+    with pytest.raises(AttributeError, match="Linaer"):
+        nn.Linaer()
+
+
+@given(
+    name=st.sampled_from(["Conv2d", "ConvTranspose2d"]),
+    kernel=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    stride=st.integers(1, 3),
+    padding=st.sampled_from([0, 1, (0, 2), "same", "valid"]),
+    dilation=st.integers(1, 2),
+    batch=st.sampled_from([(), (3,)]),
+)
+def test_a_convolution_knows_its_results_shape(name, kernel, stride, padding, dilation, batch):
+    assume(not isinstance(padding, str) or (name == "Conv2d" and stride == 1))
+    extra = {} if name == "Conv2d" else {"output_padding": stride - 1}
+    layer = getattr(nn, name)(4, 6, kernel, stride, padding, dilation=dilation, groups=2, device="meta", **extra)
+    x = torch.empty(*batch, 4, 7, 8, device="meta")
+    assert layer.result_shape(x) == layer(x).shape
 
 
 @pytest.mark.parametrize(

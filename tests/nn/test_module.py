@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import pickle
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, deque, namedtuple
 
 import pytest
 import torch
@@ -93,7 +93,6 @@ WALKS = {
     "to": lambda model, new: model.double() and new.weight.dtype == torch.float64,
     "train": lambda model, new: model.eval() and not new.training,
     "repr": lambda model, new: "Linear" in repr(model),
-    "call": lambda model, new: model(1) and isinstance(model[0].later, torch.nn.ModuleList),
 }
 
 
@@ -123,7 +122,7 @@ def test_registered_lists_can_grow_be_replaced_and_be_deleted():
     assert keys(model) == ["last"] and not model._forward_pre_hooks
 
 
-@pytest.mark.parametrize("use", [lambda model: model(), lambda model: list(model.parameters())])
+@pytest.mark.parametrize("use", [keys, lambda model: list(model.parameters())])
 def test_appending_to_a_replaced_list_raises(use):
     inner = [layer()]
     model = Holder(layers={"inner": inner})
@@ -133,8 +132,46 @@ def test_appending_to_a_replaced_list_raises(use):
         use(model)
 
 
-def test_calls_are_not_slowed_when_nothing_can_change():
-    model = Holder(layers=[[layer()], (layer(),)], sizes=[1, 2], shape=(3, 4))
+def test_a_replaced_list_does_not_keep_a_removed_layer():
+    model = Holder(layers=[layer(), layer()])
+    removed = weakref.ref(model.layers.pop(0))
+    assert keys(model) == ["layers.0"] and removed() is None
+
+
+@given(st.lists(st.sampled_from(["append", "extend", "__iadd__"]), max_size=4), st.integers(0, 2))
+def test_a_bounded_deque_keeps_its_last_layers(methods, start):
+    expected = deque([layer() for _ in range(start)], maxlen=2)
+    model = Holder(pool=expected.copy())
+    for method in methods:
+        new = layer() if method == "append" else [layer() for _ in range(3)]
+        getattr(expected, method)(new)
+        getattr(model.pool, method)(new)
+        assert list(model.parameters()) == [member.weight for member in expected]
+        assert list(model.pool) == list(expected)
+
+
+def test_a_bounded_deque_refuses_what_it_cannot_bound():
+    with pytest.raises(IndexError, match="maximum size"):
+        Holder(pool=deque([layer()], maxlen=1)).pool.insert(0, layer())
+    with pytest.raises(TypeError, match="maxlen"):
+        Holder(pool=deque([parameter()], maxlen=2))
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict])
+def test_a_dict_of_parameters_has_the_order_of_a_parameter_dict(kind):
+    class Model(nn.Module):
+        def __init__(self, container):
+            super().__init__()
+            self.scales = container(kind(z=parameter(), b=parameter()))
+            self.scales["a"] = parameter()
+
+    ours, theirs = Model(kind), Model(torch.nn.ParameterDict)
+    assert list(dict(ours.named_parameters())) == list(dict(theirs.named_parameters())) == keys(ours)
+    assert list(ours.scales) == ["z", "b", "a"]
+
+
+def test_calls_are_pytorchs():
+    model = Holder(layers=[[layer()], (layer(),)], sizes=[1, 2], shape=(3, 4), outputs=[])
     assert model(1, b=2) == ((1,), {"b": 2})
     assert not model._forward_pre_hooks
     assert nn.Module.__call__ is torch.nn.Module.__call__
@@ -282,8 +319,8 @@ def test_close_frees_memory_that_an_optimiser_refers_to():
         optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         model(randn(3, 2)).sum().backward()
         optimiser.step()
-        tensors = [*model.parameters(), *model.buffers()]
-        memory = [StorageWeakRef(x.untyped_storage()) for x in tensors + [p.grad for p in model.parameters()]]
+        tensors = list(model.parameters())
+        memory = [StorageWeakRef(x.untyped_storage()) for x in (*tensors, *model.buffers(), *(p.grad for p in tensors))]
     if DEVICE == "cpu":
         gc.collect()  # Triton's interpreter leaves the storages of a launch in a cycle
     assert all(storage.expired() for storage in memory) and model[1].scratch["main"].nbytes == 0
@@ -292,11 +329,33 @@ def test_close_frees_memory_that_an_optimiser_refers_to():
     model.close()
 
 
-def test_an_earlier_state_dict_outlives_close():
+@pytest.mark.parametrize("assigned", [False, True])
+@pytest.mark.parametrize("keep_vars", [False, True])
+def test_a_checkpoint_outlives_close(keep_vars, assigned):
     model = closable()
-    state, expected = model.state_dict(), copy.deepcopy(model.state_dict())
+    state = (closable() if assigned else model).state_dict(keep_vars=keep_vars)
+    expected = copy.deepcopy(state)
+    model.load_state_dict(state, assign=assigned)
     model.close()
     torch.testing.assert_close(state, expected, rtol=0, atol=0)
+    assert not any(x.numel() for x in (*model.parameters(), *model.buffers()))
+
+
+def test_close_leaves_the_callers_tensor_that_is_a_buffer():
+    weight = torch.ones(3)
+    nn.CrossEntropyLoss(weight).close()
+    assert weight.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "use", [keys, copy.deepcopy, pickle.dumps, lambda model: model.load_state_dict({}, strict=False)]
+)
+def test_a_closed_model_cannot_be_saved_or_loaded(use):
+    model = closable()
+    model.close()
+    for closed in (model, model[1][1], torch.nn.Sequential(model[0])):
+        with pytest.raises(RuntimeError, match="is closed"):
+            use(closed)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -331,7 +390,7 @@ def test_a_model_made_in_inference_mode_closes():
     with torch.inference_mode():
         model = closable()
     model.close()
-    assert not any(x.numel() for x in model.state_dict().values())
+    assert not any(x.numel() for x in (*model.parameters(), *model.buffers()))
 
 
 def test_deleting_a_model_frees_it_without_the_garbage_collector():
