@@ -55,9 +55,10 @@ class Activated(Chain):
         layer = vars(self).get("_modules", {}).get("layer")
         if name in ("weight", "bias") or _is_setting(layer, name):
             return getattr(layer, name)
-        if layer is not None and name in layer._buffers:
-            raise AttributeError(f"this layer ends in an activation, so its {name} is that of the plain .layer inside")
-        return super().__getattr__(name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            raise AttributeError(f"{error}. It ends in an activation: try the plain .layer inside") from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         layer = vars(self).get("_modules", {}).get("layer")

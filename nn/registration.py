@@ -164,16 +164,17 @@ class Registers(Module):
     def _check_replaced(self) -> None:
         for name, (collection, members) in self._replaced.items():
             container = self._modules.get(name)
-            held = set() if container is None else {*container.modules(), *container.parameters()}
-            now: set[object] = set(find(collection, MEMBERS))
-            if (added := now - members - held) and not added <= _within([self]):
+            added = set(find(collection, MEMBERS)) - members
+            if added and container is not None:
+                list(container.modules())  # registers the real lists that the two still share
+            if added and not added <= _within([self]):
                 raise RuntimeError(
                     f"a layer or parameter was added to the {type(collection).__name__} that was assigned to "
                     f"{type(self).__name__}.{name}, after a ModuleList or ModuleDict had taken its place, so "
                     f"it would never be trained. Add it to model.{name} itself, or assign a copy"
                 )
-            members |= now
-            if not members <= held:  # it would keep a removed layer's memory
+            members.update(added)
+            if not members <= _within([container]):  # it would keep a removed layer's memory
                 vars(self)["_replaced"] = _without(self._replaced, name)
 
     def _is_led_back_to(self, members: set[object]) -> bool:

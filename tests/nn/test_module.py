@@ -405,3 +405,18 @@ def test_deleting_a_model_frees_it_without_the_garbage_collector():
         assert not any(reference() is not None for reference in references)
     finally:
         gc.enable()
+
+
+def test_a_walk_visits_each_of_many_nested_lists_once():
+    class Counted(nn.Module):
+        visits = 0
+
+        def named_modules(self, *args, **kwargs):
+            self.visits += 1
+            return super().named_modules(*args, **kwargs)
+
+    model = leaf = Counted()
+    for _ in range(4):
+        model = Holder(layers=[model])
+    list(model.parameters())
+    assert leaf.visits == 1
