@@ -35,7 +35,8 @@ from tilewise.nn.activation import (
     Tanh,
     Tanhshrink,
 )
-from tilewise.nn.containers import ModuleDict, ModuleList, Residual, Sequential, sequential
+from tilewise.nn.assigned_order import sequential
+from tilewise.nn.containers import ModuleDict, ModuleList, Residual, Sequential
 from tilewise.nn.conv import (
     Conv1d,
     Conv2d,

@@ -37,10 +37,8 @@ class Convolution(PlainLayer):
         first, second, *kernel = self.weight.shape
         sizes = []
         for dim, size in enumerate(input.shape[-len(kernel) :]):
-            stride, padding = (
-                _along(dim, self.stride),
-                0 if isinstance(self.padding, str) else _along(dim, self.padding),
-            )
+            stride = _along(dim, self.stride)
+            padding = 0 if isinstance(self.padding, str) else _along(dim, self.padding)
             margin = 0 if self.padding == "same" else _along(dim, self.dilation) * (kernel[dim] - 1) - 2 * padding
             if self.transposed:
                 sizes.append((size - 1) * stride + margin + 1 + _along(dim, self.output_padding))
