@@ -87,9 +87,9 @@ def test_small_products_are_not_scanned(runs_kernels):
 @needs_interpreter
 @pytest.mark.parametrize(("share", "most"), [(0.5, 0.58), (0.9, 0.2)])
 def test_the_work_saved_by_default(share, most):
-    x, w, dy = (randn(rows, 768, dtype=torch.bfloat16) for rows in (4096, 768, 4096))
+    x, w, dy = (randn(rows, 1024, dtype=torch.bfloat16) for rows in (2048, 1024, 2048))  # the least that is scanned
     with recording() as launches:
         grads = kernels.linear_backward(with_zero_rows(dy, share), x, w)
-    assert 0 < sum(launch.work.multiplies for launch in launches) <= most * 2 * 4096 * 768 * 768
+    assert 0 < sum(launch.work.multiplies for launch in launches) <= most * 2 * 2048 * 1024 * 1024
     torch.testing.assert_close(grads.input.float(), dy.float() @ w.float(), rtol=1e-2, atol=1e-2)
     torch.testing.assert_close(grads.weight.float(), dy.float().T @ x.float(), rtol=1e-2, atol=1e-2)
