@@ -83,7 +83,8 @@ class Runner:
         left = [item for item in items if statuses.get(item.nodeid, "waiting") in UNFINISHED]
         left = [item for item in left if is_core(item) or not self.config.option.core]
         items[:] = by_worth(left, {name for name, status in statuses.items() if status == "started"})
-        if os.environ.get("PYTEST_XDIST_WORKER", "gw0") == "gw0":  # all collect the same, before any test starts
+        worker = getattr(self.config, "workerinput", {}).get("workerid", "gw0")
+        if worker == "gw0":  # all collect the same, before any test starts
             for item in filter(is_core, items):
                 self.journal.add(item.nodeid, status=statuses.get(item.nodeid, "waiting"), core=True)
 
