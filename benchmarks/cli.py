@@ -51,7 +51,7 @@ def bench(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default a new folder under results/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
     budget: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="Start no case that is likely to end later.")
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Stop after this long. --resume goes on.")
     ] = None,
     case: Cases = None,
     shape: Annotated[

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import Counter
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import KW_ONLY, MISSING, asdict, dataclass, field, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import UnionType
@@ -35,6 +35,7 @@ class Row:
     pass_: Pass
     provider: str
     status: Status
+    _: KW_ONLY
     message: str = ""
     large: bool = True
     comparable: bool = True  # False for a provider that is allowed more error than eager, such as with TF32

@@ -1,6 +1,7 @@
 """Compiling a run's kernels before it starts, on every core. Left to their first launches, they would take turns."""
 
 import importlib
+import logging
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ def compile_ahead(tasks: Sequence[Task], timer: Timer, jobs: int, timeout: float
         return {repr(offline.variant(call, target)): call for call in found}
 
     def work(job: _Job) -> list[str]:
+        logging.disable()  # Dynamo logs at length that a forked process has no GPU
         if not job.variant:
             return list(launches(job.task))
         ahead.prepare(launches(job.task)[job.variant], target)

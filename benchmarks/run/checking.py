@@ -162,7 +162,7 @@ class _Kinks(TorchFunctionMode):
             close = (values - place).abs() < reach
             near |= close
             if self.crossing:
-                values.data.copy_(torch.where(close, 2 * place - values, values))
+                values.data[close] = 2 * place - values[close]
         result = func(*args, **kwargs)
         if near.any():
             self.near[result] = near

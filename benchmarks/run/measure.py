@@ -89,7 +89,7 @@ class Measurement:
             return
         if checked is not self.case:
             contender = Contender(suite, self.case, provider, self.device)
-            if any(y is not None and not y.isfinite().all() for y in self._observe(row, contender, inputs)):
+            if any(y is not None and (~y.isfinite()).any() for y in self._observe(row, contender, inputs)):
                 row.status, row.message = "wrong", "the case as it is timed gives NaN or inf"
                 return
         self.right.append((row, contender))

@@ -70,7 +70,7 @@ class Child:
     def stop(self, patience: float = 0) -> None:
         self.process.join(patience)
         self.process.kill()
-        self.process.join()
+        self.process.join(10)  # one that is stuck in the driver may never end
         self.connection.close()
 
 

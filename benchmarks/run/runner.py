@@ -70,7 +70,7 @@ def run(
             if timer is not None and results.environment.ceilings is None:
                 with suppress(Failure), watch.step(_CEILINGS, timer):
                     results.environment.ceilings = timer.ceilings()
-            _measure_all(_waiting(tasks), timer, watch, deadline, save)
+            _measure_all(_waiting(tasks), timer, watch, deadline, save, must_start=not is_restart)
         except DeviceLostError:
             if watch.supervisor is not None:
                 raise
@@ -110,16 +110,23 @@ def _in_turns(tasks: Sequence[Task]) -> list[Task]:
 
 
 def _measure_all(
-    tasks: Sequence[Task], timer: Timer | None, watch: Watch[Step, Path], deadline: float, save: Callable[[], None]
+    tasks: Sequence[Task],
+    timer: Timer | None,
+    watch: Watch[Step, Path],
+    deadline: float,
+    save: Callable[[], None],
+    *,
+    must_start: bool,
 ) -> None:
-    # A case is not stopped halfway, so the longest so far stands for the next: of all that compile, or of its suite.
+    """With `must_start` the first task has no deadline, so that resuming always gets on."""
+    # The longest so far stands for the next: of all that compile, or of its suite.
     longest: dict[str | None, float] = {}
     with terminal.progress_bar() as bar:
         progress = bar.add_task("", total=len(tasks))
         for done, (suite, case, pass_, rows) in enumerate(tasks):
             kind, start = None if rows[-1].provider == "compile" else suite.name, time.monotonic()
-            is_first = not done and not watch.lost  # it always runs, so that resuming always gets on
-            if start + longest.get(kind, 0.0 if kind else _FIRST_COMPILE) > deadline and not is_first:
+            watch.deadline = math.inf if must_start and not done else deadline
+            if start + longest.get(kind, 0.0 if kind else _FIRST_COMPILE) > watch.deadline:
                 continue
             bar.update(progress, completed=done, description=f"{suite.name}: {case.name}, {pass_}", refresh=True)
             sound = [row for row in rows if row.status in ("not run", "ok")]

@@ -6,8 +6,10 @@ that a later run knows it too.
 """
 
 import faulthandler
+import math
 import os
 import signal
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -36,9 +38,14 @@ class DeviceLostError(RuntimeError):
 class _Status(NamedTuple):
     """What the child is doing. Sending it again shows progress."""
 
-    step: Hashable | None
-    timeout: float | None
     state: object
+    step: Hashable | None = None
+    timeout: float = math.inf
+    deadline: float = math.inf
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self.step is None else max(min(self.timeout, self.deadline - time.monotonic()), 0)
 
 
 @dataclass
@@ -46,6 +53,7 @@ class Watch(Generic[Name, State]):
     """Without a supervisor, it still turns errors into `Failure`s, and notices a fault of the GPU."""
 
     timeout: float = TIMEOUT
+    deadline: float = math.inf  # a step that is still running then is dropped, and is not to blame
     lost: dict[Name, Failure] = field(default_factory=dict)
     state: State | None = None  # the job's own, for the next process. It is sent with each step
     supervisor: Connection | None = None
@@ -58,7 +66,7 @@ class Watch(Generic[Name, State]):
         """
         if name in self.lost:
             raise Failure(*self.lost[name].args)
-        report = partial(self._tell, _Status(name, patience * self.timeout, self.state))
+        report = partial(self._tell, _Status(self.state, name, patience * self.timeout, self.deadline))
         listener = triton.knobs.compilation.listener
         triton.knobs.compilation.listener = listener or (lambda **_: report())
         report()
@@ -73,7 +81,7 @@ class Watch(Generic[Name, State]):
             raise DeviceLostError(name, self.lost[name]) from None
         finally:
             triton.knobs.compilation.listener = listener
-            self._tell(_Status(None, None, self.state))
+            self._tell(_Status(self.state))
 
     def _tell(self, status: _Status) -> None:
         if self.supervisor is not None:
@@ -85,23 +93,27 @@ def supervise(job: Callable[[Watch], Result], timeout: float = TIMEOUT, *, inter
     os.environ["TRITON_INTERPRET"] = str(int(interpreting))  # Triton reads it once, when it is imported
     watch: Watch = Watch(timeout)
     while True:
-        child, status = Child("spawn", partial(_serve, job, watch)), _Status(None, None, watch.state)
+        child, status = Child("spawn", partial(_serve, job, watch)), _Status(watch.state)
         try:
-            while isinstance(message := child.receive(status.timeout), _Status):
+            while isinstance(message := child.receive(status.seconds_left), _Status):
                 status = message
             if isinstance(message, BaseException):
                 raise message
             return message  # type: ignore[return-value]
         except DeviceLostError as error:
             name, failure = error.args
+            watch.lost[name] = failure
         except Failure as error:
             if status.step is None:
                 raise BenchmarkError(error.why) from None
-            child.process.terminate()
-            name, failure = status.step, error
+            if time.monotonic() < status.deadline:
+                watch.lost[status.step] = error
+                child.process.terminate()
+            else:
+                child.stop()
         finally:
             child.stop(patience=5)  # after Ctrl-C, it saves its results
-        watch.lost[name], watch.state = failure, status.state
+        watch.state = status.state
 
 
 def _serve(job: Callable[[Watch], object], watch: Watch, connection: Connection) -> None:

@@ -130,6 +130,10 @@ def is_language_model(case: Case) -> bool:
 
 def inputs(case: Case) -> tuple[object, ...]:
     model, ((x,), kwargs) = model_of(case), batch_of(case)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            # With its usual 0, rounding grows from layer to layer until no gradient of a deep model can be checked.
+            torch.nn.init.ones_(layer.bias)
     labels = x if is_language_model(case) else torch.randint(10 if "side" in case.parameters else 2, (case.batch,))
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}, x, labels, kwargs
 

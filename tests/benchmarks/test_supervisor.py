@@ -1,5 +1,6 @@
 """Hangs, crashes and faults, in real processes."""
 
+import importlib
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 from tilewise.benchmarks import load
 from tilewise.benchmarks.run.processes import Failure, in_parallel
+from tilewise.benchmarks.run.supervisor import supervise
 
 SUITE = """
 import ctypes, pathlib, time
@@ -32,6 +34,17 @@ suite = Suite(
 )
 """
 
+SLOW = """
+import time
+
+def job(watch):
+    if watch.state is None:
+        watch.state, watch.deadline = "started", time.monotonic() + 0.5
+        with watch.step("slow", None):
+            time.sleep(1000)
+    return watch.state, watch.lost
+"""
+
 
 def bench(*arguments):
     command = [sys.executable, "-P", "-m", "tilewise", "bench", *map(str, arguments)]
@@ -49,6 +62,13 @@ def test_a_hang_or_a_crash_costs_one_provider_s_case_and_is_not_met_again(tmp_pa
     assert [row.status for row in rows if row.provider == "ours"] == ["hung"] * 2 + ["crashed"] * 2 + ["ok"] * 2
     assert {row.status for row in rows if row.provider == "eager"} == {"ok"}
     assert "in the forward pass: the process died: Segmentation fault" in (tmp_path / "report.md").read_text()
+
+
+def test_a_step_that_outlasts_the_deadline_is_stopped_and_not_blamed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", os.environ.get("TRITON_INTERPRET", "0"))  # which supervise sets
+    (tmp_path / "slow.py").write_text(SLOW)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert supervise(importlib.import_module("slow").job, interpreting=True) == ("started", {})
 
 
 def test_a_mistake_in_the_command_reaches_the_user_from_the_child():
