@@ -17,6 +17,8 @@ def check_tensors(op: str, optional: Iterable[str] = (), /, **arguments: Any) ->
         if value is None and name in optional:
             continue
         if not isinstance(value, Tensor):
+            if isinstance(value, torch.fx.Proxy):
+                raise TypeError("torch.fx cannot trace Tilewise's layers: call tilewise.revert(model) first")
             raise TypeError(f"{op}(): {name} must be a Tensor, but got {type(value).__name__}")
         if first is None:
             first = name

@@ -73,6 +73,13 @@ class Fork:
 class Join:
     """In a chain: add what the matching `Fork` kept."""
 
+    def add(self, x: Tensor, kept: Tensor) -> Tensor:
+        return add(x, kept)
+
+    def fits(self, layer: FusesActivation, x: Tensor, kept: Tensor) -> bool:
+        """Whether the layer's epilogue can add. It cannot enlarge its result, as a global context block's sum does."""
+        return isinstance(x, Tensor) and isinstance(kept, Tensor) and kept.shape == tuple(layer.result_shape(x))
+
 
 FORK, JOIN = Fork(), Join()
 
@@ -95,7 +102,7 @@ class Step:
         self.layer, self.fuses = layer, fuses
         self.activation: Activation | None = layer.activation if fuses else None
         self.follower: ActivationLayer | None = None
-        self.adds = False  # a Join
+        self.join: Join | None = None
         self.leads_on = False  # it and the next step are layers of one `mlp`
 
 
@@ -120,7 +127,8 @@ def can_bypass(layer: Any) -> bool:
 
 
 def plan(layers: Iterable[object]) -> list[Step]:
-    if has_global_hooks():
+    # torch.jit.trace checks that a run without gradients records the same, and there `mlp` takes another path.
+    if has_global_hooks() or torch.jit.is_tracing():
         return [Step(layer, False) for layer in layers]
     steps: list[Step] = []
     _extend(steps, layers)
@@ -130,14 +138,14 @@ def plan(layers: Iterable[object]) -> list[Step]:
 def _extend(steps: list[Step], layers: Iterable[object]) -> None:
     for layer in layers:
         last = steps[-1] if steps and steps[-1].fuses else None
-        if isinstance(layer, Join) and last is not None and last.activation is None and not last.adds:
-            last.adds = True
+        if isinstance(layer, Join) and last is not None and last.activation is None and last.join is None:
+            last.join = layer
         elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
             continue
         elif not can_bypass(layer):
             steps.append(Step(layer, False))
         elif isinstance(layer, FusesActivation):
-            if last is not None and last.activation is not None and not last.adds:
+            if last is not None and last.activation is not None and last.join is None:
                 last.leads_on = type(last.layer).fused is Affine.fused and type(layer).fused is Affine.fused
             steps.append(Step(layer, True))
         elif isinstance(layer, ActivationLayer) and last is not None and last.activation is None:
@@ -157,24 +165,21 @@ def run(layers: Iterable[object], x: Any) -> Any:
         if step.leads_on:
             waiting.append(step)
         elif step.fuses:
-            x = _run_fused(step, waiting, x, kept.pop() if step.adds else None)
+            x = _run_fused(step, waiting, x, None if step.join is None else kept.pop())
             waiting = []
         elif isinstance(layer, Fork):
             kept.append(x if layer.shortcut is None else layer.shortcut(x))
         elif isinstance(layer, Join):
-            x = add(x, kept.pop())
+            x = layer.add(x, kept.pop())
         else:
             x = layer(x)
     return x
 
 
 def _run_fused(step: Step, waiting: list[Step], x: Tensor, residual: Tensor | None) -> Tensor:
-    # An epilogue cannot add what would make its result larger, as after pooling in a global context block.
-    if residual is None or (
-        isinstance(x, Tensor) and isinstance(residual, Tensor) and residual.shape == tuple(step.layer.result_shape(x))
-    ):
+    if step.join is None or residual is None or step.join.fits(step.layer, x, residual):
         return _call(step.layer, waiting, x, step.activation, residual)
-    return F.activate(add(_call(step.layer, waiting, x, None, None), residual), step.activation)
+    return F.activate(step.join.add(_call(step.layer, waiting, x, None, None), residual), step.activation)
 
 
 def _call(layer: Affine, waiting: list[Step], x: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:

@@ -21,7 +21,8 @@ class BatchNorm(PlainLayer):
     num_batches_tracked: Tensor | None
 
     def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
-        self._check_input_dim(input)  # type: ignore[operator]
+        if isinstance(input, Tensor):  # for anything else, batch_norm has the better message
+            self._check_input_dim(input)  # type: ignore[operator]
         tracks = self.track_running_stats or not self.training
         mean, variance = (self.running_mean, self.running_var) if tracks else (None, None)
         count = self.num_batches_tracked if self.training and self.track_running_stats else None

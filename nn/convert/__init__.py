@@ -1,10 +1,11 @@
 """Moving an existing model onto Tilewise's kernels.
 
-`registry` decides what each class becomes, `lookalikes` and `blocks` cover other libraries, `swap` converts and
-reverts, and `explanation` reports.
+`registry` decides what each class becomes, `swap` converts and reverts, and `explanation` reports. A layer of
+another library is proposed in `lookalikes` and checked by `probe`. A block is read by `tracing`, arranged as a
+chain by `flow`, and run by `blocks`.
 """
 
-from tilewise.nn.convert import blocks, lookalikes  # noqa: F401 - they fill the registry
+from tilewise.nn.convert import lookalikes  # noqa: F401 - it fills the registry
 from tilewise.nn.convert.explanation import explain
 from tilewise.nn.convert.registry import register_lookalike
 from tilewise.nn.convert.swap import convert, revert

@@ -1,7 +1,7 @@
 """What a model runs on Tilewise's kernels, what fuses, and what is left to PyTorch."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,16 +10,16 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from tilewise.kernels.runtime import FLOATS, uses_kernels
+from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import fusion
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.containers import Function
+from tilewise.nn.conv import PlainConvolution
 from tilewise.nn.convert import registry
-from tilewise.nn.convert.blocks import GatedMlp
-from tilewise.nn.convert.swap import check_model
-from tilewise.nn.linear import FusesActivation
-from tilewise.nn.module import Module, has_stock_forward
-
-Names = dict[torch.nn.Module, str]
+from tilewise.nn.convert.blocks import Block, steps_of
+from tilewise.nn.convert.flow import Gate, Parallel, Shortcut
+from tilewise.nn.convert.swap import check_model, is_ours
+from tilewise.nn.module import Module
 
 _COMPUTE_NOTHING = (torch.nn.Identity, torch.nn.Flatten, torch.nn.Unflatten)
 _STORES = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList, torch.nn.ParameterDict)
@@ -43,10 +43,13 @@ class Explanation:
     ours: list[Entry]
     fused: list[Entry]
     left: list[Entry]
+    unfused: list[Entry]  # blocks that run their own forward, so that their layers run one by one
     idle_on: str = ""  # the model's device, if no kernel runs there
 
     def __repr__(self) -> str:
         sections = {"On Tilewise's kernels": self.ours, "Fused": self.fused, "Left to PyTorch": self.left}
+        if self.unfused:
+            sections["Blocks whose layers run one by one"] = self.unfused
         lines = []
         for title, entries in sections.items():
             lines += [f"{title}: {len(entries)}", *_summarise(entries)]
@@ -56,21 +59,27 @@ class Explanation:
 
 
 def explain(model: torch.nn.Module) -> Explanation:
-    """List the model's layers as it stands now: hooks, dtypes and `train()` or `eval()` all count. Nothing runs."""
+    """List the model's layers as it stands now: hooks, dtypes and `train()` or `eval()` all count. It does not run."""
     check_model("explain", model)
     names = {layer: name or "(model)" for name, layer in model.named_modules()}
     bypassed = {layer.out_proj for layer in names if isinstance(layer, torch.nn.MultiheadAttention)}
-    ours, left = [], []
+    report, probed = Explanation([], [], [], []), registry.Probed()
     for layer, name in names.items():
-        kind = type(layer).__name__
-        if reason := "MultiheadAttention reads its weights directly" if layer in bypassed else _why_left(layer):
-            left.append(Entry(name, kind, reason))
+        entry = Entry(name, type(layer).__name__)
+        if reason := "MultiheadAttention reads its weights directly" if layer in bypassed else _why_left(layer, probed):
+            (report.unfused if _is_block(layer) else report.left).append(entry._replace(note=reason))
         elif isinstance(layer, Module) and _computes(layer):
-            fuses = isinstance(layer, FusesActivation | ActivationLayer)
-            kept_apart = fuses and (not fusion.can_bypass(layer) or fusion.has_global_hooks())
-            ours.append(Entry(name, kind, "a hook or the like keeps it from fusing" if kept_apart else ""))
+            note = "a hook or the like keeps it from fusing" if _is_kept_apart(layer) else ""
+            report.ours.append(entry._replace(note=note))
+    covered: set[torch.nn.Module] = set()  # an outer chain's plan includes those of the chains inside it
+    for block, name in names.items():
+        for layers, kind in _fusions(_steps(block)):
+            if covered.isdisjoint(layers):
+                covered.update(names.keys() & layers)
+                report.fused.append(Entry(names.get(layers[0], name), kind))
     idle = {x.device.type for x in model.parameters() if _is_served(x) and not is_lazy(x) and not uses_kernels(x)}
-    return Explanation(ours, list(_fusions(names)), left, " and ".join(sorted(idle)))
+    report.idle_on = " and ".join(sorted(idle))
+    return report
 
 
 def _is_served(tensor: torch.Tensor) -> bool:
@@ -85,50 +94,79 @@ def _computes(layer: torch.nn.Module) -> bool:
     return bool(layer._parameters) or not layer._modules or parametrize.is_parametrized(layer)
 
 
-def _why_left(layer: torch.nn.Module) -> str | None:
-    """None for a layer of ours, and for one that only arranges its children."""
+def _is_block(layer: torch.nn.Module) -> bool:
+    is_sequential = type(layer) is torch.nn.Sequential
+    return (
+        bool(layer._modules) and not _computes(layer) and not is_sequential and not isinstance(layer, tuple(_BYPASSING))
+    )
+
+
+def _is_kept_apart(layer: torch.nn.Module) -> bool:
+    if not isinstance(layer, fusion.FusesActivation | ActivationLayer):
+        return False
+    replaced = isinstance(layer, PlainConvolution) and layer._replaces_conv_forward()
+    return replaced or not fusion.can_bypass(layer) or has_global_hooks()
+
+
+def _why_left(layer: torch.nn.Module, probed: registry.Probed) -> str | None:
+    """None for a layer or a block of ours, and for one that only stores or reshapes."""
     if reason := next((reason for cls, reason in _BYPASSING.items() if isinstance(layer, cls)), None):
         return reason
     if isinstance(layer, Function):
         return "a plain function"
-    if has_stock_forward(layer) or hasattr(layer, "_lookalike"):
+    if isinstance(layer, Block):
+        return layer._flows.find(layer)[0].refusal
+    if is_ours(layer):
         for tensor in layer._parameters.values():
             if tensor is not None and not _is_served(tensor):
                 kind = f"{str(tensor.dtype).removeprefix('torch.')} {type(tensor).__name__}"
                 return f"runs the PyTorch reference for a {kind}"
         return None
-    if registry.replacement(type(layer)):
-        return registry.refusal(layer) or "not converted"
-    if not _computes(layer):
+    if isinstance(layer, _STORES) or not (layer._modules or _computes(layer)):
         return None
-    reason = registry.refusal(layer)
-    if reason == registry.UNKNOWN and (isinstance(layer, Module) or layer._modules):
+    verdict = registry.verdict(layer, probed)
+    if verdict == registry.UNKNOWN and not _computes(layer):
+        return None
+    if verdict == registry.UNKNOWN and isinstance(layer, Module):
         return "it has a forward of its own"
-    return reason
+    return verdict if isinstance(verdict, str) else "not converted"
 
 
-def _fusions(names: Names) -> Iterator[Entry]:
-    covered = set()  # an outer chain's plan includes those of the chains inside it
-    for block in names:
-        if isinstance(block, GatedMlp) and block.fuses_gate():
-            yield Entry(names[block.act_fn], f"{type(block.act_fn).__name__} + product")
-        if not isinstance(block, fusion.Chain):
-            continue
-        group: list[fusion.Step] = []
-        for step in fusion.plan(block.data_flow()):
-            group.append(step)
-            if step.leads_on:
-                continue
+def _steps(block: torch.nn.Module) -> Iterable[object]:
+    if has_global_hooks() or not isinstance(block, fusion.Chain):
+        return ()
+    if isinstance(block, Block):
+        return steps_of(block, block._flows, ()) or ()
+    return block.data_flow()
+
+
+def _fusions(layers: Iterable[object]) -> Iterator[tuple[list[torch.nn.Module], str]]:
+    """For each fusion, the layers whose kernels run, and the classes of all its members."""
+    group: list[fusion.Step] = []
+    for step in fusion.plan(layers):
+        layer = step.layer
+        if isinstance(layer, Shortcut):
+            yield from _fusions(layer.steps)
+        elif isinstance(layer, Parallel):
+            gate = layer.fused_activation() if isinstance(layer, Gate) else None
+            yield from _fusions(layer.first if gate is None else layer.first[:-1])
+            yield from _fusions(layer.second)
+            if gate is not None:
+                yield [gate], f"{type(gate).__name__} + product"
+        group.append(step)
+        if not step.leads_on:
             parts = [part for member in group for part in _parts(member)]
-            if len(parts) > 1 and step.layer not in covered:
-                covered.add(step.layer)
-                yield Entry(names.get(group[0].layer, "?"), " + ".join(parts))
+            if len(parts) > 1 and not _is_kept_apart(group[0].layer):
+                yield [member.layer for member in group], " + ".join(parts)
             group = []
 
 
-def _parts(step: fusion.Step) -> list[str]:
-    follower = [] if step.follower is None else [type(step.follower).__name__]
-    return [type(step.layer).__name__, *["sum"] * step.adds, *follower]
+def _parts(step: fusion.Step) -> Iterator[str]:
+    yield type(step.layer).__name__
+    if step.join is not None:
+        yield "sum"
+    if step.follower is not None:
+        yield type(step.follower).__name__
 
 
 def _summarise(entries: list[Entry]) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""Layers of other libraries that compute what one of ours does. None of those libraries is imported."""
+"""Layers of other libraries that should compute what one of ours does, and are converted if a probe agrees.
 
-from typing import Any
+None of those libraries is imported.
+"""
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from tilewise.nn.convert.registry import register_lookalike
 from tilewise.nn.linear import Affine
 from tilewise.nn.module import Module
 
-# Families of transformers whose norm and feed-forward block are Llama's, with the start of their classes' names.
+# Families of transformers whose norm is Llama's, with the start of their classes' names.
 LLAMAS = [
     f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}"
     for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -33,14 +34,6 @@ ACTIVATIONS = {
     "timm.layers.activations.Tanh": "tanh",
 }
 
-SEQUENTIALS = [
-    "torchvision.ops.misc.ConvNormActivation",
-    "torchvision.ops.misc.Conv2dNormActivation",
-    "torchvision.ops.misc.Conv3dNormActivation",
-    "torchvision.ops.misc.MLP",
-    "torchvision.models.vision_transformer.MLPBlock",
-]
-
 
 class TransposedLinear(Affine):
     """GPT-2's Conv1D: a linear layer whose weight is [in, out]."""
@@ -60,7 +53,7 @@ class LlamaNorm(Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, weight = hidden_states, self.weight
-        if x.dtype != weight.dtype:
+        if isinstance(x, Tensor) and x.dtype != weight.dtype:
             dtype = torch.promote_types(x.dtype, weight.dtype)
             x, weight = x.to(dtype), weight.to(dtype)
         return F.rms_norm(x, weight.shape, weight, self.variance_epsilon).to(x.dtype)
@@ -68,14 +61,12 @@ class LlamaNorm(Module):
 
 class TimmLayerNorm(nn.LayerNorm):
     @staticmethod
-    def refusal(layer: Any) -> str | None:
+    def refusal(layer: torch.nn.Module) -> str | None:
         return "timm's fast norm has its own rules for autocast" if getattr(layer, "_fast_norm", False) else None
 
 
 for name, activation in ACTIVATIONS.items():
     register_lookalike(name, activation)
-for name in SEQUENTIALS:
-    register_lookalike(name, nn.Sequential)
 for name in LLAMAS:
     register_lookalike(f"{name}RMSNorm", LlamaNorm)
 register_lookalike("transformers.pytorch_utils.Conv1D", TransposedLinear)

@@ -3,17 +3,17 @@
 The layer stays the same object with the same attributes, so its parameters, hooks and keys stay too.
 """
 
+import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from tilewise.nn.convert import registry
+from tilewise.nn.module import has_stock_forward
 
 M = TypeVar("M", bound=torch.nn.Module)
 Only = type | Iterable[type] | None
-
-_MARK = "_tilewise_converted"  # an attribute of Module, which tells a converted layer from one built as ours
 
 
 def convert(model: M, *, only: Only = None) -> M:
@@ -22,37 +22,43 @@ def convert(model: M, *, only: Only = None) -> M:
     `only` limits it to layers of some classes, such as `torch.nn.Linear`.
     """
     kinds = _check("convert", model, only)
-    chosen: list[tuple[Any, type]] = [
-        (layer, ours)
-        for layer in model.modules()
-        if (ours := registry.replacement(type(layer))) and issubclass(ours, kinds) and registry.refusal(layer) is None
-    ]
-    for layer, ours in chosen:
-        object.__setattr__(layer, "__class__", ours)
-        vars(layer)[_MARK] = True
+    probed: registry.Probed = {}
+    for layer in reversed(list(model.modules())):  # children first, since a block's flow depends on their classes
+        ours = None if is_ours(layer) else registry.verdict(layer, probed)
+        if isinstance(ours, type) and issubclass(ours, kinds):
+            registry.convert_layer(layer, ours)
     return model
 
 
 def revert(model: M, *, only: Only = None) -> M:
     """Undo `convert`, in place, and return the model. Layers that were built as Tilewise's stay."""
     kinds = _check("revert", model, only)
-    for layer in list(model.modules()):
-        if _MARK in vars(layer) and isinstance(layer, kinds) and (theirs := registry.original(type(layer))):
-            object.__setattr__(layer, "__class__", theirs)
-            del vars(layer)[_MARK]
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+    if stuck := [name or "(model)" for name, layer in layers.items() if not registry.revert_layer(layer)]:
+        warnings.warn(
+            f"revert() left {len(stuck)} layers converted, such as {stuck[0]}: a wrapper of their forward may hold "
+            "Tilewise's. Remove the wrappers, and revert again",
+            stacklevel=2,
+        )
     return model
 
 
-def check_model(op: str, model: Any) -> None:
+def is_ours(layer: torch.nn.Module) -> bool:
+    return has_stock_forward(layer) or hasattr(type(layer), "_lookalike")
+
+
+def check_model(op: str, model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{op}(): model must be a torch.nn.Module, but got {type(model).__name__}")
 
 
-def _check(op: str, model: Any, only: Only) -> tuple[type, ...]:
+def _check(op: str, model: object, only: Only) -> tuple[type[torch.nn.Module], ...]:
     check_model(op, model)
     if only is None:
         return (torch.nn.Module,)
-    kinds: Any = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str | torch.nn.Module) else (only,)
+    kinds: tuple = (
+        tuple(only) if isinstance(only, Iterable) and not isinstance(only, str | torch.nn.Module) else (only,)
+    )
     for kind in kinds:
         if not isinstance(kind, type) or not issubclass(kind, torch.nn.Module):
             raise TypeError(f"{op}(): only must hold layer classes, such as torch.nn.Linear, but got {kind!r}")

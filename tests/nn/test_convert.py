@@ -1,8 +1,10 @@
 """`convert`, `revert`, `explain` and the registry of look-alikes."""
 
 import copy
+import functools
 import importlib
 import pickle
+import random
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ import tilewise
 from helpers import DEVICE, only_kernels, randn, run_python
 from tilewise import convert, explain, nn, revert
 from tilewise.kernels.runtime import recording
-from tilewise.nn.convert import blocks, lookalikes, registry
+from tilewise.nn.convert import lookalikes, registry
+from tilewise.nn.fusion import FORK, JOIN, Chain
 
 
 class Scaled(torch.nn.Linear):
@@ -135,8 +138,9 @@ def test_explain_follows_the_state_of_the_model():
 def test_lookalike_activations(name):
     layer, x = imported(name)(), 3 * randn(50, dtype=torch.float64)
     expected = layer(x)
+    convert(layer)
     with only_kernels():
-        y = convert(layer)(x)
+        y = layer(x)
     torch.testing.assert_close(y, expected, rtol=1e-9, atol=1e-9)
 
 
@@ -145,8 +149,9 @@ def test_lookalike_norms(name):
     layer, x = imported(name)(8, eps=0.1).to(DEVICE), randn(3, 8)
     torch.nn.init.normal_(layer.weight)
     expected = layer(x)
+    convert(layer)
     with only_kernels():
-        y = convert(layer)(x)
+        y = layer(x)
     torch.testing.assert_close(y, expected)
     if "RMS" in name:
         assert layer(x.bfloat16()).dtype == torch.float32
@@ -159,23 +164,6 @@ def test_timm_subclasses_are_left():
 
     model = convert(torch.nn.Sequential(BatchNormAct2d(4), LayerNorm2d(4)))
     assert list(map(type, model)) == [BatchNormAct2d, LayerNorm2d]
-
-
-def test_every_listed_class_exists_and_is_as_we_know_it():
-    for name in lookalikes.SEQUENTIALS:
-        assert imported(name).forward is torch.nn.Sequential.forward
-    for name, block in blocks.BLOCKS.items():
-        assert block.refusal(object.__new__(imported(name))) is None, name
-
-
-def test_a_block_whose_forward_has_changed_is_left():
-    class Changed(torch.nn.Module):
-        def forward(self, x):
-            return self.scale * self.intermediate_act_fn(self.dense(x))
-
-    tilewise.register_lookalike(Changed, blocks.BertIntermediate)
-    layer = convert(Changed())
-    assert type(layer) is Changed and "not the one" in explain(layer).left[0].note
 
 
 def test_code_that_was_patched_in_is_not_converted_away(monkeypatch):
@@ -223,8 +211,9 @@ def test_users_can_register_their_own():
     tilewise.register_lookalike(f"{Dense.__module__}.{Dense.__qualname__}", OnTilewise)
     model, x = torch.nn.Sequential(Dense(), Leaky()), randn(3, 8)
     expected = model(x)
+    convert(model)
     with only_kernels() as launches:
-        y = convert(model)(x)
+        y = model(x)
     torch.testing.assert_close(y, expected)
     assert len(launches) == 1 and type(convert(Dense())) is type(model[0]) and type(revert(model)[0]) is Dense
 
@@ -245,3 +234,198 @@ def test_a_converted_model_survives_copying_and_a_fresh_process(tmp_path):
         "import tilewise; print(tilewise.explain(model).fused[0].kind)"
     )
     assert run_python("-c", script, cwd=tmp_path) == "Conv1D + NewGELUActivation + Linear\n"
+
+
+def llama_norm(width=8):
+    return imported("transformers.models.llama.modeling_llama.LlamaRMSNorm")(width)
+
+
+def normalised(x, eps):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def counting(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return self.weight * normalised(x, self.variance_epsilon)
+
+
+CHANGED_NORMS = {
+    "1 + weight": lambda self, x: (1 + self.weight) * normalised(x, self.variance_epsilon),
+    "another epsilon": lambda self, x: self.weight * normalised(x, 2 * self.variance_epsilon),
+    "clamped": lambda self, x: self.weight * normalised(x.clamp(-65504, 65504), self.variance_epsilon),
+    "frozen": lambda self, x: self.weight.detach() * normalised(x, self.variance_epsilon),
+    "only in eval": lambda self, x: self.weight * normalised(x, self.variance_epsilon) * (1 if self.training else 2),
+    "counting": counting,
+}
+
+
+@pytest.mark.parametrize("change", CHANGED_NORMS)
+def test_a_lookalike_that_computes_something_else_is_left(change, monkeypatch):
+    layer = llama_norm()
+    cls = type(layer)
+    monkeypatch.setattr(cls, "forward", CHANGED_NORMS[change])
+    assert type(convert(layer)) is cls and "a probe found" in explain(layer).left[0].note
+    assert not hasattr(layer, "calls")
+
+
+def test_a_wrong_registration_is_left():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.drop, self.act = torch.nn.Conv2d(3, 3, 3, padding=1), torch.nn.Dropout(), torch.nn.ReLU()
+
+        def forward(self, x):
+            return self.act(x + self.drop(self.conv(x)))
+
+    class Right(Chain):
+        def data_flow(self):
+            return FORK, self.conv, self.drop, JOIN, self.act
+
+    class Wrong(Chain):
+        def data_flow(self):
+            return FORK, self.conv, self.drop, self.act, JOIN
+
+    class Exact(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.gelu(x)
+
+    for cls, right, wrong in ((Block, Right, Wrong), (Exact, "gelu", "gelu_tanh")):
+        tilewise.register_lookalike(cls, wrong)
+        assert type(convert(cls())) is cls
+        tilewise.register_lookalike(cls, right)
+        assert type(convert(cls())) is not cls
+
+
+def test_a_lookalike_may_give_the_probe_its_inputs():
+    class Lookup(torch.nn.Embedding):
+        pass
+
+    class Indexed(nn.Module):
+        def forward(self, tokens):
+            return self.weight[tokens]
+
+    class WithExample(Indexed):
+        @staticmethod
+        def example_inputs(layer):
+            return [torch.arange(layer.num_embeddings)]
+
+    tilewise.register_lookalike(Lookup, Indexed)
+    assert "example_inputs" in explain(convert(Lookup(5, 4))).left[0].note
+    tilewise.register_lookalike(Lookup, WithExample)
+    assert isinstance(convert(Lookup(5, 4)), WithExample)
+
+
+def test_an_activation_is_probed_again_when_its_settings_change():
+    layer, x = convert(imported("transformers.activations.GELUActivation")()), randn(8)
+    layer.act = layer._gelu_python
+    assert isinstance(layer, nn.Module)
+    layer.act = torch.sin
+    assert torch.equal(layer(x), x.sin())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, lambda: torch.autocast(DEVICE)])
+def test_converting_leaves_no_trace(mode):
+    from torchvision.models.resnet import BasicBlock
+
+    class Noisy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            return self.norm(x) + random.random() * torch.rand(())
+
+    class Twin(nn.Module):
+        forward = Noisy.forward
+
+    tilewise.register_lookalike(Noisy, Twin)
+    model, calls = torch.nn.ModuleList([llama_norm(), BasicBlock(4, 4), Noisy()]).to(DEVICE), []
+    for layer in model.modules():
+        layer.register_forward_pre_hook(lambda *_: calls.append(1))
+    for parameter in model.parameters():
+        parameter.register_hook(calls.append)
+    state, streams = copy.deepcopy(model.state_dict()), (torch.get_rng_state().tolist(), random.getstate())
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)), mode():
+        with recording() as launches:
+            explain(convert(model))
+    assert all(isinstance(layer, nn.Module) for layer in model) and not calls and not launches
+    assert streams == (torch.get_rng_state().tolist(), random.getstate())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_layers_too_large_for_any_memory_convert_on_meta():
+    with torch.device("meta"):
+        layers = imported("transformers.pytorch_utils.Conv1D")(2**21, 2**20), llama_norm(2**40)
+        assert all(isinstance(convert(layer), nn.Module) for layer in layers)
+
+
+@pytest.mark.parametrize("name", ["forward", "_conv_forward"])
+def test_a_patch_is_seen_through_its_decorator(name, monkeypatch):
+    method = getattr(torch.nn.Conv1d, name)
+    monkeypatch.setattr(torch.nn.Conv1d, name, functools.wraps(method)(lambda *args: 2 * method(*args)))
+    assert f"its class's {name}" in explain(convert(torch.nn.Conv1d(1, 1, 1))).left[0].note
+
+
+def test_explain_knows_that_a_replaced_conv_forward_does_not_fuse():
+    model = convert(torch.nn.Sequential(torch.nn.Conv1d(1, 1, 1), torch.nn.ReLU()))
+    assert explain(model).fused
+    model[0]._conv_forward = torch.nn.functional.conv1d
+    assert not explain(model).fused and "keeps it from fusing" in explain(model).ours[0].note
+
+
+@pytest.mark.parametrize("steps", ["convert offload revert", "offload convert", "offload convert revert remove"])
+def test_accelerate_s_offloading(steps):
+    hooks = pytest.importorskip("accelerate.hooks")
+    from accelerate import cpu_offload
+    from torchvision.models.resnet import BasicBlock
+
+    model, x = torch.nn.Sequential(BasicBlock(2, 2), mlp(), llama_norm()).to(DEVICE).eval(), randn(1, 2, 2, 8)
+    expected, before = model(x), kinds(model)
+    actions = {
+        "convert": convert,
+        "revert": revert,
+        "offload": lambda model: cpu_offload(model, torch.device(DEVICE)),
+        "remove": hooks.remove_hook_from_submodules,
+    }
+    for step in steps.split():
+        actions[step](model)
+    with recording() as launches, torch.backends.cudnn.flags(allow_tf32=False):
+        torch.testing.assert_close(model(x), expected, rtol=1e-3, atol=1e-3)
+    assert (kinds(model) == before) == ("revert" in steps) == (not launches)
+
+
+def test_revert_leaves_a_layer_whose_forward_a_wrapper_holds():
+    model, x = convert(mlp()), randn(3, 8)
+    expected, captured = model(x), model[0].forward
+    model[0].forward = lambda x: captured(x)
+    with pytest.warns(UserWarning, match="left 1 layers converted, such as 0"):
+        torch.testing.assert_close(revert(model)(x), expected)
+    model[0].forward = captured  # as a tool that takes its wrapper away
+    torch.testing.assert_close(revert(model)(x), expected)
+    assert kinds(model) == kinds(mlp()) and "forward" not in vars(model[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_passes_its_check():
+    model, x = convert(mlp()), randn(5, 8)
+    torch.testing.assert_close(torch.jit.trace(model, randn(3, 8))(x), model(x))
+
+
+def test_fx_says_to_revert():
+    for model in (mlp(), torch.nn.Sequential(torch.nn.BatchNorm2d(2)), torch.nn.Sequential(llama_norm())):
+        with pytest.raises(TypeError, match="revert"):
+            torch.fx.symbolic_trace(convert(model))
+        assert isinstance(torch.fx.symbolic_trace(revert(model)), torch.fx.GraphModule)
+
+
+NO_BACKWARD = pytest.mark.xfail(strict=True, raises=RuntimeError, reason="the library operators have no backward")
+
+
+@pytest.mark.parametrize("strict", [pytest.param(True, marks=NO_BACKWARD), False])
+def test_an_exported_model_has_every_gradient(strict):
+    model, x = mlp().extend([torch.nn.LayerNorm(8), llama_norm()]).to(DEVICE), randn(3, 8)
+    exported = torch.export.export(convert(copy.deepcopy(model)), (x,), strict=strict).module()
+    for module in (model, exported):
+        module(x).sin().sum().backward()
+    torch.testing.assert_close(*({name: p.grad for name, p in m.named_parameters()} for m in (exported, model)))

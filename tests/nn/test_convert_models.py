@@ -20,7 +20,7 @@ EXPECTED = {
     "mobilenet_v2": ({"BatchNorm2d + ReLU6", "BatchNorm2d + sum"}, {"mean"}),  # it pools with a function
     "convnext_tiny": ({"Linear + GELU + Linear"}, {"native_layer_norm"}),  # LayerNorm2d
     "vit_b_16": ({"Linear + GELU + Linear"}, {"mm", "addmm"}),  # MultiheadAttention
-    "bert_base": ({"Linear + GELUActivation", "Linear + sum"}, set()),
+    "bert_base": ({"Linear + GELUActivation", "Linear + sum", "Linear + Tanh"}, set()),
     "gpt2": ({"Conv1D + NewGELUActivation + Conv1D"}, set()),
     "llama": ({"SiLUActivation + product"}, set()),
 }

@@ -1,0 +1,195 @@
+"""From a trace to a chain: the layers, forks, sums and gates that `fusion.run` takes.
+
+Every call keeps its turn. So where two branches meet in a sum, the earlier one is the shortcut, and the last
+layer of the later one does the adding.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as torch_functional
+
+from tilewise import nn
+from tilewise.nn import functional as F
+from tilewise.nn.activation import ActivationLayer
+from tilewise.nn.convert.tracing import Found, Node, Trace, UntraceableError
+from tilewise.nn.fusion import FORK, Fork, FusesActivation, Join, can_bypass, run
+
+# Makes a step for one block, from what its readings found and then its inputs, the last one first.
+Maker = Callable[[list[Any]], object]
+Combine = Callable[[Any, Any], Any]
+
+# Each of these layers takes the same settings as PyTorch's function or method of that name.
+_LAYERS = {
+    layer.__name__.lower().replace("leaky", "leaky_"): layer
+    for layer in (nn.ELU, nn.GELU, nn.Hardswish, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh)
+}
+
+
+class Parallel:
+    """Two chains from one input, and what combines their results."""
+
+    def __init__(self, first: list[Any], second: list[Any], combine: Combine) -> None:
+        self.first, self.second, self.combine = first, second, combine
+
+    def __call__(self, x: object) -> object:
+        return self.combine(_run(self.first, x), _run(self.second, x))
+
+
+class Gate(Parallel):
+    """A product whose first chain ends in a layer and then, perhaps, an activation."""
+
+    def fused_activation(self) -> ActivationLayer | None:
+        last = self.first[-1]
+        return last if isinstance(last, ActivationLayer) and can_bypass(last) else None
+
+    def __call__(self, x: object) -> object:
+        layer = self.fused_activation()
+        if layer is None:
+            return super().__call__(x)
+        gate, up = _run(self.first[:-1], x), _run(self.second, x)
+        return F.gated(gate, up, layer.activation) if isinstance(up, Tensor) else self.combine(layer(gate), up)
+
+
+class Shortcut(Fork):
+    """A fork whose shortcut is a chain."""
+
+    def __init__(self, steps: list[Any]) -> None:
+        self.steps, self.shortcut = steps, steps[0] if len(steps) == 1 else partial(run, steps)
+
+
+class Sum(Join):
+    """The block's own `+` or `+=`."""
+
+    def __init__(self, combine: Combine, in_place: bool) -> None:
+        self.combine, self.in_place = combine, in_place
+
+    def add(self, x: Tensor, kept: Tensor) -> Tensor:
+        return self.combine(kept, x)
+
+    def fits(self, layer: FusesActivation, x: Tensor, kept: Tensor) -> bool:
+        """An epilogue's result has the wider dtype, but `+=` keeps that of its left side."""
+        if not super().fits(layer, x, kept):
+            return False
+        if not self.in_place:
+            return True
+        device = "cuda" if x.is_cuda else "cpu"
+        if not torch.is_autocast_enabled(device):
+            return x.dtype == kept.dtype
+        widens = isinstance(layer, torch.nn.LayerNorm | torch.nn.RMSNorm)
+        return x.dtype == kept.dtype == torch.get_autocast_dtype(device) and not widens
+
+
+def chain_of(trace: Trace, input_count: int) -> list[Maker]:
+    """Run the trace, and arrange its calls."""
+    start = Node(-1)
+    others = [Node(-1 - i, args=(start,)) for i in range(1, input_count)]  # as if they followed from the first
+    result = trace.run([start, *others])
+    arranger = _Arranger(trace)
+    makers = arranger.between(start, result)
+    if next(arranger.turns) != len(trace.calls):
+        raise UntraceableError("makes a call whose result it does not use")
+    return makers
+
+
+def make(makers: Sequence[Maker], found: list[Any]) -> list[object]:
+    return [maker(found) for maker in makers]
+
+
+class _Arranger:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.turns = trace, count()
+        # For each node, the latest one that all its inputs come through.
+        self.before: dict[Node, Node] = {}
+        for node in trace.calls:
+            if len(node.sources) > 2:
+                raise UntraceableError("combines more than two tensors in one call")
+            first, last = self._way_back(node.sources[0]), self._way_back(node.sources[-1])
+            self.before[node] = next(fork for fork in first if fork in last)
+
+    def _way_back(self, node: Node) -> list[Node]:
+        way = [node]
+        while way[-1].sources:
+            way.append(self.before.get(way[-1]) or way[-1].sources[0])
+        return way
+
+    def between(self, start: Node, end: Node) -> list[Maker]:
+        way = self._way_back(end)
+        makers: list[Maker] = []
+        for node in reversed(way[: way.index(start)]):
+            if node.turn < 0:
+                makers.append(partial(_input, node.turn))
+                continue
+            makers += [self._step(node)] if len(node.sources) == 1 else self._meeting(node)
+            if node.turn != next(self.turns):
+                raise UntraceableError("has crossing branches, or makes a call whose result it does not use")
+        return makers
+
+    def _callee(self, node: Node) -> object:
+        return self.trace.found[node.function.index] if isinstance(node.function, Found) else None
+
+    def _step(self, node: Node) -> Maker:
+        if (layer := self._as_activation(node)) is not None:
+            return lambda _: layer
+        if isinstance(node.function, Found) and len(node.args) == 1 and not node.kwargs:
+            index = node.function.index
+            return lambda found: found[index]
+        return lambda found: partial(_replay, node, found)
+
+    def _as_activation(self, node: Node) -> ActivationLayer | None:
+        """The layer for a call such as `F.gelu(x)`, `torch.relu(x)` or `x.tanh()`."""
+        settings = (*node.args[1:], *node.kwargs.values())
+        if "out" in node.kwargs or any(isinstance(setting, Node | Found) for setting in settings):
+            return None
+        callee = self._callee(node)
+        for name, layer in _LAYERS.items():
+            if any(callee is getattr(library, name, layer) for library in (torch, torch_functional, F)):
+                self.trace.rely_on(node.function.index)
+            elif node.function != name:
+                continue
+            return layer(*node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+        return None
+
+    def _meeting(self, node: Node) -> list[Maker]:
+        function = node.function
+        if isinstance(function, Found | str):
+            raise UntraceableError("passes two tensors to one call")
+        early, late = sorted(node.sources, key=lambda source: (source.turn >= 0, abs(source.turn)))
+        first, second = self.between(self.before[node], early), self.between(self.before[node], late)
+        early_is_left = node.args[0] is early
+        combine = function if early_is_left else lambda a, b: function(b, a)
+        # Only the result of one of our layers is known to be no alias, so that nobody misses a write to it.
+        writes_alias = early_is_left and not (first and isinstance(self._callee(early), FusesActivation))
+        if function is operator.add or (function is operator.iadd and not writes_alias):
+            join = Sum(combine, in_place=function is operator.iadd)
+            fork: Maker = (lambda found: Shortcut(make(first, found))) if first else (lambda _: FORK)
+            return [fork, *second, lambda _: join]
+        # A gate's activation runs late, so no other step may be able to reach its input.
+        is_gate = function is operator.mul and len(first) > 1 and len(early.sources) == 1
+        kind = Gate if is_gate and isinstance(self._callee(early.sources[0]), FusesActivation) else Parallel
+        return [lambda found: kind(make(first, found), make(second, found), combine)]
+
+
+def _input(place: int, found: list[Any]) -> Callable[[object], object]:
+    return lambda _: found[place]
+
+
+def _run(steps: list[Any], x: object) -> Tensor:
+    return steps[0](x) if len(steps) == 1 else run(steps, x)
+
+
+def _replay(node: Node, found: list[Any], x: object) -> object:
+    """The call as the block makes it, with x for its one traced operand."""
+
+    def real(operand: object) -> Any:
+        return x if isinstance(operand, Node) else found[operand.index] if isinstance(operand, Found) else operand
+
+    args, kwargs = [real(arg) for arg in node.args], {name: real(arg) for name, arg in node.kwargs.items()}
+    if isinstance(node.function, str):
+        return getattr(args[0], node.function)(*args[1:], **kwargs)
+    return real(node.function)(*args, **kwargs)
