@@ -1,1 +1,1 @@
-"""Level 2: one `torch.autograd.Function` an operator. `tilewise.nn.functional` holds their public names."""
+"""Level 2: one `torch.autograd.Function` and one way into `torch.library` for every Op, and lazy zeros and ones."""

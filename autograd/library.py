@@ -1,81 +1,185 @@
-"""Showing launchers to `torch.compile`.
+"""Each Op as two operators of `torch.library`: `tilewise::name` and `tilewise::name_backward`.
 
-A custom operator costs about 10 us a call, so eager code calls launchers directly, and only a trace goes
-through `torch.library`.
+They cost about three times the host time of a replay, so a call comes here only while `torch.compile`, a tracer or a
+dispatch mode is watching.
 """
 
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+import itertools
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import flop_counter
 
-from tilewise.kernels.activation import Activation
-from tilewise.kernels.activation.definition import named
-
-F = TypeVar("F", bound=Callable[..., tuple[Tensor | None, ...]])
+from tilewise.autograd.settings import settings_of
+from tilewise.kernels import reference
+from tilewise.kernels.backward import Backward
+from tilewise.kernels.launchers import allocate
+from tilewise.kernels.op import Op, Tensors
+from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime.dispatch import has_kernels
+from tilewise.kernels.spec import Spec
 
 # An operator's list of results cannot hold None, so an empty tensor of this unlikely rank stands for it.
 _ABSENT = (0,) * 9
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_libraries: dict[str, torch.library.Library] = {}
 
 
-def opaque(name: str, fake: Callable[..., tuple[Tensor | None, ...]]) -> Callable[[F], F]:
-    """Make a function one operator, `tilewise::name`, in compiled graphs.
+class Operators:
+    """The forward operator takes the inputs, the numbers, the settings, `code` and `for_backward`."""
 
-    The function has annotated positional parameters, of the types that `torch.library` knows or `Activation`.
-    It changes none of them, and returns a tuple of fresh tensors and Nones. `fake` takes the same arguments,
-    checks them, and allocates the same results; its sizes may be symbolic.
-    """
+    def __init__(self, cls: Any, differentiate: Callable[..., Any]) -> None:
+        self.cls, self.differentiate, self.settings = cls, differentiate, settings_of(cls)
+        # Compiled graphs are cached on disk by what they call, and must not outlive an edit of the Op.
+        self.code = zlib.crc32(repr([_code_of(base) for base in cls.__mro__]).encode())
+        name, signature = cls.name, cls.signature
+        inputs = [f"Tensor? {input}" for input in signature.inputs]
+        inputs += [f"Tensor?[] {signature.rest}"] if signature.rest else []
+        shared = [*(f"Scalar {number}" for number in signature.numbers), *(s.declaration() for s in self.settings)]
+        backward = ["Tensor?[] tensors", "SymInt[] gradient_sizes", "str gradient_plan"]
 
-    def decorate(function: F) -> F:
-        parameters = list(inspect.signature(function).parameters.values())
-        is_activation = [p.annotation in (Activation, Activation | None) for p in parameters]
+        if name in _libraries:  # a notebook's cell is run again
+            internals.unregister(_libraries[name])
+        library = _libraries[name] = torch.library.Library("tilewise", "FRAGMENT")
+        library.define(f"{name}({', '.join([*inputs, *shared])}, int code, bool for_backward) -> Tensor[]", tags=_TAGS)
+        library.define(f"{name}_backward({', '.join([*backward, *shared])}, int code) -> Tensor[]", tags=_TAGS)
+        library.impl(name, self._autograd, "Autograd")
+        for operator, run, fake, flops in (
+            (name, self._forward, self._fake_forward, self._forward_flops),
+            (f"{name}_backward", self._backward, self._fake_backward, self._backward_flops),
+        ):
+            library.impl(operator, internals.disable_dynamo(partial(run)), "CompositeExplicitAutograd")
+            torch.library.register_fake(f"tilewise::{operator}", fake, lib=library)
+            flop_counter.flop_registry[getattr(torch.ops.tilewise, operator)] = flops
+        self.forward = getattr(torch.ops.tilewise, name).default
+        self.backward = getattr(torch.ops.tilewise, f"{name}_backward").default
 
-        def as_operator(body: Callable[..., tuple[Tensor | None, ...]]) -> Any:
-            def operator(*flat: Any) -> list[Tensor]:
-                rest = iter(flat)
-                arguments = [_restore(next(rest), next(rest)) if is_one else next(rest) for is_one in is_activation]
-                like = next(value for value in flat if isinstance(value, Tensor))
-                return [like.new_empty(_ABSENT) if result is None else result for result in body(*arguments)]
+    def call(self, op: Op, inputs: Tensors, numbers: Sequence[object]) -> list[Tensor]:
+        """The results, all of them new tensors."""
+        return self.forward(*self.arguments(op, inputs, numbers))
 
-            return operator
+    def arguments(self, op: Op, inputs: Tensors, numbers: Sequence[object]) -> tuple[object, ...]:
+        count = len(op.signature.inputs)
+        rest = [list(inputs[count:])] if op.signature.rest else []
+        return *inputs[:count], *rest, *numbers, *self._encode(op), False
 
-        flattened = []
-        for parameter, is_one in zip(parameters, is_activation, strict=True):
-            if is_one:
-                flattened.append(parameter.replace(annotation=str))
-                flattened.append(parameter.replace(name=f"{parameter.name}_values", annotation=list[float]))
-            else:
-                flattened.append(parameter)
-        real = as_operator(function)
-        real.__signature__ = inspect.Signature(flattened, return_annotation=list[Tensor])
-        torch.library.custom_op(f"tilewise::{name}", real, mutates_args=()).register_fake(as_operator(fake))
-        overload = getattr(torch.ops.tilewise, name).default
+    def call_backward(self, plan: Backward, tensors: Tensors, numbers: Sequence[object]) -> Tensors:
+        sizes = [size for spec in plan.inputs if spec is not None for size in spec.shape]
+        layouts = [spec and (len(spec.shape), str(spec.dtype), spec.order) for spec in plan.inputs]
+        description = json.dumps([[i for i, _ in plan.results], layouts, [spec is not None for spec in plan.specs]])
+        grads = iter(self.backward(list(tensors), sizes, description, *numbers, *self._encode(plan.op)))
+        return [None if spec is None else next(grads) for spec in plan.specs]
 
-        def call(*arguments: Any) -> tuple[Tensor | None, ...]:
-            if not torch.compiler.is_compiling():
-                return function(*arguments)
-            flat: list[Any] = []
-            for value, is_one in zip(arguments, is_activation, strict=True):
-                if not is_one:
-                    flat.append(value)
-                else:
-                    flat += ("", []) if value is None else (f"{value.saves}:{value.name}", list(value.values))
-            return tuple(None if _is_absent(result) else result for result in overload(*flat))
+    def _encode(self, op: Op) -> list[object]:
+        flat = []
+        for setting in self.settings:
+            flat += setting.encode(getattr(op, setting.name))
+        return [*flat, self.code]
 
-        return call  # type: ignore[return-value]
+    def _decode(self, flat: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        rest = iter(flat)
+        numbers = {name: next(rest) for name in self.cls.signature.numbers}
+        return self.cls(**{setting.name: setting.decode(rest) for setting in self.settings}), numbers
 
-    return decorate
+    def _decode_forward(self, flat: Sequence[Any]) -> tuple[Any, Tensors, dict[str, Any]]:
+        count, has_rest = len(self.cls.signature.inputs), bool(self.cls.signature.rest)
+        op, numbers = self._decode(flat[count + has_rest :])
+        return op, (*flat[:count], *(flat[count] if has_rest else ())), numbers
+
+    def _decode_backward(
+        self, tensors: Any, sizes: Any, description: str, *flat: Any
+    ) -> tuple[Backward, dict[str, Any]]:
+        (op, numbers), (positions, layouts, wanted), rest = self._decode(flat), json.loads(description), iter(sizes)
+        results = tuple((i, Spec(dout.shape, dout.dtype)) for i, dout in zip(positions, tensors, strict=False))
+        inputs = tuple(layout and _spec(rest, *layout) for layout in layouts)
+        return Backward(op, len(results), results, inputs, tuple(wanted), (False,) * len(wanted), None), numbers
+
+    def _autograd(self, *flat: Any) -> list[Tensor]:
+        if not (torch.is_grad_enabled() and internals.any_requires_grad(*flat)):
+            with internals.below_autograd():
+                return self.forward(*flat)
+        op, inputs, numbers = self._decode_forward(flat)
+        if not op.serves(*inputs):
+            return list(reference.as_tuple(op.reference(*inputs, **numbers)))
+
+        def run(_: None, arguments: object) -> tuple[Tensors, Tensors, Backward]:
+            with internals.below_autograd():
+                outputs = [
+                    None if x.dim() == len(_ABSENT) and x.shape == _ABSENT else x
+                    for x in self.forward(*flat[:-1], True)
+                ]
+            plan, kept = Backward.plan(op, inputs, outputs, [x is not None and x.requires_grad for x in inputs])
+            if not any(internals.is_fake(x) for x in inputs):
+                return outputs, kept, op.launchers.shared(plan)
+            # The copies let the graph write to these tensors later on. The compiler drops them where nothing does.
+            return outputs, [None if x is None else x.clone() for x in kept], plan.traced()
+
+        results = reference.as_tuple(self.differentiate(run, (*inputs, *numbers.values()), *inputs))
+        return list(results[: len(results) - op.differentiates_saved])
+
+    def _forward(self, *flat: Any) -> list[Tensor]:
+        op, inputs, numbers = self._decode_forward(flat)
+        if not flat[-1] and not op.serves(*inputs):  # an exported program has moved to the CPU
+            values, outputs = reference.as_tuple(op.reference(*inputs, **numbers)), allocate(op, inputs, numbers, False)
+            reference.deliver(values, outputs[: len(values)])
+        elif has_kernels(next(x for x in inputs if x is not None)):
+            outputs = op.launchers.functional(None, inputs[0], flat[-1], *inputs[1:], *numbers.values())
+        else:
+            raise RuntimeError(
+                f"tilewise::{op.name}: this graph was compiled for a GPU. Compile it again for this device"
+            )
+        return _listed(op, outputs, flat[-1])
+
+    def _fake_forward(self, *flat: Any) -> list[Tensor]:
+        op, inputs, numbers = self._decode_forward(flat)
+        return _listed(op, allocate(op, inputs, numbers, flat[-1]), flat[-1])
+
+    def _backward(self, tensors: Tensors, *flat: Any) -> list[Tensor]:
+        plan, numbers = self._decode_backward(tensors, *flat)
+        grads = plan.op.launchers.shared(plan).launcher(None, *tensors, *numbers.values())
+        return [grad for grad in grads if grad is not None]
+
+    def _fake_backward(self, tensors: Sequence[Tensor], *flat: Any) -> list[Tensor]:
+        plan, _ = self._decode_backward(tensors, *flat)
+        return [spec.empty(tensors[0].device) for spec in plan.specs if spec is not None]
+
+    def _forward_flops(self, *flat: Any, out_val: object = None) -> int:
+        op, inputs, _ = self._decode_forward(flat)
+        return op.flops([x if x is None else Spec(x.shape, x.dtype) for x in inputs], [False] * len(inputs))
+
+    def _backward_flops(self, tensors: Tensors, *flat: Any, out_val: object = None) -> int:
+        plan, _ = self._decode_backward(tensors, *flat)
+        op: Any = plan.op
+        return op.flops(plan.inputs, plan.wanted) - op.flops(plan.inputs, [False] * len(plan.inputs))
 
 
-def _is_absent(result: Tensor) -> bool:
-    return result.dim() == len(_ABSENT) and tuple(result.shape) == _ABSENT
+def _listed(op: Op, outputs: Tensors, for_backward: bool) -> list[Tensor]:
+    like = next(x for x in outputs if x is not None)
+    count = len(outputs) if for_backward else len(outputs) - op.saves
+    return [like.new_empty(_ABSENT) if x is None else x for x in outputs[:count]]
 
 
-def _restore(label: str, values: list[float]) -> Activation | None:
-    """The label also holds what the activation saves, which shapes the results and so must key Inductor's cache."""
-    if not label:
-        return None
-    activation = named(label.partition(":")[2])
-    return activation.with_(**dict(zip(activation.parameters, values, strict=True))) if values else activation
+def _spec(sizes: Any, rank: int, dtype: str, order: list[int] | None) -> Spec:
+    shape = tuple(itertools.islice(sizes, rank))
+    return Spec(shape, getattr(torch, dtype.removeprefix("torch.")), None if order is None else tuple(order))
+
+
+def _code_of(value: object) -> object:
+    """What a class's methods do, in a form that is the same in every process."""
+    value = getattr(value, "fget", value)
+    value = getattr(value, "__code__", value)
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [_code_of(constant) for constant in value.co_consts]
+    if isinstance(value, type) and issubclass(value, Op):
+        return [
+            _code_of(member)
+            for name, member in vars(value).items()
+            if not name.startswith("__") and not isinstance(member, type)
+        ]
+    return value if isinstance(value, int | float | str) else None

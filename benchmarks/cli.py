@@ -33,7 +33,7 @@ SuiteNames = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[SUITE]...",
-        help=f"Python files that declare suites, or built-in ones (by default all): {', '.join(suites.names())}.",
+        help=f"Python files of suites or Ops, or built-in suites (by default all): {', '.join(suites.names())}.",
         show_default=False,
     ),
 ]
@@ -129,12 +129,13 @@ def inspect(
     quick: Annotated[bool, typer.Option("--quick", help="Only the cases of `bench --quick`.")] = False,
     kernel: Annotated[str, typer.Option(help="Only kernels whose name holds this text.")] = "",
     sample: Annotated[int | None, typer.Option(min=1, help="Only this many, spread over the kernels.")] = None,
+    dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each variant's IR, PTX and SASS.")] = None,
     jobs: Jobs = CORES,
 ) -> None:
     """Compile the kernels that the full-size cases select, with no GPU. Exits with 1 on a fault."""
     with _plain_errors():
         options = {"everything": everything, "quick": quick, "kernel": kernel, "sample": sample, "jobs": jobs}
-        if supervise(partial(_inspect, names or [], _target(target), options), interpreting=False):
+        if supervise(partial(_inspect, names or [], _target(target), options | {"dump": dump}), interpreting=False):
             raise typer.Exit(1)
 
 

@@ -5,12 +5,15 @@ Every launcher takes `out=`, which it returns, and `workspace=` if it needs scra
 """
 
 from tilewise.kernels.activation.op import GatedGradients, activate, activate_backward, gated, gated_backward
-from tilewise.kernels.arithmetic.op import ArithmeticGradients, add, add_backward, multiply, multiply_backward
+from tilewise.kernels.arithmetic.functions import add, add_backward, multiply, multiply_backward
+from tilewise.kernels.arithmetic.op import ArithmeticGradients
 from tilewise.kernels.conv.functions import conv, conv_backward, conv_transpose, conv_transpose_backward
 from tilewise.kernels.cross_entropy.op import CrossEntropyGradients, cross_entropy, cross_entropy_backward
 from tilewise.kernels.dropout.op import dropout, dropout_backward
 from tilewise.kernels.fold.op import fold, unfold
-from tilewise.kernels.linear.op import Gradients, linear, linear_backward
+from tilewise.kernels.fused import Gradients
+from tilewise.kernels.group_norm.op import group_norm, group_norm_backward
+from tilewise.kernels.linear.op import linear, linear_backward
 from tilewise.kernels.norm.functions import (
     batch_norm,
     batch_norm_backward,
@@ -20,7 +23,7 @@ from tilewise.kernels.norm.functions import (
     rms_norm_backward,
 )
 from tilewise.kernels.norm.op import NormGradients
-from tilewise.kernels.pool.launcher import (
+from tilewise.kernels.pool.functions import (
     adaptive_avg_pool2d,
     adaptive_avg_pool2d_backward,
     avg_pool2d,
@@ -60,6 +63,8 @@ __all__ = [
     "fold",
     "gated",
     "gated_backward",
+    "group_norm",
+    "group_norm_backward",
     "layer_norm",
     "layer_norm_backward",
     "linear",

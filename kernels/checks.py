@@ -1,5 +1,6 @@
 """Argument checks that every operator shares. They raise what PyTorch raises, before anything is written."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,10 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilewise.kernels.runtime import Workspace, internals
 from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.spec import Spec
+
+Sizes = int | Sequence[int]
 
 
-def check_tensors(op: str, optional: Iterable[str] = (), /, **arguments: Any) -> None:
+def check_tensors(op: str, optional: Iterable[str] = (), /, **arguments: object) -> None:
     """Each argument is a tensor on the first one's device. Those named in `optional` may be None."""
     first = None
     for name, value in arguments.items():
@@ -21,11 +26,11 @@ def check_tensors(op: str, optional: Iterable[str] = (), /, **arguments: Any) ->
                 raise TypeError("torch.fx cannot trace Tilewise's layers: call tilewise.revert(model) first")
             raise TypeError(f"{op}(): {name} must be a Tensor, but got {type(value).__name__}")
         if first is None:
-            first = name
-        elif value.device != arguments[first].device:
+            first, device = name, value.device
+        elif value.device != device:
             raise RuntimeError(
-                f"{op}(): expected all tensors to be on the same device, but {first} is on "
-                f"{arguments[first].device} and {name} is on {value.device}"
+                f"{op}(): expected all tensors to be on the same device, but {first} is on {device} and {name} is on "
+                f"{value.device}"
             )
 
 
@@ -52,51 +57,63 @@ def check_broadcasts(op: str, shape: Sequence[int], **tensors: Tensor | None) ->
             )
 
 
-def result(
-    op: str, name: str, given: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """The tensor to write a result to: `given`, once it is found to fit, or a new contiguous one."""
+def check_parameters(activation: str, shape: Sequence[int], parameters: Sequence[Tensor]) -> None:
+    """An activation's tensors, as `Activation.apart` has shaped them, fit a result of `shape`."""
+    for x in parameters:
+        if x.dim() and (x.dim() > len(shape) or x.shape[0] != shape[-x.dim()]):
+            raise RuntimeError(
+                f"{activation}: a parameter has {x.shape[0]} elements, but must have one, or one for each channel of "
+                f"a result of shape {tuple(shape)}"
+            )
+
+
+def check_buffers(op: str, **groups: Sequence[object]) -> None:
+    for name, group in groups.items():
+        for value in group:
+            check_tensors(op, (name,), **{name: value})
+
+
+def check_accumulate(op: str, accumulate: bool, out: object) -> None:
+    if accumulate and out is None:
+        raise ValueError(f"{op}(): accumulate=True needs out=, which is added to")
+
+
+def check_workspace(workspace: object) -> None:
+    if workspace is not None and not isinstance(workspace, Workspace):
+        raise TypeError(f"workspace must be a kernels.Workspace, but got {type(workspace).__name__}")
+
+
+def buffer(
+    op: str, name: str, given: Tensor | None, spec: Spec | None, device: torch.device, allocate: bool = True
+) -> Tensor | None:
+    """The tensor to write to: `given`, once it is found to fit, or a new one."""
     if given is None:
-        return torch.empty(shape, dtype=dtype, device=device)
-    check_shape(op, shape, **{name: given})
-    check_dtype(op, dtype, **{name: given})
+        return spec.empty(device) if allocate and spec is not None else None
+    if spec is None:
+        raise ValueError(f"{op}(): {name} is given, but must be None: there is no such result for these arguments")
+    check_shape(op, spec.shape, **{name: given})
+    check_dtype(op, spec.dtype, **{name: given})
     if given.device != device:
         raise RuntimeError(f"{op}(): {name} is on {given.device}, but {device} was expected")
     return given
 
 
-def result_like(op: str, name: str, given: Tensor | None, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """As `result`, but a new tensor takes the memory format of `like`."""
-    if given is None:
-        return torch.empty_like(like, dtype=dtype)
-    return result(op, name, given, like.shape, dtype, like.device)
+def integer(op: str, name: str, value: Any, least: int | None = None) -> int:
+    """An argument as a Python int, which is all that Triton takes. PyTorch also takes NumPy's and its own."""
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        raise TypeError(f"{op}(): {name} must be an int, but got {type(value).__name__}")
+    value = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    if least is not None and value < least:
+        raise RuntimeError(f"{op}(): {name} must be at least {least}, but got {value}")
+    return value
 
 
-def gradient_buffers(
-    op: str, names: Sequence[str], out: Sequence[Tensor | None] | None
-) -> tuple[tuple[Tensor | None, ...], tuple[bool, ...]]:
-    """A backward launcher's `out=` as (buffers, wanted). Without it all are wanted; in it, None is not."""
-    if out is None:
-        return (None,) * len(names), (True,) * len(names)
-    if not isinstance(out, tuple | list) or len(out) != len(names):
-        found = f"{len(out)} entries" if isinstance(out, tuple | list) else type(out).__name__
-        raise TypeError(f"{op}(): out must be a tuple ({', '.join(names)}), but got {found}")
-    return tuple(out), tuple(buffer is not None for buffer in out)
-
-
-def check_accumulate(op: str, accumulate: bool, out: Any) -> None:
-    if accumulate and out is None:
-        raise ValueError(f"{op}(): accumulate=True needs out=, which the gradients are added to")
-
-
-def check_saved(op: str, activation: Any, saved: Tensor | None, like: Tensor) -> None:
-    """`saved=` goes with an activation, and matches the result."""
-    if (activation is None) != (saved is None):
-        raise ValueError(
-            f"{op}(): activation= and saved= go together: the forward call fills saved for the backward call"
-        )
-    if saved is not None:
-        result(op, "saved", saved, like.shape, like.dtype, like.device)
+def per_dimension(op: str, name: str, value: object, rank: int, least: int) -> tuple[int, ...]:
+    """One integer, or one for each dimension, as a tuple."""
+    values = value if isinstance(value, tuple | list) else (value,)
+    if len(values) not in (1, rank):
+        raise RuntimeError(f"{op}(): {name} must be one integer or {rank} of them, but got {tuple(values)}")
+    return tuple([integer(op, name, n, least) for n in values]) * (rank // len(values))
 
 
 def sum_dtype(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
@@ -107,7 +124,7 @@ def sum_dtype(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
 
 
 def check_writable(
-    op: str, outputs: dict[str, Any], inputs: dict[str, Tensor | None], in_place: Iterable[str] = ()
+    op: str, outputs: dict[str, Tensor | None], inputs: dict[str, Tensor | None], in_place: Sequence[str | None] = ()
 ) -> None:
     """No output overlaps itself, another output or an input.
 
@@ -117,11 +134,9 @@ def check_writable(
     for name, out in outputs.items():
         if out is None:
             continue
-        if not isinstance(out, Tensor):
-            raise TypeError(f"{op}(): {name} must be a Tensor, but got {type(out).__name__}")
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(f"{op}(): {name} is an inference tensor, and cannot be written outside inference mode")
-        if not out.is_contiguous() and torch._debug_has_internal_overlap(out) == 1:
+        if internals.overlaps_itself(out):
             raise RuntimeError(
                 f"{op}(): more than one element of {name} refers to a single memory location "
                 f"(shape {tuple(out.shape)}, strides {out.stride()}); clone() it first"
@@ -130,11 +145,6 @@ def check_writable(
             if not (other_name in in_place and _coincide(out, other)) and _overlap(out, other):
                 raise RuntimeError(f"{op}(): {name} overlaps {other_name} in memory; clone() one of them first")
         others[name] = out
-
-
-def mark_written(*tensors: Tensor | None) -> None:
-    """Raise the version counters, so that autograd notices a write to a tensor that it has saved."""
-    torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor is not None])
 
 
 def _coincide(a: Tensor, b: Tensor) -> bool:

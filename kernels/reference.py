@@ -1,78 +1,78 @@
-"""The PyTorch side of what operators share: the fused extras, and the gradients of activations.
-
-An operator's reference serves CPU and other tensors that the kernels do not, and second derivatives. It is
-also the tests' oracle and the benchmarks' eager baseline.
-"""
+"""Working with an operator's PyTorch reference, and with tensors that a kernel cannot use as they are."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewise.kernels.activation import Activation
-from tilewise.kernels.activation.device import MASK_BITS
+from tilewise.kernels.runtime import internals
+
+Tensors = Sequence[Tensor | None]
 
 
 @contextmanager
-def as_launcher(like: Tensor) -> Iterator[None]:
+def as_launcher() -> Iterator[None]:
     """Level 1 knows neither autograd nor autocast, also where its reference runs."""
-    with torch.no_grad(), torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False):
+    with torch.no_grad(), internals.without_autocast():
         yield
 
 
-def finish(y: Tensor, residual: Tensor | None, activation: Activation | None) -> Tensor:
-    """activation(y + residual)."""
-    if residual is not None:
-        y = y + residual
-    return y if activation is None else activation.reference(y)
+def as_tuple(value: object) -> tuple[Any, ...]:
+    return () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def vjp(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of `function(*inputs)`. If gradients are enabled, these can be differentiated in turn."""
+def vjp(
+    function: Callable[..., Tensor | Tensors], inputs: Tensors, douts: Tensor | Tensors, wanted: Sequence[bool] = ()
+) -> list[Any]:
+    """The `wanted` gradients of `function(*inputs)`, by default all.
+
+    If gradients are enabled, these can be differentiated in turn.
+    """
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
-            return vjp(function, [x.clone() for x in inputs], dy.clone())
-    create_graph = torch.is_grad_enabled()
+            copies = [[None if x is None else x.clone() for x in group] for group in (inputs, as_tuple(douts))]
+            return vjp(function, copies[0], copies[1], wanted)
+    create_graph, leaves = torch.is_grad_enabled(), {}
     with torch.enable_grad():
-        # An alias for each, so that a tensor passed twice gets each gradient apart.
-        leaves = [x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        y = function(*leaves)
-    return torch.autograd.grad(y, leaves, dy, create_graph=create_graph, materialize_grads=True)
+        for i, x in enumerate(inputs):
+            if x is not None and (not wanted or wanted[i]):
+                # An alias for each, so that a tensor passed twice gets each gradient apart.
+                leaves[i] = x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+        results = as_tuple(function(*(leaves.get(i, x) for i, x in enumerate(inputs))))
+    pairs = [(y, dy) for y, dy in zip(results, as_tuple(douts), strict=True) if y.requires_grad]
+    if not pairs or not leaves:
+        return [torch.zeros_like(leaves[i]) if i in leaves else None for i in range(len(inputs))]
+    ys, dys = zip(*pairs, strict=True)
+    grads = iter(torch.autograd.grad(ys, list(leaves.values()), dys, create_graph=create_graph, materialize_grads=True))
+    return [next(grads) if i in leaves else None for i in range(len(inputs))]
 
 
-def activation_gradient(dy: Tensor, saved: Tensor, activation: Activation) -> Tensor:
-    """The gradient before an activation, from its input, from its output if it saves that, or from booleans."""
-    definition = activation.definition
-    if saved.dtype == torch.bool:
-        clear, set_ = definition.slopes(*activation.values)
-        return torch.where(saved, dy * set_, 0.0 if definition.cuts_gradient else dy * clear)
-    if definition.saves != "output":
-        return vjp(activation.reference, [saved], dy)[0]
-    if definition.output_derivative is None:
-        raise RuntimeError(
-            f"activation {activation.name!r} saves its output, so this gradient (create_graph=True, or tensors "
-            "that the kernels do not serve) needs output_derivative= in its definition"
-        )
-    return dy * definition.output_derivative(saved, *activation.values)
+def aliases(result: Tensor | None, inputs: Tensors) -> bool:
+    """Whether a reference has returned one of its inputs, or a view."""
+    return result is not None and (internals.base_of(result) is not None or any(result is x for x in inputs))
 
 
-def gated_gradients(dy: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, ...]:
-    return vjp(lambda g, u: activation.reference(g) * u, [gate, up], dy)
+def deliver(values: Tensors, outs: Tensors, accumulate: bool = False) -> None:
+    for value, out in zip(values, outs, strict=True):
+        if value is not None and out is not None and value is not out:
+            value = value.real if value.is_complex() and not out.is_complex() else value
+            _ = out.add_(value) if accumulate else out.copy_(value)
 
 
-def unpack_mask(words: Tensor, width: int) -> Tensor:
-    """Words [..., n] as booleans [..., width]."""
-    shifts = torch.arange(MASK_BITS, dtype=torch.int32, device=words.device)
-    return ((words[..., None] >> shifts) & 1).bool().flatten(-2)[..., :width]
+def contiguous(tensors: Tensors) -> Tensors:
+    return [None if x is None else x.contiguous() for x in tensors]
 
 
-def deliver(value: Tensor, out: Tensor, accumulate: bool) -> Tensor:
-    return out.add_(value) if accumulate else out.copy_(value)
-
-
-def deliver_all(
-    values: Sequence[Tensor | None], outs: Sequence[Tensor | None], accumulate: bool
-) -> list[Tensor | None]:
-    pairs = zip(values, outs, strict=True)
-    return [None if out is None or value is None else deliver(value, out, accumulate) for value, out in pairs]
+@contextmanager
+def staged(outs: Tensors, strided: bool, accumulate: bool = False, adds_later: bool = False) -> Iterator[Tensors]:
+    """What a kernel writes in the place of `outs`: themselves, or tensors that are then copied or added to them."""
+    if adds_later:
+        targets = [None if out is None else out.new_empty(out.shape) for out in outs]
+    elif accumulate and not strided:
+        targets = list(contiguous(outs))
+    else:
+        targets = [out if strided or out is None or out.is_contiguous() else out.new_empty(out.shape) for out in outs]
+    yield targets
+    deliver(targets, outs, adds_later)

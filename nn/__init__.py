@@ -24,6 +24,7 @@ from tilewise.nn.activation import (
     LeakyReLU,
     LogSigmoid,
     Mish,
+    PReLU,
     ReLU,
     ReLU6,
     Sigmoid,
@@ -56,7 +57,7 @@ from tilewise.nn.conv import (
 from tilewise.nn.dropout import Dropout
 from tilewise.nn.linear import LazyLinear, Linear
 from tilewise.nn.module import Module
-from tilewise.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, LayerNorm, RMSNorm
+from tilewise.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm
 from tilewise.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from tilewise.nn.probability import CrossEntropyLoss, LogSoftmax, Softmax
 from tilewise.nn.shapes import Flatten, Identity, Unflatten
@@ -85,6 +86,7 @@ __all__ = [
     "Flatten",
     "Fold",
     "GatedUnit",
+    "GroupNorm",
     "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
@@ -107,6 +109,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "PReLU",
     "RMSNorm",
     "ReLU",
     "ReLU6",

@@ -46,6 +46,7 @@ class Activated(Chain):
             and can_bypass(layer)
             and can_bypass(activate)
             and not has_global_hooks()
+            and (activate.dim == layer.channel_dim or not activate.activation.learns)
         ):
             return layer.fused(input, activate.activation, residual, *args, **kwargs)
         output = self.layer(input, *args, **kwargs)
@@ -63,7 +64,7 @@ class Activated(Chain):
     def __setattr__(self, name: str, value: Any) -> None:
         layer = vars(self).get("_modules", {}).get("layer")
         if name == "activation":
-            self.activate = Identity() if value is None else Activate(value)
+            self.activate = Identity() if value is None else Activate(value, dim=getattr(layer, "channel_dim", 1))
         elif _is_setting(layer, name):
             setattr(layer, name, value)
         elif layer is None or not (name in ("weight", "bias") or name in layer._buffers):

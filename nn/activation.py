@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tilewise.kernels.activation import Activation, ActivationLike, as_activation, builtin
+from tilewise.kernels.activation import Activation, ActivationLike, builtin, required
 from tilewise.nn import functional as F
 from tilewise.nn.functional.activation import gelu_form
 from tilewise.nn.module import Module
@@ -18,6 +18,7 @@ class ActivationLayer(Module):
 
     base: ClassVar[Activation]
     inplace = False
+    dim = 1  # of the channels
 
     @property
     def activation(self) -> Activation:
@@ -31,7 +32,14 @@ class ActivationLayer(Module):
         return _with_numbers(self.base, *values)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.activate(input, self.activation, self.inplace)
+        return F.activate(input, self.activation, self.inplace, dim=self.dim)
+
+    def fuses_along(self, dim: int, rank: int) -> bool:
+        """Whether a layer whose channels are dimension `dim` of a result of this rank may apply the activation."""
+        activation = self.activation
+        if not activation.learns or (self.dim - dim) % max(rank, 1) == 0:
+            return True
+        return all(x.numel() == 1 for x in activation.values if isinstance(x, Tensor))
 
 
 def _with_values(base: Activation, *values: float) -> Activation:
@@ -42,29 +50,44 @@ _NUMBERS = frozenset([int, float])
 _with_numbers = lru_cache(_with_values)
 
 
-def _required(activation: ActivationLike) -> Activation:
-    found = as_activation(activation)
-    if found is None:
-        raise TypeError("activation must be a name such as 'relu' or a tilewise.Activation, but got None")
-    return found
+class HoldsActivation(Module):
+    """A layer that is given its activation. Tensors among its parameters become the layer's own, by their names."""
+
+    def _hold(self, activation: ActivationLike) -> None:
+        given = required(activation)
+        self._activation, _ = given.apart(0)
+        for name, value in given.parameters.items():
+            if isinstance(value, torch.nn.Parameter):
+                self.register_parameter(name, value)
+            elif isinstance(value, Tensor):
+                self.register_buffer(name, value)
+
+    def _held(self) -> Activation:
+        held = self._activation
+        if not held.learns:
+            return held
+        values = {name: getattr(self, name) if value is None else value for name, value in held.parameters.items()}
+        return Activation.named(held.name, values)
 
 
-class Activate(ActivationLayer):
+class Activate(ActivationLayer, HoldsActivation):
     """Any activation as a layer, such as one's own: `nn.Activate("squareplus")`.
 
-    A layer that was built with `activation=` keeps it in one of these.
+    A parameter that has one element a channel runs along `dim`. A layer that was built with `activation=` keeps it in
+    one of these.
     """
 
-    def __init__(self, activation: Activation | str, inplace: bool = False) -> None:
+    def __init__(self, activation: Activation | str, inplace: bool = False, *, dim: int = 1) -> None:
         super().__init__()
-        self._activation, self.inplace = _required(activation), inplace
+        self._hold(activation)
+        self.inplace, self.dim = inplace, dim
 
     @property
     def activation(self) -> Activation:
-        return self._activation
+        return self._held()
 
     def extra_repr(self) -> str:
-        return repr(self._activation) + (", inplace=True" if self.inplace else "")
+        return repr(self.activation) + (", inplace=True" if self.inplace else "")
 
 
 class SquaredReLU(Activate):
@@ -80,12 +103,17 @@ class GELU(ActivationLayer, torch.nn.GELU):
         return gelu_form(self.approximate)
 
 
-class GatedUnit(Module):
+class GatedUnit(HoldsActivation):
     """The first half of `dim` times any activation of the second half."""
 
     def __init__(self, dim: int = -1, *, activation: ActivationLike) -> None:
         super().__init__()
-        self.dim, self.activation = dim, _required(activation)
+        self.dim = dim
+        self._hold(activation)
+
+    @property
+    def activation(self) -> Activation:
+        return self._held()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.glu(input, self.dim, activation=self.activation)
@@ -122,6 +150,15 @@ class ReLU6(ActivationLayer, torch.nn.ReLU6):
 
 class LeakyReLU(ActivationLayer, torch.nn.LeakyReLU):
     base = builtin.leaky_relu
+
+
+class PReLU(ActivationLayer, torch.nn.PReLU):
+    @property
+    def activation(self) -> Activation:
+        return Activation.named("leaky_relu", {"negative_slope": self.weight})
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.prelu(input, self.weight)
 
 
 class ELU(ActivationLayer, torch.nn.ELU):

@@ -33,6 +33,10 @@ class Convolution(PlainLayer):
     algorithm: str | None = None
     _keywords: ClassVar[dict[str, object]] = {"activation": None, "algorithm": None}
 
+    @property
+    def channel_dim(self) -> int:
+        return -1 - len(self.kernel_size)
+
     def result_shape(self, input: Tensor) -> Sequence[int]:
         first, second, *kernel = self.weight.shape
         sizes = []
@@ -60,7 +64,7 @@ class PlainConvolution(Convolution):
         if not self._replaces_conv_forward():
             return self._convolve(input, self.weight, self.bias, activation, residual)
         output = self._conv_forward(input, self.weight, self.bias)
-        return F.activate(output if residual is None else add(output, residual), activation)
+        return F.activate(output if residual is None else add(output, residual), activation, dim=self.channel_dim)
 
     def result_shape(self, input: Tensor) -> Sequence[int]:
         return () if self._replaces_conv_forward() else super().result_shape(input)  # if unknown, the sum runs apart

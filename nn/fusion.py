@@ -29,6 +29,11 @@ class FusesActivation(Module):
 
     activation: ActivationLike = None
 
+    @property
+    def channel_dim(self) -> int:
+        """Of the result: `fused` applies an activation's parameter that has one element a channel along it."""
+        return -1
+
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         """activation(layer(input) + residual)."""
         return self.fused(input, self.activation, residual)
@@ -105,6 +110,10 @@ class Step:
         self.join: Join | None = None
         self.leads_on = False  # it and the next step are layers of one `mlp`
 
+    @property
+    def learns(self) -> bool:
+        return self.activation is not None and self.activation.learns
+
 
 def is_watched(layer: torch.nn.Module) -> bool:
     """Whether anything but the class's `forward` would run, or notice, if the layer were called."""
@@ -145,7 +154,7 @@ def _extend(steps: list[Step], layers: Iterable[object]) -> None:
         elif not can_bypass(layer):
             steps.append(Step(layer, False))
         elif isinstance(layer, FusesActivation):
-            if last is not None and last.activation is not None and last.join is None:
+            if last is not None and last.activation is not None and last.join is None and not last.learns:
                 last.leads_on = type(last.layer).fused is Affine.fused and type(layer).fused is Affine.fused
             steps.append(Step(layer, True))
         elif isinstance(layer, ActivationLayer) and last is not None and last.activation is None:
@@ -177,9 +186,13 @@ def run(layers: Iterable[object], x: Any) -> Any:
 
 
 def _run_fused(step: Step, waiting: list[Step], x: Tensor, residual: Tensor | None) -> Tensor:
-    if step.join is None or residual is None or step.join.fits(step.layer, x, residual):
-        return _call(step.layer, waiting, x, step.activation, residual)
-    return F.activate(step.join.add(_call(step.layer, waiting, x, None, None), residual), step.activation)
+    layer, join, follower = step.layer, step.join, step.follower
+    adds = join is None or residual is None or join.fits(layer, x, residual)
+    if adds and (follower is None or not step.learns or follower.fuses_along(layer.channel_dim, x.dim())):
+        return _call(layer, waiting, x, step.activation, residual)
+    y = _call(layer, waiting, x, None, None)
+    y = y if join is None or residual is None else join.add(y, residual)
+    return F.activate(y, step.activation) if follower is None else follower.forward(y)
 
 
 def _call(layer: Affine, waiting: list[Step], x: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:

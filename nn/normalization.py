@@ -1,4 +1,4 @@
-"""BatchNorm, LayerNorm and RMSNorm, each with an optional fused residual and activation."""
+"""BatchNorm, GroupNorm, LayerNorm and RMSNorm, each with an optional fused residual and activation."""
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ class BatchNorm(PlainLayer):
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
+    channel_dim = 1
 
     def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
         if isinstance(input, Tensor):  # for anything else, batch_norm has the better message
@@ -49,6 +50,16 @@ class BatchNorm2d(BatchNorm, torch.nn.BatchNorm2d):
 
 class BatchNorm3d(BatchNorm, torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` with `activation=`, for [batch, channels, depth, height, width] in either layout."""
+
+
+class GroupNorm(PlainLayer, torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm` with `activation=`, for [batch, channels, ...] in either layout."""
+
+    channel_dim = 1
+
+    def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
+        groups = self.num_groups
+        return F.group_norm(input, groups, self.weight, self.bias, self.eps, activation=activation, residual=residual)
 
 
 class LayerNorm(PlainLayer, torch.nn.LayerNorm):

@@ -194,14 +194,13 @@ _INHERITED = ("partitioner_tag", "recompute", "ac_graph_id")
 
 def _as_aten(node: Node, args: list[object]) -> tuple[object, list[object]]:
     """For one of our own operators, the PyTorch operator whose rule it follows, with that one's arguments."""
-    if str(node.target) == "tilewise.arithmetic.default":
-        op, a, b, number, alpha = args
+    name = str(node.target)
+    if name in ("tilewise.add.default", "tilewise.multiply.default"):
+        a, b, number, alpha, *_ = args
         a, b = (number if x is None else x for x in (a, b))
-        return (aten.add.Tensor, [a, b, alpha]) if op == "add" else (aten.mul.Tensor, [a, b])
-    if str(node.target) == "tilewise.sum_to.default":  # it sums the product of its first two arguments
-        if args[1] is ONE and keeps_layout(node, (node.args[0], None, *node.args[2:])):
-            node.update_arg(1, None)
-        return aten.dot.default, args[:2]
+        return (aten.add.Tensor, [a, b, alpha]) if name == "tilewise.add.default" else (aten.mul.Tensor, [a, b])
+    if name == "tilewise.sum_to.default":
+        return aten.sum.default, args[:1]
     return node.target, args
 
 

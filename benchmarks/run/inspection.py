@@ -1,8 +1,10 @@
 """Compile the kernels that the suites' full-size cases select, without a GPU, and judge the machine code."""
 
 import math
+import re
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import triton
@@ -70,13 +72,14 @@ def inspect(
     kernel: str,
     sample: int | None,
     jobs: int,
+    dump: Path | None = None,
 ) -> int:
     """Print a line for each variant. Returns the number of faults. The keywords are `tilewise inspect`'s options."""
     variants, faults = collect(suites, target, everything, quick)
     variants = [variant for variant in variants if kernel in variant.call.name]
     if not variants and not faults:
         raise BenchmarkError(
-            f"no kernel's name holds {kernel!r}" if kernel else "no full-size case calls kernels.runtime.launch"
+            f"no kernel's name holds {kernel!r}" if kernel else "no full-size case launches a kernel from an Op"
         )
     variants = spread(variants, sample) if sample else variants
     with terminal.progress_bar() as bar:
@@ -96,8 +99,24 @@ def inspect(
     shown = terminal.console()
     for fault in faults:
         shown.print(fault, style="red", soft_wrap=True)
+    if dump is not None:
+        write_code([variant for i, variant in enumerate(variants) if findings[i].code], target, dump)
+        shown.print(f"Code: {dump}", soft_wrap=True)
     shown.print(f"{target.name}, Triton {triton.__version__}. Variants compiled: {len(rows)}. Faults: {len(faults)}.")
     return len(faults)
+
+
+def write_code(variants: Sequence[Variant], target: Target, folder: Path) -> None:
+    """A file is named after its kernel, dtype, target and tile. Variants that share those are numbered."""
+    folder.mkdir(parents=True, exist_ok=True)
+    seen: Counter[str] = Counter()
+    for variant in variants:
+        tile = [f"{key.removeprefix('BLOCK_')}={value}" for key, value in variant.tile.items()]
+        stem = re.sub(r"[^\w=]+", "-", " ".join([variant.call.name, variant.dtype, target.name, *tile]))[:200]
+        seen[stem] += 1
+        stem += f"-{seen[stem]}" if seen[stem] > 1 else ""
+        for suffix, text in offline.listings(variant.call, target).items():
+            (folder / f"{stem}.{suffix}").write_text(text, encoding="utf-8")
 
 
 def collect(

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tilewise.benchmarks.declare import Suite
+from tilewise.benchmarks.op_suite import ops_in, suite_of
 from tilewise.benchmarks.report.results import BenchmarkError
 
 HEADLINES = ("linear-fp32", "zero-rows", "depthwise", "lazy")  # with the largest goals
@@ -57,9 +58,12 @@ def _load_one(name: str) -> list[Suite]:
         return [importlib.import_module(f"{__name__}.{name.replace('-', '_')}").suite]
     if not name.endswith(".py"):
         raise BenchmarkError(f"there is no suite {name!r}: give a Python file, or one of {', '.join(names())}")
-    suites = [value for value in vars(import_file(name)).values() if isinstance(value, Suite)]
+    module = import_file(name)
+    suites = [value for value in vars(module).values() if isinstance(value, Suite)]
+    taken = {suite.name for suite in suites}
+    suites += [suite_of(op) for op in ops_in(module) if op.name not in taken and (op.cases or not taken)]
     if not suites:
-        raise BenchmarkError(f"{name} declares no Suite at its top level")
+        raise BenchmarkError(f"{name} declares no Suite and no Op at its top level")
     return suites
 
 

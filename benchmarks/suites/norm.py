@@ -11,14 +11,16 @@ from torch import Tensor
 
 import tilewise
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
-from tilewise.kernels import reference
 from tilewise.nn import functional as F
 
-_NORMS = ("batch_norm", "layer_norm", "rms_norm")
+_ROW_NORMS = ("layer_norm", "rms_norm")
+_NORMS = ("batch_norm", "group_norm", *_ROW_NORMS)
 
 
 def _operator(case: Case, functional: ModuleType, **extras: object) -> Callable[..., Tensor]:
     function = getattr(functional, case.op)
+    if case.op == "group_norm":
+        return lambda x, *parameters, **more: function(x, *case.arguments, *parameters, **extras, **more)
     if case.op == "batch_norm":
         return lambda x, weight, bias, *running, **more: function(x, *running, weight, bias, True, **extras, **more)
     if case.op in _NORMS:
@@ -38,7 +40,12 @@ def eager(case: Case) -> Callable[..., Tensor]:
     if case.op not in _NORMS:
         return plain
     activation = tilewise.registered_activations().get(case.activation)
-    return lambda residual, *operands: reference.finish(plain(*operands), residual, activation)
+
+    def norm(residual: Tensor | None, *operands: Tensor) -> Tensor:
+        y = plain(*operands) if residual is None else plain(*operands) + residual
+        return y if activation is None else activation.reference(y)
+
+    return norm
 
 
 def liger(case: Case) -> Callable[..., Tensor]:
@@ -61,9 +68,8 @@ def inputs(case: Case) -> list[Tensor | None]:
     if case.op not in _NORMS:
         return [activations()]
     # 16-bit convolutional networks train under autocast, which leaves BatchNorm's parameters in float32.
-    source, width = (
-        (case.with_(dtype=torch.float32), case.shape[1]) if case.op == "batch_norm" else (case, case.shape[-1])
-    )
+    source = case.with_(dtype=torch.float32) if case.op == "batch_norm" else case
+    width = case.shape[-1 if case.op in _ROW_NORMS else 1]
     parameters = [torch.nn.Parameter(source.randn(width)) for _ in range(1 if case.op == "rms_norm" else 2)]
     running = [torch.ones(width) for _ in range(2 if case.op == "batch_norm" else 0)]
     return [activations() if case.residual else None, activations(), *parameters, *running]
@@ -105,7 +111,7 @@ suite = Suite(
     providers={
         "tilewise": Provider(build=ours),
         "eager": Provider(build=eager),
-        "liger": Provider(build=liger, needs="liger_kernel", when=lambda c: c.op in _NORMS[1:] and not _is_fused(c)),
+        "liger": Provider(build=liger, needs="liger_kernel", when=lambda c: c.op in _ROW_NORMS and not _is_fused(c)),
         "flag-gems": flag_gems(Provider(build=eager)),
     },
     cases=[
@@ -115,6 +121,8 @@ suite = Suite(
         _case("batch_norm", (32, 256, 56, 56), activation="relu", residual=True, channels_last=True, autotune=True),
         _case("batch_norm", (32, 96, 112, 112), activation="relu6", channels_last=True),
         _case("batch_norm", (32, 512, 7, 7), activation="relu", channels_last=True, large=False),
+        _case("group_norm", (16, 320, 64, 64), 32, activation="silu"),
+        _case("group_norm", (16, 640, 32, 32), 32, activation="silu", channels_last=True),
         _case("layer_norm", (8192, 768), autotune=True),
         _case("layer_norm", (8192, 768), activation="gelu"),
         _case("layer_norm", (100352, 96)),
@@ -134,6 +142,7 @@ suite = Suite(
         _case("cross_entropy", (8192, 49152), role="tune"),
         _case("batch_norm", (4, 32, 6, 6), activation="relu", residual=True, channels_last=True, role="small"),
         _case("layer_norm", (37, 101), activation="gelu", dtype=torch.float32, role="small"),
+        _case("group_norm", (2, 16, 6, 6), 4, activation="silu", role="small"),
         _case("max_pool2d", (2, 8, 8, 8), 3, 2, 1, role="small"),
         _case("softmax", (16, 128), -1, role="small"),
         _case("cross_entropy", (16, 101), role="small"),

@@ -29,6 +29,7 @@ class Blank(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     offset: int  # elements past a 16-byte boundary
+    requires_grad: bool
 
     @property
     def elements(self) -> int:
@@ -67,7 +68,10 @@ class Call(NamedTuple):
         """With the same random values every time, from a generator of their own."""
         generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
         shares = dict(self.zero_rows)
-        made = {blank: blank.make(device, generator, shares.get(blank.slot, 0.0)) for blank in self._blanks}
+        made = {
+            blank: blank.make(device, generator, shares.get(blank.slot, 0.0)).requires_grad_(blank.requires_grad)
+            for blank in self._blanks
+        }
         return [made[value] if type(value) is Blank else value for value in self.arguments]
 
     @contextmanager
@@ -86,7 +90,9 @@ def watching() -> Iterator[list[Call]]:
     def note(launcher: Callable[..., object], arguments: tuple[object, ...]) -> None:
         tensors = {id(x): x for x in arguments if isinstance(x, Tensor)}
         blanks = {
-            key: Blank(slot, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.element_size())
+            key: Blank(
+                slot, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.element_size(), x.requires_grad
+            )
             for slot, (key, x) in enumerate(tensors.items())
         }
         pins = tuple((family, tuple(fields.items())) for family, fields in settings.pins.items())

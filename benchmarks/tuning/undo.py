@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tilewise.benchmarks.run.workload import is_plain
-from tilewise.kernels.runtime import Launch, introspection
+from tilewise.kernels.runtime import Launch, internals, introspection
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
 from tilewise.kernels.runtime.launch import observers
 
@@ -81,7 +81,7 @@ class _Journal(OperatorMode):
         for key, storage in _storages(tensors).items():
             if key not in self.known:
                 self.known.add(key)
-                with introspection.unobserved():
+                with internals.unwatched():
                     self.copies.append((storage, _as_bytes(storage).to("cpu", copy=True)))
 
     def restore(self) -> None:

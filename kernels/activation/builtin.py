@@ -36,6 +36,16 @@ def _hardtanh_derivative(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.te
     return tl.where((x <= low) | (x >= high), 0.0, 1.0)
 
 
+@triton.jit
+def _hardtanh_by_low(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.where(x <= low, 1.0, 0.0)
+
+
+@triton.jit
+def _hardtanh_by_high(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.where((x > low) & (x >= high), 1.0, 0.0)
+
+
 def _check_hardtanh(min_val: float, max_val: float) -> None:
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val ({min_val}) cannot be greater than max_val ({max_val})")
@@ -49,6 +59,8 @@ hardtanh = Activation(
     parameters={"min_val": -1.0, "max_val": 1.0},
     saves="mask",
     check=_check_hardtanh,
+    parameter_derivatives={"min_val": _hardtanh_by_low, "max_val": _hardtanh_by_high},
+    tensor_reference=lambda x, low, high: torch.where(x <= low, low, torch.where(x >= high, high, x)),
 )
 
 
@@ -75,6 +87,11 @@ def _leaky_relu_derivative(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, 1.0, slope)
 
 
+@triton.jit
+def _leaky_relu_by_slope(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 0.0, x)
+
+
 leaky_relu = Activation(
     "leaky_relu",
     _leaky_relu,
@@ -83,6 +100,8 @@ leaky_relu = Activation(
     parameters={"negative_slope": 0.01},
     saves="mask",
     slopes=lambda slope: (slope, 1.0),
+    parameter_derivatives={"negative_slope": _leaky_relu_by_slope},
+    tensor_reference=lambda x, slope: torch.where(x > 0, x, x * slope),
 )
 
 
@@ -111,7 +130,20 @@ def _elu_derivative(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.te
     return tl.where(x <= 0, alpha * maths.exp(x, FAST), 1.0)
 
 
-elu = Activation("elu", _elu, _elu_derivative, F.elu, parameters={"alpha": 1.0})
+@triton.jit
+def _elu_by_alpha(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return tl.where(x > 0, 0.0, maths.expm1(x, FAST))
+
+
+elu = Activation(
+    "elu",
+    _elu,
+    _elu_derivative,
+    F.elu,
+    parameters={"alpha": 1.0},
+    parameter_derivatives={"alpha": _elu_by_alpha},
+    tensor_reference=lambda x, alpha: torch.where(x > 0, x, alpha * x.clamp(max=0).expm1()),
+)
 
 
 @triton.jit
@@ -124,12 +156,27 @@ def _celu_derivative(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.t
     return tl.where(x <= 0, maths.exp(x * (1 / alpha), FAST), 1.0)
 
 
+@triton.jit
+def _celu_by_alpha(x: tl.tensor, alpha: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    u = x / alpha
+    return tl.where(x > 0, 0.0, maths.expm1(u, FAST) - u * maths.exp(u, FAST))
+
+
 def _check_celu(alpha: float) -> None:
     if alpha == 0:
         raise RuntimeError("celu: alpha cannot be 0")
 
 
-celu = Activation("celu", _celu, _celu_derivative, F.celu, parameters={"alpha": 1.0}, check=_check_celu)
+celu = Activation(
+    "celu",
+    _celu,
+    _celu_derivative,
+    F.celu,
+    parameters={"alpha": 1.0},
+    check=_check_celu,
+    parameter_derivatives={"alpha": _celu_by_alpha},
+    tensor_reference=lambda x, alpha: torch.where(x > 0, x, alpha * (x.clamp(max=0) / alpha).expm1()),
+)
 
 
 @triton.jit
@@ -321,6 +368,11 @@ def _shrink_derivative(x: tl.tensor, lambd: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) <= lambd, 0.0, 1.0)
 
 
+@triton.jit
+def _softshrink_by_lambd(x: tl.tensor, lambd: tl.tensor) -> tl.tensor:
+    return tl.where(x > lambd, -1.0, tl.where(x < -lambd, 1.0, 0.0))
+
+
 def _check_softshrink(lambd: float) -> None:
     if not lambd >= 0:
         raise RuntimeError(f"softshrink: lambda must be greater or equal to 0, but found to be {lambd}")
@@ -344,6 +396,8 @@ softshrink = Activation(
     saves="mask",
     rounds_parameters=True,
     check=_check_softshrink,
+    parameter_derivatives={"lambd": _softshrink_by_lambd},
+    tensor_reference=lambda x, lambd: torch.where(x.abs() <= lambd, 0.0, x - x.sign() * lambd),
 )
 
 
@@ -358,8 +412,22 @@ def _softplus_derivative(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, FA
     return tl.where(x * beta > threshold, 1.0, e / (e + 1))
 
 
+@triton.jit
+def _softplus_by_beta(x: tl.tensor, beta: tl.tensor, threshold: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    # (x sigmoid(beta x) - softplus(x)) / beta is even in x, and nothing cancels on the negative side.
+    u = tl.abs(x * beta)
+    e = maths.exp(-u, FAST)
+    return tl.where(x * beta > threshold, 0.0, -(u * e / (1 + e) + maths.log1p(e)) / (beta * beta))
+
+
 softplus = Activation(
-    "softplus", _softplus, _softplus_derivative, F.softplus, parameters={"beta": 1.0, "threshold": 20.0}
+    "softplus",
+    _softplus,
+    _softplus_derivative,
+    F.softplus,
+    parameters={"beta": 1.0, "threshold": 20.0},
+    parameter_derivatives={"beta": _softplus_by_beta},
+    tensor_reference=lambda x, beta, limit: torch.where(x * beta > limit, x, -F.logsigmoid(-x * beta) / beta),
 )
 
 

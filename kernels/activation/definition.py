@@ -2,23 +2,26 @@
 
 import difflib
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 from triton.runtime import KernelInterface
 
 from tilewise.kernels.runtime.settings import invalidate
 
 Saves = Literal["input", "output", "mask"]
+# A parameter's value. In an Op's settings, None stands for a tensor that comes among the Op's inputs.
+Value = float | Tensor | None
 
 
 class Definition(NamedTuple):
     """The arguments of `Activation`, which its docstring explains."""
 
-    forward: Any
-    derivative: Any
+    forward: JITFunction
+    derivative: JITFunction
     reference: Callable[..., Tensor]
     defaults: dict[str, float]
     saves: Saves
@@ -27,6 +30,8 @@ class Definition(NamedTuple):
     output_derivative: Callable[..., Tensor] | None
     rounds_parameters: bool
     check: Callable[..., None] | None
+    parameter_derivatives: Mapping[str, JITFunction]
+    tensor_reference: Callable[..., Tensor]
 
 
 _definitions: dict[str, Definition] = {}
@@ -53,20 +58,21 @@ class Activation:
         output_derivative: for "output", `derivative` in PyTorch. Only second derivatives need it.
         rounds_parameters: round the parameters to a 16-bit tensor's dtype, as PyTorch does for some thresholds.
         check: a function of the parameters that raises for bad values.
+        parameter_derivatives: by parameter, a function like `derivative` for dy/dparameter. With one, that parameter
+            may be a tensor that learns.
+        tensor_reference: `reference` for parameters that are tensors, if that takes only numbers.
     """
 
     # Defaults, because Dynamo in torch 2.11 hashes the blank object that `with_` starts from.
     _name = ""
-    _values: tuple[tuple[str, float], ...] = ()  # those that `with_` has set
-
-    # Level 2 puts its differentiable function here, since imports run only downward.
-    differentiable: ClassVar[Callable[..., Tensor]]
+    _values: tuple[tuple[str, Value], ...] = ()  # those that `with_` has set
+    learns = False  # whether any parameter is a tensor
 
     def __init__(
         self,
         name: str,
-        forward: Any,
-        derivative: Any,
+        forward: JITFunction,
+        derivative: JITFunction,
         reference: Callable[..., Tensor],
         *,
         parameters: Mapping[str, float] | None = None,
@@ -76,6 +82,8 @@ class Activation:
         output_derivative: Callable[..., Tensor] | None = None,
         rounds_parameters: bool = False,
         check: Callable[..., None] | None = None,
+        parameter_derivatives: Mapping[str, JITFunction] | None = None,
+        tensor_reference: Callable[..., Tensor] | None = None,
     ) -> None:
         definition = Definition(
             forward,
@@ -88,6 +96,8 @@ class Activation:
             output_derivative,
             rounds_parameters,
             check,
+            dict(parameter_derivatives or {}),
+            tensor_reference or reference,
         )
         _check_definition(name, definition)
         self._name = name
@@ -105,53 +115,107 @@ class Activation:
 
     @property
     def saves(self) -> Saves:
-        return self.definition.saves
+        return "input" if self.learns else self.definition.saves
 
     @property
-    def parameters(self) -> dict[str, float]:
+    def parameters(self) -> dict[str, Any]:
         chosen = dict(self._values)
         return {key: chosen.get(key, default) for key, default in self.definition.defaults.items()}
 
     @property
-    def values(self) -> tuple[float, ...]:
+    def values(self) -> tuple[Any, ...]:
         return tuple(self.parameters.values())
 
-    def with_(self, **parameters: float) -> "Activation":
-        """The same activation with other parameter values. It shares the compiled kernels."""
+    def with_(self, **parameters: float | Tensor) -> Self:
+        """The same activation with other parameter values. It shares the compiled kernels.
+
+        A value may be a tensor of one element, or of one for each channel. It is read at each call, and learns.
+        """
         values = self.parameters
         for key, value in parameters.items():
             if key not in values:
                 raise TypeError(f"{self._name} has no parameter {key!r}; it has: {', '.join(values) or 'none'}")
-            if not isinstance(value, (float, int, Tensor, numbers.Real)):
-                raise TypeError(f"{self._name}: {key} must be a number, but got {type(value).__name__}")
-            values[key] = float(value)
-        if self.definition.check is not None:
+            values[key] = self._accepted(key, value)
+        other = self.named(self._name, values)
+        if self.definition.check is not None and not other.learns:
             self.definition.check(*values.values())
-        other = object.__new__(Activation)
-        other._name = self._name
-        other._values = tuple(values.items())
         return other
 
-    def reference(self, x: Tensor) -> Tensor:
-        """The activation, computed by PyTorch."""
-        return self.definition.reference(x, *self.values)
+    @classmethod
+    def named(cls, name: str, values: Mapping[str, Value]) -> Self:
+        """A registered activation with these values, unchecked."""
+        other = object.__new__(cls)
+        other._name, other._values = name, tuple(values.items())
+        other.learns = any(value is None or isinstance(value, Tensor) for value in values.values())
+        return other
 
-    def __call__(self, x: Tensor, inplace: bool = False) -> Tensor:
-        return Activation.differentiable(x, self, inplace)
+    def apart(self, trailing: int) -> tuple["Activation", list[Tensor]]:
+        """As an Op takes it: a setting, and inputs that broadcast along a dimension with `trailing` others after it."""
+        if not self.learns:
+            return self, []
+        values = self.parameters
+        tensors = [
+            x.reshape((-1, *[1] * trailing) if x.numel() > 1 else ()) for x in self.values if isinstance(x, Tensor)
+        ]
+        return Activation.named(
+            self._name, {k: None if isinstance(x, Tensor) else x for k, x in values.items()}
+        ), tensors
+
+    def split_off(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The inputs that `apart` took, which come first among `tensors`, and the rest."""
+        count = self.values.count(None)
+        return tensors[:count], tensors[count:]
+
+    def reference(self, x: Tensor, *tensors: Tensor) -> Tensor:
+        """The activation, computed by PyTorch. Channels are dimension 1. `tensors` are those that `apart` took."""
+        if not self.learns:
+            return self.definition.reference(x, *self.values)
+        if not tensors:
+            setting, inputs = self.apart(max(x.dim() - 2, 0))
+            return setting.reference(x, *inputs)
+        rest = iter(tensors)
+        values = [next(rest) if value is None else value for value in self.values]
+        return self.definition.tensor_reference(x, *values).to(x.dtype)
+
+    def _accepted(self, key: str, value: object) -> float | Tensor:
+        if isinstance(value, float | int | numbers.Real):
+            return float(value)
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{self._name}: {key} must be a number or a tensor, but got {type(value).__name__}")
+        can_learn = key in self.definition.parameter_derivatives
+        is_number = value.numel() == 1 and not value.requires_grad
+        if is_number and not (can_learn and value.is_floating_point() and (value.dim() or not value.is_cpu)):
+            if not (can_learn and isinstance(value, torch.nn.Parameter)):
+                return float(value)
+        if not can_learn:
+            raise TypeError(
+                f"{self._name}: {key} can be a tensor only if the activation's definition has its derivative: "
+                f"parameter_derivatives={{{key!r}: ...}}"
+            )
+        if value.dim() > 1 or not value.numel():
+            raise RuntimeError(
+                f"{self._name}: {key} must have one element, or one for each channel, but its shape is "
+                f"{tuple(value.shape)}"
+            )
+        return value
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Activation) or self._name != other._name:
             return False
+        if self.learns or other.learns:  # tensors count by identity
+            pairs = zip(self.values, other.values, strict=True)
+            return all(a is b or (type(a) is type(b) is float and a == b) for a, b in pairs)
         return self._values == other._values or self.values == other.values
 
     def __hash__(self) -> int:
         return hash(self._name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._name, dict(self._values))
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restore, (self._name, dict(self._values), type(self))
 
     def __repr__(self) -> str:
-        return f"Activation({', '.join([repr(self._name), *(f'{k}={v}' for k, v in self.parameters.items())])})"
+        shown = {k: f"tensor{list(x.shape)}" if isinstance(x, Tensor) else x for k, x in self.parameters.items()}
+        return f"Activation({', '.join([repr(self._name), *(f'{k}={v}' for k, v in shown.items())])})"
 
 
 ActivationLike = Activation | str | None
@@ -166,6 +230,27 @@ def as_activation(activation: ActivationLike) -> Activation | None:
             f"activation must be a name such as 'relu' or a tilewise.Activation, but got {type(activation).__name__}"
         )
     return named(activation)
+
+
+def apart(activation: ActivationLike, trailing: int) -> tuple[Activation | None, list[Tensor]]:
+    """`Activation.apart`, for an `activation=` argument."""
+    found = as_activation(activation)
+    return (None, []) if found is None else found.apart(trailing)
+
+
+def channels_apart(activation: ActivationLike, x: Tensor, dim: int = 1) -> tuple[Activation | None, list[Tensor]]:
+    """`apart`, where the channels are dimension `dim` of x."""
+    found = as_activation(activation)
+    if found is None or not found.learns:
+        return found, []
+    return found.apart(-1 - dim if dim < 0 else max(x.dim() - 1 - dim, 0))
+
+
+def required(activation: ActivationLike) -> Activation:
+    found = as_activation(activation)
+    if found is None:
+        raise TypeError("activation must be a name such as 'relu' or a tilewise.Activation, but got None")
+    return found
 
 
 def named(name: str) -> Activation:
@@ -185,8 +270,8 @@ def seal_builtin() -> None:
     _builtin.update(_definitions)
 
 
-def _restore(name: str, parameters: dict[str, float]) -> Activation:
-    return named(name).with_(**parameters) if parameters else named(name)
+def _restore(name: str, parameters: dict[str, Value], cls: type[Activation] = Activation) -> Activation:
+    return cls.named(named(name).name, parameters)
 
 
 def _check_definition(name: str, definition: Definition) -> None:
@@ -198,7 +283,12 @@ def _check_definition(name: str, definition: Definition) -> None:
         raise ValueError(f"{name}: saves must be 'input', 'output' or 'mask', but got {definition.saves!r}")
     if not callable(definition.reference):
         raise TypeError(f"{name}: reference must be a function, but got {type(definition.reference).__name__}")
-    for role, function in (("forward", definition.forward), ("derivative", definition.derivative)):
+    if unknown := definition.parameter_derivatives.keys() - definition.defaults.keys():
+        raise ValueError(f"{name}: parameter_derivatives names {sorted(unknown)}, which are not among the parameters")
+    if definition.parameter_derivatives and definition.saves == "output":
+        raise ValueError(f"{name}: parameter_derivatives need the input, so they do not go with saves='output'")
+    by_parameter = {f"the derivative for {key}": function for key, function in definition.parameter_derivatives.items()}
+    for role, function in {"forward": definition.forward, "derivative": definition.derivative, **by_parameter}.items():
         if not isinstance(function, KernelInterface):
             raise TypeError(f"{name}: {role} must be a @triton.jit function, but got {type(function).__name__}")
         if len(set(function.arg_names) - {"FAST"}) != 1 + len(definition.defaults):

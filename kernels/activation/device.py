@@ -4,6 +4,7 @@ A kernel takes three arguments for it, which `bind` supplies: `act`, `FORWARD` a
 functions are arguments of their own because, inside a tuple, Triton's disk cache tells them apart by name only.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,43 +12,51 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.activation.definition import Activation
-from tilewise.kernels.blocks.addressing import scalar, unscalar, widen
+from tilewise.kernels.blocks.addressing import Strided, pointers, scalar, unscalar, widen
+from tilewise.kernels.runtime import internals
 
 MASK_BITS = 32  # a mask is int32 words; bit i of word w belongs to element 32 w + i
 
 
 class Act(NamedTuple):
-    parameters: tuple[Any, ...]
-    slopes: tuple[Any, ...]  # for a clear and a set bit of the mask
-    FROM_OUTPUT: Any  # the derivative takes the output
-    CUTS: Any
+    parameters: tuple[float | Strided | None, ...]
+    slopes: tuple[float, ...]  # for a clear and a set bit of the mask
+    FROM_OUTPUT: tl.constexpr  # the derivative takes the output
+    CUTS: tl.constexpr
     FAST: tl.constexpr  # the result has 16 bits, so a function that takes FAST may be less accurate
+    IN_MEMORY: tl.constexpr  # bit i says that parameter i is a tensor, addressed as the result is
 
 
-def bind(activation: Activation | None, dtype: torch.dtype) -> dict[str, Any]:
-    """The kernel arguments for `activation` on a tensor of `dtype`."""
+def bind(activation: Activation | None, dtype: torch.dtype, tensors: Sequence[Strided | None] = ()) -> dict[str, Any]:
+    """The kernel arguments for `activation` on a tensor of `dtype`. `tensors` are its parameters that learn."""
     if activation is None:
         return {"act": None, "FORWARD": None, "DERIVATIVE": None}
-    definition, values = activation.definition, activation.values
+    definition, values, rest = activation.definition, activation.values, iter(tensors)
     if definition.rounds_parameters:
-        with torch._C._DisableTorchDispatch():  # not work to be recorded
-            values = tuple(torch.tensor(values, dtype=dtype, device="cpu").tolist())
+        with internals.unwatched():  # not work to be recorded
+            values = tuple(x and torch.tensor(x, dtype=dtype, device="cpu").item() for x in values)
+    slopes = definition.slopes(*values) if activation.saves == "mask" else ()
     act = Act(
-        tuple(scalar(value, dtype) for value in values),
-        tuple(scalar(slope, dtype) for slope in definition.slopes(*values) if definition.saves == "mask"),
-        tl.constexpr(definition.saves == "output"),
+        tuple(next(rest) if value is None else scalar(value, dtype) for value in values),
+        tuple(scalar(slope, dtype) for slope in slopes),
+        tl.constexpr(activation.saves == "output"),
         tl.constexpr(definition.cuts_gradient),
         tl.constexpr(dtype.itemsize == 2),
+        tl.constexpr(sum(1 << i for i, value in enumerate(values) if value is None)),
     )
     return {"act": act, "FORWARD": definition.forward, "DERIVATIVE": definition.derivative}
 
 
 @triton.jit
-def apply(FUNCTION: tl.constexpr, x: tl.tensor, act: Act) -> tl.tensor:
-    """FUNCTION(x, *parameters), for a tile in its compute dtype."""
+def apply(FUNCTION: tl.constexpr, x: tl.tensor, act: Act, at: tl.tuple = None) -> tl.tensor:
+    """FUNCTION(x, *parameters), for a tile in its compute dtype. Tensors among those need `at`: (coordinates, mask)."""
     parameters: tl.tuple = ()
     for i in tl.static_range(len(act.parameters)):
-        parameters = parameters + (unscalar(act.parameters[i], x.dtype),)
+        if (act.IN_MEMORY >> i) & 1:
+            parameter = tl.load(pointers(act.parameters[i], at[0]), mask=at[1], other=1.0).to(x.dtype)
+            parameters = parameters + (parameter,)
+        else:
+            parameters = parameters + (unscalar(act.parameters[i], x.dtype),)
     if _takes_fast(FUNCTION):
         return FUNCTION(x, *parameters, FAST=act.FAST)
     else:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of
+from tilewise.kernels.blocks import rows
 from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, widen
 from tilewise.kernels.blocks.elementwise import block_number, locate
 
@@ -22,7 +23,7 @@ def activate_kernel(
 ) -> None:
     _, coords, exists = locate(walk, BLOCK)
     value = widen(tl.load(pointers(x, coords), mask=exists, other=0.0))
-    result = apply(FORWARD, value, act)
+    result = apply(FORWARD, value, act, (coords, exists))
     if up is not None:
         result *= widen(tl.load(pointers(up, coords), mask=exists))
     tl.store(pointers(y, coords), result, mask=exists)
@@ -85,13 +86,41 @@ def gated_backward_kernel(
 
 
 @triton.jit
+def learning_backward_kernel(
+    dy: Strided,
+    x: Strided,
+    dx: Strided,
+    sums: Strided,  # [M, chunks]
+    act: Act,
+    view: rows.View,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    BY_PARAMETER: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """dx, and partial sums for a parameter's gradient. A row holds all that one of its elements has met."""
+    row = rows.tile_rows(tl.program_id(0), view, BLOCK_M)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
+    for step in range(tl.program_id(1), rows.tile_count(view.N, BLOCK_N), tl.num_programs(1)):
+        at = rows.locate(view, row, rows.tile_cols(step, view, BLOCK_N))
+        grad, value = rows.load(dy, at, view), rows.load(x, at, view)
+        if dx is not None:
+            slope = apply(DERIVATIVE, value, act, at)
+            rows.store(dx, at, tl.where((slope == 0) & act.CUTS, 0.0, grad * slope))
+        if sums is not None:
+            acc += tl.where(at[1], grad * apply(BY_PARAMETER, value, act, at), 0.0)
+    rows.store(sums, ((row, tl.program_id(1)), row < unhint(view.M)), rows.row_sum(acc))
+
+
+@triton.jit
 def _mask_bytes(mask_ptr: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's bytes of the mask, and which of them lie in a word that exists.
 
     A thread that moves 16 bytes of a 16-bit tensor owns exactly one byte.
     """
     offs = block_number(walk).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
-    return mask_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk[0])
+    return mask_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk.end)
 
 
 @triton.jit

@@ -1,18 +1,82 @@
-"""Launchers for activations, alone and gated."""
+"""An activation on its own, and as a gate."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels import checks, reference
-from tilewise.kernels.activation import Activation, ActivationLike, as_activation
+from tilewise.kernels.activation import gradients
+from tilewise.kernels.activation.definition import Activation, channels_apart, required
 from tilewise.kernels.activation.device import MASK_BITS, bind
 from tilewise.kernels.activation.kernels import activate_backward_kernel, activate_kernel, gated_backward_kernel
 from tilewise.kernels.blocks.addressing import cdiv, memory_order
-from tilewise.kernels.blocks.elementwise import launch_elementwise
-from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
+from tilewise.kernels.blocks.broadcast import broadcast_shape, expanded, result_order
+from tilewise.kernels.blocks.elementwise import Elementwise, launch_elementwise
+from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.runtime import Workspace
+from tilewise.kernels.spec import Spec
+from tilewise.kernels.sum_to.launcher import summed_into
+
+
+class Activate(Op):
+    """activation(input). In place, an activation that saves its input needs a `copy` of it."""
+
+    activation: Activation
+    inplace: bool = False
+
+    strided = True
+    may_overwrite = ("input", "grad_output")
+    Gradients = OnlyInput
+    saves = 1  # the mask, whose bits follow the order of the result's memory
+
+    @property
+    def label(self) -> str:
+        return self.activation.name
+
+    @property
+    def overwrites(self) -> tuple[str | None, ...]:
+        return ("input",) if self.inplace else ()
+
+    def reference(self, input: Tensor, copy: Tensor | None = None, *parameters: Tensor) -> Tensor:
+        return self.activation.reference(input, *parameters)
+
+    def outputs(self, input: Tensor, copy: Tensor | None, *parameters: Tensor) -> Specs:
+        checks.check_parameters(self.activation.name, input.shape, parameters)
+        mask = Spec((cdiv(input.numel(), MASK_BITS),), torch.int32)
+        return Spec.like(input), mask if self.activation.saves == "mask" else None
+
+    def forward(self, input: Tensor, copy: Tensor | None, *rest: Tensor) -> None:
+        *parameters, out, mask = rest
+        _activate(self.activation, input, None, out, mask, parameters)
+
+    def gradients(self, input: Tensor, copy: Tensor | None, *parameters: Tensor) -> Specs:
+        return Spec.like(input), None, *map(Spec.like, parameters)
+
+    def keep(self, wanted: Sequence[bool], input: Tensor, copy: Tensor | None, *rest: Tensor) -> Tensors:
+        *parameters, out, mask = rest
+        saved = out if self.activation.saves == "output" else next(x for x in (mask, copy, input) if x is not None)
+        return saved, *parameters
+
+    def backward(self, dy: Tensor, saved: Tensor, *rest: Tensor, workspace: Workspace, accumulate: bool) -> None:
+        parameters, (dx, _, *dparameters) = self.activation.split_off(rest)
+        if parameters:
+            with reference.staged([dx], strided=True, adds_later=accumulate) as targets:
+                gradients.with_parameters(dy, saved, self.activation, parameters, [*targets, *dparameters], workspace)
+            return
+        values, mask = (saved, None) if saved.is_floating_point() else (None, saved)
+        named = {"mask_ptr": mask, "ACCUMULATE": accumulate, **bind(self.activation, dy.dtype)}
+        launch_elementwise(activate_backward_kernel, (dy, values, dx), memory_order(dx.stride()), **named)
+
+    def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
+        (dy,), (saved, *parameters) = douts, kept
+        if saved.dtype == torch.int32 and specs[0] is not None:
+            order = specs[0].order or ()
+            flags = gradients.unpack_mask(saved, dy.numel()).view([dy.shape[dim] for dim in order])
+            saved = flags.permute([order.index(dim) for dim in range(dy.dim())])
+        dx, *dparameters = gradients.by_reference(dy, saved, self.activation, parameters)
+        return dx, None, *dparameters
 
 
 class GatedGradients(NamedTuple):
@@ -20,15 +84,100 @@ class GatedGradients(NamedTuple):
     up: Tensor | None
 
 
+class Gated(Op):
+    """activation(gate) * up, in one pass each way. The two broadcast against each other."""
+
+    activation: Activation
+
+    strided = True
+    may_overwrite = ("gate", "up", "grad_output")
+    Gradients = GatedGradients
+
+    def reference(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.activation.reference(gate) * up
+
+    def outputs(self, gate: Tensor, up: Tensor) -> Spec:
+        shape = broadcast_shape("gated", [gate, up])
+        return Spec(shape, torch.result_type(gate, up), tuple(result_order(shape, [gate, up])))
+
+    def forward(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        _activate(self.activation, gate, up, out)
+
+    def keep(self, wanted: Sequence[bool], gate: Tensor, up: Tensor, out: Tensor) -> Tensors:
+        return gate, up if wanted[0] else None
+
+    def backward(
+        self, dy: Tensor, gate: Tensor, up: Tensor | None, *grads: Tensor | None, workspace: Workspace, accumulate: bool
+    ) -> None:
+        with summed_into(grads, dy, workspace, accumulate) as whole:
+            _gated_backward(self.activation, dy, gate.expand(dy.shape), expanded(up, dy.shape), whole, accumulate)
+
+    def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
+        (dy,), (gate, up) = douts, kept
+        if up is None and specs[1] is not None:  # its gradient does not depend on it
+            up = dy.new_ones(specs[1].shape, dtype=specs[1].dtype)
+        return reference.vjp(self.reference, [gate, up], dy)
+
+
+class Glu(Op):
+    """The first half of `dim` times the activation of the second half."""
+
+    activation: Activation
+    dim: int
+
+    strided = True
+
+    def reference(self, input: Tensor) -> Tensor:
+        gate, up = halves(input, self.dim)
+        return self.activation.reference(gate) * up
+
+    def outputs(self, input: Tensor) -> Spec:
+        return Spec.like(halves(input, self.dim)[0])
+
+    def forward(self, input: Tensor, out: Tensor) -> None:
+        _activate(self.activation, *halves(input, self.dim), out)
+
+    def backward(self, dy: Tensor, input: Tensor, dx: Tensor) -> None:
+        _gated_backward(self.activation, dy, *halves(input, self.dim), halves(dx, self.dim), accumulate=False)
+
+
+def halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """GLU's (gate, up)."""
+    if x.dim() == 0:
+        raise RuntimeError("glu does not support scalars because halving size must be even")
+    size = x.size(dim)
+    if size % 2:
+        raise RuntimeError(f"Halving dimension must be even, but dimension {dim % x.dim()} is size {size}")
+    up, gate = x.split((size // 2, size // 2), dim)
+    return gate, up
+
+
+def _activate(
+    activation: Activation,
+    x: Tensor,
+    up: Tensor | None,
+    out: Tensor,
+    mask: Tensor | None = None,
+    parameters: Sequence[Tensor] = (),
+) -> None:
+    operands = [expanded(tensor, out.shape) for tensor in (x, up, out, *parameters)]
+    job = Elementwise(operands, memory_order(out.stride()))
+    source, factor, result, *tensors = job.operands
+    job.launch(activate_kernel, source, factor, result, mask_ptr=mask, **bind(activation, x.dtype, tensors))
+
+
+def _gated_backward(
+    activation: Activation, dy: Tensor, gate: Tensor, up: Tensor | None, grads: Tensors, accumulate: bool
+) -> None:
+    order = memory_order(next(grad for grad in grads if grad is not None).stride())
+    named = {"ACCUMULATE": accumulate, **bind(activation, gate.dtype)}
+    launch_elementwise(gated_backward_kernel, (dy, gate, up, *grads), order, **named)
+
+
 def activate(x: Tensor, activation: Activation | str, *, out: Tensor | None = None) -> Tensor:
     """activation(x). With `out=x` it works in place."""
-    return _apply("activate", x, None, required(activation), out)
-
-
-def gated(gate: Tensor, up: Tensor, activation: Activation | str = "silu", *, out: Tensor | None = None) -> Tensor:
-    """activation(gate) * up, in one pass. The two broadcast against each other, and either may be `out`."""
-    checks.check_tensors("gated", gate=gate, up=up)
-    return _apply("gated", gate, up, required(activation), out)
+    setting, parameters = channels_apart(required(activation), x)
+    return Activate.of(setting).run(x, None, *parameters, out=out)
 
 
 def activate_backward(
@@ -44,18 +193,14 @@ def activate_backward(
     `saved` is that input, or the output where `activation.saves` is "output" (sigmoid and tanh). `out` may be
     `grad_output`. With `accumulate`, the gradient is added to `out`.
     """
-    op, activation = "activate_backward", required(activation)
-    checks.check_tensors(op, grad_output=grad_output, saved=saved)
-    checks.check_accumulate(op, accumulate, out)
-    inputs: dict[str, Any] = {"grad_output": grad_output, "saved": saved}
-    checks.check_writable(op, {"out": out}, inputs, in_place=inputs)
-    if uses_kernels(grad_output, saved, out):
-        dx = backward(None, grad_output, saved, None, activation, out, accumulate)
-        checks.mark_written(out)
-        return dx
-    dx = backward_result(grad_output, saved, None, out)
-    with torch.no_grad():
-        return reference.deliver(reference.activation_gradient(grad_output, saved, activation), dx, accumulate)
+    setting, parameters = channels_apart(required(activation), saved)
+    op = Activate.of(setting)
+    return op.run_backward(grad_output, saved, None, *parameters, result=saved, out=out, accumulate=accumulate)
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation | str = "silu", *, out: Tensor | None = None) -> Tensor:
+    """activation(gate) * up, in one pass. The two broadcast against each other, and either may be `out`."""
+    return Gated(_fixed(activation)).run(gate, up, out=out)
 
 
 def gated_backward(
@@ -64,168 +209,19 @@ def gated_backward(
     up: Tensor,
     activation: Activation | str = "silu",
     *,
-    out: Sequence[Tensor | None] | None = None,
+    out: Tensors | None = None,
     accumulate: bool = False,
 ) -> GatedGradients:
-    """The gradients of `gated`, for `gate` and `up` of the result's shape.
+    """The gradients of `gated`.
 
     `out` is (gate, up), with None for a gradient that is not wanted. With `accumulate`, they are added to it.
     """
-    op, activation = "gated_backward", required(activation)
-    checks.check_tensors(op, grad_output=grad_output, gate=gate, up=up)
-    checks.check_accumulate(op, accumulate, out)
-    given, wanted = checks.gradient_buffers(op, GatedGradients._fields, out)
-    inputs: dict[str, Any] = {"grad_output": grad_output, "gate": gate, "up": up}
-    checks.check_writable(op, {"out.gate": given[0], "out.up": given[1]}, inputs, in_place=inputs)
-    if uses_kernels(grad_output, gate, up, *given):
-        grads = gated_gradients(None, grad_output, gate, up, activation, wanted, given[0], given[1], accumulate)
-        checks.mark_written(*given)
-        return GatedGradients(*grads)
-    buffers = gated_results(grad_output, gate, up, wanted, *given)
-    with torch.no_grad():
-        found = reference.gated_gradients(grad_output, gate, up, activation)
-        return GatedGradients(*reference.deliver_all(found, buffers, accumulate))
+    return Gated(_fixed(activation)).run_backward(grad_output, gate, up, out=out, accumulate=accumulate)
 
 
-def required(activation: ActivationLike) -> Activation:
-    found = as_activation(activation)
-    if found is None:
-        raise TypeError("activation must be a name such as 'relu' or a tilewise.Activation, but got None")
+def _fixed(activation: Activation | str) -> Activation:
+    if (found := required(activation)).learns:
+        raise TypeError(
+            f"gated(): at level 1, {found!r} cannot have a tensor for a parameter: use activate and multiply"
+        )
     return found
-
-
-def _apply(op: str, x: Tensor, up: Tensor | None, activation: Activation, out: Tensor | None) -> Tensor:
-    if not isinstance(x, Tensor):
-        checks.check_tensors(op, input=x)
-    if out is not None:
-        checks.check_writable(op, {"out": out}, {"input": x, "up": up}, in_place=("input", "up"))
-    if uses_kernels(x, up, out):
-        y, _ = forward(None, x, up, activation, out, False)
-        if out is not None:
-            checks.mark_written(out)
-        return y
-    with torch.no_grad():
-        y = activation.reference(x) if up is None else activation.reference(x) * up
-        return y if out is None else checks.result(op, "out", out, y.shape, y.dtype, y.device).copy_(y)
-
-
-def gated_dtype(gate: Tensor, up: Tensor) -> torch.dtype:
-    """torch.result_type for two floating-point tensors, in a form that torch.compile traces."""
-    if gate.dim() == up.dim():
-        return torch.promote_types(gate.dtype, up.dtype)
-    return checks.sum_dtype(gate.dtype, up) if gate.dim() else up.dtype
-
-
-def forward_results(
-    x: Tensor, up: Tensor | None, activation: Activation, out: Tensor | None, with_mask: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Where `forward` writes: y, laid out as PyTorch would, and the mask."""
-    op, like, dtype = "activate", x, x.dtype
-    if up is not None:
-        wide_gate, wide_up = torch.broadcast_tensors(x, up)
-        op, like, dtype = "gated", wide_gate if x.numel() >= up.numel() else wide_up, gated_dtype(x, up)
-    y = checks.result_like(op, "out", out, like, dtype)
-    return y, x.new_empty(cdiv(y.numel(), MASK_BITS), dtype=torch.int32) if with_mask else None
-
-
-@replayed
-def forward(
-    _: Workspace, x: Tensor, up: Tensor | None, activation: Activation, out: Tensor | None, with_mask: bool
-) -> tuple[Tensor, Tensor | None]:
-    """y, and if asked the mask, whose bits follow the order of y's memory."""
-    y, mask = forward_results(x, up, activation, out, with_mask)
-    operands = [t if t is None or t.shape == y.shape else t.expand(y.shape) for t in (x, up, y)]
-    launch_elementwise(activate_kernel, operands, memory_order(y.stride()), mask_ptr=mask, **bind(activation, x.dtype))
-    return y, mask
-
-
-def backward_result(dy: Tensor, saved: Tensor, mask_strides: Sequence[int] | None, out: Tensor | None) -> Tensor:
-    if mask_strides is not None:
-        order = memory_order(mask_strides)
-        return torch.empty_permuted(dy.shape, order, dtype=dy.dtype, device=dy.device)
-    checks.check_shape("activate_backward", dy.shape, saved=saved)
-    checks.check_dtype("activate_backward", dy.dtype, saved=saved)
-    return checks.result_like("activate_backward", "out", out, saved, dy.dtype)
-
-
-@replayed
-def backward(
-    _: Workspace,
-    dy: Tensor,
-    saved: Tensor,
-    mask_strides: tuple[int, ...] | None,
-    activation: Activation,
-    out: Tensor | None,
-    accumulate: bool,
-) -> Tensor:
-    """dx. If `saved` is a mask, `mask_strides` are the strides of the y that it was made with."""
-    dx = backward_result(dy, saved, mask_strides, out)
-    values, mask = (saved, None) if mask_strides is None else (None, saved)
-    order = memory_order(dx.stride() if mask_strides is None else mask_strides)
-    named = {"mask_ptr": mask, "ACCUMULATE": accumulate, **bind(activation, dy.dtype)}
-    launch_elementwise(activate_backward_kernel, (dy, values, dx), order, **named)
-    return dx
-
-
-def gated_results(
-    dy: Tensor,
-    gate: Tensor,
-    up: Tensor | None,
-    wanted: Sequence[bool],
-    dgate: Tensor | None,
-    dup: Tensor | None,
-) -> tuple[Tensor | None, Tensor | None]:
-    op = "gated_backward"
-    checks.check_shape(op, dy.shape, gate=gate, up=up)
-    up_dtype = dy.dtype if up is None else up.dtype
-    return (
-        checks.result_like(op, "out.gate", dgate, gate, gate.dtype) if wanted[0] else None,
-        checks.result_like(op, "out.up", dup, gate, up_dtype) if wanted[1] else None,
-    )
-
-
-@replayed
-def gated_gradients(
-    _: Workspace,
-    dy: Tensor,
-    gate: Tensor,
-    up: Tensor | None,
-    activation: Activation,
-    wanted: tuple[bool, ...],
-    dgate: Tensor | None,
-    dup: Tensor | None,
-    accumulate: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    """dgate and dup. Only dgate needs `up`."""
-    grads = gated_results(dy, gate, up, wanted, dgate, dup)
-    _launch_gated_backward(dy, gate, up, grads, activation, accumulate)
-    return grads
-
-
-def halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """GLU's operands: the gate is the second half of `dim`."""
-    up, gate = x.split((x.shape[dim] // 2,) * 2, dim)
-    return gate, up
-
-
-@replayed
-def glu_gradient(_: Workspace, dy: Tensor, x: Tensor, dim: int, activation: Activation) -> Tensor:
-    """The gradient of gated(*halves(x, dim)), written straight into the halves of one tensor."""
-    dx = torch.empty_like(x)
-    _launch_gated_backward(dy, *halves(x, dim), halves(dx, dim), activation, False)
-    return dx
-
-
-def _launch_gated_backward(
-    dy: Tensor,
-    gate: Tensor,
-    up: Tensor | None,
-    grads: Sequence[Tensor | None],
-    activation: Activation,
-    accumulate: bool,
-) -> None:
-    written = [grad for grad in grads if grad is not None]
-    if written:
-        order = memory_order(written[0].stride())
-        named = {"ACCUMULATE": accumulate, **bind(activation, gate.dtype)}
-        launch_elementwise(gated_backward_kernel, (dy, gate, up, *grads), order, **named)

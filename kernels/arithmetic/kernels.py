@@ -3,11 +3,13 @@
 An operand that is None stands for `number`. A broadcast one has stride 0, so the cache serves its repeats.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, unscalar
+from tilewise.kernels.blocks.addressing import Strided, pointers, scalar, unscalar
 from tilewise.kernels.blocks.elementwise import locate
+from tilewise.kernels.runtime import Number
 
 
 @triton.jit(do_not_specialize=["number", "alpha"])
@@ -62,6 +64,13 @@ def _operand(
         return decode(number, COMPUTE)
     else:
         return tl.load(pointers(tensor, coords), mask=exists).to(RESULT).to(COMPUTE)
+
+
+def encode(number: Number, dtype: torch.dtype) -> int:
+    """A number for `decode`, in a computation whose result is `dtype`."""
+    if dtype.is_floating_point:
+        return int(scalar(number, torch.float64))
+    return int(bool(number)) if dtype == torch.bool else (int(number) + 2**63) % 2**64 - 2**63
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 
@@ -62,8 +61,3 @@ def _lies_inside(dim: int, other: int, shape: Sequence[int], steps: list[list[in
             if shape[dim] < shape[other]:
                 return True
     return None
-
-
-def empty_result(shape: Sequence[int], tensors: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A new tensor of `shape`, laid out as a result computed from `tensors`."""
-    return torch.empty_permuted(shape, result_order(shape, tensors), dtype=dtype, device=device)

@@ -4,6 +4,7 @@ forward:   out = activation(sums + bias + residual), saving what the activation'
 backward:  out = (sums + residual) * activation'(saved), which spares the layer below a pass
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import (
     MASK_BITS,
+    Act,
     apply,
     backpropagate,
     bind,
@@ -22,6 +24,7 @@ from tilewise.kernels.activation.device import (
     unpack,
 )
 from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, collapse, pointers, strided, unravel
+from tilewise.kernels.spec import Spec
 
 
 class Epilogue(NamedTuple):
@@ -31,33 +34,47 @@ class Epilogue(NamedTuple):
     bias: Tensor | None = None  # [columns]
     residual: Tensor | None = None  # broadcasts to `out`, and may be `out` itself, which accumulates
     activation: Activation | None = None
-    # From `allocate_saved`. The forward direction writes it, and the backward direction reads it.
+    # As `saved_for` describes it. The forward direction writes it, and the backward direction reads it.
     saved: Tensor | None = None
     backward: bool = False
     recomputed: Tensor | None = None  # backward only: receives activation(saved)
+    parameters: Sequence[Tensor] = ()  # forward only: the activation's tensors, which broadcast to `out`
+
+    def seen_as(self, view: Callable[[Tensor], Tensor]) -> "Epilogue":
+        """With `view` of each tensor that has `out`'s rows."""
+
+        def broadcast(x: Tensor) -> Tensor:
+            return view(x.expand(self.out.shape))
+
+        return self._replace(
+            out=view(self.out),
+            residual=None if self.residual is None else broadcast(self.residual),
+            saved=None if self.saved is None else view(self.saved),
+            parameters=[broadcast(x) for x in self.parameters],
+        )
 
     def arguments(self) -> dict[str, Any]:
         """The kernel arguments `epilogue`, `FORWARD` and `DERIVATIVE`."""
         out = self.out
         residual = None if self.residual is None else self.residual.expand(out.shape)
-        row_sizes, (to, added, saved, recomputed) = as_rows([out, residual, self.saved, self.recomputed])
-        bound = bind(self.activation, out.dtype)
+        tensors = [out, residual, self.saved, self.recomputed, *(x.expand(out.shape) for x in self.parameters)]
+        row_sizes, (to, added, saved, recomputed, *parameters) = as_rows(tensors)
+        bound = bind(self.activation, out.dtype, parameters)
         bias = None if self.bias is None else strided(self.bias.expand(out.shape[-1]))
-        ep = EpilogueArguments(
-            to, added, saved, recomputed, bias, row_sizes, bound.pop("act"), tl.constexpr(self.backward)
-        )
-        return {"epilogue": ep, **bound}
+        assert to is not None
+        act, backward = bound.pop("act"), tl.constexpr(self.backward)
+        return {"epilogue": EpilogueArguments(to, added, saved, recomputed, bias, row_sizes, act, backward), **bound}
 
 
 class EpilogueArguments(NamedTuple):
-    out: Any
-    residual: Any
-    saved: Any
-    recomputed: Any
-    bias: Any
+    out: Strided
+    residual: Strided | None
+    saved: Strided | None
+    recomputed: Strided | None
+    bias: Strided | None
     row_sizes: tuple[Hinted, ...]
-    act: Any  # an Act
-    BACKWARD: Any
+    act: Act
+    BACKWARD: tl.constexpr
 
 
 def as_rows(tensors: list[Tensor | None]) -> tuple[tuple[Hinted, ...], list[Strided | None]]:
@@ -70,19 +87,22 @@ def as_rows(tensors: list[Tensor | None]) -> tuple[tuple[Hinted, ...], list[Stri
     ]
 
 
-def allocate_saved(out: Tensor, activation: Activation | None, packed: bool = True) -> Tensor | None:
+def saved_for(out: Spec, activation: Activation | None, column_dim: int = -1, packed: bool = True) -> Spec | None:
     """What the epilogue must write for the backward pass of `activation`; None if `out` itself is enough.
 
-    A mask is int32 words along the columns, which needs tiles that start at multiples of 32 columns. For
-    other kernels, `packed=False` gives one byte an element.
+    A mask has its columns last. It is int32 words, which needs tiles that start at multiples of 32 columns. For
+    other kernels, `packed=False` gives one byte an element, in the order of `out`'s memory.
     """
     if activation is None or activation.saves == "output":
         return None
     if activation.saves == "input":
-        return torch.empty_like(out)
+        return out
+    dims = list(range(len(out.shape)))
+    moved = [*(dim for dim in dims if dim != dims[column_dim]), dims[column_dim]]
+    *rows, columns = (out.shape[dim] for dim in moved)
     if packed:
-        return out.new_empty((*out.shape[:-1], cdiv(out.shape[-1], MASK_BITS)), dtype=torch.int32)
-    return torch.empty_like(out, dtype=torch.int8)
+        return Spec((*rows, cdiv(columns, MASK_BITS)), torch.int32)
+    return Spec((*rows, columns), torch.int8, tuple(moved.index(dim) for dim in out.order or dims))
 
 
 @triton.jit
@@ -146,7 +166,7 @@ def finish(
                 else:
                     kept = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
                     tl.store(pointers(epilogue.saved, coords), kept, mask=exists)
-            acc = apply(FORWARD, acc, epilogue.act)
+            acc = apply(FORWARD, acc, epilogue.act, (coords, exists))
         tl.store(pointers(epilogue.out, coords), acc, mask=exists)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import Strided, cdiv, hinted, pointers, power_of_two, strided, unhint
+from tilewise.kernels.blocks.addressing import Strided, cdiv, hinted, pointers, power_of_two, strided, unhint, widen
 from tilewise.kernels.blocks.epilogue import Epilogue, EpilogueArguments, finish
 from tilewise.kernels.runtime import launch
 
@@ -50,7 +50,7 @@ def reduce_partials_kernel(
     if wanted_ptr is not None:
         wanted = tl.load(wanted_ptr + offs_m, mask=wanted, other=0) != 0
     exists = wanted[None, :, None] & (offs_n < unhint(N))[None, None, :]
-    acc = tl.zeros((BLOCK_S, BLOCK_M, BLOCK_N), partials.ptr.dtype.element_ty)
+    acc = widen(tl.zeros((BLOCK_S, BLOCK_M, BLOCK_N), partials.ptr.dtype.element_ty))
     for first in tl.range(0, slices, BLOCK_S, loop_unroll_factor=4):
         offs_s = (first + tl.arange(0, BLOCK_S))[:, None, None]
         ptrs = pointers(partials, (offs_s, offs_m[None, :, None], offs_n[None, None, :]))

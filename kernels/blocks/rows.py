@@ -7,7 +7,6 @@ In a kernel, `rows` is [BLOCK_M, 1] and `cols` is [1, BLOCK_N], so that every pe
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +14,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import (
     Hinted,
     Strided,
@@ -30,7 +27,7 @@ from tilewise.kernels.blocks.addressing import (
     unhint,
     unravel,
 )
-from tilewise.kernels.runtime import launch, pins
+from tilewise.kernels.runtime import Target, launch, pinnable, pins
 
 
 class RowTile(NamedTuple):
@@ -38,6 +35,22 @@ class RowTile(NamedTuple):
     block_n: int
     warps: int
     stages: int  # of the load pipeline, in kernels that loop
+
+
+pinnable("rows", **RowTile.__annotations__)
+
+_MOST_CHUNKS = 512  # one tile of a merging kernel holds them all
+
+
+def choose_chunks(tiles: int, steps: int, warps: int, target: Target) -> int:
+    """Into how many chunks to cut each of `tiles` walks of `steps` steps, for the card to be full.
+
+    One chunk spares the launches that merge them, so it wins if the walks are short or already many.
+    """
+    wanted = target.processors * 16 // warps  # as many warps as have room for 128 registers a thread
+    if steps <= 4 or tiles >= wanted * 3 // 4:
+        return 1
+    return cdiv(steps, cdiv(steps, min(max(wanted // tiles, 2), _MOST_CHUNKS)))
 
 
 def choose_tile(
@@ -70,11 +83,11 @@ class View(NamedTuple):
     N: Hinted
     row_sizes: tuple[Hinted, ...]
     col_sizes: tuple[Hinted, ...]
-    INDEX: Any
-    COMPUTE: Any
-    WHOLE: Any  # a tile holds whole rows
-    RAGGED: Any  # see `piece`
-    STAGES: Any
+    INDEX: tl.constexpr
+    COMPUTE: tl.constexpr
+    WHOLE: tl.constexpr  # a tile holds whole rows
+    RAGGED: tl.constexpr  # see `piece`
+    STAGES: tl.constexpr
 
 
 class Matrix:
@@ -133,22 +146,6 @@ def runs_across(x: Tensor, row_dims: Sequence[int]) -> bool:
     """Whether the next element in memory belongs to the next row."""
     last = [dim for dim in row_dims if x.shape[dim] > 1][-1:]
     return bool(last and x.stride(last[0]) == 1)
-
-
-def result_in_format(
-    op: str, name: str, given: Tensor | None, like: Tensor, shape: Sequence[int], dtype: torch.dtype
-) -> Tensor:
-    """As `checks.result`, but a new tensor is channels-last if `like` is."""
-    if given is None:
-        return torch.empty(shape, dtype=dtype, device=like.device, memory_format=suggest_memory_format(like))
-    return checks.result(op, name, given, shape, dtype, like.device)
-
-
-def integer(op: str, name: str, value: Any) -> int:
-    """An argument as a Python int, which is all that Triton takes. PyTorch also takes NumPy's and its own."""
-    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
-        raise TypeError(f"{op}(): {name} must be an int, but got {type(value).__name__}")
-    return value if isinstance(value, int) else operator.index(value)
 
 
 def _hinted(n: int) -> Hinted:

@@ -6,18 +6,28 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewise.kernels.algorithms import ALGORITHMS
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.conv import direct
+from tilewise.kernels.conv import direct, outside
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.im2col import launcher as columns
 from tilewise.kernels.conv.implicit import launcher as implicit
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation
-from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime import Target, pins, target_of
 from tilewise.kernels.runtime.tuning import Family, lookup
 
-Algorithm = Literal["implicit", "matrix", "direct", "im2col"]
-ALGORITHMS: dict[str, Any] = {"implicit": implicit, "matrix": columns, "direct": direct, "im2col": columns}
+Algorithm = Literal["implicit", "matrix", "direct", "im2col", "pytorch"]
+_BUILTIN = {"implicit": implicit, "matrix": columns, "direct": direct, "im2col": columns, "pytorch": outside.PyTorch()}
+
+
+def named(algorithm: str | None) -> str | None:
+    """The layer's own algorithm, or else the pinned one."""
+    return pins("convolution").get("algorithm") if algorithm is None else algorithm
+
+
+def is_ours(algorithm: str) -> bool:
+    return algorithm in _BUILTIN and algorithm != "pytorch"
 
 
 def check(algorithm: str | None, weight_shape: Sequence[int], geometry: Geometry) -> None:
@@ -25,8 +35,9 @@ def check(algorithm: str | None, weight_shape: Sequence[int], geometry: Geometry
     if algorithm is None:
         return
     op, kernel = geometry.name, tuple(weight_shape[2:])
-    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
-        raise ValueError(f"{op}(): algorithm must be None or one of {', '.join(ALGORITHMS)}, but got {algorithm!r}")
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS["convolution"]:
+        known = ALGORITHMS["convolution"]
+        raise ValueError(f"{op}(): algorithm must be None or one of {', '.join(known)}, but got {algorithm!r}")
     if algorithm in ("matrix", "im2col") and geometry.groups != 1:
         raise ValueError(
             f"{op}(): algorithm={algorithm!r} is one matrix product, so it needs groups=1, but got "
@@ -42,16 +53,20 @@ def check(algorithm: str | None, weight_shape: Sequence[int], geometry: Geometry
 
 def is_patchwise(kernel: Sequence[int], geometry: Geometry) -> bool:
     """Whether no pixel is read twice, so that the im2col matrix is no larger than the input."""
-    rows = zip(kernel, *geometry[:4], strict=True)
+    rows = zip(kernel, *geometry.per_axis, strict=True)
     return all((k - 1) * d < s and before == 0 and after <= 0 for k, s, before, after, d in rows)
 
 
 def choose(operation: Operation, source: Tensor) -> Algorithm:
     """`source` is what the operation gathers from: x, or dy for the input gradient."""
     geometry = operation.geometry
+    # The narrowest tensor-core tile has 16 columns and loads 4 channels.
+    if geometry.groups > 1 and min(operation.depth, operation.width) <= 2:
+        return "direct"
+    if source.element_size() == 2 and not target_of(source).has_tensor_cores:
+        return "pytorch"
     if geometry.groups > 1:
-        # The narrowest tensor-core tile has 16 columns and loads 4 channels.
-        return "direct" if min(operation.depth, operation.width) <= 2 else "implicit"
+        return "implicit"
     if operation.is_pointwise:
         return "matrix" if implicit.as_planes(operation, source) is None else "implicit"
     if geometry.transposed:
@@ -80,7 +95,11 @@ def alternatives(problem: Problem, target: Target) -> list[Choice]:
     if channels == 1 and out == problem.groups:
         return []  # depthwise: the saved mask is packed for the direct kernels
     is_narrow = min(out // problem.groups, channels) <= 8
-    found = [Choice("implicit"), *[Choice("im2col")] * (problem.groups == 1), *[Choice("direct")] * is_narrow]
+    found = [Choice("implicit")]
+    if problem.groups == 1:
+        found.append(Choice("im2col"))
+    if is_narrow:
+        found.append(Choice("direct"))
     return found if len(found) > 1 else []
 
 
@@ -95,9 +114,14 @@ def _best(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> Al
     return winner.algorithm if winner else choose(operation, source)
 
 
+def _runner(algorithm: str) -> Any:
+    """What has the algorithm's `convolve` and `weight_gradient`."""
+    return _BUILTIN.get(algorithm) or outside.Registered(algorithm)
+
+
 def convolve(operation: Operation, algorithm: str | None, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     with operation.workspace.frame():
-        ALGORITHMS[algorithm or _best(operation, source, epilogue)].convolve(operation, source, weight, epilogue)
+        _runner(named(algorithm) or _best(operation, source, epilogue)).convolve(operation, source, weight, epilogue)
 
 
 def weight_gradient(
@@ -107,4 +131,4 @@ def weight_gradient(
     if operation.geometry.transposed:
         operation, x, dy = operation._replace(geometry=operation.geometry._replace(transposed=False)), dy, x
     with operation.workspace.frame():
-        ALGORITHMS[algorithm or _best(operation, x, None)].weight_gradient(operation, x, dy, dw, accumulate)
+        _runner(named(algorithm) or _best(operation, x, None)).weight_gradient(operation, x, dy, dw, accumulate)

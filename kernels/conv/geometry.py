@@ -1,13 +1,12 @@
 """A convolution's arguments: what they mean, whether they are valid, and the shape and format of the result."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-Sizes = int | Sequence[int]
+from tilewise.kernels.checks import Sizes, integer, per_dimension
+from tilewise.kernels.spec import is_channels_last
 
 
 class Geometry(NamedTuple):
@@ -37,9 +36,13 @@ class Geometry(NamedTuple):
         """Counted from the end, so that it serves unbatched tensors too."""
         return -1 - self.rank
 
+    @property
+    def per_axis(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        return self.stride, self.before, self.after, self.dilation
+
     def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
         found = []
-        for n, k, stride, before, after, dilation in zip(sizes, kernel, *self[:4], strict=True):
+        for n, k, stride, before, after, dilation in zip(sizes, kernel, *self.per_axis, strict=True):
             margin = dilation * (k - 1) - before - after
             found.append((n - 1) * stride + margin + 1 if self.transposed else (n - margin - 1) // stride + 1)
         return found
@@ -47,15 +50,15 @@ class Geometry(NamedTuple):
     def adjoint(self, sizes: Sequence[int], kernel: Sequence[int]) -> "Geometry":
         """The convolution that takes this one's result back to an input of `sizes`: its input gradient."""
         if self.transposed:
-            return Geometry(*self[:5], False)
-        rows = zip(sizes, kernel, *self[:4], strict=True)
+            return Geometry(*self.per_axis, self.groups, False)
+        rows = zip(sizes, kernel, *self.per_axis, strict=True)
         after = tuple(a - (n + b + a - d * (k - 1) - 1) % s for n, k, s, b, a, d in rows)
         return Geometry(self.stride, self.before, after, self.dilation, self.groups, True)
 
 
 def parse(
     rank: int,
-    weight: Tensor,
+    kernel: Sequence[int],
     stride: Sizes,
     padding: Sizes | str,
     dilation: Sizes,
@@ -63,15 +66,13 @@ def parse(
     transposed: bool = False,
     output_padding: Sizes = 0,
 ) -> Geometry:
-    """Check PyTorch's arguments."""
+    """Check PyTorch's arguments. Only a named padding depends on the `kernel`'s sizes."""
     op = f"conv_transpose{rank}d" if transposed else f"conv{rank}d"
-    if weight.dim() != rank + 2:
-        raise RuntimeError(f"{op}(): weight must have {rank + 2} dimensions, but has shape {tuple(weight.shape)}")
     strides = per_dimension(op, "stride", stride, rank, 1)
     dilations = per_dimension(op, "dilation", dilation, rank, 1)
-    groups = _integer(op, "groups", groups, 1)
+    groups = integer(op, "groups", groups, 1)
     if isinstance(padding, str) and not transposed:
-        return Geometry(strides, *_named_padding(op, padding, weight.shape[2:], strides, dilations), dilations, groups)
+        return Geometry(strides, *_named_padding(op, padding, kernel, strides, dilations), dilations, groups)
     before = per_dimension(op, "padding", padding, rank, 0)
     if not transposed:
         return Geometry(strides, before, before, dilations, groups)
@@ -83,25 +84,6 @@ def parse(
     return Geometry(strides, before, tuple(p - n for p, n in zip(before, extra, strict=True)), dilations, groups, True)
 
 
-def per_dimension(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
-    """One integer, or one for each dimension, as a tuple."""
-    if not isinstance(value, tuple | list):
-        return (_integer(op, name, value, least),) * rank
-    if len(value) not in (1, rank):
-        raise RuntimeError(f"{op}(): {name} must be one integer or {rank} of them, but got {tuple(value)}")
-    return tuple([_integer(op, name, n, least) for n in value]) * (rank // len(value))
-
-
-def _integer(op: str, name: str, value: Any, least: int) -> int:
-    if not isinstance(value, int | torch.SymInt):
-        if not hasattr(value, "__index__"):
-            raise TypeError(f"{op}(): {name} must be made of integers, but got {value!r}")
-        value = operator.index(value)
-    if value < least:
-        raise RuntimeError(f"{op}(): {name} must be at least {least}, but got {value}")
-    return value
-
-
 def _named_padding(
     op: str, name: str, kernel: Sequence[int], stride: tuple[int, ...], dilation: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -109,13 +91,15 @@ def _named_padding(
         raise RuntimeError(f"{op}(): padding must be integers, 'same' or 'valid', but got {name!r}")
     if name == "same" and any(s != 1 for s in stride):
         raise RuntimeError(f"{op}(): padding='same' needs a stride of 1, but got {stride}")
-    totals = [d * (k - 1) if name == "same" else 0 for k, d in zip(kernel, dilation, strict=True)]
+    totals = [d * (k - 1) if name == "same" else 0 for k, d in zip(kernel, dilation, strict=False)]
     return tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
 
 
 def result_shape(x: Sequence[int], weight: Sequence[int], geometry: Geometry) -> tuple[int, ...]:
     """The result's shape, from those of the input and the weight, once they are found to fit."""
     op, rank, groups = geometry.name, geometry.rank, geometry.groups
+    if len(weight) != rank + 2:
+        raise RuntimeError(f"{op}(): weight must have {rank + 2} dimensions, but has shape {tuple(weight)}")
     if len(x) not in (rank + 1, rank + 2):
         raise RuntimeError(
             f"{op}(): expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input, but got shape {tuple(x)}"
@@ -146,25 +130,6 @@ def result_shape(x: Sequence[int], weight: Sequence[int], geometry: Geometry) ->
     return (*batch, produced if channels else 0, *found)  # as in PyTorch, no channels in give none out
 
 
-def is_channels_last(x: Tensor) -> bool:
-    """Whether the strides of x [n, channels, *spatial] suggest that format. Ties are settled as PyTorch does."""
-    shape, strides = x.shape, x.stride()
-    least = strides[1]
-    if least == 0 or least > strides[-1]:
-        return False
-    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
-        if shape[dim] == 0 or strides[dim] < least or (dim == 0 and least == strides[1]):
-            return False
-        least = strides[dim] * shape[dim]
-    return True
-
-
 def result_is_channels_last(x: Tensor, weight: Tensor) -> bool:
     """The one rule for the result's format. As in PyTorch, only a batched 2d or 3d input has a format."""
-    return is_channels_last(weight) or (x.dim() == weight.dim() > 3 and is_channels_last(x))
-
-
-def dimension_order(dims: int, rank: int, channels_last: bool) -> list[int]:
-    """The dimensions of [*batch, channels, *spatial] from the outermost in memory to the innermost."""
-    channel = dims - 1 - rank
-    return [*range(channel), *range(channel + 1, dims), channel] if channels_last else list(range(dims))
+    return is_channels_last(weight, (3, 4, 5)) or (x.dim() == weight.dim() and is_channels_last(x))

@@ -1,226 +1,154 @@
-"""A convolution and its backward pass as sequences of launches, with the checks that come first."""
+"""Convolution: y = activation(convolution(x, weight) + bias + residual), plain or transposed, in 1 to 3 dimensions."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels import checks
-from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import MASK_BITS
-from tilewise.kernels.blocks.epilogue import Epilogue, allocate_saved
-from tilewise.kernels.blocks.gradient_pass import GradientPass, gradient_pass, padded_like
-from tilewise.kernels.conv import algorithms, direct
-from tilewise.kernels.conv.geometry import Geometry, dimension_order, result_is_channels_last, result_shape
-from tilewise.kernels.conv.implicit import launcher as implicit
-from tilewise.kernels.conv.operation import Operation, is_planar
-from tilewise.kernels.runtime import Workspace, replayed
+from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.blocks.gradient_pass import GradientPass
+from tilewise.kernels.conv import algorithms, passes, reference
+from tilewise.kernels.conv.geometry import Geometry, result_is_channels_last, result_shape
+from tilewise.kernels.fused import Affine
+from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.runtime import Workspace
+from tilewise.kernels.spec import Spec, is_channels_last
 
 
-class Operands(NamedTuple):
-    """What the backward pass must know of an input and a weight that it may not have been given."""
+class Windowed(Op):
+    """The fields of a `Geometry`, and the algorithm if one is named."""
 
-    input_shape: tuple[int, ...]
-    weight_shape: tuple[int, ...]
-    dtype: torch.dtype
-    channels_last: bool  # the result, and so the input gradient
-    weight_channels_last: bool
+    stride: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+    transposed: bool = False
+    algorithm: str | None = None
 
+    strided = True
 
-def check_types(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
-    """The one check that must come before a replay, since it cannot assume tensors."""
-    for name, value in (("input", x), ("weight", weight), ("bias", bias), ("residual", residual)):
-        if not isinstance(value, Tensor) and (value is not None or name in ("input", "weight")):
-            checks.check_tensors(op, **{name: value})
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.stride, self.before, self.after, self.dilation, self.groups, self.transposed)
 
+    @property
+    def label(self) -> str:
+        return self.geometry.name
 
-def check_shapes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Geometry, algorithm: str | None
-) -> tuple[int, ...]:
-    """The result's shape."""
-    shape = result_shape(x.shape, weight.shape, geometry)
-    checks.check_shape(geometry.name, (shape[geometry.channel_dim] or len(weight),), bias=bias)
-    checks.check_broadcasts(geometry.name, shape, residual=residual)
-    algorithms.check(algorithm, weight.shape, geometry)
-    return shape
+    # The three operations, of which every derivative of a convolution consists.
 
+    def convolve(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        return reference.convolve(x, weight, None, geometry)
 
-def forward_results(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: Activation | None,
-    geometry: Geometry,
-    algorithm: str | None,
-    save: bool,
-    out: Tensor | None = None,
-    saved: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """Check the arguments, and give the tensors that `forward` writes.
+    def input_gradient(self, dy: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
+        if not all(shape):
+            return dy.new_zeros(shape)
+        return self.convolve(dy, weight, self.geometry.adjoint(shape[-self.geometry.rank :], weight.shape[2:]))
 
-    A saved mask has its channels last. Anything else that is saved has the result's shape.
-    """
-    op = geometry.name
-    checks.check_tensors(op, ("bias", "residual"), input=x, weight=weight, bias=bias, residual=residual)
-    shape = check_shapes(x, weight, bias, residual, geometry, algorithm)
-    checks.check_dtype(op, x.dtype, weight=weight, bias=bias)
-    channels_last = result_is_channels_last(x, weight)
-    y = _result(op, "out", out, shape, checks.sum_dtype(x.dtype, residual), x, geometry, channels_last)
-    if saved is not None:
-        checks.check_saved(op, activation, saved, y)
-    elif save and activation is not None and activation.saves == "mask":
-        packed = _tiles_start_at_words(weight.shape, shape[geometry.channel_dim], geometry, algorithm, channels_last)
-        saved = allocate_saved(y.movedim(geometry.channel_dim, -1), activation, packed)
-    elif save:
-        saved = allocate_saved(y, activation)
-    return y, saved
+    def weight_gradient(self, dy: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return reference.weight_gradient(dy, x, shape, self.geometry)
 
 
-def _tiles_start_at_words(
-    weight_shape: Sequence[int], channels: int, geometry: Geometry, algorithm: str | None, channels_last: bool
-) -> bool:
-    """Whether every kernel that may run has tiles of whole 32 channels, and so can save one bit an element."""
-    if channels <= MASK_BITS // 2:
-        return False
-    if weight_shape[1] == 1 and weight_shape[0] == geometry.groups:
-        return channels_last and algorithm != "implicit"
-    return geometry.groups == 1 or channels // geometry.groups % MASK_BITS == 0
+class Conv(Windowed, Affine):
+    """For input [batch, in, *spatial], whose batch is optional, and PyTorch's weight."""
+
+    Gradients = Affine.Gradients
+
+    @property
+    def channel_dim(self) -> int:
+        return self.geometry.channel_dim
+
+    def reference(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        *parameters: Tensor,
+    ) -> Tensor:
+        """PyTorch's own choice of format varies with the backend, and with a residual's."""
+        y = self.finish(self.product(input, weight, bias), residual, parameters)
+        if any(x.layout is not torch.strided for x in (input, weight, y)):
+            return y
+        return self.product_spec(input, weight, bias).lay_out(y)
+
+    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._checked_shape(input, weight, bias)
+        return reference.convolve(input, weight, bias, self.geometry)
+
+    def product_gradients(self, dz: Tensor, x: Tensor, weight: Tensor, specs: Specs) -> Tensors:
+        dx, dw, db = specs[:3]
+        return (
+            dx and self.input_gradient(dz, weight, dx.shape),
+            dw and self.weight_gradient(dz, x, dw.shape),
+            db
+            and (
+                self.sum_to(dz, (*db.shape, *[1] * self.geometry.rank)).view(db.shape)
+                if dz.numel()
+                else dz.new_zeros(db.shape)
+            ),
+        )
+
+    def product_spec(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Spec:
+        shape = self._checked_shape(input, weight, bias)
+        return Spec.image(shape, input.dtype, result_is_channels_last(input, weight), self.channel_dim)
+
+    def operand_specs(self, input: Tensor, weight: Tensor) -> Specs:
+        channels = result_shape(input.shape, weight.shape, self.geometry)[self.channel_dim]
+        return (
+            Spec.image(input.shape, input.dtype, result_is_channels_last(input, weight), self.channel_dim),
+            Spec.image(weight.shape, input.dtype, is_channels_last(weight, (3, 4, 5))),
+            Spec((channels or len(weight),), input.dtype),
+        )
+
+    def packs_mask(self, weight: Tensor, result: Spec) -> bool:
+        channels = result.shape[self.channel_dim]
+        if channels <= MASK_BITS // 2:
+            return False
+        if weight.shape[1] == 1 and weight.shape[0] == self.groups:
+            return result.order is not None and algorithms.named(self.algorithm) in (None, "direct")
+        return self.groups == 1 or channels // self.groups % MASK_BITS == 0
+
+    def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
+        passes.forward(self.geometry, self.algorithm, x, weight, epilogue, workspace)
+
+    def propagate(self, job: GradientPass, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
+        passes.backward(self.geometry, self.algorithm, job, operands, grads, workspace)
+
+    def _checked_shape(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, ...]:
+        shape = result_shape(input.shape, weight.shape, self.geometry)
+        checks.check_shape(self.label, (shape[self.channel_dim] or len(weight),), bias=bias)
+        algorithms.check(algorithms.named(self.algorithm), weight.shape, self.geometry)
+        return shape
 
 
-@replayed
-def forward(
-    workspace: Workspace,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: Activation | None,
-    geometry: Geometry,
-    algorithm: str | None,
-    tf32: bool,
-    save: bool,
-    out: Tensor | None,
-    saved: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    """y, and with `save` the least that the activation's backward needs beside y."""
-    y, saved = forward_results(x, weight, bias, residual, activation, geometry, algorithm, save, out, saved)
-    if y.numel():
-        if residual is not None and residual.shape != y.shape:
-            residual = residual.expand(y.shape)
-        source, filters, target, added, kept = _views(geometry, x, weight, y, residual, saved)
-        operation = Operation(geometry, tuple(filters.shape), tf32, workspace)
-        algorithms.convolve(operation, algorithm, source, filters, Epilogue(target, bias, added, activation, kept))
-    return y, saved
+class ConvWeightGradient(Windowed):
+    """For second derivatives. It is bilinear, so its own gradients are the other two operations."""
 
+    shape: tuple[int, ...] = dataclasses.field(kw_only=True)
 
-def backward_results(
-    dy: Tensor,
-    operands: Operands,
-    geometry: Geometry,
-    algorithm: str | None,
-    wanted: Sequence[bool],
-    dx: Tensor | None = None,
-    dw: Tensor | None = None,
-    db: Tensor | None = None,
-) -> tuple[Tensor | None, ...]:
-    """Check the arguments, and give the tensors that `backward` writes."""
-    op, (x_shape, w_shape, dtype, channels_last, weight_channels_last) = f"{geometry.name}_backward", operands
-    checks.check_shape(op, result_shape(x_shape, w_shape, geometry), grad_output=dy)
-    checks.check_dtype(op, checks.sum_dtype(dtype, dy), grad_output=dy)
-    algorithms.check(algorithm, w_shape, geometry)
-    bias_shape = (dy.shape[geometry.channel_dim] or w_shape[0],)
-    return (
-        _result(op, "out.input", dx, x_shape, dtype, dy, geometry, channels_last) if wanted[0] else None,
-        _result(op, "out.weight", dw, w_shape, dtype, dy, geometry, weight_channels_last) if wanted[1] else None,
-        checks.result(op, "out.bias", db, bias_shape, dtype, dy.device) if wanted[2] else None,
-        _result(op, "", None, dy.shape, dy.dtype, dy, geometry, channels_last) if wanted[3] else None,
-    )
+    def reference(self, dy: Tensor, x: Tensor) -> Tensor:
+        return reference.weight_gradient(dy, x, self.shape, self.geometry)
 
+    def outputs(self, dy: Tensor, x: Tensor) -> Spec:
+        return Spec(self.shape, x.dtype)
 
-@replayed
-def backward(
-    workspace: Workspace,
-    dy: Tensor,
-    x: Tensor | None,
-    weight: Tensor | None,
-    saved: Tensor | None,
-    activation: Activation | None,
-    operands: Operands,
-    geometry: Geometry,
-    algorithm: str | None,
-    wanted: tuple[bool, ...],
-    tf32: bool,
-    dx: Tensor | None,
-    dw: Tensor | None,
-    db: Tensor | None,
-    accumulate: bool,
-) -> tuple[Tensor | None, ...]:
-    """The `wanted` ones of (dx, dw, db, dresidual). dx needs only `weight`, and dw only `x`."""
-    results = backward_results(dy, operands, geometry, algorithm, wanted, dx, dw, db)
-    dx, dw, db, dresidual = results
-    if not dy.numel() or not all(operands.input_shape):
-        for empty_sum in (dw, db):
-            if empty_sum is not None and not accumulate:
-                empty_sum.zero_()
-        return results
+    def forward(self, dy: Tensor, x: Tensor, out: Tensor, *, workspace: Workspace) -> None:
+        if not dy.numel():
+            out.zero_()
+            return
+        job = GradientPass(dy, None, None, None, None, None, False)
+        passes.backward(self.geometry, self.algorithm, job, (x, None), (None, out), workspace)
 
-    dy, x, weight, saved, dx, dw, dresidual = _views(geometry, dy, x, weight, saved, dx, dw, dresidual)
-    out, channels, *kernel = operands.weight_shape
-    operation = Operation(geometry, (out, *kernel, channels), tf32, workspace)
-    adjoint = operation._replace(geometry=geometry.adjoint(operands.input_shape[-geometry.rank :], kernel))
-    to_dx = None if dx is None else Epilogue(dx, residual=dx if accumulate else None)
+    def keep(self, wanted: Sequence[bool], dy: Tensor, x: Tensor, out: Tensor) -> Tensors:
+        return dy if wanted[1] else None, x if wanted[0] else None
 
-    chosen = algorithm or algorithms.choose(adjoint, dy)
-    first = GradientPass(dy, activation, saved, None, dresidual, db, accumulate)
-    if chosen == "direct" and direct.backward_in_one_pass(adjoint, first, None if dw is None else x, weight, to_dx, dw):
-        return results
-
-    dz, written = dy, None
-    if dx is not None or dw is not None:
-        if chosen == "direct":
-            planar = not operands.channels_last
-            is_ready = is_planar(dy) == planar
-        else:
-            planar = chosen == "implicit" and implicit.as_planes(adjoint, dy) is not None
-            is_ready = planar or geometry.groups > 1 or implicit.is_packed(dy)
-        if activation is not None or dy.dtype != operands.dtype or not is_ready:
-            if planar or geometry.groups > 1 or chosen == "direct":
-                dz = written = operation.scratch(dy.shape, operands.dtype, planar)
-            else:
-                dz = written = padded_like(dy, operands.dtype, workspace)
-    if written is not None or dresidual is not None or db is not None:
-        gradient_pass(dy, workspace, activation, saved, written, dresidual, db, accumulate)
-    if to_dx is not None and weight is not None:
-        algorithms.convolve(adjoint, algorithm, dz, weight, to_dx)
-    if dw is not None and x is not None:
-        algorithms.weight_gradient(operation, algorithm, x, dz, dw, accumulate)
-    return results
-
-
-def channels_last_view(x: Tensor | None, geometry: Geometry) -> Tensor | None:
-    """A mask has its channels last already."""
-    return x if x is None or not x.is_floating_point() else x.movedim(geometry.channel_dim, -1)
-
-
-def _views(geometry: Geometry, *tensors: Tensor | None) -> list[Any]:
-    """The tensors as the algorithms take them: batched, and with their channels last."""
-    views = [channels_last_view(x, geometry) for x in tensors]
-    return [x[None] if x is not None and x.dim() == geometry.rank + 1 else x for x in views]
-
-
-def _result(
-    op: str,
-    name: str,
-    given: Tensor | None,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    like: Tensor,
-    geometry: Geometry,
-    channels_last: bool,
-) -> Tensor:
-    if given is not None:
-        return checks.result(op, name, given, shape, dtype, like.device)
-    order = dimension_order(len(shape), geometry.rank, channels_last)
-    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
+    def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
+        (grad,), (dy, x) = douts, kept
+        return specs[0] and self.convolve(x, grad, self.geometry), specs[1] and self.input_gradient(
+            dy, grad, specs[1].shape
+        )

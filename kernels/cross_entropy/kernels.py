@@ -7,24 +7,24 @@ Class indices, probabilities, class weights and label smoothing all come to one 
 `a` has a part at the row's label, and a part spread over all classes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unravel, unscalar
+from tilewise.kernels.blocks.addressing import Hinted, Strided, pointers, unhint, unravel, unscalar
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, piece, piece_count, row_sum, store, tile_rows
 from tilewise.kernels.softmax.kernels import LOWEST, online_softmax, shift_for
 
 
 class Targets(NamedTuple):
-    labels: Any  # one a row; or None, and then there are
-    probabilities: Any
-    weight: Any
-    sizes: Any  # for `unravel`, of the tensors that have one element a row
-    ignore_index: Any
-    smoothing: Any
-    SPREADS: Any  # there are probabilities or smoothing
+    labels: Strided | None  # one a row; or None, and then there are
+    probabilities: Strided | None
+    weight: Strided | None
+    sizes: tuple[Hinted, ...]  # for `unravel`, of the tensors that have one element a row
+    ignore_index: int
+    smoothing: float
+    SPREADS: tl.constexpr  # there are probabilities or smoothing
 
 
 @triton.jit
@@ -40,6 +40,9 @@ def cross_entropy_kernel(
 ) -> None:
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     label, counts, row_weight = _label(targets, view, rows)
+    tl.device_assert(
+        ~counts | (label >= 0), "cross_entropy(): a target is out of bounds: it is no class, nor ignore_index"
+    )
     top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
     total, mass, loss = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
     any_counts = 1 if view.WHOLE else tl.max(counts.to(tl.int32))  # a long ignored row costs no arithmetic either

@@ -1,20 +1,67 @@
-"""Dropout. The mask is a function of a seed and the element's index, so it is never stored."""
+"""Dropout, which keeps only its seed."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels import checks, reference
-from tilewise.kernels.blocks.addressing import Strided, pointers, scalar, unscalar, widen
-from tilewise.kernels.blocks.elementwise import block_number, launch_elementwise, locate
-from tilewise.kernels.runtime import Workspace, replayed, uses_kernels
+from tilewise.kernels import checks
+from tilewise.kernels.blocks.addressing import scalar
+from tilewise.kernels.blocks.elementwise import launch_elementwise
+from tilewise.kernels.dropout.kernels import ROUNDS, dropout_kernel
+from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.runtime import Variable, uses_kernels
+from tilewise.kernels.spec import Spec
 
-# Philox's authors found that seven rounds pass their statistical tests. The usual ten would take about as long
-# as moving a 16-bit tensor through memory.
-_ROUNDS = tl.constexpr(7)
+_WORD = 2**32 - 1
+
+
+class Dropout(Op):
+    """Zero each element with probability `p`, and scale the others by 1 / (1 - p). `seed` is one int64."""
+
+    # Numbering the elements in the order of memory keeps channels-last tensors on 16-byte accesses.
+    channels_last: bool = False
+    inplace: bool = False
+
+    strided = True
+    may_overwrite = ("input", "grad_output")
+    Gradients = OnlyInput
+
+    @property
+    def overwrites(self) -> tuple[str | None, ...]:
+        return ("input",) if self.inplace else ()
+
+    def serves(self, input: Tensor, seed: Tensor) -> bool:
+        return uses_kernels(input)
+
+    def reference(self, input: Tensor, seed: Tensor, *, p: float) -> Tensor:
+        order = self._order(input)
+        numbers = _philox(seed, input.numel()).view([input.shape[dim] for dim in order])
+        kept = numbers.permute([order.index(dim) for dim in range(input.dim())]) >> 1 >= _threshold(p)
+        return input * kept * _scale(p)
+
+    def outputs(self, input: Tensor, seed: Tensor) -> Spec:
+        checks.check_dtype("dropout", torch.int64, seed=seed)
+        if seed.numel() != 1:
+            raise RuntimeError(f"dropout(): seed must have one element, but its shape is {tuple(seed.shape)}")
+        return Spec.like(input)
+
+    def forward(self, input: Tensor, seed: Tensor, out: Tensor, *, p: Variable) -> None:
+        self.backward(input, seed, out, None, p=p, accumulate=False)
+
+    def keep(self, wanted: Sequence[bool], input: Tensor, seed: Tensor, out: Tensor) -> Tensors:
+        return (seed,)
+
+    def backward(self, dy: Tensor, seed: Tensor, dx: Tensor, dseed: None, *, p: Variable, accumulate: bool) -> None:
+        numbers = {"threshold": p.map(_threshold), "scale": p.map(_scale).map(partial(scalar, dtype=dy.dtype))}
+        launch_elementwise(dropout_kernel, (dy, dx), self._order(dy), seed_ptr=seed, **numbers, ACCUMULATE=accumulate)
+
+    def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs, *, p: float) -> Tensors:
+        return self.reference(douts[0], kept[0], p=p), None
+
+    def _order(self, x: Tensor) -> list[int]:
+        return [0, *range(2, x.dim()), 1] if self.channels_last else list(range(x.dim()))
 
 
 def dropout(input: Tensor, p: float, seed: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -22,77 +69,37 @@ def dropout(input: Tensor, p: float, seed: Tensor, *, out: Tensor | None = None)
 
     `seed` is one int64 on the input's device. The mask depends on it and on the shape, and not on the strides.
     """
-    return _apply("dropout", "input", input, p, seed, out, False)
+    return Dropout().run(input, seed, p=as_probability(p), out=out)
 
 
 def dropout_backward(
     grad_output: Tensor, p: float, seed: Tensor, *, out: Tensor | None = None, accumulate: bool = False
 ) -> Tensor:
     """The gradient of `dropout`'s input, given the same seed. With `accumulate`, it is added to `out`."""
-    return _apply("dropout_backward", "grad_output", grad_output, p, seed, out, accumulate)
+    return Dropout().run_backward(grad_output, grad_output, seed, p=as_probability(p), out=out, accumulate=accumulate)
 
 
-def check_probability(p: float) -> None:
+def as_probability(p: float) -> float:
     if not 0.0 <= p <= 1.0:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
-
-
-def _apply(op: str, name: str, x: Tensor, p: float, seed: Tensor, out: Tensor | None, accumulate: bool) -> Tensor:
-    check_probability(p)
-    checks.check_tensors(op, **{name: x}, seed=seed)
-    checks.check_dtype(op, torch.int64, seed=seed)
-    if seed.numel() != 1:
-        raise RuntimeError(f"{op}(): seed must have one element, but its shape is {tuple(seed.shape)}")
-    checks.check_accumulate(op, accumulate, out)
-    checks.check_writable(op, {"out": out}, {name: x, "seed": seed}, in_place=(name,))
-    if uses_kernels(x, out):
-        y = forward(None, x, float(p), seed, tuple(range(x.dim())), out, accumulate)
-        checks.mark_written(out)
-        return y
-    y = checks.result_like(op, "out", out, x, x.dtype)
-    if x.is_meta:
-        return y
-    generator = torch.Generator(x.device).manual_seed(int(seed))
-    with torch.no_grad():
-        kept = torch.rand(x.shape, generator=generator, device=x.device) >= p
-        return reference.deliver(x * kept * _scale(p), y, accumulate)
+    return float(p)
 
 
 def _scale(p: float) -> float:
     return 0.0 if p == 1 else 1 / (1 - p)
 
 
-@replayed
-def forward(
-    _: Workspace, x: Tensor, p: float, seed: Tensor, order: Sequence[int], out: Tensor | None, accumulate: bool
-) -> Tensor:
-    """Both directions. Elements are numbered by walking the dimensions in `order`, outermost first."""
-    y = checks.result_like("dropout", "out", out, x, x.dtype)
-    threshold = min(round(p * 2**31), 2**31 - 1)
-    numbers = {"threshold": threshold, "scale": scalar(_scale(p), x.dtype)}
-    launch_elementwise(dropout_kernel, (x, y), order, seed_ptr=seed, **numbers, ACCUMULATE=accumulate)
-    return y
+def _threshold(p: float) -> int:
+    return min(round(p * 2**31), 2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["threshold", "scale"])
-def dropout_kernel(
-    x: Strided,
-    y: Strided,
-    walk: tl.tuple,
-    seed_ptr: tl.tensor,
-    threshold: int,  # p, in units of 2^-31
-    scale: tl.tensor,
-    ACCUMULATE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    _, coords, exists = locate(walk, BLOCK)
-    value = widen(tl.load(pointers(x, coords), mask=exists))
-    # One counter gives four numbers, for four neighbours.
-    counters = block_number(walk) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
-    a, b, c, d = tl.randint4x(tl.load(seed_ptr), counters, _ROUNDS)
-    random = tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (BLOCK,))
-    # A product, so that a dropped inf or NaN gives NaN, as in PyTorch.
-    value *= tl.where((random >> 1).to(tl.int32) >= threshold, unscalar(scale, value.dtype), 0.0)
-    if ACCUMULATE:
-        value += widen(tl.load(pointers(y, coords), mask=exists))
-    tl.store(pointers(y, coords), value, mask=exists)
+def _philox(seed: Tensor, count: int) -> Tensor:
+    """The kernel's 32-bit numbers, in int64 (Salmon and others, "Parallel random numbers: as easy as 1, 2, 3")."""
+    counter = torch.arange((count + 3) // 4, device=seed.device)
+    a, b, c, d = counter & _WORD, counter >> 32, counter * 0, counter * 0
+    low, high = seed.view(()) & _WORD, seed.view(()) >> 32 & _WORD
+    for _ in range(ROUNDS.value):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (second >> 32 & _WORD) ^ b ^ low, second & _WORD, (first >> 32 & _WORD) ^ d ^ high, first & _WORD
+        low, high = (low + 0x9E3779B9) & _WORD, (high + 0xBB67AE85) & _WORD
+    return torch.stack([a, c, b, d], 1).flatten()[:count]

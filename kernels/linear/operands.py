@@ -1,11 +1,14 @@
 """Bringing operands into the form that a kernel reads fastest."""
 
+import math
 from collections.abc import Hashable
 
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import hinted, strided, unhinted
+from tilewise.kernels.blocks.addressing import collapse, hinted, strided, unhinted
+from tilewise.kernels.blocks.gradient_pass import repack
 from tilewise.kernels.linear.pointer.kernels import Bounded
+from tilewise.kernels.runtime import Workspace
 
 
 def is_transposed(x: Tensor) -> bool:
@@ -37,3 +40,15 @@ def bounded(x: Tensor) -> Bounded:
     pairs = zip(x.shape, x.stride(), strict=True)
     sizes = tuple(hinted(size) if stride == 1 and size else unhinted(size) for size, stride in pairs)
     return Bounded(*operand, sizes)
+
+
+def as_matrix(x: Tensor, workspace: Workspace) -> Tensor:
+    """x [*rows, columns] as a matrix: a view if its strides allow one, or else a copy padded with zeros."""
+    view = view_as_matrix(x)
+    return repack(x, workspace).flatten(0, -2) if view is None else view
+
+
+def view_as_matrix(x: Tensor) -> Tensor | None:
+    if x.numel() and len(collapse([x], range(x.dim() - 1)).sizes) > 1:
+        return None
+    return x.view(math.prod(x.shape[:-1]), x.shape[-1])

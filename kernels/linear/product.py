@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from tilewise.kernels import algorithms
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.gradient_pass import repack
@@ -40,6 +41,13 @@ class Product(NamedTuple):
     def sizes(self) -> tuple[int, int, int]:
         *rows, N = self.epilogue.out.shape
         return math.prod(rows), N, min(self.a.shape[1], self.b.shape[0])
+
+    @property
+    def outside_algorithm(self) -> str | None:
+        """The user's or PyTorch's, if that is to run. Where Triton has no tensor cores, it spills a 16-bit tile."""
+        is_slow = self.a.element_size() == 2 and not target_of(self.a).has_tensor_cores
+        name = pins("matmul").get("algorithm", "pytorch" if is_slow else "")
+        return name if algorithms.ALGORITHMS["matmul"].get(name) else None
 
     def choose_tile(self, tf32: bool) -> Tile:
         out, residual, saved = self.epilogue.out, self.epilogue.residual, self.epilogue.saved
@@ -82,11 +90,28 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
         for product in products:
             if not product.epilogue.out.numel():
                 continue
+            if name := product.outside_algorithm:
+                with workspace.frame():
+                    _multiply_outside(product, name, workspace)
+                continue
             tile = product.choose_tile(tf32)
             if tile.repack:
                 product = product._replace(a=aligned(product.a), b=aligned(product.b))
             with workspace.frame():
                 _multiply(product, tile, workspace)
+
+
+def _multiply_outside(product: Product, name: str, workspace: Workspace) -> None:
+    (M, N, K), epilogue, function = product.sizes, product.epilogue, algorithms.ALGORITHMS["matmul"][name]
+    is_bare = epilogue.bias is epilogue.residual is epilogue.activation is None
+    is_final = is_bare and epilogue.out.is_contiguous() and epilogue.out.dtype == product.a.dtype
+    sums = epilogue.out.view(M, N) if is_final else workspace.take((M, N), product.a.dtype)
+    if not K:
+        sums.zero_()
+    elif function is None or not algorithms.call(name, function, sums, product.a[:M, :K], product.b[:K, :N], sums):
+        raise TypeError(f"the algorithm {name!r} returned NotImplemented, but a product must take every call")
+    if not is_final:
+        reduce_partials(sums[None], epilogue)
 
 
 def _multiply(product: Product, tile: Tile, workspace: Workspace) -> None:

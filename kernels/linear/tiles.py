@@ -10,7 +10,7 @@ import torch
 
 from tilewise.kernels.blocks.addressing import cdiv, power_of_two
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
-from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.tuning import Family
 
 Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
@@ -54,11 +54,6 @@ class Tile(NamedTuple):
     pieces: int = 1  # that the epilogue works in
     resident: int = 1  # programs that share an SM
     repack: bool = False  # copy unaligned operands to padded rows first
-
-
-def tf32_allowed() -> bool:
-    """PyTorch's flag for matrix products, however it was set."""
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
@@ -200,6 +195,7 @@ def _neighbours(tile: Tile, problem: Problem) -> Iterator[Tile]:
 
 
 FAMILY = Family("matmul", alternatives)
+pinnable("matmul", **{name: kind for name, kind in Tile.__annotations__.items() if name != "algorithm"})
 
 
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:

@@ -8,13 +8,13 @@ With dz the gradient before the activation, and g = dz * weight:
 The activation's input is computed again from x, which is read anyway.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tilewise.kernels.activation.device import apply, backpropagate
-from tilewise.kernels.blocks.addressing import unhint
+from tilewise.kernels.blocks.addressing import Strided, unhint
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, row_sum, store, tile_cols, tile_count, tile_rows
 from tilewise.kernels.norm.device import (
     Operands,
@@ -30,10 +30,10 @@ from tilewise.kernels.norm.device import (
 class Flow(NamedTuple):
     """The gradient that comes in, and those of its shape that go out, if they are wanted."""
 
-    dy: Any
-    dx: Any
-    dresidual: Any
-    ACCUMULATE: Any
+    dy: Strided | None
+    dx: Strided | None
+    dresidual: Strided | None
+    ACCUMULATE: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -68,7 +68,7 @@ def row_gradients_kernel(
             cols = tile_cols(step, view, BLOCK_N)
             at = locate(view, rows, cols)
             terms = affine if norm.PER_ROW else load_affine(norm, view, rows, cols)
-            xhat, dz = _recompute(mean, rstd, terms, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
+            xhat, dz = recompute(mean, rstd, terms, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
             store(flow.dresidual, at, dz, flow.ACCUMULATE)
             if not TRAINING:  # the statistics do not depend on x, so one pass does it all
                 store(flow.dx, at, dz * (affine[0] * rstd), flow.ACCUMULATE)
@@ -87,7 +87,7 @@ def row_gradients_kernel(
         for done in tl.range(count, num_stages=view.STAGES):
             back = first + count - 1 - done  # what was read last is still in the cache
             at = locate(view, rows, tile_cols(back, view, BLOCK_N))
-            xhat, dz = _recompute(mean, rstd, affine, norm, flow, view, at, rows, back, FORWARD, DERIVATIVE)
+            xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, back, FORWARD, DERIVATIVE)
             store(flow.dx, at, (dz - offset - xhat * slope) * (affine[0] * rstd), flow.ACCUMULATE)
 
 
@@ -115,7 +115,7 @@ def column_gradients_kernel(
         at = locate(view, rows, cols)
         mean, variance = load_statistics(saved, view, rows)
         rstd = inverse_deviation(variance, norm)
-        xhat, dz = _recompute(mean, rstd, affine, norm, flow, view, at, rows, 0, FORWARD, DERIVATIVE)
+        xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, 0, FORWARD, DERIVATIVE)
         store(flow.dresidual, at, dz, flow.ACCUMULATE)
         if flow.dx is not None:
             g = dz * affine[0]
@@ -156,7 +156,7 @@ def add_chunks_kernel(
 
 
 @triton.jit
-def _recompute(
+def recompute(
     mean: tl.tensor,
     rstd: tl.tensor,
     affine: tl.tuple,

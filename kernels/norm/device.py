@@ -1,29 +1,29 @@
 """What the norms' forward and backward kernels share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewise.kernels.activation.device import pack
-from tilewise.kernels.blocks.addressing import pointers, unhint, unscalar
+from tilewise.kernels.activation.device import Act, pack
+from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unscalar
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, tile_count
 
 
 class Operands(NamedTuple):
     """The terms of activation((x - mean) / sqrt(variance + eps) * weight + bias + residual)."""
 
-    x: Any
-    weight: Any
-    bias: Any
-    residual: Any
+    x: Strided | None
+    weight: Strided | None
+    bias: Strided | None
+    residual: Strided | None
     # The activation's mask, packed along memory: words [M / 32, N] if PACK_ROWS, and otherwise [M, N / 32].
-    mask: Any
-    eps: Any
-    act: Any
-    CENTER: Any  # false for RMSNorm, whose mean is 0
-    PER_ROW: Any  # weight and bias are vectors [M], as for BatchNorm, and not matrices whose rows are alike
-    PACK_ROWS: Any
+    mask: Strided | None
+    eps: float
+    act: Act
+    CENTER: tl.constexpr  # false for RMSNorm, whose mean is 0
+    PER_ROW: tl.constexpr  # weight and bias are vectors [M], as for BatchNorm, and not matrices whose rows are alike
+    PACK_ROWS: tl.constexpr
 
 
 @triton.jit

@@ -6,10 +6,11 @@ card idle, by `moments_kernel`, `statistics_kernel` and `normalize_kernel` in tu
 Sums are taken about a pivot near the row's values, and squares about the mean, so a large mean cancels nothing.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from tilewise.kernels.activation.device import apply, mask_of
 from tilewise.kernels.blocks.addressing import Strided, unhint, unscalar
@@ -23,15 +24,16 @@ from tilewise.kernels.norm.device import (
     preactivation,
     store_mask,
 )
+from tilewise.kernels.runtime import Variable
 
 
 class Running(NamedTuple):
     """BatchNorm's running statistics. `old` and `new` are pairs (mean, variance), and may be the same."""
 
-    old: Any
-    new: Any
-    momentum: Any
-    IN_MEMORY: Any  # `momentum` is a pointer
+    old: tuple[Strided | None, ...]
+    new: tuple[Strided | None, ...]
+    momentum: Tensor | Variable
+    IN_MEMORY: tl.constexpr  # `momentum` is a pointer
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -185,7 +187,7 @@ def _finish(
     if norm.mask is not None:
         store_mask(mask_of(z, norm.act, DERIVATIVE), norm, view, rows, step)
     if FORWARD is not None:
-        z = apply(FORWARD, z, norm.act)
+        z = apply(FORWARD, z, norm.act, at)
     store(y, at, z)
 
 

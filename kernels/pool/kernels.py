@@ -4,7 +4,7 @@ A tile is channels by positions. Its index arithmetic is by position, and all it
 Windows overlap, but neighbours are in the same tile, so the repeated reads come from cache.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,16 +13,16 @@ from tilewise.kernels.blocks.addressing import Strided, pointers, unravel
 from tilewise.kernels.blocks.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
 
 
-class Axis(NamedTuple):
+class PoolAxis(NamedTuple):
     """The windows along the height or the width."""
 
-    inputs: Any
-    outputs: Any
-    SIZE: Any  # 0 for adaptive windows
-    STRIDE: Any
-    PADDING: Any
-    DILATION: Any
-    TAPS: Any  # the most elements that one written element gathers
+    inputs: int
+    outputs: int
+    SIZE: tl.constexpr  # 0 for adaptive windows
+    STRIDE: tl.constexpr
+    PADDING: tl.constexpr
+    DILATION: tl.constexpr
+    TAPS: tl.constexpr  # the most elements that one written element gathers
 
 
 @triton.jit
@@ -30,8 +30,8 @@ def pool_kernel(
     x: Strided,
     y: Strided,
     saved: Strided,
-    down: Axis,
-    across: Axis,
+    down: PoolAxis,
+    across: PoolAxis,
     divisor: tl.tensor,
     view: View,
     MAX: tl.constexpr,
@@ -70,8 +70,8 @@ def pool_backward_kernel(
     dy: Strided,
     saved: Strided,
     dx: Strided,
-    down: Axis,
-    across: Axis,
+    down: PoolAxis,
+    across: PoolAxis,
     divisor: tl.tensor,
     view: View,
     COUNT_PADDING: tl.constexpr,
@@ -128,7 +128,7 @@ def _tile(view: View, height: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr
 
 
 @triton.jit
-def _window(axis: Axis, index: tl.tensor, COUNT_PADDING: tl.constexpr) -> tl.tuple:
+def _window(axis: PoolAxis, index: tl.tensor, COUNT_PADDING: tl.constexpr) -> tl.tuple:
     """Where window `index` starts (perhaps in the padding), where its elements stop, and what an average counts."""
     if axis.SIZE == 0:
         wide = index.to(tl.int64)
@@ -143,7 +143,7 @@ def _window(axis: Axis, index: tl.tensor, COUNT_PADDING: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def _last_window(axis: Axis, position: tl.tensor) -> tl.tensor:
+def _last_window(axis: PoolAxis, position: tl.tensor) -> tl.tensor:
     """The last window that starts at or before `position`."""
     if axis.SIZE == 0:
         return (((position.to(tl.int64) + 1) * axis.outputs - 1) // axis.inputs).to(position.dtype)
@@ -152,6 +152,6 @@ def _last_window(axis: Axis, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tap_position(tap: tl.tensor, top: tl.tensor, left: tl.tensor, down: Axis, across: Axis) -> tl.tuple:
+def _tap_position(tap: tl.tensor, top: tl.tensor, left: tl.tensor, down: PoolAxis, across: PoolAxis) -> tl.tuple:
     """The row and column of a window's element number `tap`."""
     return top + tap // across.TAPS * down.DILATION, left + tap % across.TAPS * across.DILATION

@@ -1,172 +1,252 @@
-"""What a call of a pooling means: its windows, its checks, its results' shapes, and its PyTorch reference."""
+"""Pooling in two dimensions. The input is never kept: a maximum keeps one byte, a mean nothing."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+import triton.language as tl
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from tilewise.kernels import checks, reference
-from tilewise.kernels.blocks.rows import integer, result_in_format
+from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, strided
+from tilewise.kernels.blocks.rows import Matrix, runs_across
+from tilewise.kernels.checks import Sizes
+from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.pool.kernels import PoolAxis, mean_kernel, pool_backward_kernel, pool_kernel
+from tilewise.kernels.pool.tiles import choose_tile, choose_unroll
+from tilewise.kernels.runtime.memo import memoised
+from tilewise.kernels.spec import Spec, is_channels_last
 
-Size = int | Sequence[int]
-
-# What `saved` says of each maximum: its number in the window if one byte can, or else PyTorch's flat index.
-TAPS, INDICES = torch.uint8, torch.int64
+_NO_TAP = 255  # in a window that is all padding
 
 
-class Pool(NamedTuple):
-    """The sequences are (height, width)."""
+class Pool(Op):
+    """For input [batch, channels, height, width], whose batch is optional. The tuples are (height, width)."""
 
-    op: str  # max_pool2d, avg_pool2d or adaptive_avg_pool2d
-    size: Sequence[int]  # of the window; for adaptive pooling, of the result
-    stride: Sequence[int] = (1, 1)
-    padding: Sequence[int] = (0, 0)
-    dilation: Sequence[int] = (1, 1)
+    size: tuple[int, ...]  # of the window; for adaptive pooling, of the result
+    stride: tuple[int, ...] = (1, 1)
+    padding: tuple[int, ...] = (0, 0)
+    dilation: tuple[int, ...] = (1, 1)
     ceil_mode: bool = False
     count_include_pad: bool = True
     divisor_override: int | None = None
 
-    @property
-    def least_saved(self) -> torch.dtype | None:
-        """The dtype of the least that backward needs. 255 stands for a window that is all padding."""
-        if self.op != "max_pool2d":
-            return None
-        return TAPS if self.size[0] * self.size[1] <= 255 else INDICES
+    strided = True
 
-    def reference(self, x: Tensor, return_indices: bool = False) -> Any:
-        size, stride, padding, dilation = (list(pair) for pair in self[1:5])
-        if self.op == "max_pool2d":
-            function: Any = F.max_pool2d_with_indices if return_indices else F.max_pool2d
-            return function(x, size, stride, padding, dilation, self.ceil_mode)
-        if self.op == "avg_pool2d":
-            return F.avg_pool2d(x, size, stride, padding, self.ceil_mode, self.count_include_pad, self.divisor_override)
-        return F.adaptive_avg_pool2d(x, (size[0], size[1]))
+    def reference(self, input: Tensor) -> Any:
+        raise NotImplementedError
 
-    def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        adaptive = self.op == "adaptive_avg_pool2d"
-        if len(shape) not in (3, 4) or any(size == 0 for size in shape[-2 if adaptive else -3 :]):
-            raise RuntimeError(
-                f"{self.op}(): Expected 3D or 4D (batch mode) tensor with optional 0 dim batch size for input, "
-                f"but got: {list(shape)}"
-            )
-        if adaptive:
-            return (*shape[:-2], *self.size)
+    def outputs(self, input: Tensor) -> Specs:
+        return [Spec.image((*input.shape[:-2], *self.result_sizes(input.shape)), input.dtype, is_channels_last(input))]
+
+    def forward(self, input: Tensor, out: Tensor, *where: Tensor | None) -> None:
+        x, y, saved = _batched(input, out, next((x for x in where if x is not None), None))
+        is_max = isinstance(self, MaxPool2d)
+        if not is_max and y.shape[2:] == (1, 1) and self.covers(x.shape[2:]):
+            matrix = Matrix([x, y.expand(x.shape)], [0, 1], compute_dtype(x.dtype))
+            matrix.launch(mean_kernel, *matrix.operands, self.divisor_override or x.shape[2] * x.shape[3])
+        else:
+            self._launch(pool_kernel, [x], [y, saved], self._axes(x, y, backward=False), MAX=is_max)
+
+    def gradients(self, input: Tensor) -> Specs:
+        return [Spec.image(input.shape, input.dtype, input.dim() == 4 and runs_across(input, [1]))]
+
+    def keep(self, wanted: Sequence[bool], input: Tensor, out: Tensor, *where: Tensor | None) -> Tensors:
+        return [next((x for x in where if x is not None), None)]
+
+    def backward(self, dy: Tensor, where: Tensor | None, dx: Tensor, *, accumulate: bool) -> None:
+        dy, saved, dx = _batched(dy, where, dx)
+        self._launch(pool_backward_kernel, [dy, saved], [dx], self._axes(dx, dy, backward=True), ACCUMULATE=accumulate)
+
+    def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Sequence[Spec]) -> Tensors:
+        return reference.vjp(self.reference, [douts[0].new_zeros(specs[0].shape)], douts)
+
+    def covers(self, sizes: Sequence[int]) -> bool:
+        """Whether a lone window is the whole image."""
+        return self.size == tuple(sizes) and not any(self.padding)
+
+    def window(self, dim: int, inputs: int, outputs: int) -> tuple[int, int]:
+        """(size, stride)."""
+        return self.size[dim], self.stride[dim]
+
+    def result_sizes(self, shape: Sequence[int]) -> Sequence[int]:
+        self.check_image(shape, 3)
         sizes = []
-        for length, size, stride, padding, dilation in zip(shape[-2:], *self[1:5], strict=True):
+        for length, size, stride, padding, dilation in zip(
+            shape[-2:], self.size, self.stride, self.padding, self.dilation, strict=True
+        ):
             count = (length + 2 * padding - dilation * (size - 1) - 1 + self.ceil_mode * (stride - 1)) // stride + 1
             # The last window must not start in the padding.
             sizes.append(count - 1 if self.ceil_mode and (count - 1) * stride >= length + padding else count)
         if sizes[0] < 1 or sizes[1] < 1:
             raise RuntimeError(
-                f"{self.op}(): Given input size {list(shape)}, the calculated output size {sizes} is too small"
+                f"{self.name}(): Given input size {list(shape)}, the calculated output size {sizes} is too small"
             )
-        return (*shape[:-2], *sizes)
+        return sizes
+
+    def check_image(self, shape: Sequence[int], not_empty: int) -> None:
+        if len(shape) not in (3, 4) or any(size == 0 for size in shape[-not_empty:]):
+            raise RuntimeError(
+                f"{self.name}(): Expected 3D or 4D (batch mode) tensor with optional 0 dim batch size for input, "
+                f"but got: {list(shape)}"
+            )
+
+    def _axes(self, x: Tensor, y: Tensor, backward: bool) -> list[PoolAxis]:
+        axes = []
+        for dim, (inputs, outputs) in enumerate(zip(x.shape[2:], y.shape[2:], strict=True)):
+            size, stride = self.window(dim, inputs, outputs)
+            if size:
+                taps = cdiv((size - 1) * self.dilation[dim] + 1, stride) if backward else size
+            else:
+                taps = 1 + (cdiv(outputs, inputs) if backward else cdiv(inputs, outputs))
+            constants = map(tl.constexpr, (size, stride, self.padding[dim], self.dilation[dim], taps))
+            axes.append(PoolAxis(inputs, outputs, *constants))
+        return axes
+
+    def _launch(
+        self, kernel: object, read: Tensors, written: list[Tensor], axes: list[PoolAxis], **flags: bool
+    ) -> None:
+        first = written[0]
+        tile = choose_tile(first.shape[1], runs_across(first, [1]))
+        matrix = Matrix(written, [1], compute_dtype(first.dtype), tile=tile)
+        # With the channel as the last coordinate, a position's address is worked out once for all channels.
+        gathered = [None if x is None else strided(x.movedim(1, -1)) for x in read]
+        matrix.launch(
+            kernel,
+            *gathered,
+            *matrix.operands,
+            *axes,
+            self.divisor_override,
+            grid=(matrix.row_tiles * matrix.steps,),
+            COUNT_PADDING=self.count_include_pad,
+            UNROLL=choose_unroll(axes[0].TAPS.value * axes[1].TAPS.value, kernel is pool_backward_kernel),
+            **flags,
+        )
 
 
-def sliding(
-    op: str,
-    kernel_size: Size,
-    stride: Size | None,
-    padding: Size,
-    dilation: Size,
-    ceil_mode: bool,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Pool:
-    size = _pair(op, "kernel_size", kernel_size, 1)
-    absent = stride is None or (isinstance(stride, tuple | list) and not stride)
-    steps = size if absent else _pair(op, "stride", stride, 1)
-    pads, gaps = _pair(op, "padding", padding, 0), _pair(op, "dilation", dilation, 1)
+class MaxPool2d(Pool):
+    """The largest element of each window."""
+
+    return_indices: bool = False
+
+    saves = 1  # each maximum's number in its window if one byte can hold it, or else PyTorch's flat index
+
+    @classmethod
+    @memoised
+    def parse(
+        cls, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool, indices: bool
+    ) -> Self:
+        window = _window(cls.name, kernel_size, stride, padding, dilation)
+        return cls(*window, ceil_mode=bool(ceil_mode), return_indices=bool(indices))
+
+    def reference(self, input: Tensor) -> Any:
+        function: Any = F.max_pool2d_with_indices if self.return_indices else F.max_pool2d
+        return function(input, self.size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+    def outputs(self, input: Tensor) -> Specs:
+        (y,) = super().outputs(input)
+        assert y is not None
+        if self.return_indices:
+            return y, y._replace(dtype=torch.int64), None
+        return y, y._replace(dtype=torch.uint8 if self.size[0] * self.size[1] <= _NO_TAP else torch.int64)
+
+    def reference_saved(self, input: Tensor) -> Tensors:
+        _, indices = F.max_pool2d_with_indices(
+            input, self.size, self.stride, self.padding, self.dilation, self.ceil_mode
+        )  # type: ignore[arg-type]
+        (top, left), width = self._corners(indices), input.shape[-1]
+        return [
+            (indices // width - top) // self.dilation[0] * self.size[1] + (indices % width - left) // self.dilation[1]
+        ]
+
+    def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Sequence[Spec]) -> Tensors:
+        (dy,), (indices,), shape = douts, kept, specs[0].shape
+        area = shape[-2] * shape[-1]
+        if indices.dtype == torch.uint8:
+            (top, left), taps = self._corners(indices), indices.long()
+            row, column = top + taps // self.size[1] * self.dilation[0], left + taps % self.size[1] * self.dilation[1]
+            indices = torch.where(taps == _NO_TAP, area, row * shape[-1] + column)
+        indices = torch.where((indices < 0) | (indices > area), area, indices)  # a last slot takes the empty windows
+        sums = dy.new_zeros((*shape[:-2], area + 1)).scatter_add(-1, indices.flatten(-2), dy.flatten(-2))
+        return [sums[..., :area].reshape(shape)]
+
+    def _corners(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        top, left = (torch.arange(y.shape[i - 2], device=y.device) * self.stride[i] - self.padding[i] for i in (0, 1))
+        return top[:, None], left
+
+
+class AvgPool2d(Pool):
+    """The mean of each window."""
+
+    @classmethod
+    @memoised
+    def parse(
+        cls,
+        kernel_size: Sizes,
+        stride: Sizes | None,
+        padding: Sizes,
+        ceil_mode: bool,
+        count_pad: bool,
+        divisor: int | None,
+    ) -> Self:
+        if divisor is not None and (divisor := checks.integer(cls.name, "divisor_override", divisor)) == 0:
+            raise RuntimeError("avg_pool2d(): divisor must be not zero")
+        window = _window(cls.name, kernel_size, stride, padding, 1)
+        return cls(*window, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_pad), divisor_override=divisor)
+
+    def reference(self, input: Tensor) -> Tensor:
+        window = self.size, self.stride, self.padding
+        return F.avg_pool2d(input, *window, self.ceil_mode, self.count_include_pad, self.divisor_override)
+
+
+class AdaptiveAvgPool2d(Pool):
+    """The means of windows that give a result of `size`."""
+
+    @classmethod
+    def parse(cls, x: Tensor, output_size: int | Sequence[int | None] | None) -> Self:
+        """None keeps the input's size."""
+        checks.check_tensors(cls.name, input=x)
+        sizes = output_size if isinstance(output_size, tuple | list) else (output_size, output_size)
+        if len(sizes) != 2 or any(isinstance(size, int) and size < 0 for size in sizes):
+            # The type of this error depends on PyTorch's version, so PyTorch raises it.
+            F.adaptive_avg_pool2d(torch.empty(1, 1, 1, 1, device="cpu"), output_size)  # type: ignore[arg-type]
+        if x.dim() < 3 and sizes is output_size:
+            raise ValueError(f"{cls.name}(): Input dimension should be at least 3, but its shape is {tuple(x.shape)}")
+        kept = [x.shape[dim] if size is None else size for dim, size in zip((-2, -1), sizes, strict=True)]
+        return cls.of(checks.per_dimension(cls.name, "output_size", kept, 2, 0))
+
+    def reference(self, input: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(input, (self.size[0], self.size[1]))
+
+    def covers(self, sizes: Sequence[int]) -> bool:
+        return True
+
+    def window(self, dim: int, inputs: int, outputs: int) -> tuple[int, int]:
+        """Even windows are ordinary ones, which need no divisions."""
+        return (0, 0) if inputs % outputs else (inputs // outputs, inputs // outputs)
+
+    def result_sizes(self, shape: Sequence[int]) -> Sequence[int]:
+        self.check_image(shape, 2)
+        return self.size
+
+
+Pair = tuple[int, ...]
+
+
+def _window(
+    op: str, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
+) -> tuple[Pair, Pair, Pair, Pair]:
+    size, pads = (
+        checks.per_dimension(op, "kernel_size", kernel_size, 2, 1),
+        checks.per_dimension(op, "padding", padding, 2, 0),
+    )
     if pads[0] > size[0] // 2 or pads[1] > size[1] // 2:
         raise RuntimeError(f"{op}(): pad should be at most half of kernel size, but got pad={pads} and {size=}")
-    if divisor_override is not None:
-        divisor_override = integer(op, "divisor_override", divisor_override)
-    if divisor_override == 0:
-        raise RuntimeError(f"{op}(): divisor must be not zero")
-    return Pool(op, size, steps, pads, gaps, bool(ceil_mode), bool(count_include_pad), divisor_override)
+    absent = stride is None or (isinstance(stride, tuple | list) and not stride)
+    steps = size if absent else checks.per_dimension(op, "stride", stride, 2, 1)
+    return size, steps, pads, checks.per_dimension(op, "dilation", dilation, 2, 1)
 
 
-def adaptive(x: Tensor, output_size: int | Sequence[int | None] | None) -> Pool:
-    op = "adaptive_avg_pool2d"
-    checks.check_tensors(op, input=x)
-    sizes = output_size if isinstance(output_size, tuple | list) else (output_size, output_size)
-    if len(sizes) != 2 or any(isinstance(size, int) and size < 0 for size in sizes):
-        # The type of this error depends on PyTorch's version, so PyTorch raises it.
-        F.adaptive_avg_pool2d(torch.empty(1, 1, 1, 1, device="cpu"), output_size)  # type: ignore[arg-type]
-    if x.dim() < 3 and sizes is output_size:
-        raise ValueError(f"{op}(): Input dimension should be at least 3, but its shape is {tuple(x.shape)}")
-    kept = [x.shape[dim] if size is None else size for dim, size in zip((-2, -1), sizes, strict=True)]
-    return Pool(op, _pair(op, "output_size", kept, 0))
-
-
-def _pair(op: str, name: str, value: Any, least: int) -> tuple[int, int]:
-    values = value if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, 2):
-        raise RuntimeError(f"{op}(): {name} must either be a single int, or a tuple of two ints, but got {value}")
-    first, last = integer(op, name, values[0]), integer(op, name, values[-1])
-    if first < least or last < least:
-        raise RuntimeError(f"{op}(): {name} should be at least {least}, but got {value}")
-    return first, last
-
-
-def is_channels_last(x: Tensor) -> bool:
-    return suggest_memory_format(x) == torch.channels_last
-
-
-def forward_results(
-    pool: Pool, x: Tensor, save: torch.dtype | None, out: Tensor | None = None, saved: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """Check the arguments, and give the tensors that `forward` writes. `save` is the dtype of the second."""
-    shape = pool.output_shape(x.shape)
-    y = result_in_format(pool.op, "out", out, x, shape, x.dtype)
-    if saved is not None:
-        save = _saved_dtype(pool, saved)
-    return y, None if save is None else result_in_format(pool.op, "saved", saved, x, shape, save)
-
-
-def backward_result(
-    pool: Pool, dy: Tensor, saved: Tensor | None, shape: Sequence[int], channels_last: bool, out: Tensor | None = None
-) -> Tensor:
-    """`shape` and `channels_last` describe the forward call's input."""
-    op = f"{pool.op}_backward"
-    checks.check_shape(op, pool.output_shape(shape), grad_output=dy)
-    if saved is not None:
-        checks.result(op, "saved", saved, dy.shape, _saved_dtype(pool, saved), dy.device)
-    if out is None and channels_last:
-        return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=torch.channels_last)
-    return checks.result(op, "out", out, shape, dy.dtype, dy.device)
-
-
-def _saved_dtype(pool: Pool, saved: Tensor) -> torch.dtype:
-    return saved.dtype if saved.dtype == pool.least_saved else INDICES
-
-
-def reference_gradient(pool: Pool, dy: Tensor, saved: Tensor | None, shape: Sequence[int]) -> Tensor:
-    """By PyTorch. It can be differentiated in turn."""
-    if saved is None:
-        return reference.vjp(pool.reference, [dy.new_zeros(shape)], dy)[0]
-    area = shape[-2] * shape[-1]
-    if saved.dtype == TAPS:
-        top, left = _corners(pool, saved)
-        down, across = saved.long() // pool.size[1], saved.long() % pool.size[1]
-        indices = (top + down * pool.dilation[0]) * shape[-1] + left + across * pool.dilation[1]
-        saved = torch.where(saved == 255, area, indices)
-    spare = torch.where((saved < 0) | (saved > area), area, saved)  # a last slot takes the empty windows
-    sums = dy.new_zeros((*shape[:-2], area + 1)).scatter_add(-1, spare.flatten(-2), dy.flatten(-2))
-    return sums[..., :area].reshape(shape)
-
-
-def as_saved(pool: Pool, indices: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """PyTorch's indices in the form that `dtype` stands for."""
-    if dtype == INDICES:
-        return indices
-    top, left = _corners(pool, indices)
-    return (indices // width - top) // pool.dilation[0] * pool.size[1] + (indices % width - left) // pool.dilation[1]
-
-
-def _corners(pool: Pool, y: Tensor) -> tuple[Tensor, Tensor]:
-    top, left = (torch.arange(y.shape[i - 2], device=y.device) * pool.stride[i] - pool.padding[i] for i in (0, 1))
-    return top[:, None], left
+def _batched(*tensors: Tensor | None) -> list[Any]:
+    return [tensor if tensor is None or tensor.dim() == 4 else tensor[None] for tensor in tensors]

@@ -1,12 +1,15 @@
-"""Everything between a launcher and the device. Only this package touches Triton's private API."""
+"""Everything between a launcher and the device. Only this package names private API of Triton or PyTorch."""
 
+from tilewise.kernels.runtime import intercept
 from tilewise.kernels.runtime.dispatch import FLOATS, uses_kernels
-from tilewise.kernels.runtime.launch import Launch, Tiles, launch, recording
+from tilewise.kernels.runtime.launch import Launch, Number, Tiles, Variable, launch, recording
 from tilewise.kernels.runtime.offline import compiling_for
-from tilewise.kernels.runtime.replay import replayed
-from tilewise.kernels.runtime.settings import INTERPRETING, pinned, pins
+from tilewise.kernels.runtime.replay import Replayed, tf32_allowed
+from tilewise.kernels.runtime.settings import INTERPRETING, disabled, pinnable, pinned, pins
 from tilewise.kernels.runtime.target import H100, TARGETS, Target, target_of, use_target
 from tilewise.kernels.runtime.workspace import Workspace
+
+intercept.install()
 
 __all__ = [
     "FLOATS",
@@ -14,16 +17,21 @@ __all__ = [
     "INTERPRETING",
     "TARGETS",
     "Launch",
+    "Number",
+    "Replayed",
     "Target",
     "Tiles",
+    "Variable",
     "Workspace",
     "compiling_for",
+    "disabled",
     "launch",
+    "pinnable",
     "pinned",
     "pins",
     "recording",
-    "replayed",
     "target_of",
+    "tf32_allowed",
     "use_target",
     "uses_kernels",
 ]

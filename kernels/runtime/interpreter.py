@@ -1,8 +1,6 @@
 """Triton's interpreter, repaired so that it computes what a GPU does, and made to count and check accesses."""
 
-import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -10,13 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton import JITFunction
+from triton.runtime import interpreter
 
 from tilewise.kernels.runtime.memory import span
-from tilewise.kernels.runtime.settings import INTERPRETING
+from tilewise.kernels.runtime.patching import wraps
+from tilewise.kernels.runtime.settings import INTERPRETING, settings
 
-# With TILEWISE_CHECK_BOUNDS=1, an access outside the kernel's tensors raises, and a masked load without
-# `other=` gives NaN, where a GPU gives whatever the register held.
-CHECK_BOUNDS = os.environ.get("TILEWISE_CHECK_BOUNDS") == "1"
+
+class StrayAccessError(IndexError):
+    """A load or store outside the kernel's tensors, which `settings.checks_bounds` has caught."""
 
 
 @dataclass
@@ -35,28 +36,33 @@ class _Running:
     work: Work | None = None
     spans: list[range]
     patched: set[tuple[bool, bool]]
+    failed: str | None  # the message of an assertion
 
 
-def run(kernel: Any, grid: tuple[int, ...], arguments: list[Any], tensors: list[torch.Tensor]) -> Work:
+def run(
+    kernel: JITFunction, grid: tuple[int, ...], arguments: list[object], tensors: list[torch.Tensor], asserts: bool
+) -> Work:
+    """With `asserts`, a failed `tl.device_assert` raises IndexError, as PyTorch's checks of indices do on a CPU."""
     with _Running.lock, np.errstate(all="ignore"):
         work = _Running.work = Work()
         _Running.spans = [span(tensor) for tensor in tensors if tensor.is_cpu]
-        _Running.patched = set()
+        _Running.patched, _Running.failed = set(), None
+        builder = interpreter.interpreter_builder
+        usual, builder.options = builder.options, replace(builder.options, debug=asserts)
         try:
             kernel[grid](*arguments)
         finally:
-            _Running.work = None
+            _Running.work, builder.options = None, usual
+        if _Running.failed is not None:
+            raise IndexError(_Running.failed)
     return work
 
 
-def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` by a function that takes the original as its first argument."""
-
-    def install(replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
-
-    return install
+def stray_access_in(error: BaseException | None) -> StrayAccessError | None:
+    """The interpreter wraps a kernel's error in one of its own."""
+    while error is not None and not isinstance(error, StrayAccessError):
+        error = error.__cause__
+    return error
 
 
 def _repair_arithmetic(module: Any) -> None:
@@ -88,10 +94,10 @@ def _repair_arithmetic(module: Any) -> None:
             _Running.work.multiplies += a.data.size * b.data.shape[-1]
         return original(self, widen(a), widen(b), *args)
 
-    _wraps(builder, "cast_impl")(cast)
-    _wraps(builder, "unary_op")(operate)
-    _wraps(builder, "binary_op")(operate)
-    _wraps(builder, "create_dot")(dot)
+    wraps(builder, "cast_impl")(cast)
+    wraps(builder, "unary_op")(operate)
+    wraps(builder, "binary_op")(operate)
+    wraps(builder, "create_dot")(dot)
     builder.get_bf16 = lambda self, value: narrow(np.array([value]))
 
 
@@ -103,13 +109,20 @@ def _repair_language(module: Any) -> None:
     numpy_dtype = cache(module._get_np_dtype)
     module._get_np_dtype = lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else numpy_dtype(dtype.scalar)
 
-    @_wraps(module, "_patch_lang_tensor")
+    @wraps(module.InterpreterBuilder, "create_assert")
+    def _(original: Any, self: Any, condition: Any, message: str) -> None:
+        if _Running.work is None:
+            original(self, condition, message)
+        elif not np.all(condition.data):
+            _Running.failed = message
+
+    @wraps(module, "_patch_lang_tensor")
     def _(original: Any, tensor: Any, scope: Any) -> None:
         original(tensor, scope)
         # Triton 3.6 calls int() on an array for a loop bound, which NumPy 2.4 refuses.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    @_wraps(module, "_patch_lang")
+    @wraps(module, "_patch_lang")
     def _(original: Any, function: Any) -> Any:
         # Triton patches the whole language again at each call of a jit function, which takes a millisecond.
         if _Running.work is not None:
@@ -130,24 +143,24 @@ def _watch_memory(module: Any) -> None:
     def touch(verb: str, pointers: Any, mask: Any) -> int:
         """The bytes that an access moves."""
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool, copy=False)]
-        if CHECK_BOUNDS and _Running.spans and addresses.size:
+        if settings.checks_bounds and _Running.spans and addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             if not any(low in allowed and high in allowed for allowed in _Running.spans):
-                raise IndexError(f"a {verb} reaches outside the kernel's tensors")
+                raise StrayAccessError(f"a {verb} reaches outside the kernel's tensors. Does it have a mask?")
         return addresses.size * max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
 
-    @_wraps(module.InterpreterBuilder, "create_masked_load")
+    @wraps(module.InterpreterBuilder, "create_masked_load")
     def _(original: Any, self: Any, pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
         if _Running.work is not None:
             _Running.work.bytes_loaded += touch("load", pointers, mask)
-            if CHECK_BOUNDS and other is None:
+            if settings.checks_bounds and other is None:
                 dtype = pointers.get_element_ty()
                 poison = np.empty(pointers.data.shape, module._get_np_dtype(dtype))
                 poison.view(np.uint8).fill(0xFF)
                 other = module.TensorHandle(poison, dtype)
         return original(self, pointers, mask, other, *args, **kwargs)
 
-    @_wraps(module.InterpreterBuilder, "create_masked_store")
+    @wraps(module.InterpreterBuilder, "create_masked_store")
     def _(original: Any, self: Any, pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
         if _Running.work is not None:
             _Running.work.bytes_stored += touch("store", pointers, mask)
@@ -155,8 +168,6 @@ def _watch_memory(module: Any) -> None:
 
 
 if INTERPRETING:
-    from triton.runtime import interpreter
-
     _repair_arithmetic(interpreter)
     _repair_language(interpreter)
     _watch_memory(interpreter)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tilewise.kernels.runtime.internals import Observer
 
 Tree = TypeVar("Tree")
 
@@ -53,15 +54,11 @@ class OperatorCall(NamedTuple):
         return self.operator(*self.args, **self.kwargs)
 
 
-class OperatorMode(TorchDispatchMode):
+class OperatorMode(Observer):
     """Inside its block, `handle` gets every operator call on plain tensors."""
 
     def handle(self, call: OperatorCall) -> object:
         raise NotImplementedError
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes seconds
 
     def __torch_dispatch__(
         self,
@@ -73,11 +70,6 @@ class OperatorMode(TorchDispatchMode):
         if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # let a subclass, such as a lazy constant, turn the call into plain ones first
         return self.handle(OperatorCall(func, args, kwargs or {}))
-
-
-def unobserved() -> AbstractContextManager[None]:
-    """No `OperatorMode` sees the block's operators."""
-    return torch._C._DisableTorchDispatch()
 
 
 def keeping_versions(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:

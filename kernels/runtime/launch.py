@@ -4,10 +4,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
-import triton
+from triton import JITFunction
+from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewise.kernels.runtime import compiler, interpreter
@@ -17,6 +18,8 @@ compiler.repair()
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 
+Number = int | float | bool
+
 
 class Tiles(NamedTuple):
     """A kernel argument that arrives as a tensor descriptor, for loading `block`-shaped tiles by TMA."""
@@ -25,20 +28,35 @@ class Tiles(NamedTuple):
     block: tuple[int, ...]
 
 
-class Variable(int):
-    """An integer that a replay takes from its own call: see `replayed`. `slot` counts back from the last of them."""
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A number that may change at every call. Pass it to a kernel as it is, or after `map`.
 
-    slot: int
+    It has no arithmetic, since a replay would repeat the first call's outcome.
+    """
+
+    slot: int  # among the launcher's arguments
+    number: Number
+    function: Callable[[Number], Number] | None = None
+
+    def map(self, function: Callable[[Number], Number]) -> "Variable":
+        """A replay calls `function` on its own number."""
+        first = self.function
+        return Variable(self.slot, self.number, function if first is None else lambda n: function(first(n)))
+
+    @property
+    def value(self) -> Number:
+        return self.number if self.function is None else self.function(self.number)
 
 
 @dataclass
 class Launch:
     """One call of a kernel, as `recording` shows it."""
 
-    kernel: Any
+    kernel: JITFunction
     grid: tuple[int, int, int]
     arguments: dict[str, Any]  # by name and in the kernel's order, constexprs included
-    options: dict[str, int]  # for the compiler, such as num_warps
+    options: dict[str, Any]  # for the compiler, such as num_warps
     work: interpreter.Work | None = None  # counted by the interpreter
 
     @property
@@ -49,66 +67,102 @@ class Launch:
     def tensors(self) -> list[torch.Tensor]:
         return list(_tensors_in(tuple(self.arguments.values())))
 
-    def triton_arguments(self) -> list[Any]:
-        values = [int(value) if type(value) is Variable else value for value in self.arguments.values()]
+    def triton_arguments(self) -> list[object]:
         return [
             TensorDescriptor.from_tensor(value.tensor, list(value.block)) if type(value) is Tiles else value
-            for value in values
+            for value in self.arguments.values()
         ]
 
 
+class Listener(Protocol):
+    """What a recorder offers to the launcher that it watches."""
+
+    repeatable: bool
+
+    def launch(self, call: Launch) -> CompiledKernel | None: ...
+    def require(self, function: Callable[..., object], arguments: tuple[object, ...], value: object) -> None: ...
+    def follow(self, code: object) -> None: ...
+    def wrote(self, tensors: list[torch.Tensor]) -> None: ...
+
+
 class _Local(threading.local):
-    # While a launch sequence is recorded, this runs each launch in the place of `execute`.
-    intercept: Callable[[Launch], None] | None = None
+    in_launcher = False  # then `kernel[grid](...)` comes to `start`
+    has_variables = False
+    recorder: Listener | None = None
     devices: frozenset[int] = frozenset()  # those that `bind_context` has seen
 
 
 local = _Local()
 observers: list[list[Launch]] = []
-_compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **named: Any) -> None:
+def launch(kernel: JITFunction, grid: tuple[int, ...], /, *args: object, **named: object) -> None:
     """Start `kernel` on its tensors' device and that device's current stream. An empty grid does nothing.
 
-    Beside the kernel's arguments it takes `num_warps` (4), `num_stages` (3) and `registers`, a thread's
-    allowance. Without one, ptxas may spill a few to fit one more program.
+    Beside the kernel's arguments it takes Triton's options, such as `num_warps` (4) and `num_stages` (3), and
+    `registers`, a thread's allowance. Without one, ptxas may spill a few to fit one more program.
     """
-    x, y, z = (*grid, 1, 1)[:3]
-    if x * y * z == 0:
-        return
-    if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=False)):
-        raise RuntimeError(f"{kernel.fn.__name__}: the grid {grid} exceeds the limits {_GRID_LIMITS}")
-    options = {"num_warps": named.pop("num_warps", 4), "num_stages": named.pop("num_stages", 3)}
-    options["enable_fp_fusion"] = True  # Triton is changing the default
     registers = named.pop("registers", None)
     if registers and (settings.target.capability if settings.target else not torch.version.hip):
-        options["maxnreg"] = registers
-    values = (*args, *(named.pop(name) for name in kernel.arg_names[len(args) :]))
-    if named:
-        raise TypeError(f"{kernel.fn.__name__} got unexpected arguments: {', '.join(named)}")
-    arguments = dict(zip(kernel.arg_names, values, strict=True))
+        named["maxnreg"] = registers
+    start(kernel, grid, args, named)
+
+
+def start(
+    kernel: JITFunction,
+    grid: tuple[int, ...] | Callable[[dict[str, Any]], tuple[int, ...]],
+    args: tuple[object, ...],
+    named: dict[str, object],
+) -> CompiledKernel | None:
+    """As `kernel[grid](*args, **named)`. It consumes `named`."""
+    function, names = kernel.fn, kernel.arg_names
+    if len(args) > len(names):
+        raise TypeError(f"{function.__name__} takes {len(names)} arguments, but got {len(args)}")
+    defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
+    arguments: dict[str, Any] = dict(zip(names, args, strict=False))
+    for name in names[len(args) :]:
+        if name not in named and name not in defaults:
+            raise TypeError(f"{function.__name__} is missing its argument {name}")
+        arguments[name] = named.pop(name, defaults.get(name))
+    if unknown := named.keys() - compiler.OPTIONS:
+        raise TypeError(f"{function.__name__} got unexpected arguments: {', '.join(sorted(unknown))}")
+
+    grid = grid(arguments) if callable(grid) else grid
+    x, y, z = (*grid, 1, 1)[:3]
+    if x * y * z == 0:
+        return None
+    if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=False)):
+        raise RuntimeError(f"{function.__name__}: the grid {grid} exceeds the limits {_GRID_LIMITS}")
     for name, value in arguments.items():
-        if kernel.fn.__annotations__.get(name) is int and abs(value or 0) >= 2**31:  # Triton would truncate it
-            raise RuntimeError(f"{kernel.fn.__name__}: {name} is {value}, but must be less than 2^31")
-    call = Launch(kernel, (x, y, z), arguments, options)
-    (local.intercept or execute)(call)
+        if type(value) is int and abs(value) >= 2**31 and function.__annotations__.get(name) is int:
+            raise RuntimeError(f"{function.__name__}: {name} is {value}, but must be less than 2^31")
+    # Triton is changing the default of enable_fp_fusion.
+    call = Launch(kernel, (x, y, z), arguments, {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True, **named})
+    return execute(call) if local.recorder is None else local.recorder.launch(call)
 
 
-def execute(call: Launch) -> Any:
+def execute(call: Launch) -> CompiledKernel | None:
     """Carry out a launch. On a GPU, returns the compiled kernel."""
+    if local.has_variables:
+        arguments = replace_in(call.arguments, Variable, lambda variable: variable.value)
+        call = Launch(call.kernel, call.grid, arguments, call.options)
     for launches in observers:
         launches.append(call)
     if settings.offline:
         return None
-    tensors = call.tensors
-    if INTERPRETING:
-        call.work = interpreter.run(call.kernel, call.grid, call.triton_arguments(), tensors)
-        return None
-    device = tensors[0].get_device()
-    with torch.cuda.device(device):
-        bind_context(device)
-        return run_directly(call, device)
+    tensors, before = call.tensors, local.in_launcher
+    local.in_launcher = False
+    try:
+        if INTERPRETING:
+            asserts = bool(call.options.get("debug"))
+            call.work = interpreter.run(call.kernel, call.grid, call.triton_arguments(), tensors, asserts)
+            return None
+        device = tensors[0].get_device() if tensors else torch.cuda.current_device()
+        with torch.cuda.device(device):
+            bind_context(device)
+            return call.kernel.run(*call.triton_arguments(), grid=call.grid, warmup=False, **call.options)
+    finally:
+        local.in_launcher = before
 
 
 def bind_context(device: int) -> None:
@@ -121,20 +175,7 @@ def bind_context(device: int) -> None:
         local.devices |= {device}
 
 
-def run_directly(call: Launch, device: int) -> Any:
-    """Call the cached compiled kernel, without the hooks and checks of `kernel[grid](...)`."""
-    arguments = call.triton_arguments()
-    key = (device, variant_of(call, device))
-    compiled = _compiled.get(key)
-    if compiled is None:
-        compiled = _compiled[key] = call.kernel.warmup(*arguments, grid=call.grid, **call.options)
-    run = compiled.run  # the first access loads the module, and so sets compiled.function
-    stream = triton.runtime.driver.active.get_current_stream(device)
-    run(*call.grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
-    return compiled
-
-
-def variant_of(call: Launch, device: Any) -> tuple[Any, ...]:
+def variant_of(call: Launch, device: int | str) -> tuple[object, ...]:
     """Equal for launches that share machine code.
 
     Triton's own binder supplies it, so it covers whatever this version specialises on.
@@ -155,9 +196,22 @@ def recording() -> Iterator[list[Launch]]:
         observers[:] = [other for other in observers if other is not launches]
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def replace_in(value: Any, kind: type, change: Callable[[Any], object]) -> Any:
+    """`value` with `change` applied to everything of type `kind` in its dicts, lists and tuples."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: replace_in(item, kind, change) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([replace_in(item, kind, change) for item in value])
+    return value
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, TensorDescriptor):
+        yield value.base
     elif isinstance(value, tuple):
         for item in value:
             yield from _tensors_in(item)

@@ -136,6 +136,15 @@ def examine(call: Launch, target: Target, disassemble: bool = True) -> MachineCo
     )
 
 
+def listings(call: Launch, target: Target) -> dict[str, str]:
+    """Each stage of one launch's compilation, by its usual suffix: Triton's IRs, LLVM's, and PTX and SASS or AMDGCN."""
+    stages = build(call, target).asm
+    texts = {name: stages[name] for name in ("ttir", "ttgir", "llir", "ptx", "amdgcn") if name in stages}
+    if target.capability:
+        texts["sass"] = _read_with(triton.knobs.nvidia.cuobjdump, stages["cubin"], "-sass")
+    return texts
+
+
 def _widest_load(ptx: str) -> str:
     if re.search(r"cp\.async\.bulk\.tensor\.\dd\.shared", ptx):
         return "TMA"

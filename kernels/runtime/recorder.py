@@ -1,206 +1,240 @@
-"""A launcher's allocations and launches, with every tensor reduced to a place in one of a few buffers."""
+"""Watching a launcher run, and writing down its allocations, launches and PyTorch operators as one flat function."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+import triton.language as tl
+from torch import Tensor
+from triton import JITFunction
+from triton.compiler import CompiledKernel
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewise.kernels.runtime.launch import Launch, Tiles, Variable, bind_context, execute, local
+from tilewise.kernels.runtime import direct, internals
+from tilewise.kernels.runtime.guard import Guard
+from tilewise.kernels.runtime.launch import Launch, Tiles, Variable, execute, local, replace_in
 from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.runtime.source import Code, Source
 from tilewise.kernels.runtime.workspace import Workspace
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-
-
-class Place(NamedTuple):
-    """A view, `offset` bytes into buffer number `slot`."""
-
-    slot: int
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    def view(self, buffers: list[torch.Tensor]) -> torch.Tensor:
-        buffer = buffers[self.slot]
-        start = (buffer.storage_offset() * buffer.element_size() + self.offset) // self.dtype.itemsize
-        empty = torch.empty(0, dtype=self.dtype, device=buffer.device)
-        return empty.set_(buffer.untyped_storage(), start, self.shape, self.strides)
-
-
-class Descriptor:
-    """What Triton's launcher reads of a tensor descriptor, without the constructor's checks."""
-
-    __slots__ = ("address", "shape", "strides")
-    padding = "zero"
-    round_f32_to_tf32 = False
-
-    def __init__(self, address: int, shape: list[int], strides: list[int]) -> None:
-        self.address, self.shape, self.strides = address, shape, strides
-
-    @property
-    def base(self) -> "Descriptor":
-        return self
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-class Step:
-    """One recorded launch, whose arguments hold a `Place` for each tensor."""
-
-    def __init__(self, call: Launch, compiled: Any) -> None:
-        self.call, self.compiled = call, compiled
-        # One flat expression over the addresses: walking the nested arguments costs more than the launch.
-        constants: dict[str, Any] = {"Descriptor": Descriptor}
-        source = _expression(tuple(call.arguments.values()), constants)
-        self.arguments: Callable[[list[int]], tuple[Any, ...]] = eval(f"lambda at: {source}", constants)
-
-    def run(self, addresses: list[int], stream: int) -> None:
-        kernel = self.compiled
-        arguments = self.arguments(addresses)
-        kernel.run(*self.call.grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
-
-    def interpret(self, buffers: list[torch.Tensor], addresses: list[int]) -> None:
-        arguments = _convert(self.call.arguments, Variable, lambda variable: addresses[variable.slot])
-        arguments = _convert(arguments, Place, lambda place: place.view(buffers))
-        execute(Launch(self.call.kernel, self.call.grid, arguments, self.call.options))
+_QUERIES = {"promote_types", "result_type", "can_cast"}
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
 class Recording(NamedTuple):
-    """Buffers are numbered: first the tensor arguments, then the scratch if any, then the allocations."""
-
-    device: torch.device
-    scratch_bytes: int
-    allocations: list[Place]
-    steps: list[Step]
-    result: int | tuple[int | None, ...] | None  # slots
-
-    def replay(
-        self, buffers: list[torch.Tensor], addresses: list[int], workspace: Workspace | None, variables: Iterable[int]
-    ) -> Any:
-        device, scratch_bytes, allocations, steps, result = self
-        if scratch_bytes:
-            if workspace is None:
-                buffers.append(torch.empty(scratch_bytes, dtype=torch.uint8, device=device))
-            else:
-                buffers.append(workspace.reserve(scratch_bytes, device))
-            addresses.append(buffers[-1].data_ptr())
-        for place in allocations:
-            buffers.append(torch.empty_strided(place.shape, place.strides, dtype=place.dtype, device=device))
-            addresses.append(buffers[-1].data_ptr())
-        addresses += variables
-        if steps and steps[0].compiled is not None:
-            self._run(addresses)
-        else:
-            for step in steps:
-                step.interpret(buffers, addresses)
-        if isinstance(result, tuple):
-            return tuple([None if slot is None else buffers[slot] for slot in result])
-        return None if result is None else buffers[result]
-
-    def _run(self, addresses: list[int]) -> None:
-        index = self.device.index
-        previous = torch.cuda._exchange_device(index)
-        try:
-            bind_context(index)
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            for step in self.steps:
-                step.run(addresses, stream)
-        finally:
-            if previous != index:
-                torch.cuda._maybe_exchange_device(previous)
+    matches: Callable[[tuple[object, ...]], bool]  # of the arguments
+    run: Callable[[Workspace | None, tuple[object, ...]], Any]
 
 
-class Recorder(TorchDispatchMode):
-    """Watches a launcher run. Anything that a `Recording` could not repeat makes `finish` return None."""
+class Recorder(internals.Observer):
+    """Buffer i is `b{i}` at address `p{i}`: first the arguments, then the scratch and the allocations.
 
-    def __init__(self, tensors: list[torch.Tensor], scratch: torch.Tensor | None, scratch_bytes: int) -> None:
+    Anything that a `Recording` could not repeat makes `finish` return None.
+    """
+
+    def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         super().__init__()
-        self.buffers = [*tensors] if scratch is None else [*tensors, scratch]
-        self.scratch_bytes = scratch_bytes
-        self.allocations: list[Place] = []
-        self.steps: list[Step] = []
+        self.source, self.guard, self.device = Source(), Guard(arguments, device), device
+        self.buffers = dict(self.guard.tensors)
+        self.count = self.arity = len(arguments)
+        self.lines: list[str] = []
+        self.used: set[int] = set()
         self.repeatable = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes seconds
-
     def __enter__(self) -> "Recorder":
-        local.intercept = self._launch
+        local.recorder = self
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        local.intercept = None
+        local.recorder = None
         super().__exit__(*error)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__ in _ALLOCATORS:
-            if not result.is_meta:
-                self.allocations.append(Place(len(self.buffers), 0, result.shape, result.stride(), result.dtype))
-                self.buffers.append(result)
-        elif not func.is_view and func.overloadpacket.__name__ not in ("promote_types", "result_type"):
+    def lend(self, scratch: Tensor, size: int) -> None:
+        """`scratch` stands for `size` bytes of the caller's workspace, or for new ones."""
+        new = self._allocation((size,), (1,), torch.uint8)
+        lent = self.source.call(Code("workspace.reserve"), size, self.device)
+        self.lines.append(f"{self._new_buffer(scratch)} = {new} if workspace is None else {lent}")
+
+    def require(self, function: Callable[..., object], arguments: tuple[object, ...], value: object) -> None:
+        self.guard.require(function, arguments, value)
+
+    def follow(self, code: object) -> None:
+        self.guard.watch(code)
+
+    def wrote(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self.guard.keep_apart(tensor)
+        self.lines.append(self.source.call(torch.autograd.graph.increment_version, list(map(self._view, tensors))))
+
+    def launch(self, call: Launch) -> CompiledKernel | None:
+        with internals.unwatched():
+            compiled = execute(call)
+        self.guard.watch(call.kernel)
+        values = [self._as_tiles(value) for value in call.arguments.values()]
+        self.repeatable &= not any(type(value) is int and self._owner(value) is not None for value in values)
+        unspecialised = _unspecialised(call.kernel)
+        values = [
+            replace_in(value, Variable, self._number if name in unspecialised else self._specialised)
+            for name, value in zip(call.arguments, values, strict=True)
+        ]
+        if compiled is None or not runs_directly(self.device):
+            views = replace_in(values, Tensor, self._view)
+            self.lines.append(self.source.call(partial(_execute, call.kernel, call.grid, call.options), views))
+        else:
+            values = replace_in(replace_in(values, Tiles, self._descriptor), Tensor, self._address)
+            self.lines.append(direct.call(self.source, compiled, call.grid, values, call.tensors[0].get_device()))
+        return compiled
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        before, local.recorder = local.in_launcher, None  # a custom operator may launch kernels, and is repeated whole
+        local.in_launcher = False
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            local.in_launcher, local.recorder = before, self
+        results = list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
+        if func.is_view or name in _QUERIES or (results and all(getattr(x, "is_meta", False) for x in results)):
+            return result
+        if name in _ALLOCATORS and result.device == self.device:
+            allocation = self._allocation(result.shape, result.stride(), result.dtype)
+            self.lines.append(f"{self._new_buffer(result)} = {allocation}")
+        elif _UNREPEATABLE.isdisjoint(func.tags) and all(x is None or isinstance(x, Tensor) for x in results):
+            args, kwargs = replace_in((args, kwargs), Tensor, self._view)
+            step = self.source.call(partial(_operate, func), *args, **kwargs)
+            targets = [self._new_buffer(x) if x is not None and self._is_new(x) else "_" for x in results]
+            self.used.update(i for i, buffer in self.buffers.items() if any(buffer is x for x in results))
+            self.lines.append(f"{''.join(f'{target}, ' for target in targets)}*_ = {step}")
+        else:
             self.repeatable = False
         return result
 
-    def finish(self, result: Any) -> Recording | None:
-        slots = tuple(map(self._slot, result)) if isinstance(result, tuple) else self._slot(result)
+    def finish(self, result: object, name: str) -> Recording | None:
+        returned = self.source.expression(replace_in(replace_in(result, Tensor, self._result), Variable, self._number))
         if not self.repeatable:
             return None
-        return Recording(self.buffers[0].device, self.scratch_bytes, self.allocations, self.steps, slots)
+        lines = ["".join(f"b{i}, " for i in range(self.arity)) + "= arguments"]
+        if any("stream" in line for line in self.lines):
+            lines.append(f"stream = {self.source.call(internals.gpu_state()[1], self.device.index)}")
+        lines += self._with_lifetimes([*self.lines, f"return {returned}"])
+        body = self.source.define("replay", "workspace, arguments", lines)
+        return Recording(self.guard.finish(), partial(_profiled, body, name))
 
-    def _launch(self, call: Launch) -> None:
-        with torch._C._DisableTorchDispatch():
-            compiled = execute(call)
-        arguments = _convert(call.arguments, torch.Tensor, self._place)
-        self.steps.append(Step(Launch(call.kernel, call.grid, arguments, call.options), compiled))
+    def _with_lifetimes(self, steps: list[str]) -> list[str]:
+        """Each address is read before its first use, and each allocation freed after its last."""
+        uses = [{(kind, int(i)) for kind, i in re.findall(r"\b([bp])(\d+)\b", step)} for step in steps]
+        last = {i: position for position, found in enumerate(uses) for _, i in found}
+        lines: list[str] = []
+        known: set[tuple[str, int]] = set()
+        for position, (step, found) in enumerate(zip(steps, uses, strict=True)):
+            lines += [f"p{i} = b{i}.data_ptr()" for kind, i in sorted(found - known) if kind == "p"]
+            lines.append(step)
+            lines += [f"del b{i}" for i, end in last.items() if end == position < len(steps) - 2 and i >= self.arity]
+            known |= found
+        return lines
 
-    def _slot(self, tensor: torch.Tensor | None) -> int | None:
-        """The buffer that a result is."""
-        if tensor is None:
-            return None
-        place = self._place(tensor)
-        buffer = self.buffers[place.slot]
-        self.repeatable &= place[1:] == (0, buffer.shape, buffer.stride(), buffer.dtype)
-        return place.slot
+    def _allocation(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Code:
+        if self.device.type == "cuda":
+            return self.source.call(internals.empty_on_current_gpu, tuple(shape), strides, dtype)
+        return self.source.call(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=self.device)
 
-    def _place(self, tensor: torch.Tensor) -> Place:
-        address = tensor.data_ptr()
-        owners = [slot for slot, buffer in enumerate(self.buffers) if address in span(buffer)]
-        same = [slot for slot, buffer in enumerate(self.buffers) if buffer is tensor]
-        # Arguments that overlap now may not next time, unless they start together, which the signature holds.
-        self.repeatable &= bool(same) or len({self.buffers[slot].data_ptr() for slot in owners}) == 1
-        slot = (same or owners or [0])[0]
-        return Place(slot, address - self.buffers[slot].data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    def _new_buffer(self, tensor: Tensor) -> str:
+        self.buffers[self.count] = tensor
+        self.count += 1
+        return f"b{self.count - 1}"
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        return self._same(tensor) is None and self._owner(tensor.data_ptr()) is None
+
+    def _same(self, tensor: Tensor) -> int | None:
+        """Under a dispatch mode, PyTorch hands out an alias of what it has allocated."""
+        for i, buffer in self.buffers.items():
+            if buffer is tensor or (i >= self.arity and _identity(buffer) == _identity(tensor)):
+                return i
+        return None
+
+    def _owner(self, address: int) -> int | None:
+        return next((i for i, buffer in self.buffers.items() if buffer.numel() and address in span(buffer)), None)
+
+    def _place(self, tensor: Tensor) -> tuple[int, int]:
+        """(The buffer that a tensor lies in, how many bytes into it)."""
+        slot = self._same(tensor)
+        slot = self._owner(tensor.data_ptr()) if slot is None else slot
+        if slot is None:
+            self.repeatable = False
+            return 0, 0
+        self.used.add(slot)
+        return slot, tensor.data_ptr() - self.buffers[slot].data_ptr()
+
+    def _address(self, tensor: Tensor) -> Code:
+        slot, offset = self._place(tensor)
+        return Code(f"p{slot} + {offset}" if offset else f"p{slot}")
+
+    def _view(self, tensor: Tensor) -> Code:
+        slot, offset = self._place(tensor)
+        if self._same(tensor) is not None:
+            return Code(f"b{slot}")
+        return self.source.call(_view, Code(f"b{slot}"), offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def _descriptor(self, tiles: Tiles) -> direct.Descriptor:
+        return direct.Descriptor(self._address(tiles.tensor), list(tiles.tensor.shape), list(tiles.tensor.stride()))
+
+    def _as_tiles(self, value: object) -> object:
+        if not isinstance(value, TensorDescriptor):
+            return value
+        self.repeatable &= value.padding == "zero" and not getattr(value, "round_f32_to_tf32", False)
+        with internals.unwatched():
+            return Tiles(value.base.as_strided(value.shape, value.strides), tuple(value.block_shape))
+
+    def _specialised(self, variable: Variable) -> Code:
+        self.guard.specialised(variable)
+        return self._number(variable)
+
+    def _number(self, variable: Variable) -> Code:
+        number = Code(f"b{variable.slot}")
+        return number if variable.function is None else self.source.call(variable.function, number)
+
+    def _result(self, tensor: Tensor) -> Code:
+        """A new tensor that no step has touched was written in some way that the recorder cannot see."""
+        slot = self._same(tensor)
+        self.repeatable &= slot is not None and (slot < self.arity or slot in self.used or not tensor.numel())
+        return Code(f"b{slot}")
 
 
-def _convert(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to everything of type `kind` in its dicts and tuples."""
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, dict):
-        return {name: _convert(item, kind, change) for name, item in value.items()}
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(_convert(item, kind, change) for item in value)
-    return value
+def _unspecialised(kernel: JITFunction) -> list[str]:
+    """The parameters for which one compiled kernel takes any integer."""
+    options = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter keeps them apart
+    return [name for name in options.get("do_not_specialize") or () if kernel.fn.__annotations__.get(name) == tl.int64]
 
 
-def _expression(value: Any, constants: dict[str, Any]) -> str:
-    """Python source that builds `value` for Triton's launcher from `at`, the buffers' addresses."""
-    if isinstance(value, Place):
-        return f"at[{value.slot}] + {value.offset}"
-    if isinstance(value, Variable):
-        return f"at[{value.slot}]"
-    if isinstance(value, Tiles):
-        place: Any = value.tensor
-        return f"Descriptor({_expression(place, constants)}, {list(place.shape)}, {list(place.strides)})"
-    if isinstance(value, tuple):
-        source = f"({''.join(_expression(item, constants) + ', ' for item in value)})"
-        if "at[" in source:
-            return source
-    name = f"constant_{len(constants)}"
-    constants[name] = value
-    return name
+def _identity(x: Tensor) -> tuple[object, ...]:
+    return id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
+def runs_directly(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _profiled(body: Callable[..., object], name: str, workspace: Workspace | None, arguments: object) -> object:
+    if not internals.is_profiling():
+        return body(workspace, arguments)
+    with internals.profiler_range(name):
+        return body(workspace, arguments)
+
+
+def _view(buffer: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    start = (buffer.storage_offset() * buffer.element_size() + offset) // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=buffer.device).set_(buffer.untyped_storage(), start, shape, strides)
+
+
+def _execute(kernel: JITFunction, grid: tuple[int, int, int], options: dict[str, Any], values: list[object]) -> None:
+    execute(Launch(kernel, grid, dict(zip(kernel.arg_names, values, strict=True)), options))
+
+
+def _operate(func: Callable[..., object], *args: object, **named: object) -> Sequence[object]:
+    with internals.below_autograd(), internals.without_autocast():
+        result = func(*args, **named)
+    return result if isinstance(result, tuple | list) else [result]

@@ -6,105 +6,148 @@ written, the second runs under a recorder, and later ones only allocate the resu
 kernels with new addresses.
 """
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
-from tilewise.kernels.runtime.launch import Variable, observers
+from tilewise.kernels.runtime import direct, internals
+from tilewise.kernels.runtime.launch import Variable, local, observers, replace_in
 from tilewise.kernels.runtime.recorder import Recorder, Recording
 from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.workspace import Workspace
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _CAPACITY = 4096  # signatures a launcher; batch sizes that never repeat must not leak memory
+_ATTEMPTS = 8  # recordings a signature. One that never holds again, as when a global changes, must not cost for ever
 
 
-def replayed(
-    launcher: Callable[Concatenate[Workspace, P], R],
-) -> Callable[Concatenate[Workspace | None, P], R]:
-    """Decorate `launcher(workspace, *arguments)`, where each argument is a tensor or hashable.
+@dataclass
+class _Seen:
+    scratch_bytes: int
+    attempts: int = _ATTEMPTS
 
-    Callers pass a `Workspace` or None, and then the arguments by position. The launcher always gets a
-    `Workspace`, and runs without gradients. It must decide from its arguments' values and its tensors'
-    shapes, strides, dtypes, devices and 16-byte alignment alone: read flags, check overlap and raise version
-    counters outside it. It returns a tensor, None, or a tuple of those, and calls no other replayed launcher.
 
-    Keyword arguments are integers that may change at every call, and are no part of the signature. Give them
-    in one order, decide nothing from them, and pass each as it is to a kernel parameter that is `tl.int64` and
-    not specialised.
+class Replayed:
+    """Wraps `launcher(workspace, *arguments)`, where each argument is a tensor or hashable.
 
-    A launcher that calls PyTorch for anything but `empty` and views is never replayed, only slower.
+    Callers pass a `Workspace` or None. The launcher always gets one, and runs without gradients or autocast. It
+    must decide from its arguments' values and its tensors' shapes, strides, dtypes and 16-byte alignment alone.
+    It returns tensors and constants, in any nest of tuples.
+
+    The last `numbers` arguments may change at every call, and reach it as `Variable`s. A recording is retired when
+    a name that `code` uses is given another value.
     """
-    # The bytes of scratch that a signature needs after one call; after two, its recording, or None.
-    known: dict[tuple[Any, ...], int | Recording | None] = {}
 
-    @wraps(launcher)
-    def call(workspace: Workspace | None, /, *arguments: Any, **variables: int) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # level 1 is no operator, so it breaks the graph
-            return untraced(workspace, *arguments, **variables)
-        if workspace is not None and not isinstance(workspace, Workspace):
-            raise TypeError(f"workspace must be a kernels.Workspace, but got {type(workspace).__name__}")
-        signature: list[Any] = [settings.generation]
-        tensors, addresses = [], []
-        for value in arguments:
-            if isinstance(value, torch.Tensor):
-                address = value.data_ptr()
-                tensors.append(value)
-                addresses.append(address)
-                has_memory = address > 8 * value.storage_offset()
-                signature += (
-                    value.shape,
-                    value.stride(),
-                    value.dtype,
-                    value.device,
-                    address & 15,
-                    has_memory,
-                )
-            else:
-                signature.append(value)
-        if len(set(addresses)) < len(addresses):
-            objects = list(map(id, tensors))
-            signature += (*map(addresses.index, addresses), *map(objects.index, objects))
-        key = tuple(signature)
-        entry = known.get(key, -1)
-        # Whoever watches launches or PyTorch's operators sees the launcher as written.
-        watched = observers or torch._C._len_torch_dispatch_stack()
-        if type(entry) is Recording and not watched:
-            return entry.replay(tensors, addresses, workspace, variables.values())
+    def __init__(self, launcher: Callable[..., Any], name: str = "", numbers: int = 0, code: object = None) -> None:
+        self.launcher, self.numbers, self.code = launcher, numbers, code or launcher
+        self.name = name or launcher.__name__
+        self.generation = settings.generation
+        self.seen: dict[Hashable, _Seen] = {}
+        self.recordings: dict[Hashable, list[Recording]] = {}  # by the first argument's shape
+
+    def find(self, arguments: tuple[Any, ...]) -> Recording | None:
+        """The recording that holds for these arguments, which may be anything."""
+        try:
+            candidates = self.recordings.get(getattr(arguments[0], "shape", None), ())
+        except (RuntimeError, TypeError, IndexError):  # nested tensors have no shape, and symbolic ones no hash
+            return None
+        for recording in candidates:
+            if recording.matches(arguments):
+                return recording
+        return None
+
+    def __call__(self, workspace: Workspace | None, /, *arguments: Any) -> Any:
+        if recording := self.find(arguments):
+            return recording.run(workspace, arguments)
+        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        device = tensors[0].device
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(workspace, *arguments)
 
         _check_memory(tensors)
-        if settings.on_call and not variables:
-            settings.on_call(call, arguments)
-        for slot, name in enumerate(variables, -len(variables)):
-            variables[name] = variable = Variable(variables[name])
-            variable.slot = slot
-        device = tensors[0].device
+        if settings.on_call and not local.in_launcher:
+            settings.on_call(self, arguments)
+        if self.generation != settings.generation or len(self.seen) >= _CAPACITY:
+            self.generation, self.seen, self.recordings = settings.generation, {}, {}
+        count = len(arguments) - self.numbers
+        values = [*arguments[:count], *(Variable(i, arguments[i]) for i in range(count, len(arguments)))]
+        signature = tuple(map(_signature_of, values))
         scratch = Workspace() if workspace is None else workspace
         scratch.begin(device)
-        with torch.no_grad():
-            if type(entry) is int and entry >= 0 and not watched:
-                with Recorder(tensors, scratch.reserve(entry, device) if entry else None, entry) as recorder:
-                    result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg, arg-type]
-                known[key] = recorder.finish(result)
-                return result
-            result = launcher(scratch, *arguments, **variables)  # type: ignore[call-arg, arg-type]
-        if workspace is not None and scratch.needed:
-            workspace.reserve(scratch.needed, device)
-        if entry == -1:
-            if len(known) >= _CAPACITY:
-                known.clear()
-            known[key] = scratch.needed
+
+        seen = self.seen.get(signature)
+        if seen is None or not seen.attempts or _is_observed():
+            result = self._as_written(scratch, values)
+            self.seen.setdefault(signature, _Seen(scratch.needed))
+            if workspace is not None and scratch.needed:
+                workspace.reserve(scratch.needed, device)
+        else:
+            result = self._record(scratch, values, seen, device)
+        return replace_in(result, Variable, lambda variable: variable.value) if self.numbers else result
+
+    def _record(self, scratch: Workspace, values: list[Any], seen: _Seen, device: torch.device) -> Any:
+        recorder = Recorder(values, device)
+        recorder.guard.watch(self.code)
+        if seen.scratch_bytes:
+            recorder.lend(scratch.reserve(seen.scratch_bytes, device), seen.scratch_bytes)
+        with recorder:
+            result = self._as_written(scratch, values)
+        if scratch.needed > seen.scratch_bytes:  # a flag has changed since the first call
+            seen.scratch_bytes = scratch.needed
+        elif recording := recorder.finish(result, self.name):
+            self.recordings.setdefault(getattr(values[0], "shape", None), []).append(recording)
+            seen.attempts -= 1
+        else:
+            seen.attempts = 0
         return result
 
-    untraced = torch._disable_dynamo(call)
-    return call  # type: ignore[return-value]
+    def _as_written(self, scratch: Workspace, values: list[Any]) -> Any:
+        before = local.in_launcher, local.has_variables
+        local.in_launcher, local.has_variables = True, local.has_variables or self.numbers > 0
+        try:
+            with torch.no_grad(), internals.without_autocast(), internals.profiler_range(self.name):
+                return self.launcher(scratch, *values)
+        finally:
+            local.in_launcher, local.has_variables = before
 
 
-def _check_memory(tensors: list[torch.Tensor]) -> None:
+def tf32_allowed(operator: Literal["matmul", "conv"]) -> bool:
+    """PyTorch's flag, however it was set. A recording that has asked holds only while the answer stays."""
+    precision = internals.float32_precision("cuda", operator)
+    if local.recorder is not None:
+        local.recorder.require(internals.float32_precision, ("cuda", operator), precision)
+    return precision == "tf32"
+
+
+def follow_names(function: Callable[..., object]) -> None:
+    """A recording that calls the user's `function` holds only while the names in it keep their values."""
+    if local.recorder is not None:
+        local.recorder.follow(function)
+
+
+def mark_written(tensors: Sequence[Tensor | None]) -> None:
+    """Raise the version counters, so that autograd notices a write to a tensor that it has saved."""
+    if written := [tensor for tensor in tensors if tensor is not None]:
+        torch.autograd.graph.increment_version(written)
+        if local.recorder is not None:
+            local.recorder.wrote(written)
+
+
+def _is_observed() -> bool:
+    """Whoever watches launches or PyTorch's operators sees the launcher as written, and so does an outer launcher."""
+    return bool(observers or local.in_launcher or internals.count_dispatch_modes() or direct.has_launch_hooks())
+
+
+def _signature_of(value: object) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, value.data_ptr() & 15
+    return type(value.number) if isinstance(value, Variable) else value
+
+
+def _check_memory(tensors: list[Tensor]) -> None:
     for tensor in tensors:
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise RuntimeError(

@@ -3,7 +3,9 @@
 They are not thread-local, because autograd runs a GPU's backward pass on a thread of its own.
 """
 
-from collections.abc import Callable, Iterator
+import difflib
+import os
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -14,7 +16,11 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 
 class Settings:
     target: Any = None  # a Target that stands in for the device's own
+    disabled = False  # every operator runs its PyTorch reference
     offline = False  # launches are recorded for compiling, and do not run
+    # In the interpreter, an access outside the kernel's tensors raises, and a masked load without `other=` gives NaN,
+    # where a GPU gives whatever the register held.
+    checks_bounds = os.environ.get("TILEWISE_CHECK_BOUNDS") == "1"
     pins: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - replaced, never changed in place
     # For the tuner.
     card: str | None = None  # whose table of winners applies, in the place of the device's own
@@ -43,11 +49,47 @@ def changed(**values: Any) -> Iterator[None]:
         invalidate()
 
 
-def pinned(family: str, **fields: Any) -> AbstractContextManager[None]:
+def disabled() -> AbstractContextManager[None]:
+    """Inside the block, every operator runs its PyTorch reference, forward and backward, on every thread."""
+    return changed(disabled=True)
+
+
+# By family and field: the type of its values, or a collection of them all.
+PINNABLE: dict[str, dict[str, type | Collection[object]]] = {}
+
+
+def pinnable(family: str, **fields: type | Collection[object]) -> None:
+    """Declare the fields that a family's launchers read from `pins`."""
+    PINNABLE[family] = PINNABLE.get(family, {}) | fields
+
+
+def pinned(family: str, **fields: object) -> AbstractContextManager[None]:
     """Override fields of a kernel family's tile choice: `with pinned("matmul", algorithm="pointer"):`."""
-    return changed(pins={**settings.pins, family: {**pins(family), **fields}})
+    _check_among("pinned(): the family", family, PINNABLE)
+    for name, value in fields.items():
+        _check_among(f"pinned({family!r}): the field", name, PINNABLE[family])
+        allowed = PINNABLE[family][name]
+        if not isinstance(allowed, type):
+            _check_among(f"pinned({family!r}): the {name}", value, allowed)
+        elif not isinstance(value, allowed):
+            raise TypeError(f"pinned({family!r}): {name} must be {allowed.__name__}, but got {value!r}")
+    return _pinning(family, fields)
+
+
+@contextmanager
+def _pinning(family: str, fields: dict[str, object]) -> Iterator[None]:
+    with changed(pins={**settings.pins, family: pins(family) | fields}):
+        yield
 
 
 def pins(family: str) -> dict[str, Any]:
     """The fields that `pinned` holds for `family`. Launchers hand them to their tile choice."""
     return settings.pins.get(family, {})
+
+
+def _check_among(what: str, value: object, known: Collection[object]) -> None:
+    if value not in known:
+        names = [str(name) for name in known]
+        close = difflib.get_close_matches(str(value), names, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise ValueError(f"{what} {value!r} does not exist.{hint} There are: {', '.join(names)}")

@@ -26,6 +26,11 @@ class Target(NamedTuple):
         return self.capability >= 90 and self.shared_memory >= 227 * 1024
 
     @property
+    def has_tensor_cores(self) -> bool:
+        """Whether Triton uses them. It does not below sm_80."""
+        return not 0 < self.capability < 80
+
+    @property
     def has_fast_tensor_cores(self) -> bool:
         """Whether six 16-bit products beat one in float32.
 
@@ -38,8 +43,10 @@ H100 = Target("sm_90", 132, 232_448)
 TARGETS = {
     target.name: target
     for target in (
+        Target("sm_75", 40, 65_536),
         Target("sm_80", 108, 166_912),
         Target("sm_86", 82, 101_376),
+        Target("sm_89", 128, 101_376),
         H100,
         Target("sm_100", 148, 232_448),
         Target("sm_120", 170, 101_376),

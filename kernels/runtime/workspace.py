@@ -63,6 +63,8 @@ class Workspace:
     def begin(self, device: torch.device) -> None:
         """For the runtime: start a call on `device`."""
         self._device, self._used, self._peak = device, 0, 0
+        if device in self._buffers:
+            self.reserve(0, device)  # a graph that is being captured is about to use it
 
     @property
     def needed(self) -> int:

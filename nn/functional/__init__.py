@@ -1,16 +1,13 @@
 """Level 2: differentiable functions with the names and signatures of `torch.nn.functional`.
 
-The keyword-only extras always mean activation(op(x) + residual).
+The keyword-only extras always mean activation(op(x) + residual). Any name that is not here is PyTorch's own.
 """
 
+from typing import Any
+
+from torch.nn import functional as _pytorch
+
 from tilewise.autograd.activation import activate, gated, glu
-from tilewise.autograd.conv_folding import fold, unfold
-from tilewise.autograd.dropout import dropout
-from tilewise.autograd.linear import linear
-from tilewise.autograd.mlp import mlp
-from tilewise.autograd.normalization import batch_norm, layer_norm, rms_norm
-from tilewise.autograd.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
-from tilewise.autograd.probability import cross_entropy, log_softmax, softmax
 from tilewise.nn.functional.activation import (
     celu,
     celu_,
@@ -26,6 +23,7 @@ from tilewise.nn.functional.activation import (
     leaky_relu_,
     logsigmoid,
     mish,
+    prelu,
     relu,
     relu6,
     relu_,
@@ -41,6 +39,10 @@ from tilewise.nn.functional.activation import (
     tanhshrink,
 )
 from tilewise.nn.functional.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from tilewise.nn.functional.linear import linear, mlp
+from tilewise.nn.functional.norm import batch_norm, group_norm, layer_norm, rms_norm
+from tilewise.nn.functional.probability import cross_entropy, dropout, log_softmax, softmax
+from tilewise.nn.functional.windows import adaptive_avg_pool2d, avg_pool2d, fold, max_pool2d, unfold
 
 __all__ = [
     "activate",
@@ -63,6 +65,7 @@ __all__ = [
     "gated",
     "gelu",
     "glu",
+    "group_norm",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
@@ -77,6 +80,7 @@ __all__ = [
     "max_pool2d",
     "mish",
     "mlp",
+    "prelu",
     "relu",
     "relu6",
     "relu_",
@@ -94,3 +98,13 @@ __all__ = [
     "tanhshrink",
     "unfold",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") or not hasattr(_pytorch, name):
+        raise AttributeError(f"neither {__name__} nor torch.nn.functional has {name!r}")
+    return getattr(_pytorch, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in dir(_pytorch) if not name.startswith("_"))})

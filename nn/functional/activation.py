@@ -2,13 +2,16 @@
 
 from torch import Tensor
 
+from tilewise.autograd import autocast
 from tilewise.autograd.activation import activate
+from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, builtin
 
 
 def gelu_form(approximate: str) -> Activation:
     if approximate not in ("none", "tanh"):
-        raise RuntimeError(f"gelu(): approximate argument must be either none or tanh, but got {approximate!r}")
+        error = RuntimeError if isinstance(approximate, str) else TypeError
+        raise error(f"gelu(): approximate argument must be either none or tanh, but got {approximate!r}")
     return builtin.gelu if approximate == "none" else builtin.gelu_tanh
 
 
@@ -31,13 +34,27 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return activate(input, builtin.relu6, inplace)
 
 
-def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+def leaky_relu(input: Tensor, negative_slope: float | Tensor = 0.01, inplace: bool = False) -> Tensor:
     """x above 0, and negative_slope * x below."""
     return activate(input, builtin.leaky_relu.with_(negative_slope=negative_slope), inplace)
 
 
-def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu_(input: Tensor, negative_slope: float | Tensor = 0.01) -> Tensor:
     return leaky_relu(input, negative_slope, inplace=True)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` whose slope learns. `weight` has one element, or one for each channel of dimension 1."""
+    checks.check_tensors("prelu", input=input, weight=weight)
+    if (dtype := autocast.dtype_for([input])) is not None:
+        input, weight = autocast.cast(dtype, input, weight)
+    checks.check_dtype("prelu", input.dtype, weight=weight)
+    if weight.dim() > 1 or weight.numel() not in (1, input.shape[1] if input.dim() > 1 else 1):
+        raise RuntimeError(
+            f"prelu(): weight must have one element, or one for each channel of input {tuple(input.shape)}, but its "
+            f"shape is {tuple(weight.shape)}"
+        )
+    return activate(input, Activation.named("leaky_relu", {"negative_slope": weight}))
 
 
 def squared_relu(input: Tensor, inplace: bool = False) -> Tensor:

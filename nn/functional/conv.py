@@ -4,13 +4,16 @@ Each computes activation(convolution + bias + residual), where `residual` broadc
 dimension is optional. `algorithm` is "implicit", "matrix", "direct" or "im2col"; by default the shapes decide.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
-from tilewise.autograd.conv import convolve
-from tilewise.kernels.activation import ActivationLike
-from tilewise.kernels.conv.algorithms import Algorithm
-from tilewise.kernels.conv.geometry import Sizes, parse
-from tilewise.kernels.conv.op import check_types
+from tilewise.autograd.products import Conv
+from tilewise.kernels.activation import Activation, ActivationLike, apart
+from tilewise.kernels.checks import Sizes
+from tilewise.kernels.conv.geometry import parse
+from tilewise.kernels.runtime.memo import memoised
 
 
 def conv1d(
@@ -24,12 +27,11 @@ def conv1d(
     *,
     activation: ActivationLike = None,
     residual: Tensor | None = None,
-    algorithm: Algorithm | None = None,
+    algorithm: str | None = None,
 ) -> Tensor:
     """For input [batch, in, length] and weight [out, in / groups, *kernel]."""
-    check_types("conv1d", input, weight, bias, residual)
-    geometry = parse(1, weight, stride, padding, dilation, groups)
-    return convolve(input, weight, bias, geometry, algorithm, activation, residual)
+    window = stride, padding, dilation, groups
+    return _convolve(1, (input, weight, bias, residual), window, activation, algorithm)
 
 
 def conv2d(
@@ -43,12 +45,11 @@ def conv2d(
     *,
     activation: ActivationLike = None,
     residual: Tensor | None = None,
-    algorithm: Algorithm | None = None,
+    algorithm: str | None = None,
 ) -> Tensor:
     """For input [batch, in, height, width] and weight [out, in / groups, *kernel]."""
-    check_types("conv2d", input, weight, bias, residual)
-    geometry = parse(2, weight, stride, padding, dilation, groups)
-    return convolve(input, weight, bias, geometry, algorithm, activation, residual)
+    window = stride, padding, dilation, groups
+    return _convolve(2, (input, weight, bias, residual), window, activation, algorithm)
 
 
 def conv3d(
@@ -62,12 +63,11 @@ def conv3d(
     *,
     activation: ActivationLike = None,
     residual: Tensor | None = None,
-    algorithm: Algorithm | None = None,
+    algorithm: str | None = None,
 ) -> Tensor:
     """For input [batch, in, depth, height, width] and weight [out, in / groups, *kernel]."""
-    check_types("conv3d", input, weight, bias, residual)
-    geometry = parse(3, weight, stride, padding, dilation, groups)
-    return convolve(input, weight, bias, geometry, algorithm, activation, residual)
+    window = stride, padding, dilation, groups
+    return _convolve(3, (input, weight, bias, residual), window, activation, algorithm)
 
 
 def conv_transpose1d(
@@ -82,12 +82,11 @@ def conv_transpose1d(
     *,
     activation: ActivationLike = None,
     residual: Tensor | None = None,
-    algorithm: Algorithm | None = None,
+    algorithm: str | None = None,
 ) -> Tensor:
     """For input [batch, in, length] and weight [in, out / groups, *kernel]."""
-    check_types("conv_transpose1d", input, weight, bias, residual)
-    geometry = parse(1, weight, stride, padding, dilation, groups, True, output_padding)
-    return convolve(input, weight, bias, geometry, algorithm, activation, residual)
+    window = stride, padding, dilation, groups, True, output_padding
+    return _convolve(1, (input, weight, bias, residual), window, activation, algorithm)
 
 
 def conv_transpose2d(
@@ -102,12 +101,11 @@ def conv_transpose2d(
     *,
     activation: ActivationLike = None,
     residual: Tensor | None = None,
-    algorithm: Algorithm | None = None,
+    algorithm: str | None = None,
 ) -> Tensor:
     """For input [batch, in, height, width] and weight [in, out / groups, *kernel]."""
-    check_types("conv_transpose2d", input, weight, bias, residual)
-    geometry = parse(2, weight, stride, padding, dilation, groups, True, output_padding)
-    return convolve(input, weight, bias, geometry, algorithm, activation, residual)
+    window = stride, padding, dilation, groups, True, output_padding
+    return _convolve(2, (input, weight, bias, residual), window, activation, algorithm)
 
 
 def conv_transpose3d(
@@ -122,9 +120,22 @@ def conv_transpose3d(
     *,
     activation: ActivationLike = None,
     residual: Tensor | None = None,
-    algorithm: Algorithm | None = None,
+    algorithm: str | None = None,
 ) -> Tensor:
     """For input [batch, in, depth, height, width] and weight [in, out / groups, *kernel]."""
-    check_types("conv_transpose3d", input, weight, bias, residual)
-    geometry = parse(3, weight, stride, padding, dilation, groups, True, output_padding)
-    return convolve(input, weight, bias, geometry, algorithm, activation, residual)
+    window = stride, padding, dilation, groups, True, output_padding
+    return _convolve(3, (input, weight, bias, residual), window, activation, algorithm)
+
+
+def _convolve(
+    rank: int, inputs: tuple[Any, ...], window: tuple[Any, ...], activation: ActivationLike, algorithm: str | None
+) -> Tensor:
+    """`window` is PyTorch's stride, padding, dilation and groups, and for a transposed convolution the rest."""
+    setting, parameters = apart(activation, rank)
+    kernel = getattr(inputs[1], "shape", ())[2:] if isinstance(window[1], str) else ()
+    return _op(rank, kernel, setting, algorithm, *window)(*inputs, *parameters)
+
+
+@memoised
+def _op(rank: int, kernel: Sequence[int], activation: Activation | None, algorithm: str | None, *window: Any) -> Conv:
+    return Conv(*parse(rank, kernel, *window), algorithm, activation=activation)

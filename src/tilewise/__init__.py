@@ -1,22 +1,30 @@
 """Tilewise: hand-written Triton kernels as PyTorch layers."""
 
-from tilewise import kernels, nn
+from tilewise import kernels, nn, testing
+from tilewise.autograd.activation import Activation
+from tilewise.autograd.activation import builtin as activations
+from tilewise.autograd.activation import registered as registered_activations
 from tilewise.autograd.arithmetic import add, multiply
 from tilewise.autograd.lazy.constants import is_one, is_zero, ones, ones_like, zeros, zeros_like
 from tilewise.autograd.lazy.tensor import materialize
 from tilewise.autograd.lazy.transform import lazy_init
-from tilewise.kernels.activation import Activation
-from tilewise.kernels.activation import builtin as activations
-from tilewise.kernels.activation import registered as registered_activations
+from tilewise.autograd.op import Op
+from tilewise.autograd.op import registered as registered_ops
+from tilewise.kernels.algorithms import register_algorithm
+from tilewise.kernels.runtime import disabled
+from tilewise.kernels.spec import Spec
 from tilewise.nn.convert import convert, explain, register_lookalike, revert
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Activation",
+    "Op",
+    "Spec",
     "activations",
     "add",
     "convert",
+    "disabled",
     "explain",
     "is_one",
     "is_zero",
@@ -27,9 +35,12 @@ __all__ = [
     "nn",
     "ones",
     "ones_like",
+    "register_algorithm",
     "register_lookalike",
     "registered_activations",
+    "registered_ops",
     "revert",
+    "testing",
     "zeros",
     "zeros_like",
 ]

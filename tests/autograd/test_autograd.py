@@ -8,9 +8,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import tilewise
-from helpers import DEVICE, names, needs_gpu, only_kernels, randn, saved_tensors
-from tilewise.autograd import support
-from tilewise.kernels.linear.op import linear_reference
+from helpers import DEVICE, linear_reference, names, needs_gpu, only_kernels, randn, saved_tensors
+from tilewise.autograd import autocast
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.nn import functional as F
 
@@ -155,7 +154,7 @@ def test_cuda_autocast_casts_a_weight_once():
     try:
         with FakeTensorMode():
             weight = torch.empty(4, 4, device="cuda", requires_grad=True)
-            first, second = (support.lowered(torch.float16, weight)[0] for _ in range(2))
+            first, second = (autocast.cast(torch.float16, weight)[0] for _ in range(2))
     finally:
         torch.set_autocast_enabled("cuda", False)
         torch.clear_autocast_cache()

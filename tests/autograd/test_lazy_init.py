@@ -106,7 +106,7 @@ def test_our_own_add_and_multiply_are_rewritten_too():
         return tilewise.add(y, tilewise.multiply(gate, torch.ones_like(x)))
 
     inputs = randn(6, 8, grad=True), randn(8, grad=True)
-    assert work(function, *inputs)[:2] == (["arithmetic", "sum_to"], ["add", "sum_to"])
+    assert work(function, *inputs)[:2] == (["add", "sum_to"], ["add", "sum_to"])
     check(function, *inputs)
 
 

@@ -27,10 +27,11 @@ from helpers import (
 )
 from tilewise import kernels
 from tilewise.autograd.arithmetic import sum_to
+from tilewise.kernels.arithmetic import op
 from tilewise.kernels.arithmetic.op import DTYPES
-from tilewise.kernels.blocks.broadcast import empty_result
+from tilewise.kernels.blocks.broadcast import result_order
 from tilewise.kernels.runtime import H100, compiling_for, pinned, recording
-from tilewise.kernels.sum_to.op import choose_tile
+from tilewise.kernels.sum_to.launcher import choose_tile
 
 OPS = pytest.mark.parametrize(("ours", "theirs"), [(tilewise.add, torch.add), (tilewise.multiply, torch.mul)])
 
@@ -100,7 +101,7 @@ def test_a_changing_number_is_replayed(monkeypatch, runs_kernels):
     x = randn(5)
     for step in range(5):
         if step == 2:
-            monkeypatch.setattr("tilewise.kernels.arithmetic.op.launch_elementwise", None)
+            monkeypatch.setattr(op, "launch_elementwise", None)
         torch.testing.assert_close(kernels.add(step / 3, x, alpha=step + 2), step / 3 + (step + 2) * x)
 
 
@@ -162,7 +163,7 @@ def test_any_broadcast(ours, theirs, pair):
 def test_results_are_laid_out_as_pytorchs(pairs):
     for a, b in pairs:
         expected = a + b
-        found = empty_result(expected.shape, [a, b], a.dtype, a.device)
+        found = torch.empty_permuted(expected.shape, result_order(expected.shape, [a, b]))
         assert all(n == 1 or s == t for n, s, t in zip(found.shape, found.stride(), expected.stride(), strict=True))
 
 
@@ -286,7 +287,11 @@ def test_out(add):
         (lambda x: tilewise.multiply(x.clone().requires_grad_(), 2, out=x), RuntimeError, "differentiation"),
         (lambda x: kernels.multiply_backward(x[0], x, x), RuntimeError, "grad_output has shape"),
         (lambda x: kernels.multiply_backward(x + 1, x, x, out=(x, None)), RuntimeError, "overlaps input"),
-        (lambda x: kernels.add_backward(x + 1, x, 2, out=(None, x)), RuntimeError, "out.other must be None"),
+        (
+            lambda x: kernels.add_backward(x + 1, x, 2, out=(None, x)),
+            ValueError,
+            "out.other is given, but must be None",
+        ),
         (lambda x: kernels.sum_to(x, (3,)), RuntimeError, "does not broadcast"),
         (lambda x: kernels.sum_to(x, (4,), accumulate=True), ValueError, "needs out="),
     ],

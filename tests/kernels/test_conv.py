@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, needs_interpreter, only_kernels, randn
-from tilewise.kernels import reference
+from helpers import DEVICE, FLOATS, LAYOUTS, compare, finish, names, needs_interpreter, only_kernels, randn
 from tilewise.kernels.runtime import pinned
 from tilewise.nn import functional as F
 
@@ -40,7 +39,7 @@ def check(x, w, b=None, r=None, activation=None, algorithm=None, transposed=Fals
             # Some of cuDNN's algorithms spread a NaN over a whole tile.
             dtype = torch.promote_types(x.dtype, torch.float32)
             wide = [t if t is None else t.contiguous().to("cpu", dtype) for t in (x, w, b)]
-            return reference.finish(getattr(torch.nn.functional, name)(*wide, **geometry).to(x), r, activation)
+            return finish(getattr(torch.nn.functional, name)(*wide, **geometry).to(x), r, activation)
 
         return function
 

@@ -99,7 +99,7 @@ def test_the_result_is_channels_last_if_an_operand_is(layouts, groups, device):
         ({"groups": 4}, RuntimeError, "multiple of 4"),
         ({"dilation": 3}, RuntimeError, "kernel is larger"),
         ({"stride": 0}, RuntimeError, "stride must be at least 1, but got 0"),
-        ({"stride": 1.0}, TypeError, "stride must be made of integers"),
+        ({"stride": 1.0}, TypeError, "stride must be an int"),
         ({"stride": (1, 1, 1)}, RuntimeError, "one integer or 2"),
         ({"padding": (1, -1)}, RuntimeError, "padding must be at least 0, but got -1"),
         ({"padding": "same", "stride": 2}, RuntimeError, "needs a stride of 1"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import tilewise
 from helpers import DEVICE, FLOATS, LAYOUTS, only_kernels, randn, saved_tensors
 from tilewise import kernels
 from tilewise.nn import functional as F
@@ -74,3 +75,12 @@ def test_the_launchers_mask_does_not_depend_on_strides(runs_kernels):
     assert 30 < expected.count_nonzero() < 90
     for layout in LAYOUTS[1:]:
         assert torch.equal(kernels.dropout_backward(layout(x), 0.5, seed), expected)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, lambda x: x.contiguous(memory_format=torch.channels_last)])
+def test_the_reference_drops_what_the_kernel_does(layout):
+    x, seed = layout(randn(2, 3, 9, 31)), torch.tensor([2**40 + 5], device=DEVICE)
+    op = tilewise.registered_ops()["dropout"](channels_last=not x.is_contiguous())
+    with only_kernels() as launches:
+        y = op(x, seed, p=0.5)
+    assert launches and torch.equal(y, op.reference(x, seed, p=0.5))

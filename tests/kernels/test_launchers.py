@@ -93,8 +93,8 @@ def test_replay_returns_the_out_that_it_was_given():
 
 def test_the_halves_of_one_tensor_are_replayed(monkeypatch):
     calls = []
-    original = pointwise.launch_elementwise
-    monkeypatch.setattr(pointwise, "launch_elementwise", lambda *args, **named: calls.append(original(*args, **named)))
+    original = pointwise._activate
+    monkeypatch.setattr(pointwise, "_activate", lambda *args: calls.append(original(*args)))
     for _ in range(4):
         x = randn(3, 14)
         torch.testing.assert_close(F.glu(x), torch.nn.functional.glu(x))

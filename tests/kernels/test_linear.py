@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, needs_interpreter, randn, sliced
-from tilewise.kernels.linear.op import linear_reference
+from helpers import DEVICE, FLOATS, LAYOUTS, compare, linear_reference, names, needs_interpreter, randn, sliced
 from tilewise.kernels.runtime import pinned, target_of
 from tilewise.nn import functional as F
 

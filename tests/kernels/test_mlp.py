@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, only_kernels, randn, saved_tensors
-from tilewise.kernels.linear.op import linear_reference
+from helpers import DEVICE, FLOATS, LAYOUTS, compare, linear_reference, names, only_kernels, randn, saved_tensors
 from tilewise.kernels.runtime import pinned, recording, target_of
 from tilewise.nn import functional as F
 

@@ -15,6 +15,7 @@ from helpers import (
     LAYOUTS,
     assert_accurate,
     compare,
+    finish,
     names,
     needs_interpreter,
     only_kernels,
@@ -22,7 +23,6 @@ from helpers import (
     saved_tensors,
     sliced,
 )
-from tilewise.kernels import reference
 from tilewise.kernels.blocks.addressing import hinted
 from tilewise.kernels.blocks.rows import tile_count
 from tilewise.kernels.runtime import launch, pinned, recording
@@ -50,7 +50,7 @@ def check(op, x, w=None, b=None, r=None, activation=None, stats=(None, None), **
             y = norm(TF, op, x.to(w.dtype), w, b).to(x.dtype)
         else:
             y = norm(TF, op, x.contiguous(), w, b, stats)
-        return reference.finish(y, r, tilewise.registered_activations().get(activation))
+        return finish(y, r, tilewise.registered_activations().get(activation))
 
     def terms(x, w, b, r):
         """For the sums in the parameters' gradients: the same affine map, of an xhat of ones."""

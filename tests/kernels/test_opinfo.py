@@ -33,7 +33,5 @@ def test_activation(name):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activation_errors(name, request):
-    if name == "gelu":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="an `approximate` that is no str needs a TypeError"))
+def test_activation_errors(name):
     check_errors(full_name(name), getattr(F, name))

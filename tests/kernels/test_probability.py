@@ -6,7 +6,20 @@ import torch.nn.functional as TF
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, names, needs_interpreter, randn, saved_tensors, sliced
+from helpers import (
+    DEVICE,
+    FLOATS,
+    LAYOUTS,
+    compare,
+    names,
+    needs_gpu,
+    needs_interpreter,
+    randn,
+    run_python,
+    saved_tensors,
+    sliced,
+)
+from tilewise import kernels
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.nn import functional as F
 
@@ -143,13 +156,31 @@ def test_ignored_rows_are_not_read_and_the_rest_once():
     assert [t.data_ptr() for t in saved if t.numel() > 100] == [x.data_ptr()]
 
 
+@needs_interpreter
 @pytest.mark.parametrize("bad", [5, -1, 2**32 + 1, -(2**40)])
-def test_an_index_out_of_range_makes_the_loss_nan(bad):
-    x, target = randn(3, 5, grad=True), torch.tensor([1, bad, 2], device=DEVICE)
-    losses = F.cross_entropy(x, target, randn(5).abs(), reduction="none")
-    losses.sum().backward()
-    assert losses.isnan().tolist() == x.grad.isnan().all(1).tolist() == [False, True, False]
-    assert F.cross_entropy(x, target).isnan()
+def test_an_index_out_of_range_is_an_error(bad, runs_kernels):
+    x, target = randn(3, 5, grad=True), torch.tensor([1, -100, 2])
+    for _ in range(3):  # then it is replayed
+        F.cross_entropy(x, target)
+    target[1] = bad
+    for call in (F.cross_entropy, kernels.cross_entropy, torch.nn.functional.cross_entropy):
+        with pytest.raises(IndexError, match="out of bounds"):
+            call(x, target)
+
+
+@needs_gpu
+def test_an_index_out_of_range_is_a_device_assertion():
+    program = """
+import torch
+from tilewise.nn import functional as F
+try:
+    F.cross_entropy(torch.randn(3, 5, device="cuda"), torch.tensor([1, 5, 2], device="cuda")).item()
+except RuntimeError as error:
+    print("device-side assert" in str(error), flush=True)
+import os
+os._exit(0)
+"""
+    assert "True" in run_python("-c", program)
 
 
 def test_second_derivatives(runs_kernels):

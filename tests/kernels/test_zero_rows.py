@@ -7,9 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import DEVICE, compare, names, needs_interpreter, randn
+from helpers import DEVICE, compare, linear_reference, names, needs_interpreter, randn
 from tilewise import activations, kernels
-from tilewise.kernels.linear.op import linear_reference
 from tilewise.kernels.runtime import pinned, recording, target_of
 from tilewise.nn import functional as F
 

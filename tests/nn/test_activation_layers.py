@@ -15,6 +15,7 @@ LAYERS = [
     layer
     for name, layer in vars(nn).items()
     if isinstance(layer, type) and issubclass(layer, ActivationLayer) and hasattr(torch.nn, name)
+    if layer is not nn.PReLU  # it has a parameter, and tests of its own
 ]
 ARGUMENTS = {"negative_slope": 0.3, "alpha": 0.6, "lambd": 0.2, "beta": 2.0, "max_val": 0.4, "approximate": "tanh"}
 

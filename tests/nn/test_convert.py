@@ -78,6 +78,7 @@ ARGUMENTS = {
     "LazyConv": (2, 1),
     "LazyLinear": (3,),
     "BatchNorm": (4,),
+    "GroupNorm": (2, 4),
     "LayerNorm": (4,),
     "RMSNorm": (4,),
     "Pool": (2,),
@@ -109,7 +110,7 @@ def test_what_may_behave_differently_is_left_and_explained():
     parametrize.register_parametrization(parametrised, "weight", torch.nn.Identity())
     patched.forward = torch.sin
     decorated.activation = "relu"
-    layers = [Scaled(8, 8), parametrised, patched, decorated, torch.nn.MultiheadAttention(8, 2), torch.nn.PReLU()]
+    layers = [Scaled(8, 8), parametrised, patched, decorated, torch.nn.MultiheadAttention(8, 2), torch.nn.RReLU()]
     before = list(map(type, layers))
     notes = {entry.name: entry.note for entry in explain(convert(torch.nn.ModuleList(layers))).left}
     assert list(map(type, layers)) == before

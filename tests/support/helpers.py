@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from launch_cache import LaunchCache
 from tilewise.kernels.runtime import INTERPRETING, recording
+from tilewise.kernels.runtime.internals import Observer
 
 DEVICE = "cpu" if INTERPRETING else "cuda"
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -19,7 +19,7 @@ needs_interpreter = pytest.mark.skipif(not INTERPRETING, reason="needs the inter
 
 # What PyTorch may do inside our operators, besides views: allocate, fill, cast and copy.
 _ALLOWED = {"_to_copy", "clone", "copy_", "fill_", "zero_", "set_", "_unsafe_view", "_local_scalar_dense"}
-_ALLOWED |= {"promote_types", "result_type"}
+_ALLOWED |= {"promote_types", "result_type", "can_cast"}
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "new_")
 
 watched = []  # the names of the launches in the running test's `only_kernels` blocks
@@ -50,23 +50,21 @@ def reversed_dims(x):
 LAYOUTS = [torch.clone, misaligned, sliced, reversed_dims]
 
 
-class Operators(TorchDispatchMode):
+class Operators(Observer):
     """Lists the PyTorch operators that run, and the bytes of each tensor that they allocate."""
 
     def __init__(self):
         super().__init__()
         self.computing, self.allocated = [], []
 
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False
-
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        if not (func.is_view or name in _ALLOWED or name.startswith(_ALLOCATORS)):
+        if func.is_view or getattr(result, "is_meta", False):
+            return result
+        if not (name in _ALLOWED or name.startswith(_ALLOCATORS)):
             self.computing.append(name)
-        if isinstance(result, torch.Tensor) and not func.is_view and not name.endswith("_") and result.numel():
+        if isinstance(result, torch.Tensor) and not name.endswith("_") and result.numel():
             self.allocated.append(result.nbytes)
         return result
 
@@ -160,6 +158,16 @@ def compare(ours, theirs, *inputs, terms=None, grad_output=None, allow=()):
         assert all(map(same_bits, again, found)), f"the {call} call differs from the first"
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True, msg="an input was written to")
     return launches
+
+
+def finish(y, residual, activation):
+    """activation(y + residual), in PyTorch."""
+    y = y if residual is None else y + residual
+    return y if activation is None else activation.reference(y)
+
+
+def linear_reference(x, weight, bias, residual, activation):
+    return finish(torch.nn.functional.linear(x, weight, bias), residual, activation)
 
 
 def names(launches):

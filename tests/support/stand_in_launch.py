@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from tilewise import kernels
-from tilewise.kernels.runtime import H100, dispatch, offline, pinned, recording, use_target
+from tilewise.kernels.runtime import H100, dispatch, internals, offline, pinned, recorder, recording, use_target
 
 received = []
 
@@ -44,7 +44,8 @@ def launched(function):
 dispatch.INTERPRETING = True  # let CPU tensors through to the launch
 torch.cuda.device = lambda index: contextlib.nullcontext()
 torch.cuda.set_device = torch.cuda._exchange_device = lambda index: index
-torch._C._cuda_getCurrentRawStream = lambda index: 0
+internals.gpu_state = lambda: (lambda: -1, lambda index: 0)
+recorder.runs_directly = lambda device: True
 
 flat = torch.empty(2**16, dtype=torch.bfloat16)
 w, y = flat.new_empty(64, 64), flat.new_empty(32, 64)

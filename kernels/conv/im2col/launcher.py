@@ -17,11 +17,12 @@ from tilewise.kernels.blocks.gradient_pass import gradient_pass
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.conv.operation import Operation, is_planar, merged
 from tilewise.kernels.conv.tapwise import launcher as tapwise
-from tilewise.kernels.linear.op import as_matrix
+from tilewise.kernels.linear.operands import as_matrix
 from tilewise.kernels.linear.product import Product, multiply_all
-from tilewise.kernels.runtime import pins
+from tilewise.kernels.runtime import pinnable, pins
 
 BYTES = 32 * 2**20  # of im2col matrix at a time; an H100 has 50 MB of L2
+pinnable("im2col", bytes=int)
 
 Box = tuple[slice, ...]  # of (batch, *spatial)
 
@@ -112,9 +113,7 @@ def _boxes(shape: Sequence[int], pixel_bytes: int) -> Iterator[Box]:
 
 
 def _part(epilogue: Epilogue, box: Box) -> Epilogue:
-    residual = None if epilogue.residual is None else epilogue.residual.expand(epilogue.out.shape)[box]
-    saved = None if epilogue.saved is None else epilogue.saved[box]
-    return epilogue._replace(out=epilogue.out[box], residual=residual, saved=saved)
+    return epilogue.seen_as(lambda x: x[box])
 
 
 def _taps_are_innermost(weight: Tensor) -> bool:

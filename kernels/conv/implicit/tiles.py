@@ -13,7 +13,7 @@ from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv.operation import Operation, is_planar
 from tilewise.kernels.linear.product import form_of
-from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.tuning import Family
 
 
@@ -44,11 +44,6 @@ class Tile(NamedTuple):
         blocks = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "BLOCK_K": self.block_k}
         options = {"num_warps": self.warps, "num_stages": self.stages, "registers": self.registers}
         return {**blocks, "PRECISION": self.precision, **options}
-
-
-def tf32_allowed() -> bool:
-    """PyTorch's flag for convolutions, however it was set."""
-    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
@@ -110,6 +105,7 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
 
 
 FAMILY = Family("implicit", alternatives)
+pinnable("implicit", **Tile.__annotations__)
 
 
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:

@@ -162,9 +162,4 @@ def _operand(x: Tensor | None, planes: bool) -> Strided | None:
 
 def _as_elements(epilogue: Epilogue) -> Epilogue:
     """Every element as a row of its own, in the order of contiguous planes."""
-
-    def view(x: Tensor) -> Tensor:
-        return x.movedim(-1, 1)[..., None]
-
-    residual, saved = (None if x is None else view(x) for x in (epilogue.residual, epilogue.saved))
-    return epilogue._replace(out=view(epilogue.out), residual=residual, saved=saved)
+    return epilogue.seen_as(lambda x: x.movedim(-1, 1)[..., None])

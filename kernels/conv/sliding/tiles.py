@@ -15,7 +15,7 @@ from tilewise.kernels.activation.device import MASK_BITS
 from tilewise.kernels.blocks.addressing import cdiv, power_of_two, round_up
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.sliding.strips import Pattern
-from tilewise.kernels.runtime import Target
+from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.tuning import Family
 
 THREADS = 128
@@ -100,6 +100,7 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
 
 
 FAMILY = Family("sliding", alternatives)
+pinnable("sliding", **Tile.__annotations__, chunk_steps=int)
 
 
 def spread(tile: Tile, strips: int) -> Tile:

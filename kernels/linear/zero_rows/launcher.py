@@ -22,7 +22,9 @@ from tilewise.kernels.blocks.gradient_pass import GradientPass, add_up_bias, pad
 from tilewise.kernels.linear.operands import bounded
 from tilewise.kernels.linear.schedule import Kept
 from tilewise.kernels.linear.zero_rows.kernels import compact_kernel, fill_kernel, scan_kernel
-from tilewise.kernels.runtime import Workspace, launch, pins, target_of
+from tilewise.kernels.runtime import Workspace, launch, pinnable, pins, target_of
+
+pinnable("zero_rows", scan=bool, most=int)
 
 
 class KeptRows(NamedTuple):

@@ -1,0 +1,182 @@
+"""`tilewise.Op`: level 1's Op, made callable. A call chooses among a replay, the library and the reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from tilewise.autograd import autocast
+from tilewise.autograd.function import Function
+from tilewise.autograd.library import Operators
+from tilewise.kernels import op as level_1
+from tilewise.kernels.launchers import readable
+from tilewise.kernels.op import Specs, Tensors
+from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.runtime import internals
+
+_registry: dict[str, type["Op"]] = {}
+
+
+class Op(level_1.Op):
+    """An operator of your own: a frozen dataclass of settings, with three methods.
+
+        class Wave(tilewise.Op):
+            rate: float = 1.0
+
+            def reference(self, x, y):
+                return y * torch.sin(self.rate * x)
+
+            def forward(self, x, y, out):
+                wave_kernel[grid](x, y, out, x.numel(), self.rate)
+
+            def backward(self, dout, x, y, dx, dy):
+                wave_backward_kernel[grid](dout, x, y, dx, dy, x.numel(), self.rate)
+
+    `Wave(rate=0.5)(x, y)` then works with autograd, autocast, `torch.compile`, export and `torch.func`, and on CPU
+    and meta tensors. `help(tilewise.Op)` lists the optional declarations.
+    """
+
+    operators: ClassVar[Operators]
+    differentiate: ClassVar[Callable[..., Any]]  # its Function's `apply`
+    # In a compiled graph, backward is `reference_backward`, whose steps a pass over the graph can then drop one by one.
+    composes_backward: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls.defines("reference") or not cls.defines("forward"):
+            return  # a base of other Ops
+        earlier = _registry.get(cls.name)
+        if earlier is not None and earlier.__module__ != cls.__module__:
+            cls.name = f"{cls.__module__.replace('.', '_').strip('_')}_{cls.name}"
+        cls.differentiate = staticmethod(internals.direct_apply(type(cls.__name__, (Function,), {})))
+        cls.operators = Operators(cls, cls.differentiate)
+        _registry[cls.name] = cls
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if (
+            named
+            or len(inputs) < self.signature.arity
+            or (len(inputs) > self.signature.arity and not self.signature.rest)
+        ):
+            inputs = self.signature.bind(self.label, inputs, named)
+        if internals.any_autocast() and (dtype := autocast.dtype_for(inputs)) is not None:
+            tensors, numbers = self.signature.split(inputs)
+            if self.serves(*tensors):
+                return self.autocast(dtype, *tensors, **numbers)
+        return self.apply(*inputs)
+
+    def apply(self, *arguments: Any) -> Any:
+        """The call without autocast's rule, for all the inputs and then the numbers."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._decide(arguments)
+        if not (torch.is_grad_enabled() and internals.any_requires_grad(*arguments)):
+            recording = self.launchers.infer.find(arguments)
+            return recording.run(None, arguments) if recording else self._decide(arguments)
+        recording = self.launchers.train.find(arguments)
+        return self._train(recording.run, arguments) if recording else self._decide(arguments)
+
+    # What a subclass may write.
+
+    def autocast(self, dtype: torch.dtype, *inputs: Any, **numbers: Any) -> Any:
+        """The call while autocast lowers products to `dtype`: cast the inputs, and hand them to `apply`.
+
+        By default they are cast as autocast casts those of the reference: down, up to float32, or not at all.
+        """
+        rule = autocast.rule_of(self, dtype, inputs, numbers)
+        return self.apply(*(inputs if rule is None else autocast.cast(rule, *inputs)), *numbers.values())
+
+    def shortcut(self, *inputs: Any) -> Tensor | None:
+        """The result by other differentiable calls, for inputs that this Op's kernels should not get. Or else None."""
+        return None
+
+    def flops(self, inputs: Specs, wanted: Sequence[bool]) -> int:
+        """For `FlopCounterMode`: forward, and backward for the `wanted` gradients. By default, as the reference."""
+        with internals.unwatched_by_modes(), torch.inference_mode(False), torch.enable_grad():
+            tensors = [
+                spec and spec.empty("meta").requires_grad_(flag) for spec, flag in zip(inputs, wanted, strict=True)
+            ]
+            with FlopCounterMode(display=False) as counter:
+                results = as_tuple(self.reference(*tensors, **self.zeros))
+                if results := tuple(y for y in results if y.requires_grad):
+                    torch.autograd.backward(results, [torch.empty_like(y) for y in results])
+        return counter.get_total_flops()
+
+    # For the machinery.
+
+    def _decide(self, arguments: tuple[Any, ...]) -> Any:
+        inputs, numbers = self.signature.split(arguments)
+        self.signature.check(self.label, inputs)
+        if not self.serves(*inputs):
+            return self._overwrite(inputs, self.reference(*self._spared(inputs), **numbers))
+        if (result := self.shortcut(*inputs)) is not None:
+            return result
+        if not self.defines("forward") or not self.defines("reference"):
+            missing = "reference(self, *inputs)" if self.defines("forward") else "forward(self, *inputs, out)"
+            raise NotImplementedError(f"{type(self).__name__} must define {missing}")
+        if torch.compiler.is_dynamo_compiling():
+            return self._overwrite(inputs, self.operators.call(self, inputs, arguments[len(inputs) :]))
+        tensors = readable(self, inputs)
+        if internals.is_watched() or any(internals.is_fake(x) for x in tensors):
+            return self._overwrite(inputs, self.operators.call(self, tensors, arguments[len(inputs) :]))
+        arguments = (*tensors, *numbers.values())
+        if torch.is_grad_enabled() and internals.any_requires_grad(*tensors):
+            results = self._train(lambda workspace, _: self.launchers.train(workspace, *arguments), arguments)
+        else:
+            results = self.launchers.infer(None, *arguments)
+        return (
+            self._target(inputs, 0)
+            if self.overwrites[:1] not in ((), (None,)) and isinstance(results, Tensor)
+            else results
+        )
+
+    def _train(self, run: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
+        if self.overwrites and self.overwrites[0] is not None:
+            _check_in_place(self.label, self._target(arguments, 0))
+        results = self.differentiate(run, arguments, *arguments[: len(arguments) - len(self.signature.numbers)])
+        return results[0] if type(results) is tuple and self.differentiates_saved else results
+
+    def _target(self, inputs: Sequence[Any], result: int) -> Tensor:
+        """The input that a result is written over."""
+        return inputs[self.signature.inputs.index(self.overwrites[result])]
+
+    def _spared(self, inputs: Tensors) -> Tensors:
+        """Whatever the reference saves must survive the write."""
+        if not self.overwrites or self.overwrites[0] is None or not torch.is_grad_enabled():
+            return inputs
+        target = self._target(inputs, 0)
+        return [x.clone() if x is not None and x is target and x.requires_grad else x for x in inputs]
+
+    def _overwrite(self, inputs: Tensors, values: Any) -> Any:
+        """The results, for the `values` of a reference or of a library operator, which change no input."""
+        if isinstance(values, Tensor) and not self.overwrites:
+            return values
+        results = list(as_tuple(values))
+        for i, name in enumerate(self.overwrites):
+            if name is not None:
+                target = self._target(inputs, i)
+                if results[i].is_floating_point() and not target.is_floating_point():
+                    raise RuntimeError(
+                        f"{self.label}(): result type {results[i].dtype} can't be cast to {target.dtype}"
+                    )
+                results[i] = target.copy_(results[i].detach() if i else results[i])
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def registered() -> dict[str, type[Op]]:
+    """Every Op by name, the built-in ones first."""
+    return dict(_registry)
+
+
+def _check_in_place(op: str, x: Tensor) -> None:
+    """Autograd refuses these writes too, but only once the Function has made them."""
+    base = internals.base_of(x)
+    if x.requires_grad and (x.is_leaf or (base is not None and base.is_leaf and base.requires_grad)):
+        kind = "a leaf Variable" if x.is_leaf else "a view of a leaf Variable"
+        raise RuntimeError(f"{op}(): {kind} that requires grad is being used in an in-place operation")
+    if internals.is_read_only_view(x):
+        raise RuntimeError(
+            f"{op}(): input is a view that autograd does not allow to be modified inplace, such as one of the "
+            "results of split() or chunk(); use inplace=False"
+        )

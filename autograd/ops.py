@@ -1,0 +1,100 @@
+"""The other built-in Ops, made callable, each with its rule for autocast."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd import autocast
+from tilewise.autograd.arithmetic import Uncast
+from tilewise.autograd.op import Op
+from tilewise.kernels import checks
+from tilewise.kernels.blocks.addressing import compute_dtype
+from tilewise.kernels.cross_entropy import op as cross_entropy
+from tilewise.kernels.dropout import op as dropout
+from tilewise.kernels.fold import op as fold
+from tilewise.kernels.group_norm import op as group_norm
+from tilewise.kernels.norm import op as norm
+from tilewise.kernels.op import Specs, Tensors
+from tilewise.kernels.pool import op as pool
+from tilewise.kernels.runtime import internals
+from tilewise.kernels.softmax import op as softmax
+
+# The norms that CUDA's autocast runs in float32. Whether rms_norm is one depends on PyTorch's version.
+_IN_FLOAT32 = tuple(name for name in ("layer_norm", "rms_norm", "group_norm") if internals.autocasts_on_cuda(name))
+
+
+class _Norm(Op):
+    def autocast(self: Any, dtype: torch.dtype, *inputs: Any, **numbers: Any) -> Any:
+        """The kernels cast as they load and store."""
+        x, residual = inputs[0], inputs[3]
+        result = checks.sum_dtype(compute_dtype(x.dtype) if self.name in _IN_FLOAT32 else x.dtype, residual)
+        return self.with_(dtype=autocast.activation_dtype(self.activation, result, x)).apply(*inputs, *numbers.values())
+
+
+class BatchNorm(_Norm, norm.BatchNorm):
+    pass
+
+
+class LayerNorm(_Norm, norm.LayerNorm):
+    pass
+
+
+class RMSNorm(_Norm, norm.RMSNorm):
+    pass
+
+
+class GroupNorm(_Norm, group_norm.GroupNorm):
+    pass
+
+
+class _Softmax(Op):
+    def autocast(self: Any, dtype: torch.dtype, input: Tensor) -> Tensor:
+        return self.with_(dtype=self.dtype or compute_dtype(input.dtype)).apply(input)
+
+
+class Softmax(_Softmax, softmax.Softmax):
+    pass
+
+
+class LogSoftmax(_Softmax, softmax.LogSoftmax):
+    pass
+
+
+class CrossEntropy(Op, cross_entropy.CrossEntropy):
+    def autocast(self, dtype: torch.dtype, *inputs: Any) -> Tensor:
+        return self.with_(widens=True).apply(*inputs)
+
+    def shortcut(self, input: Tensor, target: Tensor, weight: Tensor | None) -> Tensor | None:
+        """The kernels give the class weights no gradient."""
+        learns = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+        return self.reference(input, target, weight) if learns else None
+
+
+class Dropout(Uncast, dropout.Dropout):
+    def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs, *, p: float) -> Tensors:
+        """The kernel makes the mask faster than the reference does."""
+        (dy,), (seed,) = douts, kept
+        ones = torch.ones((), dtype=dy.dtype, device=seed.device).expand(dy.shape)
+        return dy * self.with_(inplace=False).apply(ones, seed, p), None
+
+
+class MaxPool2d(Uncast, pool.MaxPool2d):
+    pass
+
+
+class AvgPool2d(Uncast, pool.AvgPool2d):
+    pass
+
+
+class AdaptiveAvgPool2d(Uncast, pool.AdaptiveAvgPool2d):
+    pass
+
+
+class Unfold(Uncast, fold.Unfold):
+    pass
+
+
+class Fold(Uncast, fold.Fold):
+    pass

@@ -1,0 +1,100 @@
+"""Linear layers and convolutions. Each of their derivatives is a product again, so all orders run on the kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd import autocast
+from tilewise.autograd.activation import Activate
+from tilewise.autograd.arithmetic import Uncast, add, sum_to
+from tilewise.autograd.op import Op
+from tilewise.kernels import checks
+from tilewise.kernels.conv import op as conv
+from tilewise.kernels.conv.geometry import Geometry
+from tilewise.kernels.linear import mlp
+from tilewise.kernels.linear import op as linear
+from tilewise.kernels.runtime.deferred import constant_of
+
+
+class _Affine(Op):
+    def autocast(
+        self: Any, dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
+    ) -> Tensor:
+        operands, residual = autocast.cast(dtype, input, weight, bias), rest[0]
+        summed = checks.sum_dtype(operands[0].dtype, residual)
+        if autocast.activation_dtype(self.activation, summed, input) == summed:
+            return self.apply(*operands, *rest)
+        return Activate.of(self.activation)(self.with_(activation=None).apply(*operands, residual), None)
+
+    def shortcut(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor | None:
+        """The product of a Zero is Zero, by the lazy tensor's own rule. What is left is the epilogue."""
+        if not any(constant_of(x) == 0 and not x.requires_grad for x in (input, weight)):
+            return None
+        residual, *parameters = rest
+        spec, _ = self.outputs(input, weight, bias, residual, *parameters)
+        y = self.product(input, weight, None)
+        for term in (None if bias is None else bias.view(-1, *[1] * (-1 - self.channel_dim)), residual):
+            y = y if term is None else add(y, term)
+        y = y if self.activation is None else Activate.of(self.activation)(y, None, *parameters)
+        return y if constant_of(y) is not None else spec.lay_out(y)
+
+    def sum_to(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return sum_to(x, shape)
+
+
+class Linear(_Affine, linear.Linear):
+    def again(self, input: Tensor, weight: Tensor) -> Tensor:
+        return Linear.of()(input, weight, None, None)
+
+    def shortcut(self, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor | None:
+        """PyTorch also takes a weight [in], and any bias that broadcasts to the result."""
+        residual, *parameters = rest
+        if weight.dim() == 1:
+            bias, residual = (None if x is None else x[..., None] for x in (bias, residual))
+            return self.apply(input, weight[None], bias, residual, *parameters)[..., 0].clone()
+        if weight.dim() == 2 and bias is not None and bias.shape != weight.shape[:1]:
+            checks.check_broadcasts("linear", linear.result_shape(input, weight), bias=bias)
+            checks.check_dtype("linear", input.dtype, bias=bias)
+            return self.apply(input, weight, None, bias if residual is None else add(bias, residual), *parameters)
+        return super().shortcut(input, weight, bias, *rest)
+
+
+class Mlp(Op, mlp.Mlp):
+    def one_layer(self, x: Tensor, layer: mlp.Layer, residual: Tensor | None) -> Tensor:
+        return Linear.of(activation=layer.activation)(x, layer.weight, layer.bias, residual)
+
+    def autocast(self, dtype: torch.dtype, input: Tensor, residual: Tensor | None, *parameters: Any) -> Tensor:
+        input, *lowered = autocast.cast(dtype, input, *parameters)
+        if any(autocast.activation_dtype(f, input.dtype, input) != input.dtype for f in self.activations):
+            return self.layer_by_layer(input, residual, *lowered)
+        return self.apply(input, residual, *lowered)
+
+    def shortcut(self, input: Tensor, residual: Tensor | None, *parameters: Any) -> Tensor | None:
+        """Without a weight gradient to compute, separate layers already keep only what the activation needs."""
+        layers = self.layers(parameters)
+        usual = all(w.dim() == 2 and (b is None or b.shape == w.shape[:1]) for w, b, _ in layers)
+        usual = usual and (residual is None or residual.shape == (*input.shape[:-1], len(layers[-1].weight)))
+        trains = all(layer.weight.requires_grad for layer in layers) or not torch.is_grad_enabled()
+        has_zero = any(constant_of(x) == 0 for x in (input, *parameters))
+        return None if usual and trains and not has_zero else self.layer_by_layer(input, residual, *parameters)
+
+
+class _Windowed:
+    algorithm: str | None
+    geometry: Geometry
+
+    def convolve(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        return Conv.of(*geometry, self.algorithm)(x, weight, None, None)
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return ConvWeightGradient.of(*self.geometry, self.algorithm, shape=tuple(shape))(dy, x)
+
+
+class Conv(_Windowed, _Affine, conv.Conv):  # type: ignore[misc]
+    pass
+
+
+class ConvWeightGradient(_Windowed, Uncast, conv.ConvWeightGradient):  # type: ignore[misc]
+    pass

@@ -1,0 +1,96 @@
+"""The suite that an Op declares with its `cases`."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd.op import Op, registered
+from tilewise.benchmarks.declare import Case, Suite
+from tilewise.benchmarks.report.results import BenchmarkError
+from tilewise.kernels.launchers import specs_of
+from tilewise.kernels.op import Specs
+from tilewise.kernels.spec import Spec
+
+
+def ops_in(module: ModuleType) -> list[Op]:
+    """Those that it defines, each with the settings of its last instance at the top level, or else the defaults."""
+    values = list(vars(module).values())
+    instances = {type(value): value for value in values if isinstance(value, Op)}
+    own = [cls for cls in registered().values() if cls.__module__ == module.__name__]
+    own = [cls for cls in own if cls.cases] or own
+    try:
+        return [instances[cls] if cls in instances else cls() for cls in own]
+    except TypeError as error:
+        raise BenchmarkError(f"{error}. Make an instance at the file's top level, which is then measured") from None
+
+
+def suite_of(op: Op) -> Suite:
+    """The Op against its reference, on normal values, in float32 and in the first 16-bit dtype that it takes."""
+    names = _input_names(op)
+    narrow = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in op.dtypes]
+    dtypes = [dtype for dtype in (*narrow[:1], torch.float32) if dtype in op.dtypes] or list(op.dtypes)[:1]
+
+    def inputs(case: Case) -> list[Tensor | None]:
+        return [None if spec is None else case.randn(*spec.shape) for spec in specs(case)]
+
+    def specs(case: Case) -> Specs:
+        shapes = [case.parameters[name] for name in names]
+        return [None if shape is None else Spec(shape, case.dtype) for shape in shapes]
+
+    def traffic(case: Case) -> tuple[float, float]:
+        """Forward reads the inputs and writes the results. Backward reads as much, and writes the gradients."""
+        outputs = specs_of(op, [spec and spec.empty("meta") for spec in specs(case)], op.zeros)
+        read, written = _bytes(specs(case)), _bytes(outputs[: len(outputs) - op.saves])
+        return read + written, 2 * read + written
+
+    def flops(case: Case) -> tuple[float, float]:
+        forward = op.flops(specs(case), [False] * len(names))
+        return forward, op.flops(specs(case), [spec is not None for spec in specs(case)]) - forward
+
+    cases = []
+    for i, shapes in enumerate(op.cases):
+        named = {name: None if shape is None else tuple(shape) for name, shape in zip(names, shapes, strict=True)}
+        roles = ["report"] if i else ["small"] if len(op.cases) > 1 else ["small", "report"]
+        cases += [Case(_name(op, shapes), dtype=dtype, role=role, **named) for role in roles for dtype in dtypes]  # type: ignore[arg-type]
+    return Suite(
+        op.name,
+        description=f"{op!r} against its reference.",
+        inputs=inputs,
+        providers={op.name: op, "eager": op.reference},
+        cases=cases,
+        passes=("forward", "forward+backward"),
+        bytes=traffic,
+        flops=flops if flops(cases[0])[0] else None,
+    )
+
+
+def _input_names(op: Op) -> list[str]:
+    try:
+        names = list(op.signature.named(op.cases[0]))
+        for case in op.cases:
+            for _, shape in zip(names, case, strict=True):
+                torch.Size(shape or ())
+        return names
+    except (IndexError, TypeError, ValueError):
+        example = ", ".join("(64, 96)" for _ in op.signature.inputs)
+        raise BenchmarkError(
+            f"{type(op).__name__}.cases must list a shape for each of ({', '.join(op.signature.inputs)}), in a small "
+            f"case and then in those to measure: cases = [[{example}], ...]"
+        ) from None
+
+
+def _name(op: Op, shapes: Sequence[Sequence[int] | None]) -> str:
+    """As many of the shapes as tell the cases apart."""
+    count = next(n for n in range(1, len(shapes) + 1) if n == len(shapes) or _are_distinct(op, n))
+    return " ".join("none" if shape is None else "x".join(map(str, shape)) or "scalar" for shape in shapes[:count])
+
+
+def _are_distinct(op: Op, count: int) -> bool:
+    return len({repr(case[:count]) for case in op.cases}) == len(op.cases)
+
+
+def _bytes(specs: Specs) -> int:
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs if spec is not None)

@@ -1,0 +1,138 @@
+"""An Op's backward pass: what it remembers of the forward call, and its two ways to the gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from tilewise.kernels import reference
+from tilewise.kernels.runtime import Replayed, Workspace
+from tilewise.kernels.spec import Spec
+
+if TYPE_CHECKING:
+    from tilewise.kernels.op import Op, Specs, Tensors
+
+
+@dataclass(frozen=True)
+class Backward:
+    """It holds no tensor. Its methods' `arguments` are the results' gradients, the kept tensors and the numbers."""
+
+    op: Op
+    count: int  # of the results
+    results: tuple[tuple[int, Spec], ...]  # those that have a gradient, by position
+    inputs: tuple[Spec | None, ...]  # the layout of each input's gradient
+    wanted: tuple[bool, ...]
+    passed: tuple[bool, ...]  # the gradient is the result's own
+    sources: tuple[int | None, ...] | None  # each input's place among the kept tensors, if all were kept
+    is_traced: bool = False  # the sizes may be symbolic
+
+    @staticmethod
+    def plan(op: Op, inputs: Tensors, outputs: Tensors, wanted: Sequence[bool]) -> tuple[Backward, Tensors]:
+        """The plan, and the tensors to keep for it."""
+        if any(op.overwrites[:1]) and not op.defines("keep"):
+            raise TypeError(f"{type(op).__name__} overwrites an input, so it needs keep(), to say what backward gets")
+        specs = tuple(op.gradients(*inputs))
+        wanted = tuple(is_wanted and spec is not None for is_wanted, spec in zip(wanted, specs, strict=True))
+        kept = tuple(op.keep(wanted, *inputs, *outputs))
+        if any(x is not None and not any(x is known for known in (*inputs, *outputs)) for x in kept):
+            raise TypeError(
+                f"{type(op).__name__}.keep must choose among the tensors that it gets. To save another, describe it "
+                "in outputs(), count it in `saves`, and fill it in forward()"
+            )
+        results = tuple(
+            (i, Spec(x.shape, x.dtype))
+            for i, x in enumerate(outputs[: len(outputs) - op.saves])
+            if x is not None and (x.is_floating_point() or x.is_complex()) and not (i and any(op.overwrites[i : i + 1]))
+        )
+        passed = tuple(
+            is_wanted and name in op.passes and x.shape == results[0][1].shape
+            for (name, x), is_wanted in zip(op.signature.named(inputs).items(), wanted, strict=True)
+        )
+        places = [next((i for i, y in enumerate(kept) if y is x), None) for x in inputs]
+        has_all = all(x is None or place is not None for x, place in zip(inputs, places, strict=True))
+        return Backward(
+            op, len(outputs) - op.saves, results, specs, wanted, passed, tuple(places) if has_all else None
+        ), kept
+
+    @property
+    def specs(self) -> Specs:
+        """The gradients that are to be computed."""
+        rows = zip(self.inputs, self.wanted, self.passed, strict=True)
+        return [spec if wanted and not passed else None for spec, wanted, passed in rows]
+
+    @cached_property
+    def overwritten(self) -> list[int]:
+        return [i for i, name in enumerate(self.op.overwrites) if name is not None]
+
+    @cached_property
+    def is_simple(self) -> bool:
+        """Whether autograd sees one new tensor."""
+        return self.count == 1 and not self.overwritten and not self.op.differentiates_saved
+
+    def traced(self) -> Backward:
+        return replace(self, is_traced=True)
+
+    @cached_property
+    def launcher(self) -> Replayed:
+        name, numbers = f"tilewise::{self.op.name}_backward", len(self.op.signature.numbers)
+        return Replayed(self.by_kernels, name, numbers, type(self.op))
+
+    def by_kernels(self, workspace: Workspace, *arguments: Any) -> Tensors:
+        grads = [None if spec is None else spec.empty(arguments[0].device) for spec in self.specs]
+        self.fill(grads, arguments, workspace, accumulate=False)
+        return self.with_passed(grads, arguments[0])
+
+    def fill(self, grads: Tensors, arguments: Sequence[Any], workspace: Workspace, accumulate: bool) -> None:
+        op, count = self.op, len(self.results)
+        tensors, numbers = op.signature.split(arguments)
+        groups = {"gradient of a result": count, "kept": len(tensors) - count, "gradients of the inputs": len(grads)}
+        op.signature.check_count(op.backward, groups)
+        if not any(dout.numel() for dout in tensors[:count]):  # sums of nothing
+            for grad in grads:
+                if grad is not None and not accumulate:
+                    grad.zero_()
+        elif any(grad is not None for grad in grads):
+            adds_later = accumulate and "accumulate" not in op.signature.keywords["backward"]
+            offered = {**numbers, "workspace": workspace, "accumulate": accumulate}
+            with reference.staged(grads, op.strided, accumulate, adds_later) as targets:
+                call(op, op.backward, [*(tensors if op.strided else reference.contiguous(tensors)), *targets], offered)
+
+    def by_reference(self, douts: Tensors, kept: Tensors, numbers: dict[str, Any]) -> Tensors:
+        """With gradients enabled, these can be differentiated in turn."""
+        op = self.op
+        if op.defines("reference_backward"):
+            grads = op.signature.call(op.reference_backward, (douts, kept, self.specs), numbers)
+        elif self.sources is not None:
+            grads = self.from_inputs(douts, [None if i is None else kept[i] for i in self.sources], numbers)
+        else:
+            raise RuntimeError(
+                f"{type(op).__name__}.keep drops an input, so this gradient (create_graph=True, or tensors that the "
+                f"kernels do not serve) needs {type(op).__name__}.reference_backward(douts, kept, specs), in PyTorch"
+            )
+        return self.with_passed(grads, douts[0])
+
+    def from_inputs(self, douts: Tensors, inputs: Tensors, numbers: dict[str, Any]) -> Tensors:
+        def function(*tensors: Tensor | None) -> list[Tensor]:
+            results = self.op.reference(*tensors, **numbers)
+            return [results[i] for i, _ in self.results] if isinstance(results, tuple) else [results]
+
+        return reference.vjp(function, inputs, douts, [spec is not None for spec in self.specs])
+
+    def with_passed(self, grads: Tensors, dout: Tensor | None) -> Tensors:
+        rows = zip(grads, self.wanted, self.passed, strict=True)
+        return tuple(dout if passed else grad if wanted else None for grad, wanted, passed in rows)
+
+
+def call(op: Op, method: Any, tensors: Tensors, offered: dict[str, Any]) -> None:
+    """`forward` or `backward`."""
+    returned = op.signature.call(method, tensors, offered)
+    if returned is not None and any(isinstance(x, Tensor) for x in reference.as_tuple(returned)):
+        if not all(any(x is given for given in tensors) for x in reference.as_tuple(returned)):
+            raise TypeError(
+                f"{type(op).__name__}.{method.__name__} returned a new tensor, which nothing would use. Write into "
+                "the tensors that it gets last, and return nothing"
+            )

@@ -1,0 +1,109 @@
+"""The three operations by PyTorch's convolution, or by a user's, with our epilogue as a pass of its own."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tilewise.kernels import algorithms
+from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.conv import reference
+from tilewise.kernels.conv.geometry import Geometry
+from tilewise.kernels.conv.implicit import launcher as implicit
+from tilewise.kernels.conv.operation import Operation
+from tilewise.kernels.linear.operands import as_matrix
+
+
+class PyTorch:
+    """Its own methods take tensors with their dimensions in PyTorch's order."""
+
+    def convolve(self, operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
+        geometry = operation.geometry
+        x, filters = _channels_first(source, operation.depth * geometry.groups), weight.movedim(-1, 1)
+        y = self.transposed(x, filters, geometry) if geometry.transposed else self.plain(x, filters, geometry)
+        if y is None:
+            implicit.convolve(operation, source, weight, epilogue)
+        else:
+            _finish(y, epilogue, operation)
+
+    def weight_gradient(self, operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:
+        geometry = operation.geometry
+        image, grad = _channels_first(x, operation.depth * geometry.groups), _channels_first(dy, len(dw))
+        found = self.correlate(image, grad, dw.movedim(-1, 1), geometry)
+        if found is None:
+            implicit.weight_gradient(operation, x, dy, dw, accumulate)
+        else:
+            _finish(found, Epilogue(dw, residual=dw if accumulate else None), operation)
+
+    def plain(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+        return reference.convolve(x, weight, None, geometry)
+
+    def transposed(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+        return reference.convolve(x, weight, None, geometry)
+
+    def correlate(self, x: Tensor, dy: Tensor, like: Tensor, geometry: Geometry) -> Tensor | None:
+        """The weight gradient."""
+        x = reference.extended(
+            x, [after - before for before, after in zip(geometry.before, geometry.after, strict=True)]
+        )
+        window = geometry.stride, geometry.before, geometry.dilation, False, [0] * geometry.rank, geometry.groups
+        return torch.ops.aten.convolution_backward(dy, x, like, None, *window, [False, True, False])[1]
+
+
+class Registered(PyTorch):
+    """A user writes only the plain convolution, so the other two operations are put in its terms."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def plain(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+        padding = geometry.before
+        if geometry.after != padding or min(padding) < 0:
+            ends = zip(reversed(padding), reversed(geometry.after), strict=True)
+            x, padding = torch.nn.functional.pad(x, [n for pair in ends for n in pair]), (0,) * geometry.rank
+        sizes = geometry._replace(before=padding, after=padding).result_sizes(x.shape[2:], weight.shape[2:])
+        out = x.new_empty((len(x), len(weight), *sizes))
+        arguments = (
+            x.contiguous(),
+            weight.contiguous(),
+            out,
+            geometry.stride,
+            padding,
+            geometry.dilation,
+            geometry.groups,
+        )
+        function = algorithms.ALGORITHMS["convolution"][self.name]
+        return out if function is not None and algorithms.call(self.name, function, out, *arguments) else None
+
+    def transposed(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+        """The source with zeros between its pixels, under the mirrored filter."""
+        stride, rank = geometry.stride, geometry.rank
+        if math.prod(stride) > 1:
+            spread = x.new_zeros((*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True))))
+            spread[tuple(slice(None, None, s) for s in (1, 1, *stride))] = x
+            x = spread
+        mirrored = weight.unflatten(0, (geometry.groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(-rank, 0)))
+        reach = [d * (k - 1) for d, k in zip(geometry.dilation, weight.shape[2:], strict=True)]
+        before, after = (
+            tuple(r - n for r, n in zip(reach, end, strict=True)) for end in (geometry.before, geometry.after)
+        )
+        return self.plain(x, mirrored, Geometry((1,) * rank, before, after, geometry.dilation, geometry.groups))
+
+    def correlate(self, x: Tensor, dy: Tensor, like: Tensor, geometry: Geometry) -> Tensor | None:
+        """With dy as the filter, the batch as the channels, and stride and dilation in each other's roles."""
+        images = x.unflatten(1, (geometry.groups, -1)).transpose(0, 2).flatten(1, 2)
+        found = self.plain(
+            images, dy.transpose(0, 1), geometry._replace(stride=geometry.dilation, dilation=geometry.stride)
+        )
+        return None if found is None else found.transpose(0, 1)[tuple(map(slice, (None, None, *like.shape[2:])))]
+
+
+def _channels_first(x: Tensor, channels: int) -> Tensor:
+    """Without any channels of padding."""
+    return x[..., :channels].movedim(-1, 1)
+
+
+def _finish(y: Tensor, epilogue: Epilogue, operation: Operation) -> None:
+    sums = as_matrix(y.movedim(1, -1), operation.workspace)[:, : y.shape[1]]
+    reduce_partials(sums[None], epilogue)

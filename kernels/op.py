@@ -1,0 +1,223 @@
+"""The Op: all that an operator says about itself, and level 1's two ways to run it."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
+
+import torch
+from torch import Tensor
+
+from tilewise.kernels import checks
+from tilewise.kernels.launchers import Launchers, launchers_of
+from tilewise.kernels.runtime import FLOATS, Workspace, internals, uses_kernels
+from tilewise.kernels.runtime.memo import memoised
+from tilewise.kernels.signature import Signature
+from tilewise.kernels.spec import Spec
+
+Tensors = Sequence[Tensor | None]
+Specs = Sequence[Spec | None]
+
+
+class OnlyInput(NamedTuple):
+    """`Op.Gradients` where only the first input has one. `run_backward` then takes and gives a bare tensor."""
+
+    input: Tensor | None
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Op:
+    """An operator, as a frozen dataclass whose fields are its settings.
+
+    A subclass writes `reference`, `forward` and `backward`. Every other declaration has a default. What the methods
+    do may depend on the settings and on their tensors' shapes, strides and dtypes, but not on their values, since
+    later calls replay it. `tilewise.Op` adds autograd to this class.
+    """
+
+    name: ClassVar[str]  # the class's name in snake case
+    signature: ClassVar[Signature]
+
+    strided: ClassVar[bool] = False  # the methods take any strides. Otherwise their tensors are contiguous
+    dtypes: ClassVar[Collection[torch.dtype]] = FLOATS  # that the kernels take. Others run the reference
+    may_overwrite: ClassVar[tuple[str, ...]] = ()  # inputs that `out=` may be, and "grad_output" for backward
+    # What `run_backward` takes as `out=` and returns: a named tuple for the first few inputs. By default, for all.
+    Gradients: ClassVar[type | None] = None
+    # The inputs' shapes for `tilewise bench`, `inspect` and `tune`. The first case is small enough to interpret.
+    cases: ClassVar[Sequence[Sequence[Sequence[int] | None]]] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for setting in dataclasses.fields(dataclasses.dataclass(frozen=True)(cls)):  # type: ignore[arg-type]
+            if setting.name in Op.__annotations__ or setting.name in vars(Op):
+                raise TypeError(
+                    f"{cls.__name__}.{setting.name} is one of Op's declarations: drop its annotation, or rename it"
+                )
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", cls.__name__).lower()
+        cls.signature = Signature(cls)
+
+    # What a subclass writes.
+
+    def reference(self, *inputs: Any, **numbers: Any) -> Any:
+        """The result, or a tuple of results, in PyTorch. The inputs are tensors or None, and are not changed."""
+        raise NotImplementedError(f"{type(self).__name__} must define reference(self, *inputs), in PyTorch")
+
+    def forward(self, *tensors: Any, **named: Any) -> None:
+        """Given the inputs and then the `outputs`, launch kernels that fill the outputs.
+
+        With a keyword-only parameter `workspace`, it gets a `Workspace` to take scratch from.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, *inputs, out), which fills out")
+
+    def backward(self, *tensors: Any, **named: Any) -> None:
+        """Given each floating-point result's gradient, what `keep` chose, and a gradient for each input: fill those.
+
+        A gradient that is not wanted is None. It may ask for `workspace`, and for `accumulate` if it can add to the
+        gradients. Without this method, PyTorch differentiates the reference.
+        """
+
+    # What a subclass may write.
+
+    def outputs(self, *inputs: Any, **numbers: Any) -> Spec | Specs:
+        """Check the inputs, and describe the results and then the `saves`. By default the reference does both."""
+        try:
+            results = self.reference(*[None if x is None else x.detach().to("meta") for x in inputs], **self.zeros)
+        except RuntimeError as error:
+            if not self.defines("reference") or not (isinstance(error, NotImplementedError) or "meta" in str(error)):
+                raise
+            raise TypeError(
+                f"{type(self).__name__}.reference cannot run on meta tensors, so it cannot give the results' shapes. "
+                "Define outputs(self, *inputs), which returns a tilewise.Spec for each"
+            ) from error
+        results = results if isinstance(results, tuple) else (results,)
+        if not all(isinstance(x, Tensor) for x in results):
+            kinds = ", ".join(type(x).__name__ for x in results)
+            raise TypeError(
+                f"{type(self).__name__}.reference must return a tensor or a tuple of them, but gave {kinds}"
+            )
+        return [self._spec_of(x) for x in results]
+
+    @property
+    def saves(self) -> int:
+        """How many of the last `outputs` only serve backward. `forward` gets None for them when that will not run."""
+        return 0
+
+    def keep(self, wanted: Sequence[bool], *tensors: Any) -> Tensors:
+        """Of the inputs and outputs, those that backward needs for the `wanted` gradients. None fills a place."""
+        return *tensors[: len(wanted)], *tensors[len(tensors) - self.saves :]
+
+    def gradients(self, *inputs: Any) -> Specs:
+        """Each input's gradient, or None if it has none."""
+        return [
+            self._spec_of(x) if x is not None and (x.is_floating_point() or x.is_complex()) else None for x in inputs
+        ]
+
+    def reference_backward(self, *groups: Any, **numbers: Any) -> Tensors:
+        """Given the sequences `douts`, `kept` and `specs`: the gradients that have a spec, in PyTorch.
+
+        Second derivatives need it if an input is not kept.
+        """
+        raise NotImplementedError
+
+    def reference_saved(self, *inputs: Any) -> Tensors:
+        """The `saves` in PyTorch, if `reference_backward` reads them. Only level 1 on a CPU needs it."""
+        return [None] * self.saves
+
+    @property
+    def overwrites(self) -> tuple[str | None, ...]:
+        """For each result, the input that it is written over, if any. Only the first of those is differentiated."""
+        return ()
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        """The inputs whose gradient is the result's, if they have its shape. `backward` is not asked for those."""
+        return ()
+
+    @property
+    def differentiates_saved(self) -> bool:
+        """Whether `reference_backward` differentiates the one saved tensor, and takes its gradient second."""
+        return False
+
+    @property
+    def label(self) -> str:
+        """What errors call the operator."""
+        return self.name
+
+    def serves(self, *inputs: Any) -> bool:
+        """Whether the kernels take these inputs."""
+        return uses_kernels(*inputs, dtypes=self.dtypes)
+
+    # Level 1.
+
+    def run(
+        self,
+        *inputs: Any,
+        out: Tensor | Tensors | None = None,
+        saved: Tensor | Tensors | None = None,
+        workspace: Workspace | None = None,
+        **named: Any,
+    ) -> Any:
+        """The results, without autograd or autocast. They go to `out` if given, and the `saves` to `saved`."""
+        if torch.compiler.is_dynamo_compiling():  # level 1 is no operator, so it breaks the graph
+            return _run_untraced(self, *inputs, out=out, saved=saved, workspace=workspace, **named)
+        checks.check_workspace(workspace)
+        return self.launchers.run(self.signature.bind(self.label, inputs, named), out, saved, workspace)
+
+    def run_backward(
+        self,
+        grad_output: Tensor | Tensors,
+        *inputs: Any,
+        result: Tensor | Tensors | None = None,
+        saved: Tensor | Tensors | None = None,
+        out: Tensor | Tensors | None = None,
+        accumulate: bool = False,
+        workspace: Workspace | None = None,
+        **named: Any,
+    ) -> Any:
+        """The inputs' gradients, given those of the results, and the `result` and `saved` if backward needs them.
+
+        In `out`, None skips a gradient. With `accumulate`, the gradients are added to it.
+        """
+        if torch.compiler.is_dynamo_compiling():
+            named |= {"result": result, "saved": saved, "out": out, "accumulate": accumulate, "workspace": workspace}
+            return _run_backward_untraced(self, grad_output, *inputs, **named)
+        checks.check_workspace(workspace)
+        arguments = self.signature.bind(self.label, inputs, named)
+        return self.launchers.run_backward(grad_output, arguments, result, saved, out, accumulate, workspace)
+
+    # For the machinery.
+
+    @classmethod
+    @memoised
+    def of(cls, *settings: Any, **named: Any) -> Self:
+        """`cls(...)`, which costs a repeated call less, since the instance already knows its recordings."""
+        return cls(*settings, **named)
+
+    @memoised
+    def with_(self, **settings: Any) -> Self:
+        """The same Op with other settings."""
+        return type(self)(**{name: getattr(self, name) for name in self.signature.settings} | settings)
+
+    @cached_property
+    def launchers(self) -> Launchers:
+        return launchers_of(self)
+
+    @classmethod
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Op, method)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "launchers"}
+
+    @property
+    def zeros(self) -> dict[str, float]:
+        """A stand-in for each number, which cannot change a result's shape."""
+        return dict.fromkeys(self.signature.numbers, 0.0)
+
+    def _spec_of(self, x: Tensor) -> Spec:
+        return Spec.like(x) if self.strided else Spec(x.shape, x.dtype)
+
+
+_run_untraced = internals.disable_dynamo(Op.run)
+_run_backward_untraced = internals.disable_dynamo(Op.run_backward)

@@ -1,0 +1,88 @@
+"""Calling a compiled kernel with bare addresses, through as little of Triton's Python as the kernel allows."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import triton
+from triton.compiler import CompiledKernel
+
+from tilewise.kernels.runtime.launch import bind_context
+from tilewise.kernels.runtime.source import Code, Source
+
+STREAM = Code("stream")
+
+
+class Descriptor(NamedTuple):
+    """What Triton's launcher reads of a tensor descriptor, without the constructor's checks."""
+
+    address: int | Code
+    shape: list[int]
+    strides: list[int]
+
+
+class _Filled:
+    padding = "zero"
+    round_f32_to_tf32 = False
+
+    def __init__(self, device: int, address: int, shape: list[int], strides: list[int]) -> None:
+        bind_context(device)
+        self.address, self.shape, self.strides = address, shape, strides
+
+    @property
+    def base(self) -> "_Filled":
+        return self
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def has_launch_hooks() -> bool:
+    """Whether a profiler, such as Proton, wants to hear of each launch. A direct call would not tell it."""
+    enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+_knobs = triton.knobs.runtime
+
+
+def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], arguments: list[object], device: int) -> Code:
+    """The code of one launch."""
+    source.expression(kernel)  # its module is unloaded with it
+    head = (*grid, STREAM, kernel.function, kernel.packed_metadata, None, None, None)
+    launcher, layouts = kernel.run, getattr(kernel.metadata, "tensordesc_meta", None) or ()
+    descriptors = [value for value in arguments if type(value) is Descriptor]
+    if not _is_plain(launcher) or len(layouts) != len(descriptors):
+        filled = [source.call(_Filled, device, *x) if type(x) is Descriptor else x for x in arguments]
+        return source.call(launcher, *head, *filled)
+
+    # The order in which the C launcher takes its arguments differs between versions, so Triton is made to show it.
+    encoders = iter([_encoder(x, layout, device) for x, layout in zip(descriptors, layouts, strict=True)])
+    spliced = [Code("*" + source.call(next(encoders), x.address)) if type(x) is Descriptor else x for x in arguments]
+    shown: list[object] = []
+    spy = copy.copy(launcher)
+    spy.launch = lambda *passed: shown.extend(passed)
+    spy(*head, *spliced)
+    native = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if descriptors else launcher.launch
+    return source.call(native, *shown)
+
+
+def _is_plain(launcher: object) -> bool:
+    """Whether this is NVIDIA's launcher, with nothing to prepare at each call."""
+    needs = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+    return type(launcher).__name__ == "CudaLauncher" and not any(getattr(launcher, need, 0) for need in needs)
+
+
+def _encoder(descriptor: Descriptor, layout: object, device: int) -> Callable[[int], list[object]]:
+    """From an address to an encoded descriptor. The allocator hands out the same addresses at every step."""
+    encode = sys.modules["triton.backends.nvidia.driver"].make_tensordesc_arg
+    unused = [None] * (len(inspect.signature(encode).parameters) - 2)
+
+    @lru_cache(256)
+    def encoded(address: int) -> list[object]:
+        return encode(_Filled(device, address, descriptor.shape, descriptor.strides), layout, *unused)
+
+    return encoded

@@ -1,0 +1,136 @@
+"""When a recording holds: the conditions on a later call's arguments, and on the world around it."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType
+
+import torch
+from torch import Tensor
+from triton.runtime import KernelInterface
+
+from tilewise.kernels.runtime import direct, internals
+from tilewise.kernels.runtime.launch import Number, Variable, observers
+from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.runtime.settings import settings
+from tilewise.kernels.runtime.source import Code, Source
+
+_LIBRARIES = ("tilewise", "torch", "triton")
+
+
+class Guard:
+    """Collects conditions while a launcher is recorded. Argument i is `b{i}`, and its address `p{i}`."""
+
+    def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
+        self.source, self.arguments = Source(), arguments
+        self.conditions: dict[str, None] = {}
+        self.watched: set[object] = set()
+        self.tensors: dict[int, Tensor] = {}
+        self.likeness: list[str] = []  # these come first, since only a tensor has an address
+        for i, value in enumerate(arguments):
+            self._describe(i, value)
+        self.spans = {i: span(x) for i, x in self.tensors.items() if x.numel()}
+        self.likeness.append(self.source.call(internals.tensor_guard(list(self.tensors.values())), *self._names()))
+
+        state, forward_ad = self.source.expression(settings), self.source.expression(torch.autograd.forward_ad)
+        self._add(f"{state}.generation == {settings.generation} and {forward_ad}._current_level < 0")
+        self._add(f"not {self.source.expression(observers)} and not {self.source.call(direct.has_launch_hooks)}")
+        self.require(torch.get_default_dtype, (), torch.get_default_dtype())
+        if device.type == "cuda":
+            self.require(internals.gpu_state()[0], (), device.index)
+        for i, mine in self.spans.items():
+            # A storage that was freed has the address 0.
+            self._add(f"p{i} & 15 == {mine.start & 15} and p{i} > 8 * b{i}.storage_offset()")
+        for i, j in itertools.combinations(self.spans, 2):
+            if self._overlap(i, j):  # a view of one is then known by its place in the other
+                self._add(f"p{j} - p{i} == {self.spans[j].start - self.spans[i].start}")
+
+    def require(self, function: Callable[..., object], arguments: tuple[object, ...], value: object) -> None:
+        """`function(*arguments)` must give `value` again."""
+        if (function, arguments) not in self.watched:
+            self.watched.add((function, arguments))
+            self._add(f"{self.source.call(function, *arguments)} == {self.source.expression(value)}")
+
+    def keep_apart(self, written: Tensor) -> None:
+        """An argument that is written must not come to overlap another."""
+        for i, j in itertools.permutations(self.spans, 2):
+            if self.tensors[i] is written and not self._overlap(i, j):
+                self._add(f"not {-len(self.spans[j])} < p{j} - p{i} < {len(self.spans[i])}")
+
+    def specialised(self, variable: Variable) -> None:
+        """The kernel was compiled for this kind of number."""
+        number = Code(f"b{variable.slot}")
+        value = number if variable.function is None else self.source.call(variable.function, number)
+        same = f"{number} == {self.source.expression(variable.number)}"
+        self._add(f"({same} or {self.source.call(_kind, value)} == {self.source.expression(_kind(variable.value))})")
+
+    def watch(self, code: object) -> None:
+        """The user's own function, kernel or class must still be what its names refer to."""
+        while isinstance(code, KernelInterface):
+            code = code.fn
+        if not isinstance(code, FunctionType | type) or code in self.watched:
+            return
+        if (code.__module__ or "").partition(".")[0] in _LIBRARIES:
+            return
+        self.watched.add(code)
+        if isinstance(code, type):
+            names = [name for name, value in vars(code).items() if not name.startswith("__") and callable(value)]
+            self._bindings(vars(code), names)
+            for base in code.__bases__:
+                self.watch(base)
+        else:
+            self._bindings(code.__globals__, [code.__name__, *_names_in(code.__code__)])
+
+    def finish(self) -> Callable[[tuple[object, ...]], bool]:
+        lines = [
+            f"if len(arguments) != {len(self.arguments)}: return False",
+            "".join(f"b{i}, " for i in range(len(self.arguments))) + "= arguments",
+            f"if not ({' and '.join(self.likeness)}): return False",
+            *(f"p{i} = b{i}.data_ptr()" for i in self.spans),
+            f"return {' and '.join(self.conditions)}",
+        ]
+        return self.source.define("matches", "arguments", lines)
+
+    def _describe(self, i: int, value: object) -> None:
+        name, constant = f"b{i}", self.source.expression
+        if isinstance(value, Tensor):
+            first = next((j for j, earlier in self.tensors.items() if earlier is value), None)
+            if first is None:
+                self.tensors[i] = value
+            else:
+                self.likeness.append(f"{name} is b{first}")
+        elif value is None:
+            self.likeness.append(f"{name} is None")
+        elif isinstance(value, Variable):
+            self.likeness.append(f"type({name}) is {constant(type(value.number))}")
+        else:
+            self.likeness.append(f"type({name}) is {constant(type(value))} and {name} == {constant(value)}")
+
+    def _bindings(self, scope: Mapping[str, object], names: Sequence[str]) -> None:
+        holder = self.source.expression(scope)
+        for name in dict.fromkeys(names):
+            if name in scope and not isinstance(value := scope[name], ModuleType):
+                self._add(f"{holder}.get({name!r}) is {self.source.expression([value])}[0]")
+                self.watch(value)
+
+    def _names(self) -> list[Code]:
+        return [Code(f"b{i}") for i in self.tensors]
+
+    def _overlap(self, i: int, j: int) -> bool:
+        return self.spans[i].start < self.spans[j].stop and self.spans[j].start < self.spans[i].stop
+
+    def _add(self, condition: str) -> None:
+        self.conditions[condition] = None
+
+
+def _kind(value: Number) -> object:
+    """What Triton may compile in of a number."""
+    if type(value) is not int:
+        return type(value)
+    return value == 1, value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,101 @@
+"""The private parts of PyTorch that Tilewise relies on, under names of its own."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn._reduction import legacy_get_string as legacy_reduction
+from torch.nn.functional import _get_softmax_dim as implicit_softmax_dim  # type: ignore[attr-defined]
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+
+__all__ = ["FakeTensorMode", "implicit_softmax_dim", "legacy_reduction"]
+
+any_autocast = torch._C._is_any_autocast_enabled
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+below_autograd = torch._C._AutoDispatchBelowAutograd
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+disable_dynamo = torch._disable_dynamo
+empty_on_current_gpu = guards._empty_strided_cuda  # type: ignore[attr-defined]
+float32_precision = torch._C._get_fp32_precision_getter
+is_profiling = torch._C._autograd._profiler_enabled
+profiler_range = torch._C._profiler._RecordFunctionFast
+unwatched: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
+unwatched_by_modes = _disable_current_modes
+without_autocast = torch._C._DisableAutocast
+
+
+class Observer(TorchDispatchMode):
+    """A dispatch mode that sees inside Ops. Any other mode sees each Op as one `tilewise::` operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes seconds
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, such as a tracer or a FLOP counter, expects to see every operator."""
+    return count_dispatch_modes() > 0 and not all(isinstance(m, Observer) for m in _get_current_dispatch_mode_stack())
+
+
+def is_fake(x: object) -> TypeGuard[Tensor]:
+    """Whether x is a tracer's stand-in, which has no memory."""
+    return isinstance(x, FakeTensor | FunctionalTensor)
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is at work."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
+def memory_holds_values(x: Tensor) -> bool:
+    return not (x.is_neg() or x._is_zerotensor()) and torch._C._has_storage(x)
+
+
+def overlaps_itself(x: Tensor) -> bool:
+    return not x.is_contiguous() and torch._debug_has_internal_overlap(x) == 1
+
+
+def base_of(x: Tensor) -> Tensor | None:
+    """The tensor that x is a view of."""
+    return x._base
+
+
+def is_read_only_view(x: Tensor) -> bool:
+    """Whether autograd forbids writing to x, as it does for the results of `split`."""
+    autograd = torch._C._autograd
+    return x._base is not None and autograd._get_creation_meta(x) != autograd.CreationMeta.DEFAULT  # type: ignore[attr-defined]
+
+
+def autocasts_on_cuda(operator: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "AutocastCUDA")
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """One C call that tells whether other tensors are like these, and distinct.
+
+    It compares their types, dtypes, devices, shapes, strides and `requires_grad`, and their dispatch keys under
+    this thread's state: so it also notices autocast, inference mode, dispatch modes, tracers and `torch.func`.
+    """
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[attr-defined, arg-type]
+
+
+def gpu_state() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """Functions for the current device, and for a device's current stream. CPU builds lack them."""
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor | tuple[Tensor | None, ...]]:
+    """`function.apply` without the Python round it, which only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()

@@ -1,0 +1,26 @@
+"""Remembering how arguments were parsed, so that a repeated call costs the host one lookup."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def memoised(function: Callable[P, R]) -> Callable[P, R]:
+    """As `functools.lru_cache`, but it also takes lists, and `torch.compile` traces the function itself."""
+    cached = functools.lru_cache(1024, typed=True)(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **named: P.kwargs) -> R:
+        if not torch.compiler.is_dynamo_compiling():
+            try:
+                return cached(*args, **named)  # type: ignore[arg-type]
+            except TypeError:  # an argument has no hash, or else the function raises it again
+                pass
+        return function(*args, **named)
+
+    return call

@@ -1,0 +1,91 @@
+"""What an Op's class declares through its methods' parameters, and the errors for declarations that do not fit."""
+
+import dataclasses
+import inspect
+import sys
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tilewise.kernels import checks
+
+_SERVICES = {"forward": ("workspace",), "backward": ("workspace", "accumulate")}
+
+
+class Signature:
+    """`reference` names the inputs. Its keyword-only parameters are numbers that may change at every call."""
+
+    def __init__(self, cls: Any) -> None:
+        self.owner, self.settings = cls.__name__, tuple(field.name for field in dataclasses.fields(cls))
+        _, *parameters = inspect.signature(cls.reference).parameters.values()
+        inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.inputs = tuple(p.name for p in inputs)
+        self.required = frozenset(p.name for p in inputs if p.annotation is Tensor)
+        self.rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        self.numbers = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        self.arity = len(self.inputs) if not self.numbers else sys.maxsize  # so many inputs need no `bind`
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        if not self.inputs and not self.rest:
+            raise TypeError(f"{self.owner}.reference must take self and then its input tensors")
+        self.Gradients: Any = cls.Gradients or namedtuple("Gradients", self.inputs, rename=True)
+        methods = ("forward", "backward", "outputs", "reference_backward")
+        self.keywords = {method: self._keywords_of(method, getattr(cls, method)) for method in methods}
+
+    def bind(self, label: str, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        """The inputs and then the numbers, in order. It consumes `named`."""
+        if len(inputs) > len(self.inputs) and not self.rest:
+            raise TypeError(f"{label}() takes ({', '.join(self.inputs)}), but got {len(inputs)} arguments")
+        for name in self.inputs[len(inputs) :] + self.numbers:
+            if name not in named and name not in self.defaults:
+                raise TypeError(f"{label}() is missing its argument {name}")
+            inputs += (named.pop(name) if name in named else self.defaults[name],)
+        if named:
+            raise TypeError(f"{label}() got unexpected arguments: {', '.join(named)}. Settings go to {self.owner}(...)")
+        return inputs
+
+    def split(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What `bind` gave, as the inputs and the numbers by name."""
+        count = len(arguments) - len(self.numbers)
+        return tuple(arguments[:count]), dict(zip(self.numbers, arguments[count:], strict=True))
+
+    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        rest = [f"{self.rest}[{i}]" for i in range(len(inputs) - len(self.inputs))]
+        return dict(zip([*self.inputs, *rest], inputs, strict=True))
+
+    def check(self, label: str, inputs: Sequence[object]) -> None:
+        """The inputs are tensors on one device, or None."""
+        named = self.named(inputs)
+        for name, value in named.items():
+            if isinstance(value, int | float) and name not in self.required:
+                raise TypeError(
+                    f"{label}(): {name} must be a Tensor or None, but got {type(value).__name__}. A number is a "
+                    f"field of {self.owner}, or a keyword-only parameter of {self.owner}.reference"
+                )
+        checks.check_tensors(label, [name for name in named if name not in self.required], **named)
+
+    def call(self, method: Callable[..., Any], tensors: Sequence[object], offered: dict[str, Any]) -> Any:
+        """`method(*tensors)`, with those of the `offered` keywords that it names."""
+        name = method.__name__
+        return method(*tensors, **{keyword: offered[keyword] for keyword in self.keywords.get(name, ())})
+
+    def check_count(self, method: Callable[..., object], groups: dict[str, int]) -> None:
+        """`method` can take so many tensors of each group."""
+        code = method.__code__
+        count, taken = sum(groups.values()), code.co_argcount - 1
+        least = taken - len(method.__defaults__ or ())
+        if count < least or (count > taken and not code.co_flags & inspect.CO_VARARGS):
+            parts = ", then ".join(f"{n} {group}" for group, n in groups.items() if n)
+            found = ", ".join(code.co_varnames[1 : code.co_argcount])
+            raise TypeError(f"{self.owner}.{method.__name__} takes ({found}), but must take {count} tensors: {parts}")
+
+    def _keywords_of(self, name: str, method: Callable[..., object]) -> tuple[str, ...]:
+        keywords = tuple(p.name for p in inspect.signature(method).parameters.values() if p.kind is p.KEYWORD_ONLY)
+        known = self.numbers + _SERVICES.get(name, ())
+        for keyword in keywords:
+            if keyword not in known:
+                raise TypeError(
+                    f"{self.owner}.{name} asks for {keyword}=, but can only get: {', '.join(known) or 'no keywords'}"
+                )
+        return keywords

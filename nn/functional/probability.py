@@ -1,0 +1,71 @@
+"""Softmax, cross-entropy and dropout, with the signatures of `torch.nn.functional`."""
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd.ops import CrossEntropy, Dropout, LogSoftmax, Softmax
+from tilewise.kernels import checks
+from tilewise.kernels.dropout.op import as_probability
+from tilewise.kernels.runtime import FLOATS, internals, uses_kernels
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
+    """exp(input) / sum(exp(input)) along `dim`, after a cast to `dtype` if one is given."""
+    return _either(Softmax, input, dim, _stacklevel, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """input - log(sum(exp(input))) along `dim`, after a cast to `dtype` if one is given."""
+    return _either(LogSoftmax, input, dim, _stacklevel, dtype)
+
+
+def _either(
+    kind: type[Softmax | LogSoftmax], x: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None
+) -> Tensor:
+    if type(dim) is not int or dtype is not None:
+        checks.check_tensors(kind.name, input=x)
+        dim = internals.implicit_softmax_dim(kind.name, x.dim(), stacklevel + 1) if dim is None else dim
+        dim = checks.integer(kind.name, "dim", dim)
+    if dtype is not None and not (x.dtype in FLOATS and dtype in FLOATS and dtype.itemsize > x.dtype.itemsize):
+        x = x.to(dtype)  # the kernel widens as it loads, but makes no other cast
+    return kind.of(dim, dtype)(x)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The loss of logits [classes], [batch, classes] or [batch, classes, ...], against indices or probabilities.
+
+    Ignored rows are not read. A class index out of range stops the program, as in PyTorch.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = internals.legacy_reduction(size_average, reduce)
+    ignore_index = checks.integer("cross_entropy", "ignore_index", ignore_index)
+    return CrossEntropy.of(ignore_index, reduction, float(label_smoothing))(input, target, weight)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zero each element with probability `p`, and scale the others by 1 / (1 - p).
+
+    The seed is drawn on the device from PyTorch's generator. So `torch.manual_seed` and checkpointing repeat the
+    mask, and each replay of a CUDA graph has a new one. It is not the mask that PyTorch's dropout would draw.
+    """
+    p = as_probability(p)
+    if not isinstance(input, Tensor):
+        checks.check_tensors("dropout", input=input)
+    if not training or p == 0:
+        return input
+    if not uses_kernels(input):
+        return torch.nn.functional.dropout(input, p, training, inplace)
+    channels_last = input.dim() > 2 and input.stride(1) == 1 and input.shape[1] > 1
+    seed = torch.randint(2**63 - 1, (1,), device=input.device)
+    return Dropout.of(channels_last, bool(inplace)).apply(input, seed, p)

@@ -1,0 +1,5 @@
+"""Holding an Op to the promises."""
+
+from tilewise.testing.promises import check
+
+__all__ = ["check"]

@@ -1,0 +1,150 @@
+"""Products and convolutions from outside, pins, and products that need not run."""
+
+import pytest
+import torch
+import torch.nn.functional as TF
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import tilewise
+from helpers import DEVICE, Operators, names, randn
+from tilewise import nn
+from tilewise.kernels.runtime import TARGETS, pinned, recording, use_target
+from tilewise.nn import functional as F
+
+
+def with_gradients(function, *inputs):
+    y = function(*inputs)
+    return y, *torch.autograd.grad(y, inputs, torch.ones_like(y).cumsum(-1).sin())
+
+
+def test_a_user_s_product_runs_forward_and_backward():
+    shapes = []
+
+    def mine(a, b, out):
+        shapes.append((*a.shape, b.shape[1]))
+        torch.mm(2 * a, b, out=out)
+
+    tilewise.register_algorithm("matmul", "mine", mine)
+    inputs = x, w, b, r = [randn(*shape, grad=True) for shape in [(5, 7), (9, 7), (9,), (5, 9)]]
+    z = 2 * x @ w.T + b + r
+    expected = TF.gelu(z), *torch.autograd.grad(TF.gelu(z), inputs, torch.ones_like(z).cumsum(-1).sin())
+    with pinned("matmul", algorithm="mine"):
+        for _ in range(5):
+            before = len(shapes)
+            found = with_gradients(lambda x, w, b, r: F.linear(x, w, b, activation="gelu", residual=r), *inputs)
+            assert_close(found, expected)
+        assert sorted(shapes[:3]) == [(5, 7, 9), (5, 9, 7), (9, 5, 7)]
+        assert len(shapes) == before  # the last call was replayed
+        tilewise.register_algorithm("matmul", "mine", lambda a, b, out: out.zero_())
+        assert not F.linear(x, w).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pytorch_s_product_under_an_mlp(dtype):
+    model, x = nn.Sequential(nn.Linear(7, 9), nn.GELU(), nn.Linear(9, 4)).to(DEVICE, dtype), randn(2, 5, 7, dtype=dtype)
+    expected = with_gradients(lambda *_: model(x), *model.parameters())
+    with pinned("matmul", algorithm="pytorch"), recording() as launches, Operators() as operators:
+        found = with_gradients(lambda *_: model(x), *model.parameters())
+    assert operators.computing.count("mm") == 5 and not any("matmul" in name for name in names(launches))
+    assert_close(found, expected, **({"rtol": 0.03, "atol": 0.03} if dtype == torch.bfloat16 else {}))
+
+
+def test_below_sm_80_pytorch_runs_a_16_bit_product():
+    x = randn(16, 16, dtype=torch.float16)
+    with use_target(TARGETS["sm_75"]), Operators() as operators:
+        y = F.linear(x, x, activation="relu")
+        F.conv1d(x[None], x[..., None].expand(16, 16, 3))
+    assert operators.computing == ["mm", "convolution"]
+    assert_close(y, (x @ x.T).relu())
+
+
+def _mine(x, weight, out, stride, padding, dilation, groups):
+    assert x.is_contiguous() and weight.is_contiguous() and out.is_contiguous()
+    out.copy_(torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups))
+
+
+@given(st.data())
+def test_any_convolution_by_an_algorithm_from_outside(data):
+    tilewise.register_algorithm("convolution", "mine", _mine)
+    rank, groups = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 2))
+    transposed, algorithm = data.draw(st.booleans()), data.draw(st.sampled_from(["mine", "pytorch"]))
+
+    def each(low, high):
+        return tuple(data.draw(st.integers(low, high)) for _ in range(rank))
+
+    options = {"stride": each(1, 3), "padding": each(0, 2), "dilation": each(1, 2), "groups": groups}
+    channels = (2 * groups, 3) if transposed else (3 * groups, 2)
+    shapes = (2, 2 * groups, *each(5, 7)), (*channels, *each(1, 3)), (3 * groups,)
+    inputs = [randn(*shape, dtype=torch.float64, grad=True) for shape in shapes]
+    name = f"conv{'_transpose' * transposed}{rank}d"
+    expected = with_gradients(lambda *x: getattr(TF, name)(*x, **options).relu(), *inputs)
+    with pinned("convolution", algorithm=algorithm):
+        with recording() as launches:
+            with_gradients(lambda *x: getattr(F, name)(*x, **options, activation="relu"), *inputs)
+        assert not any("conv" in name or "matmul" in name for name in names(launches))
+        for _ in range(3):
+            assert_close(
+                with_gradients(lambda *x: getattr(F, name)(*x, **options, activation="relu"), *inputs), expected
+            )
+
+
+def test_a_convolution_that_is_declined_runs_on_ours():
+    tilewise.register_algorithm("convolution", "declines", lambda *_: NotImplemented)
+    inputs = randn(2, 4, 6, dtype=torch.float64, grad=True), randn(5, 4, 3, dtype=torch.float64, grad=True)
+    with recording() as launches:
+        found = with_gradients(lambda x, w: F.conv1d(x, w, algorithm="declines"), *inputs)
+    assert launches
+    assert_close(found, with_gradients(TF.conv1d, *inputs))
+
+
+def test_an_algorithm_must_write_into_out():
+    tilewise.register_algorithm("matmul", "returns", lambda a, b, out: a @ b)
+    with pinned("matmul", algorithm="returns"), pytest.raises(TypeError, match="write into out"):
+        F.linear(randn(2, 3), randn(4, 3))
+    with pytest.raises(ValueError, match="built-in"):
+        tilewise.register_algorithm("matmul", "pointer", torch.mm)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "message"),
+    [
+        ("matmull", {"algorithm": "pointer"}, "Did you mean 'matmul'"),
+        ("sliding", {"warp": 4}, "the field 'warp' does not exist"),
+        ("matmul", {"algorithm": "pointr"}, "Did you mean 'pointer'"),
+        ("convolution", {"algorithm": "drect"}, "Did you mean 'direct'"),
+    ],
+)
+def test_a_pin_that_would_do_nothing_is_refused(family, fields, message):
+    with pytest.raises(ValueError, match=message):
+        pinned(family, **fields)
+
+
+def test_a_pinned_convolution_algorithm_runs():
+    x, w = randn(2, 16, 6, 6), randn(16, 16, 3, 3)
+    with recording() as named:
+        F.conv2d(x, w, algorithm="direct")
+    with recording() as usual:
+        F.conv2d(x, w)
+    with pinned("convolution", algorithm="direct"), recording() as launches:
+        F.conv2d(x, w)
+    assert names(launches) == names(named) != names(usual)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "weight"),
+    [("linear", (5, 7), (6, 7)), ("conv2d", (2, 4, 5, 5), (6, 4, 3, 3)), ("conv_transpose1d", (2, 4, 5), (4, 6, 2))],
+)
+def test_the_product_of_a_zero_launches_no_product(name, shape, weight):
+    zero, w, b = tilewise.zeros(*shape, device=DEVICE), randn(*weight, grad=True), randn(6, grad=True)
+    assert tilewise.is_zero(getattr(F, name)(zero, w))
+    with recording() as launches:
+        found = with_gradients(lambda w, b: getattr(F, name)(zero, w, b, activation="tanh"), w, b)
+    assert set(names(launches)) <= {"activate", "activate_backward", "sum_to", "add"}
+    assert tilewise.is_zero(zero) and tilewise.is_zero(found[1])
+    plain = torch.zeros(shape, device=DEVICE)
+    assert_close(
+        tuple(map(tilewise.materialize, found)),
+        with_gradients(lambda w, b: getattr(TF, name)(plain, w, b).tanh(), w, b),
+    )

@@ -1,0 +1,70 @@
+"""`tilewise.testing.check` over every built-in Op."""
+
+import pytest
+import torch
+
+import tilewise
+from helpers import DEVICE, randn
+from tilewise import activations
+
+OPS = {name: op for name, op in tilewise.registered_ops().items() if op.__module__.startswith("tilewise.")}
+LEARNING, _ = activations.leaky_relu.with_(negative_slope=torch.ones(1)).apart(0)
+CONV = {"stride": (2, 1), "before": (1, 0), "after": (1, 0), "dilation": (1, 1), "groups": 1, "transposed": False}
+WINDOW = {"size": (3, 2), "stride": (2, 2), "padding": (1, 0)}
+FOLD = {"kernel_size": (3, 2), "dilation": (1, 1), "padding": (1, 0), "stride": (2, 1)}
+IMAGE = (3, 6, 7, 5)
+
+
+def labels(count, classes):
+    return lambda: torch.randint(classes, (count,), device=DEVICE)
+
+
+def variances(count):
+    return lambda: torch.rand(count, device=DEVICE) + 0.5
+
+
+# The Op's name, its settings, its inputs as shapes or functions, and its numbers.
+CASES = [
+    ("add", {"scaled": True}, [(5, 7), (7,)], {"alpha": 3}),
+    ("add", {}, [(5, 7), None], {"number": 1.5}),
+    ("multiply", {}, [(5, 7), (5, 1)], {}),
+    ("sum_to", {"shape": (1,)}, [(5, 7), None], {}),
+    ("activate", {"activation": activations.gelu}, [(5, 7)], {}),
+    ("activate", {"activation": activations.relu, "inplace": True}, [(5, 7)], {}),
+    ("activate", {"activation": LEARNING}, [(5, 7), None, (7,)], {}),
+    ("gated", {"activation": activations.silu}, [(5, 7), (5, 7)], {}),
+    ("glu", {"activation": activations.sigmoid, "dim": 0}, [(6, 7)], {}),
+    ("linear", {"activation": activations.gelu}, [(5, 7), (9, 7), (9,), (5, 9)], {}),
+    ("linear", {"activation": LEARNING}, [(5, 7), (9, 7), None, None, (9,)], {}),
+    ("mlp", {"activations": (activations.gelu, None)}, [(5, 7), None, (9, 7), (9,), (4, 9), None], {}),
+    ("conv", {**CONV, "activation": activations.relu}, [IMAGE, (4, 6, 2, 2), (4,), None], {}),
+    ("conv_weight_gradient", {**CONV, "shape": (2, 2, 2, 2)}, [(3, 2, 4, 4), (3, 2, 7, 5)], {}),
+    (
+        "batch_norm",
+        {"training": True, "updates": True, "eps": 1e-5, "activation": activations.relu},
+        [IMAGE, (6,), (6,), IMAGE, (6,), variances(6)],
+        {"momentum": 0.3},
+    ),
+    ("layer_norm", {"shape": (7,), "eps": 1e-5, "activation": LEARNING}, [(5, 7), (7,), (7,), (5, 7), ()], {}),
+    ("rms_norm", {"shape": (7,), "eps": 1e-5}, [(5, 7), (7,)], {}),
+    ("group_norm", {"groups": 2, "eps": 1e-5, "activation": activations.silu}, [IMAGE, (6,), (6,), IMAGE], {}),
+    ("softmax", {"dim": 0}, [(5, 7)], {}),
+    ("log_softmax", {"dim": 1}, [(5, 7)], {}),
+    ("cross_entropy", {"label_smoothing": 0.1}, [(5, 7), labels(5, 7)], {}),
+    ("dropout", {}, [(5, 7), labels(1, 2**62)], {"p": 0.3}),
+    ("max_pool2d", WINDOW, [IMAGE], {}),
+    ("avg_pool2d", WINDOW, [IMAGE], {}),
+    ("adaptive_avg_pool2d", {"size": (3, 2)}, [IMAGE], {}),
+    ("unfold", FOLD, [IMAGE], {}),
+    ("fold", {**FOLD, "output_size": (7, 5)}, [(3, 12, 16), None], {}),
+]
+
+
+def test_every_op_has_a_case():
+    assert {name for name, *_ in CASES} == set(OPS)
+
+
+@pytest.mark.parametrize(("name", "settings", "inputs", "numbers"), CASES, ids=[name for name, *_ in CASES])
+def test_the_op_keeps_the_promises(name, settings, inputs, numbers, runs_kernels):
+    tensors = [None if x is None else x() if callable(x) else randn(*x) for x in inputs]
+    tilewise.testing.check(OPS[name](**settings), *tensors, **numbers)
