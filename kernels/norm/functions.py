@@ -60,7 +60,7 @@ def layer_norm(
 ) -> Tensor:
     """Normalise each row of input [..., *normalized_shape]."""
     setting, parameters = apart(activation, 0)
-    op = LayerNorm.parse(normalized_shape, eps, setting)
+    op = LayerNorm.parse(input, normalized_shape, eps, setting)
     return op.run(input, weight, bias, residual, *parameters, out=out, saved=saved, workspace=workspace)
 
 
@@ -78,7 +78,7 @@ def rms_norm(
 ) -> Tensor:
     """Divide each row of input [..., *normalized_shape] by its root mean square."""
     setting, parameters = apart(activation, 0)
-    op = RMSNorm.parse(normalized_shape, default_eps(input, eps), setting)
+    op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
     return op.run(input, weight, None, residual, *parameters, out=out, saved=saved, workspace=workspace)
 
 
@@ -124,7 +124,7 @@ def layer_norm_backward(
 ) -> NormGradients:
     """The gradients of `layer_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
     setting, parameters = apart(activation, 0)
-    op = LayerNorm.parse(normalized_shape, eps, setting)
+    op = LayerNorm.parse(input, normalized_shape, eps, setting)
     inputs = input, weight, bias, whole(op, input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
 
@@ -145,7 +145,7 @@ def rms_norm_backward(
 ) -> NormGradients:
     """The gradients of `rms_norm`. `out` is (input, weight, None, residual), with None for those not wanted."""
     setting, parameters = apart(activation, 0)
-    op = RMSNorm.parse(normalized_shape, default_eps(input, eps), setting)
+    op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
     inputs = input, weight, None, whole(op, input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
 

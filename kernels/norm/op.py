@@ -198,8 +198,9 @@ class LayerNorm(Norm):
     per_row = False
 
     @classmethod
-    def parse(cls, shape: Sequence[int], eps: float, activation: Activation | None) -> Self:
+    def parse(cls, x: Tensor, shape: Sequence[int], eps: float, activation: Activation | None) -> Self:
         if not isinstance(shape, (tuple, list)):
+            checks.check_tensors(cls.name, input=x)
             raise TypeError(f"{cls.name}(): normalized_shape must be a tuple of ints, but got {type(shape).__name__}")
         return cls._parse(eps, activation, *shape)
 

@@ -1,5 +1,6 @@
 """What a model runs on Tilewise's kernels, what fuses, and what is left to PyTorch."""
 
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
+from tilewise.autograd.op import Op
 from tilewise.kernels.runtime import FLOATS, uses_kernels
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import fusion
@@ -66,7 +68,11 @@ def explain(model: torch.nn.Module) -> Explanation:
     report, probed = Explanation([], [], [], []), registry.Probed()
     for layer, name in names.items():
         entry = Entry(name, type(layer).__name__)
-        if reason := "MultiheadAttention reads its weights directly" if layer in bypassed else _why_left(layer, probed):
+        if ops := _ops_of(layer):
+            report.ours.append(entry._replace(note=f"runs the Op {', '.join(ops)}"))
+        elif (
+            reason := "MultiheadAttention reads its weights directly" if layer in bypassed else _why_left(layer, probed)
+        ):
             (report.unfused if _is_block(layer) else report.left).append(entry._replace(note=reason))
         elif isinstance(layer, Module) and _computes(layer):
             note = "a hook or the like keeps it from fusing" if _is_kept_apart(layer) else ""
@@ -80,6 +86,18 @@ def explain(model: torch.nn.Module) -> Explanation:
     idle = {x.device.type for x in model.parameters() if _is_served(x) and not is_lazy(x) and not uses_kernels(x)}
     report.idle_on = " and ".join(sorted(idle))
     return report
+
+
+def _ops_of(layer: torch.nn.Module) -> list[str]:
+    """The user's Ops that the layer holds, or that its `forward` names."""
+    named = list(vars(layer).values())
+    forward = layer.function if isinstance(layer, Function) else inspect.unwrap(type(layer).forward)
+    if inspect.isfunction(forward):
+        scopes = inspect.getclosurevars(forward)
+        named += [*scopes.globals.values(), *scopes.nonlocals.values()]
+        named += [inspect.getattr_static(type(layer), name, None) for name in forward.__code__.co_names]
+    classes = [value if isinstance(value, type) else type(value) for value in named]
+    return list(dict.fromkeys(cls.__name__ for cls in classes if issubclass(cls, Op) and cls is not Op))
 
 
 def _is_served(tensor: torch.Tensor) -> bool:

@@ -49,7 +49,7 @@ def layer_norm(
 ) -> Tensor:
     """activation(layer_norm(input) + residual), for input [..., *normalized_shape]."""
     setting, parameters = apart(activation, 0)
-    op = LayerNorm.parse(normalized_shape, eps, setting)
+    op = LayerNorm.parse(input, normalized_shape, eps, setting)
     return op(input, weight, bias, _spared(op, residual), *parameters)
 
 
@@ -64,7 +64,7 @@ def rms_norm(
 ) -> Tensor:
     """activation(rms_norm(input) + residual), for input [..., *normalized_shape]."""
     setting, parameters = apart(activation, 0)
-    op = RMSNorm.parse(normalized_shape, default_eps(input, eps), setting)
+    op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
     return op(input, weight, None, _spared(op, residual), *parameters)
 
 

@@ -227,6 +227,12 @@ def test_strict_export_and_make_fx_name_the_operators(runs_kernels):
     assert_close(*(torch.autograd.grad(m(x).sum(), list(m.parameters())) for m in (exported, model)))
 
 
+def test_explain_lists_the_layers_that_run_it():
+    found = tilewise.explain(nn.Sequential(Model(), Wave(), lambda x: Wave()(x, x), torch.sin))
+    assert [entry.name for entry in found.ours if entry.note == "runs the Op Wave"] == ["0", "1", "2"]
+    assert [entry.name for entry in found.left] == ["3"]
+
+
 def test_default_export_needs_no_tilewise():
     model, x = Model(), randn(5, 7)
     program = torch.export.export(model, (x,))

@@ -130,13 +130,10 @@ def test_compiled_and_under_autocast(runs_kernels):
     with torch.autocast(DEVICE, torch.bfloat16):
         results = model(x), torch.compile(model, fullgraph=True, backend="aot_eager")(x)
         expected = TF.prelu(TF.linear(x, model[0].weight, model[0].bias), model[1].weight)
+    (slope_gradient,) = torch.autograd.grad(expected.sum(), model[1].weight)
     for y in results:
         assert_close(y, expected)
-        assert_close(
-            *(torch.autograd.grad(z.sum(), model[1].weight, retain_graph=True) for z in (y, expected)),
-            rtol=0.02,
-            atol=0.02,
-        )
+        assert_close(torch.autograd.grad(y.sum(), model[1].weight)[0], slope_gradient, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -420,10 +420,7 @@ def test_fx_says_to_revert():
         assert isinstance(torch.fx.symbolic_trace(revert(model)), torch.fx.GraphModule)
 
 
-NO_BACKWARD = pytest.mark.xfail(strict=True, raises=RuntimeError, reason="the library operators have no backward")
-
-
-@pytest.mark.parametrize("strict", [pytest.param(True, marks=NO_BACKWARD), False])
+@pytest.mark.parametrize("strict", [True, False])
 def test_an_exported_model_has_every_gradient(strict):
     model, x = mlp().extend([torch.nn.LayerNorm(8), llama_norm()]).to(DEVICE), randn(3, 8)
     exported = torch.export.export(convert(copy.deepcopy(model)), (x,), strict=strict).module()
