@@ -131,8 +131,9 @@ def test_pretrained_gpt2():
 @torch.no_grad()
 def assert_same_predictions(model, x):
     expected = model(x)
+    convert(model)
     with Operators() as operators:
-        found = convert(model)(x)
+        found = model(x)
     found, expected = (getattr(y, "logits", y) for y in (found, expected))
     assert not set(operators.computing) & (PRODUCTS | NORMS)
     assert torch.equal(found.topk(5).indices, expected.topk(5).indices)
