@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from tilewise.nn.convert import registry
+from tilewise.nn.convert import loss, registry
 from tilewise.nn.module import has_stock_forward
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -27,12 +27,16 @@ def convert(model: M, *, only: Only = None) -> M:
         ours = None if is_ours(layer) else registry.verdict(layer, probed)
         if isinstance(ours, type) and issubclass(ours, kinds):
             registry.convert_layer(layer, ours)
+    if issubclass(torch.nn.CrossEntropyLoss, kinds):
+        loss.convert_losses(model)
     return model
 
 
 def revert(model: M, *, only: Only = None) -> M:
     """Undo `convert`, in place, and return the model. Layers that were built as Tilewise's stay."""
     kinds = _check("revert", model, only)
+    if issubclass(torch.nn.CrossEntropyLoss, kinds):
+        loss.revert_losses(model)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
     if stuck := [name or "(model)" for name, layer in layers.items() if not registry.revert_layer(layer)]:
         warnings.warn(
