@@ -16,7 +16,7 @@ from tilewise.kernels.runtime import internals, uses_kernels
 Run = Callable[[None, tuple[Any, ...]], tuple[Tensors, Tensors, Backward]]
 
 
-class Function(torch.autograd.Function):
+class OpFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Run, arguments: tuple[Any, ...], *inputs: Tensor | None) -> Tensor | Tensors | None:
         """`arguments` are the inputs again, and then the numbers."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from tilewise.autograd import autocast
-from tilewise.autograd.function import Function
+from tilewise.autograd.function import OpFunction
 from tilewise.autograd.library import Operators
 from tilewise.kernels import op as level_1
 from tilewise.kernels.launchers import readable
@@ -50,7 +50,7 @@ class Op(level_1.Op):
         earlier = _registry.get(cls.name)
         if earlier is not None and earlier.__module__ != cls.__module__:
             cls.name = f"{cls.__module__.replace('.', '_').strip('_')}_{cls.name}"
-        cls.differentiate = staticmethod(internals.direct_apply(type(cls.__name__, (Function,), {})))
+        cls.differentiate = staticmethod(internals.direct_apply(type(cls.__name__, (OpFunction,), {})))
         cls.operators = Operators(cls, cls.differentiate)
         _registry[cls.name] = cls
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, gradients
+from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue, saved_for
-from tilewise.kernels.blocks.gradient_pass import GradientPass
 from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import Workspace
 from tilewise.kernels.spec import Spec
@@ -113,7 +113,7 @@ class Affine(Fused):
     def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
         raise NotImplementedError
 
-    def propagate(self, job: GradientPass, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
+    def propagate(self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
         """Run `job`, and fill (dx, dw) from (x, weight)."""
         raise NotImplementedError
 
@@ -189,7 +189,7 @@ class Affine(Fused):
             gradients.with_parameters(dy, saved, activation, parameters, [dz, *dparameters], workspace)
             dy, activation = dz, None
         with self.whole_residual(dresidual, dy, activation is not None, workspace, accumulate) as whole:
-            job = GradientPass(dy, activation, None if activation is None else saved, None, whole, db, accumulate)
+            job = EpilogueBackward(dy, activation, None if activation is None else saved, None, whole, db, accumulate)
             self.propagate(job, (x, weight), (dx, dw), workspace)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:

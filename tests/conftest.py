@@ -52,6 +52,6 @@ def runs_kernels():
 
 @pytest.fixture
 def small_card():
-    """The card at hand with three processors, so that small problems make persistent programs loop."""
-    with use_target(target_of(torch.empty(0, device=helpers.DEVICE))._replace(processors=3)):
+    """The card at hand with three SMs, so that small problems make persistent programs loop."""
+    with use_target(target_of(torch.empty(0, device=helpers.DEVICE))._replace(sm_count=3)):
         yield

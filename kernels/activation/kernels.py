@@ -6,7 +6,7 @@ import triton.language as tl
 from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of
 from tilewise.kernels.blocks import rows
 from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, widen
-from tilewise.kernels.blocks.elementwise import block_number, locate
+from tilewise.kernels.blocks.elementwise import block_coords, block_number
 
 
 @triton.jit
@@ -15,24 +15,24 @@ def activate_kernel(
     up: Strided,
     y: Strided,
     walk: tl.tuple,
-    mask_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
     act: Act,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    _, coords, exists = locate(walk, BLOCK)
-    value = widen(tl.load(pointers(x, coords), mask=exists, other=0.0))
-    result = apply(FORWARD, value, act, (coords, exists))
+    coords, mask = block_coords(walk, BLOCK)
+    value = widen(tl.load(pointers(x, coords), mask=mask, other=0.0))
+    result = apply(FORWARD, value, act, (coords, mask))
     if up is not None:
-        result *= widen(tl.load(pointers(up, coords), mask=exists))
-    tl.store(pointers(y, coords), result, mask=exists)
-    if mask_ptr is not None:
+        result *= widen(tl.load(pointers(up, coords), mask=mask))
+    tl.store(pointers(y, coords), result, mask=mask)
+    if bits_ptr is not None:
         # Reshaped in one step: after adding an axis, Triton would move every flag through shared memory.
         flags = tl.reshape(mask_of(value, act, DERIVATIVE), (BLOCK // 8, 8))
         packed = tl.sum(flags.to(tl.int32) << tl.arange(0, 8)[None, :], axis=1)
-        ptrs, in_mask = _mask_bytes(mask_ptr, walk, BLOCK)
-        tl.store(ptrs, packed.to(tl.uint8), mask=in_mask)
+        ptrs, in_bits = _mask_bytes(bits_ptr, walk, BLOCK)
+        tl.store(ptrs, packed.to(tl.uint8), mask=in_bits)
 
 
 @triton.jit
@@ -41,22 +41,22 @@ def activate_backward_kernel(
     saved: Strided,
     dx: Strided,
     walk: tl.tuple,
-    mask_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
     act: Act,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    _, coords, exists = locate(walk, BLOCK)
-    grad = widen(tl.load(pointers(dy, coords), mask=exists))
-    if mask_ptr is not None:
-        ptrs, in_mask = _mask_bytes(mask_ptr, walk, BLOCK)
-        bits = tl.load(ptrs, mask=in_mask).to(tl.int32)[:, None] & (1 << tl.arange(0, 8))[None, :]
+    coords, mask = block_coords(walk, BLOCK)
+    grad = widen(tl.load(pointers(dy, coords), mask=mask))
+    if bits_ptr is not None:
+        ptrs, in_bits = _mask_bytes(bits_ptr, walk, BLOCK)
+        bits = tl.load(ptrs, mask=in_bits).to(tl.int32)[:, None] & (1 << tl.arange(0, 8))[None, :]
         kept = tl.reshape(bits != 0, (BLOCK,))
     else:
-        kept = tl.load(pointers(saved, coords), mask=exists)
-    _store_gradient(dx, coords, backpropagate(grad, kept, act, DERIVATIVE), exists, ACCUMULATE)
+        kept = tl.load(pointers(saved, coords), mask=mask)
+    _store_gradient(dx, coords, backpropagate(grad, kept, act, DERIVATIVE), mask, ACCUMULATE)
 
 
 @triton.jit
@@ -73,16 +73,16 @@ def gated_backward_kernel(
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    _, coords, exists = locate(walk, BLOCK)
-    grad = widen(tl.load(pointers(dy, coords), mask=exists))
-    x = widen(tl.load(pointers(gate, coords), mask=exists))
+    coords, mask = block_coords(walk, BLOCK)
+    grad = widen(tl.load(pointers(dy, coords), mask=mask))
+    x = widen(tl.load(pointers(gate, coords), mask=mask))
     activated = apply(FORWARD, x, act)  # cheaper to compute again than to have saved
     if dgate is not None:
-        scaled = grad * widen(tl.load(pointers(up, coords), mask=exists))
+        scaled = grad * widen(tl.load(pointers(up, coords), mask=mask))
         result = backpropagate(scaled, activated if act.FROM_OUTPUT else x, act, DERIVATIVE)
-        _store_gradient(dgate, coords, result, exists, ACCUMULATE)
+        _store_gradient(dgate, coords, result, mask, ACCUMULATE)
     if dup is not None:
-        _store_gradient(dup, coords, grad * activated, exists, ACCUMULATE)
+        _store_gradient(dup, coords, grad * activated, mask, ACCUMULATE)
 
 
 @triton.jit
@@ -114,20 +114,18 @@ def learning_backward_kernel(
 
 
 @triton.jit
-def _mask_bytes(mask_ptr: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+def _mask_bytes(bits_ptr: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's bytes of the mask, and which of them lie in a word that exists.
 
     A thread that moves 16 bytes of a 16-bit tensor owns exactly one byte.
     """
     offs = block_number(walk).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
-    return mask_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk.end)
+    return bits_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk.end)
 
 
 @triton.jit
-def _store_gradient(
-    to: Strided, coords: tl.tuple, grad: tl.tensor, exists: tl.tensor, ACCUMULATE: tl.constexpr
-) -> None:
+def _store_gradient(to: Strided, coords: tl.tuple, grad: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
     ptrs = pointers(to, coords)
     if ACCUMULATE:
-        grad += widen(tl.load(ptrs, mask=exists))
-    tl.store(ptrs, grad, mask=exists)
+        grad += widen(tl.load(ptrs, mask=mask))
+    tl.store(ptrs, grad, mask=mask)

@@ -66,7 +66,7 @@ class Activate(Op):
                 gradients.with_parameters(dy, saved, self.activation, parameters, [*targets, *dparameters], workspace)
             return
         values, mask = (saved, None) if saved.is_floating_point() else (None, saved)
-        named = {"mask_ptr": mask, "ACCUMULATE": accumulate, **bind(self.activation, dy.dtype)}
+        named = {"bits_ptr": mask, "ACCUMULATE": accumulate, **bind(self.activation, dy.dtype)}
         launch_elementwise(activate_backward_kernel, (dy, values, dx), memory_order(dx.stride()), **named)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
@@ -163,7 +163,7 @@ def _activate(
     operands = [expanded(tensor, out.shape) for tensor in (x, up, out, *parameters)]
     job = Elementwise(operands, memory_order(out.stride()))
     source, factor, result, *tensors = job.operands
-    job.launch(activate_kernel, source, factor, result, mask_ptr=mask, **bind(activation, x.dtype, tensors))
+    job.launch(activate_kernel, source, factor, result, bits_ptr=mask, **bind(activation, x.dtype, tensors))
 
 
 def _gated_backward(

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Strided, pointers, scalar, unscalar
-from tilewise.kernels.blocks.elementwise import locate
+from tilewise.kernels.blocks.elementwise import block_coords
 from tilewise.kernels.runtime import Number
 
 
@@ -25,12 +25,12 @@ def add_kernel(
     COMPUTE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    _, coords, exists = locate(walk, BLOCK)
-    x = _operand(a, number, coords, exists, RESULT, COMPUTE)
-    y = _operand(b, number, coords, exists, RESULT, COMPUTE)
+    coords, mask = block_coords(walk, BLOCK)
+    x = _operand(a, number, coords, mask, RESULT, COMPUTE)
+    y = _operand(b, number, coords, mask, RESULT, COMPUTE)
     if SCALED:
         y *= decode(alpha, COMPUTE)
-    tl.store(pointers(out, coords), (x + y).to(RESULT), mask=exists)
+    tl.store(pointers(out, coords), (x + y).to(RESULT), mask=mask)
 
 
 @triton.jit(do_not_specialize=["number"])
@@ -44,10 +44,10 @@ def multiply_kernel(
     COMPUTE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    _, coords, exists = locate(walk, BLOCK)
-    x = _operand(a, number, coords, exists, RESULT, COMPUTE)
-    y = _operand(b, number, coords, exists, RESULT, COMPUTE)
-    tl.store(pointers(out, coords), (x * y).to(RESULT), mask=exists)
+    coords, mask = block_coords(walk, BLOCK)
+    x = _operand(a, number, coords, mask, RESULT, COMPUTE)
+    y = _operand(b, number, coords, mask, RESULT, COMPUTE)
+    tl.store(pointers(out, coords), (x * y).to(RESULT), mask=mask)
 
 
 @triton.jit
@@ -55,7 +55,7 @@ def _operand(
     tensor: Strided,
     number: tl.tensor,
     coords: tl.tuple,
-    exists: tl.tensor,
+    mask: tl.tensor,
     RESULT: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> tl.tensor:
@@ -63,7 +63,7 @@ def _operand(
     if tensor is None:
         return decode(number, COMPUTE)
     else:
-        return tl.load(pointers(tensor, coords), mask=exists).to(RESULT).to(COMPUTE)
+        return tl.load(pointers(tensor, coords), mask=mask).to(RESULT).to(COMPUTE)
 
 
 def encode(number: Number, dtype: torch.dtype) -> int:

@@ -39,7 +39,7 @@ def hinted(n: int) -> Hinted:
     return n // factor, tl.constexpr(factor)
 
 
-def unhinted(n: int) -> Hinted:
+def opaque(n: int) -> Hinted:
     """A size for `unhint` that tells Triton nothing, so that all batch sizes share a kernel. It travels as 2n + 1."""
     return (2 * n + 1,) if n < 2**30 else hinted(n)
 

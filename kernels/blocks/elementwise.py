@@ -62,7 +62,7 @@ def block_number(walk: Walk) -> tl.tensor:
 
 
 @triton.jit
-def locate(walk: Walk, BLOCK: tl.constexpr) -> tl.tuple:
-    """This program's flat indices, their coordinates, and which of them exist."""
+def block_coords(walk: Walk, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's coordinates, and their mask."""
     index = block_number(walk) * BLOCK + tl.arange(0, BLOCK)
-    return index, unravel(index, walk.inner_sizes), index < unhint(walk.end)
+    return unravel(index, walk.inner_sizes), index < unhint(walk.end)

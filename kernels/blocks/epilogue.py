@@ -109,7 +109,7 @@ def saved_for(out: Spec, activation: Activation | None, column_dim: int = -1, pa
 def finish(
     acc: tl.tensor,
     rows: tl.tensor,
-    row_exists: tl.tensor,
+    row_mask: tl.tensor,
     first_col: tl.tensor,
     end_col: tl.tensor,
     epilogue: EpilogueArguments,
@@ -125,29 +125,29 @@ def finish(
     if PIECES > 1:
         half: tl.constexpr = acc.shape[1] // 2
         left, right = tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, half)), (0, 2, 1)))
-        finish(left, rows, row_exists, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
-        finish(right, rows, row_exists, first_col + half, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
+        finish(left, rows, row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
+        finish(right, rows, row_mask, first_col + half, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
     else:
         if epilogue.out.ptr.dtype.element_ty == tl.float64:  # also where only the residual is float64
             acc = acc.to(tl.float64)
         cols = first_col + tl.arange(0, acc.shape[1])
         row_coords = unravel(rows[:, None], epilogue.row_sizes)
         coords = row_coords + (cols[None, :],)
-        exists = row_exists[:, None] & (cols < end_col)[None, :]
+        mask = row_mask[:, None] & (cols < end_col)[None, :]
 
         if epilogue.bias is not None:
             acc += tl.load(pointers(epilogue.bias, (cols,)), mask=cols < end_col, other=0.0).to(acc.dtype)[None, :]
         if epilogue.residual is not None:
-            acc += tl.load(pointers(epilogue.residual, coords), mask=exists, other=0.0).to(acc.dtype)
+            acc += tl.load(pointers(epilogue.residual, coords), mask=mask, other=0.0).to(acc.dtype)
 
         if epilogue.BACKWARD:
-            saved = load_saved(epilogue.saved, row_coords, cols, exists)
+            saved = load_saved(epilogue.saved, row_coords, cols, mask)
             acc = backpropagate(acc, saved, epilogue.act, DERIVATIVE)
             if epilogue.recomputed is not None:
                 tl.store(
                     pointers(epilogue.recomputed, coords),
                     apply(FORWARD, saved.to(acc.dtype), epilogue.act),
-                    mask=exists,
+                    mask=mask,
                 )
         elif FORWARD is not None:
             if epilogue.saved is not None:
@@ -155,29 +155,29 @@ def finish(
                 if kind == tl.int32:
                     words = first_col // 32 + tl.arange(0, acc.shape[1] // 32)
                     ptrs = pointers(epilogue.saved, row_coords + (words[None, :],))
-                    in_row = row_exists[:, None] & (words * 32 < end_col)[None, :]
+                    in_row = row_mask[:, None] & (words * 32 < end_col)[None, :]
                     tl.store(ptrs, pack(mask_of(acc, epilogue.act, DERIVATIVE)), mask=in_row)
                 elif kind == tl.int8:
                     tl.store(
                         pointers(epilogue.saved, coords),
                         mask_of(acc, epilogue.act, DERIVATIVE).to(tl.int8),
-                        mask=exists,
+                        mask=mask,
                     )
                 else:
                     kept = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
-                    tl.store(pointers(epilogue.saved, coords), kept, mask=exists)
-            acc = apply(FORWARD, acc, epilogue.act, (coords, exists))
-        tl.store(pointers(epilogue.out, coords), acc, mask=exists)
+                    tl.store(pointers(epilogue.saved, coords), kept, mask=mask)
+            acc = apply(FORWARD, acc, epilogue.act, (coords, mask))
+        tl.store(pointers(epilogue.out, coords), acc, mask=mask)
 
 
 @triton.jit
-def load_saved(saved: Strided, row_coords: tl.tuple, cols: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def load_saved(saved: Strided, row_coords: tl.tuple, cols: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A tile of what the forward epilogue saved, as `backpropagate` takes it."""
     kind: tl.constexpr = saved.ptr.dtype.element_ty
     if kind == tl.int32:
-        words = tl.load(pointers(saved, row_coords + (cols[None, :] // 32,)), mask=exists, other=0)
+        words = tl.load(pointers(saved, row_coords + (cols[None, :] // 32,)), mask=mask, other=0)
         return unpack(words, cols[None, :])
     elif kind == tl.int8:
-        return tl.load(pointers(saved, row_coords + (cols[None, :],)), mask=exists, other=0) != 0
+        return tl.load(pointers(saved, row_coords + (cols[None, :],)), mask=mask, other=0) != 0
     else:
-        return tl.load(pointers(saved, row_coords + (cols[None, :],)), mask=exists, other=0.0)
+        return tl.load(pointers(saved, row_coords + (cols[None, :],)), mask=mask, other=0.0)

@@ -49,10 +49,10 @@ def reduce_partials_kernel(
     wanted = offs_m < M
     if wanted_ptr is not None:
         wanted = tl.load(wanted_ptr + offs_m, mask=wanted, other=0) != 0
-    exists = wanted[None, :, None] & (offs_n < unhint(N))[None, None, :]
+    mask = wanted[None, :, None] & (offs_n < unhint(N))[None, None, :]
     acc = widen(tl.zeros((BLOCK_S, BLOCK_M, BLOCK_N), partials.ptr.dtype.element_ty))
     for first in tl.range(0, slices, BLOCK_S, loop_unroll_factor=4):
         offs_s = (first + tl.arange(0, BLOCK_S))[:, None, None]
         ptrs = pointers(partials, (offs_s, offs_m[None, :, None], offs_n[None, None, :]))
-        acc += tl.load(ptrs, mask=exists & (offs_s < slices), other=0.0)
+        acc += tl.load(ptrs, mask=mask & (offs_s < slices), other=0.0)
     finish(tl.sum(acc, axis=0), offs_m, wanted, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE)

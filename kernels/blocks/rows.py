@@ -47,7 +47,7 @@ def choose_chunks(tiles: int, steps: int, warps: int, target: Target) -> int:
 
     One chunk spares the launches that merge them, so it wins if the walks are short or already many.
     """
-    wanted = target.processors * 16 // warps  # as many warps as have room for 128 registers a thread
+    wanted = target.sm_count * 16 // warps  # as many warps as have room for 128 registers a thread
     if steps <= 4 or tiles >= wanted * 3 // 4:
         return 1
     return cdiv(steps, cdiv(steps, min(max(wanted // tiles, 2), _MOST_CHUNKS)))
@@ -170,7 +170,7 @@ def tile_cols(tile: tl.tensor, view: View, BLOCK_N: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate(view: View, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
-    """A place for `load` and `store`: (coordinates, which elements exist)."""
+    """A place for `load` and `store`: (coordinates, mask)."""
     if view.RAGGED:
         coords = (rows.to(tl.int64) * unhint(view.N) + cols,)
     else:
@@ -230,10 +230,10 @@ def piece(view: View, rows: tl.tensor, step: tl.tensor, EDGES: tl.constexpr, BLO
         if EDGES:
             lane = tl.arange(0, 16)[None, :]
             flat = tl.where(lane < 8, start + lane, middle_stop + lane - 8)
-            exists = flat < tl.where(lane < 8, middle_start, stop)
+            mask = flat < tl.where(lane < 8, middle_start, stop)
         else:
             flat = middle_start + cols
-            exists = flat < middle_stop
-        return ((flat,), exists), (flat - start).to(view.INDEX)
+            mask = flat < middle_stop
+        return ((flat,), mask), (flat - start).to(view.INDEX)
     else:
         return locate(view, rows, cols), cols

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from tilewise.kernels.blocks.copy import EpilogueBackward, copy_into
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import GradientPass, gradient_pass
 from tilewise.kernels.conv.operation import Operation, is_planar
 from tilewise.kernels.conv.sliding import launcher as sliding
 from tilewise.kernels.conv.sliding import tiles as sliding_tiles
@@ -28,13 +28,13 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
 
 def backward_in_one_pass(
     adjoint: Operation,
-    first: GradientPass,
+    first: EpilogueBackward,
     x: Tensor | None,
     weight: Tensor | None,
     to_dx: Epilogue | None,
     dw: Tensor | None,
 ) -> bool:
-    """The gradient pass and both gradients in one kernel, if that can be done. Returns whether it was."""
+    """The epilogue's backward and both gradients in one kernel, if that can be done. Returns whether it was."""
     dy, target = first.dy, x if to_dx is None else to_dx.out
     if target is None or first.dresidual is not None or dy.dtype != target.dtype or not adjoint.geometry.transposed:
         return False
@@ -65,5 +65,5 @@ def _laid_out_as(x: Tensor, like: Tensor, operation: Operation) -> Tensor:
     if is_planar(x) == is_planar(like):
         return x
     copy = operation.scratch(x.shape, x.dtype, is_planar(like))
-    gradient_pass(x, operation.workspace, dz=copy)
+    copy_into(copy, x)
     return copy

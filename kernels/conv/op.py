@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tilewise.kernels import checks
 from tilewise.kernels.activation.device import MASK_BITS
+from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import GradientPass
 from tilewise.kernels.conv import algorithms, passes, reference
 from tilewise.kernels.conv.geometry import Geometry, result_is_channels_last, result_shape
 from tilewise.kernels.fused import Affine
@@ -116,7 +116,7 @@ class Conv(Windowed, Affine):
     def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
         passes.forward(self.geometry, self.algorithm, x, weight, epilogue, workspace)
 
-    def propagate(self, job: GradientPass, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
+    def propagate(self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
         passes.backward(self.geometry, self.algorithm, job, operands, grads, workspace)
 
     def _checked_shape(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, ...]:
@@ -141,7 +141,7 @@ class ConvWeightGradient(Windowed):
         if not dy.numel():
             out.zero_()
             return
-        job = GradientPass(dy, None, None, None, None, None, False)
+        job = EpilogueBackward(dy)
         passes.backward(self.geometry, self.algorithm, job, (x, None), (None, out), workspace)
 
     def keep(self, wanted: Sequence[bool], dy: Tensor, x: Tensor, out: Tensor) -> Tensors:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import GradientPass, gradient_pass, padded_like
 from tilewise.kernels.conv import algorithms, direct
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.implicit import launcher as implicit
@@ -25,7 +25,7 @@ def forward(
 def backward(
     geometry: Geometry,
     algorithm: str | None,
-    job: GradientPass,
+    job: EpilogueBackward,
     operands: Tensors,
     grads: Tensors,
     workspace: Workspace,
@@ -35,8 +35,7 @@ def backward(
     dy = _view(job.dy, geometry)
     job = job._replace(dy=dy, saved=_view(job.saved, geometry), dresidual=_view(job.dresidual, geometry))
     if dx is None and dw is None:
-        if job.dresidual is not None or job.dbias is not None:
-            gradient_pass(job.dy, workspace, *job[1:])
+        job.run(workspace)
         return
 
     image, filters = (x, dw) if dx is None else (dx, weight)
@@ -57,8 +56,7 @@ def backward(
         unpadded = planar or geometry.groups > 1 or chosen == "direct"
         dz = operation.scratch(dy.shape, image.dtype, planar) if unpadded else padded_like(dy, image.dtype, workspace)
         job = job._replace(dz=dz)
-    if job.dz is not None or job.dresidual is not None or job.dbias is not None:
-        gradient_pass(job.dy, workspace, *job[1:])
+    job.run(workspace)
     dz = dy if job.dz is None else job.dz
     if to_dx is not None:
         algorithms.convolve(adjoint, algorithm, dz, weight, to_dx)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Strided, pointers, unscalar, widen
-from tilewise.kernels.blocks.elementwise import block_number, locate
+from tilewise.kernels.blocks.elementwise import block_coords, block_number
 
 # Philox's authors found that seven rounds pass their statistical tests. The usual ten would take about as long
 # as moving a 16-bit tensor through memory.
@@ -22,8 +22,8 @@ def dropout_kernel(
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    _, coords, exists = locate(walk, BLOCK)
-    value = widen(tl.load(pointers(x, coords), mask=exists))
+    coords, mask = block_coords(walk, BLOCK)
+    value = widen(tl.load(pointers(x, coords), mask=mask))
     # One counter gives four numbers, for four neighbours.
     counters = block_number(walk) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
     a, b, c, d = tl.randint4x(tl.load(seed_ptr), counters, ROUNDS)
@@ -31,5 +31,5 @@ def dropout_kernel(
     # A product, so that a dropped inf or NaN gives NaN, as in PyTorch.
     value *= tl.where((random >> 1).to(tl.int32) >= threshold, unscalar(scale, value.dtype), 0.0)
     if ACCUMULATE:
-        value += widen(tl.load(pointers(y, coords), mask=exists))
-    tl.store(pointers(y, coords), value, mask=exists)
+        value += widen(tl.load(pointers(y, coords), mask=mask))
+    tl.store(pointers(y, coords), value, mask=mask)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import GradientPass, gradient_pass, padded_like
 from tilewise.kernels.linear.operands import as_matrix, is_aligned, view_as_matrix
 from tilewise.kernels.linear.product import Product, multiply_all
 from tilewise.kernels.linear.zero_rows import launcher as zero_rows
@@ -11,7 +11,7 @@ from tilewise.kernels.runtime import Workspace, tf32_allowed
 
 
 def gradients(
-    job: GradientPass,
+    job: EpilogueBackward,
     x: Tensor | None,
     weight: Tensor | None,
     to_dx: Epilogue | None,
@@ -43,13 +43,13 @@ def gradients(
 
         if dz is not None and to_dx is not None and to_dx.recomputed is not None:  # x exists once dx is finished
             _multiply(job, dz, products[:1], workspace)
-            _multiply(GradientPass(dz, None, None, None, None, None, False), dz, products[1:], workspace)
+            _multiply(EpilogueBackward(dz), dz, products[1:], workspace)
         else:
             _multiply(job, dz, products, workspace)
 
 
-def _multiply(job: GradientPass, dz: Tensor | None, products: list[Product], workspace: Workspace) -> None:
-    """Run the gradient pass and the products of `dz`, which skip its zero rows where that pays."""
+def _multiply(job: EpilogueBackward, dz: Tensor | None, products: list[Product], workspace: Workspace) -> None:
+    """Run `job` and the products of `dz`, which skip its zero rows where that pays."""
     tf32 = tf32_allowed("matmul")
     x = next((product.b for product in products if product.along_k), None)
     weight = next((product.b for product in products if not product.along_k), None)
@@ -58,6 +58,6 @@ def _multiply(job: GradientPass, dz: Tensor | None, products: list[Product], wor
         copying = any(product.choose_tile(tf32).algorithm == "persistent" for product in products)
         kept = zero_rows.find(job, dz, x, weight, copying, workspace)
         products = [product._replace(kept=kept) for product in products]
-    elif job.dz is not None or job.dresidual is not None or job.dbias is not None:
-        gradient_pass(job.dy, workspace, *job[1:])
+    else:
+        job.run(workspace)
     multiply_all(products, tf32, workspace)

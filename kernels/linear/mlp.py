@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation
+from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue, saved_for
-from tilewise.kernels.blocks.gradient_pass import GradientPass
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.op import Linear, multiply, result_shape
 from tilewise.kernels.op import Op, Specs, Tensors
@@ -100,7 +100,7 @@ class Mlp(Op):
         count, layers = 2 * len(self.activations), self.layers(rest)
         saved, *hidden = rest[count : 2 * count - 1]
         dx, dresidual, *dparameters = rest[2 * count - 1 :]
-        job = GradientPass(dy, self.activations[-1], saved, None, dresidual, dparameters[-1], False)
+        job = EpilogueBackward(dy, self.activations[-1], saved, dresidual=dresidual, dbias=dparameters[-1])
         for i in range(len(layers) - 1, 0, -1):
             y, kept = hidden[2 * i - 2], hidden[2 * i - 1]
             dz = torch.empty_like(kept if y is None else y)
@@ -114,7 +114,7 @@ class Mlp(Op):
                     recomputed=x if y is None else None,
                 )
                 gradients(job, x, layers[i].weight, to_dz, dparameters[2 * i], workspace)
-            job = GradientPass(dz, None, None, None, None, dparameters[2 * i - 1], False)
+            job = EpilogueBackward(dz, dbias=dparameters[2 * i - 1])
         gradients(job, input, layers[0].weight, None if dx is None else Epilogue(dx), dparameters[0], workspace)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:

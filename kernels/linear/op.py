@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tilewise.kernels import checks
 from tilewise.kernels.activation import ActivationLike, apart
+from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import GradientPass
 from tilewise.kernels.fused import Affine, Gradients, check_saved, stand_in_residual
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.operands import as_matrix, is_transposed
@@ -57,7 +57,7 @@ class Linear(Affine):
     def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
         multiply(x, weight, epilogue, workspace)
 
-    def propagate(self, job: GradientPass, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
+    def propagate(self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
         (x, weight), (dx, dw) = operands, grads
         to_dx = None if dx is None else Epilogue(dx, residual=dx if job.accumulate else None)
         gradients(job, x, weight, to_dx, dw, workspace)

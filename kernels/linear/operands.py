@@ -5,8 +5,8 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import collapse, hinted, strided, unhinted
-from tilewise.kernels.blocks.gradient_pass import repack
+from tilewise.kernels.blocks.addressing import collapse, hinted, opaque, strided
+from tilewise.kernels.blocks.copy import repack
 from tilewise.kernels.linear.pointer.kernels import Bounded
 from tilewise.kernels.runtime import Workspace
 
@@ -38,7 +38,7 @@ def bounded(x: Tensor) -> Bounded:
     operand = strided(x, x.stride())
     assert operand is not None
     pairs = zip(x.shape, x.stride(), strict=True)
-    sizes = tuple(hinted(size) if stride == 1 and size else unhinted(size) for size, stride in pairs)
+    sizes = tuple(hinted(size) if stride == 1 and size else opaque(size) for size, stride in pairs)
     return Bounded(*operand, sizes)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tilewise.kernels import algorithms
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted
+from tilewise.kernels.blocks.copy import repack
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import repack
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.linear.halves import launcher as halves
 from tilewise.kernels.linear.halves.kernels import halves_matmul_kernel, repair_kernel
@@ -199,7 +199,7 @@ def _launch_halves(product: Product, tile: Tile, work: int, shared: Mapping[str,
 
 
 def _resident_programs(product: Product, tile: Tile, work: int) -> int:
-    return min(work, target_of(product.a).processors * tile.resident)
+    return min(work, target_of(product.a).sm_count * tile.resident)
 
 
 def _blocks(tile: Tile, a_transposed: bool, b_transposed: bool) -> tuple[tuple[int, int], tuple[int, int]]:

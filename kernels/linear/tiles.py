@@ -217,8 +217,8 @@ def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[st
     """No split, and those that just fill a few waves. Every slice gets at least one step."""
     steps = max(cdiv(problem.K, tile.block_k), 1)
     tiles = max(cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n), 1)
-    slots = target.processors * tile.resident
-    counts = {1, target.processors // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
+    slots = target.sm_count * tile.resident
+    counts = {1, target.sm_count // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
     if "splits" in pins:
         counts = {pins["splits"]}
     return {cdiv(steps, cdiv(steps, max(count, 1))) for count in counts}
@@ -228,7 +228,7 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     """A rough time, good only for comparing tiles of one algorithm."""
     M, N, K, dtype = problem.M, problem.N, problem.K, problem.dtype
     work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
-    waves = max(cdiv(work, target.processors), 1)
+    waves = max(cdiv(work, target.sm_count), 1)
     steps = cdiv(cdiv(K, tile.block_k), tile.splits)
     area = tile.block_m * tile.block_n
     # An SM does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.

@@ -67,14 +67,14 @@ def chunk_steps(view: View, steps: int, BLOCK_N: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def store_mask(flags: tl.tensor, norm: Operands, view: View, rows: tl.tensor, step: tl.tensor) -> None:
-    ptrs, exists = _mask_words(norm, view, rows, step, flags.shape[1])
-    tl.store(ptrs, pack(tl.trans(flags) if norm.PACK_ROWS else flags), mask=exists)
+    ptrs, mask = _mask_words(norm, view, rows, step, flags.shape[1])
+    tl.store(ptrs, pack(tl.trans(flags) if norm.PACK_ROWS else flags), mask=mask)
 
 
 @triton.jit
 def load_mask(norm: Operands, view: View, rows: tl.tensor, step: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    ptrs, exists = _mask_words(norm, view, rows, step, BLOCK_N)
-    words = tl.load(ptrs, mask=exists, other=0)
+    ptrs, mask = _mask_words(norm, view, rows, step, BLOCK_N)
+    words = tl.load(ptrs, mask=mask, other=0)
     bits = (words[:, :, None] >> tl.arange(0, 32)[None, None, :]) & 1
     flags = tl.reshape(bits, (words.shape[0], words.shape[1] * 32)) != 0
     return tl.trans(flags) if norm.PACK_ROWS else flags
@@ -82,7 +82,7 @@ def load_mask(norm: Operands, view: View, rows: tl.tensor, step: tl.tensor, BLOC
 
 @triton.jit
 def _mask_words(norm: Operands, view: View, rows: tl.tensor, step: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """The addresses of a tile's words, with the packed side last, and which of them exist."""
+    """The addresses of a tile's words, with the packed side last, and their mask."""
     BLOCK_M: tl.constexpr = rows.shape[0]
     step = tl.cast(step, view.INDEX)
     if norm.PACK_ROWS:

@@ -114,11 +114,11 @@ def statistics_kernel(
 
 
 @triton.jit
-def _tile_statistics(x: tl.tensor, exists: tl.tensor, norm: Operands, view: View) -> tl.tuple:
+def _tile_statistics(x: tl.tensor, mask: tl.tensor, norm: Operands, view: View) -> tl.tuple:
     """The mean and variance of whole rows. The pivot is a first, rough mean."""
     if norm.CENTER:
         pivot = row_sum(x) / unhint(view.N)
-        x = tl.where(exists, x - pivot, 0.0)
+        x = tl.where(mask, x - pivot, 0.0)
         rest = row_sum(x) / unhint(view.N)
         variance = row_sum(x * x) / unhint(view.N) - rest * rest
         return pivot + rest, tl.where(variance < 0, 0.0, variance)

@@ -12,7 +12,7 @@ from tilewise.kernels.runtime.settings import INTERPRETING, changed, settings
 
 class Target(NamedTuple):
     name: str  # sm_90, gfx942
-    processors: int  # streaming multiprocessors, or compute units
+    sm_count: int  # streaming multiprocessors, or compute units
     shared_memory: int  # the most bytes that one program may use
 
     @property
@@ -63,7 +63,7 @@ def target_of(tensor: torch.Tensor) -> Target:
 
 
 def use_target(target: Target) -> AbstractContextManager[None]:
-    """Choose tiles for `target`. With few processors, small problems take the paths of large ones."""
+    """Choose tiles for `target`. With few SMs, small problems take the paths of large ones."""
     return changed(target=target)
 
 

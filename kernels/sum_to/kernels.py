@@ -40,14 +40,14 @@ def sum_to_kernel(
     for step in range(chunk, tl.cdiv(tl.cast(unhint(summed[0]), INDEX), BLOCK_S), tl.num_programs(1)):
         offs_s = tl.expand_dims(step * BLOCK_S + tl.arange(0, BLOCK_S), 1 - AXIS)
         coords = unravel(offs_s, summed[1]) + kept_coords
-        exists = is_kept & (offs_s < unhint(summed[0]))
-        value = _load(x, coords, exists, dtype)
+        mask = is_kept & (offs_s < unhint(summed[0]))
+        value = _load(x, coords, mask, dtype)
         term = value
         if factor is not None:
-            term *= _load(factor, coords, exists, dtype)
+            term *= _load(factor, coords, mask, dtype)
         acc += term
         if side is not None:
-            _store(side, coords, value * multiplier, exists, ADD_TO_SIDE)
+            _store(side, coords, value * multiplier, mask, ADD_TO_SIDE)
     total = tl.sum(acc, axis=AXIS, keep_dims=True)
     if SCALED:
         total *= decode(scale, total.dtype)
@@ -55,13 +55,13 @@ def sum_to_kernel(
 
 
 @triton.jit
-def _load(tensor: Strided, coords: tl.tuple, exists: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return widen(tl.load(pointers(tensor, coords), mask=exists, other=0).to(dtype))
+def _load(tensor: Strided, coords: tl.tuple, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return widen(tl.load(pointers(tensor, coords), mask=mask, other=0).to(dtype))
 
 
 @triton.jit
-def _store(tensor: Strided, coords: tl.tuple, value: tl.tensor, exists: tl.tensor, ADD: tl.constexpr) -> None:
+def _store(tensor: Strided, coords: tl.tuple, value: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
     ptrs = pointers(tensor, coords)
     if ADD:
-        value += widen(tl.load(ptrs, mask=exists))
-    tl.store(ptrs, value, mask=exists)
+        value += widen(tl.load(ptrs, mask=mask))
+    tl.store(ptrs, value, mask=mask)

@@ -35,7 +35,7 @@ pinnable("sum_to", **SumTile.__annotations__)
 
 
 def choose_tile(summed: int, kept: int, sums_innermost: bool, elements: int, target: Target) -> SumTile:
-    """A tile of `elements` that is long where memory is contiguous, and about eight programs a processor."""
+    """A tile of `elements` that is long where memory is contiguous, and about eight programs an SM."""
     # 64 kept elements make a whole 128-byte line in the narrowest dtype. More would leave fewer programs.
     block_k = 1 if sums_innermost else power_of_two(kept, most=64)
     block_s = power_of_two(summed, most=elements // block_k)
@@ -43,7 +43,7 @@ def choose_tile(summed: int, kept: int, sums_innermost: bool, elements: int, tar
     steps = cdiv(summed, block_s)
     if steps <= 4:  # a second launch, to add the chunks' sums, would cost more than it gains
         return SumTile(block_s, block_k, 1)
-    chunks = cdiv(8 * target.processors, cdiv(kept, block_k))
+    chunks = cdiv(8 * target.sm_count, cdiv(kept, block_k))
     return SumTile(block_s, block_k, cdiv(steps, cdiv(steps, chunks)))
 
 

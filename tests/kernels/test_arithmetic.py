@@ -204,7 +204,7 @@ def test_sum_to_accumulates_into_any_layout(chunks):
 @pytest.mark.parametrize("innermost", [False, True])
 def test_large_sums_fill_the_card(summed, kept, innermost):
     tile = choose_tile(summed, kept, innermost, 4096, H100)
-    assert tile.chunks * math.ceil(kept / tile.kept) >= 4 * H100.processors
+    assert tile.chunks * math.ceil(kept / tile.kept) >= 4 * H100.sm_count
     assert tile.summed < 2 * summed
 
 

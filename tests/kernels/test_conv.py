@@ -192,8 +192,8 @@ def test_im2col_works_in_boxes(budget, layout):
         (24, 1, {}, torch.clone, ["implicit_gemm"]),
         (24, 1, {"stride": 2}, channels_last, ["implicit_gemm"]),
         (24, 3, {}, channels_last, ["implicit_gemm"]),
-        (24, 3, {}, torch.clone, ["gradient_pass", "gradient_pass", "implicit_gemm"]),
-        (3, 3, {}, channels_last, ["gradient_pass", "gradient_pass", "implicit_gemm"]),
+        (24, 3, {}, torch.clone, ["copy", "copy", "implicit_gemm"]),
+        (3, 3, {}, channels_last, ["copy", "copy", "implicit_gemm"]),
         (3, 2, {"stride": 2}, torch.clone, ["unfold", "pointer_matmul"]),
     ],
 )

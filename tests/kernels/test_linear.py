@@ -45,7 +45,7 @@ def test_several_tiles_in_each_dimension(algorithm, dtype, kernel, splits, small
     with pinned("matmul", algorithm=algorithm, splits=splits):
         launched = check(*layer(150, 267, 136, dtype), randn(150, 267, dtype=dtype), "gelu")
     assert launched.count(kernel) == 3
-    assert launched.count("gradient_pass") <= 1 + 2 * (dtype.itemsize == 2)  # one for dy, and the repacking
+    assert launched.count("copy") <= 1 + 2 * (dtype.itemsize == 2)  # one for dy, and the repacking
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
@@ -58,7 +58,7 @@ def test_masks_and_outputs_on_every_kernel(algorithm, dtype, kernel, activation,
 @pytest.mark.parametrize("activation", tilewise.registered_activations())
 def test_every_activation_fuses(activation):
     launched = check(*layer(20, 40, 24), randn(20, 40), activation)
-    assert launched == ["pointer_matmul", "gradient_pass", "pointer_matmul", "pointer_matmul"]
+    assert launched == ["pointer_matmul", "copy", "pointer_matmul", "pointer_matmul"]
 
 
 @settings(max_examples=40)

@@ -41,7 +41,7 @@ def check(x, w, b, dy, activation, algorithm, splits=1):
 def test_every_kernel(algorithm, dtype, share, splits, small_card):
     x, w, b = randn(200, 40, dtype=dtype), randn(72, 40, dtype=dtype), randn(72, dtype=dtype)
     launched = check(x, w, b, with_zero_rows(randn(200, 72, dtype=dtype), share), activations.relu, algorithm, splits)
-    assert "gradient_pass" not in launched  # the scan is that pass
+    assert "copy" not in launched  # the scan is that pass
 
 
 @settings(max_examples=16)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, round_up
+from tilewise.kernels.blocks.copy import copy_into
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import gradient_pass
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.conv.operation import Operation, is_planar, merged
 from tilewise.kernels.conv.tapwise import launcher as tapwise
@@ -33,7 +33,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
     matrix = _as_matrix(weight, taps_innermost)
     if matrix is None:
         matrix = workspace.take((len(weight), weight[0].numel()), weight.dtype)
-        gradient_pass(weight, workspace, dz=matrix.view(weight.shape))
+        copy_into(matrix.view(weight.shape), weight)
     if operation.is_pointwise:
         right = matrix if operation.geometry.transposed else matrix.T
         _multiply(operation, as_matrix(source, workspace), right, epilogue)

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
 from tilewise.kernels.blocks.dot import accumulate, is_finite, round_to_tf32, zeros_for
-from tilewise.kernels.blocks.elementwise import locate
+from tilewise.kernels.blocks.elementwise import block_coords
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.conv.window import Filter, corner_of, gather, offset, phase_of, taps_of, unravel_quickly
 
@@ -276,6 +276,6 @@ def _sum_pixels(
 @triton.jit
 def round_kernel(x: Strided, walk: tl.tuple, BLOCK: tl.constexpr) -> None:
     """Round to TF32 in place."""
-    _, coords, mask = locate(walk, BLOCK)
+    coords, mask = block_coords(walk, BLOCK)
     ptrs = x.ptr + offset(x, coords, 0)
     tl.store(ptrs, round_to_tf32(tl.load(ptrs, mask=mask)), mask=mask)

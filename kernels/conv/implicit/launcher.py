@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import cdiv, collapse, compute_dtype, hinted, round_up, strided
+from tilewise.kernels.blocks.copy import copy_into
 from tilewise.kernels.blocks.elementwise import launch_elementwise
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.gradient_pass import gradient_pass
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.implicit import tiles
@@ -63,7 +63,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
     if tile.splits > 1:
         reduce_partials(stored.out, epilogue)
     elif stored is not epilogue:
-        gradient_pass(stored.out, workspace, dz=out)
+        copy_into(out, stored.out)
 
 
 def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:
@@ -128,9 +128,9 @@ def _packed(x: Tensor, groups: int, channels: int, workspace: Workspace) -> Tens
     grouped = x[..., : groups * channels].unflatten(-1, (groups, channels))
     copy = workspace.take((*grouped.shape[:-1], _padded(channels, x)), x.dtype)
     if copy.shape == grouped.shape:  # as whole rows, which makes wider tiles
-        gradient_pass(grouped.flatten(-2), workspace, dz=copy.flatten(-2))
+        copy_into(copy.flatten(-2), grouped.flatten(-2))
     else:
-        gradient_pass(grouped, workspace, dz=copy)
+        copy_into(copy, grouped)
     return copy.flatten(-2)
 
 
@@ -139,7 +139,7 @@ def _packed_filters(filters: Tensor, depth: int, tf32: bool, workspace: Workspac
     if filters.shape[-1] == depth and not tf32 and (is_packed(filters) or loads_widely(filters, 1)):
         return filters
     copy = workspace.take((*filters.shape[:-1], depth), filters.dtype)
-    gradient_pass(filters, workspace, dz=copy)
+    copy_into(copy, filters)
     if tf32:
         launch_elementwise(round_kernel, [copy], range(copy.dim()))
     return copy

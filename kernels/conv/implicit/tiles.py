@@ -70,7 +70,7 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     steps = cdiv(K, tile.block_k)
     tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products
     # A slice costs a trip to memory for its partial sums, which takes about as long as eight steps.
-    splits = pins.get("splits") or (min(2 * target.processors // tiles, steps // 8) if steps >= 32 else 1)
+    splits = pins.get("splits") or (min(2 * target.sm_count // tiles, steps // 8) if steps >= 32 else 1)
     return tile._replace(splits=cdiv(steps, cdiv(steps, max(splits, 1))))
 
 

@@ -68,7 +68,7 @@ def slide(
         first_step, end_step = down.padding // down.stride, cdiv(height + down.padding, down.stride)
     blocks_s, blocks_c = cdiv(strips, tile.block_s), cdiv(channels, tile.block_c)
     has_sums = dw is not None or db is not None
-    steps, slots = end_step - first_step, tile.resident * target_of(source).processors
+    steps, slots = end_step - first_step, tile.resident * target_of(source).sm_count
     chunk_steps, slices = sliding_tiles.divide(steps, pattern.WARM_UP.value, blocks_s, blocks_c, has_sums, slots)
     chunk_steps = pins("sliding").get("chunk_steps", chunk_steps)
 

@@ -58,7 +58,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
     sizes, M, N = dy.shape[1:-1], math.prod(dy.shape[:-1]), len(dw)
     block_m, block_n = choose_tile(M, N, dy.stride(-1) == 1)
     programs, blocks = cdiv(N, block_n) * operation.taps * operation.depth, cdiv(M, block_m)
-    steps = cdiv(blocks, cdiv(8 * target_of(x).processors, programs))
+    steps = cdiv(blocks, cdiv(8 * target_of(x).sm_count, programs))
     splits, index = cdiv(blocks, steps), index_type(x, dy)
     partials = operation.workspace.take((splits, *dw.shape), compute_dtype(x.dtype))
     launch(

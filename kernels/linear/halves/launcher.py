@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import cdiv, hinted, power_of_two, round_up, unhinted
+from tilewise.kernels.blocks.addressing import cdiv, hinted, opaque, power_of_two, round_up
 from tilewise.kernels.linear.halves.split_kernels import FACTS, Halves, Measures, measure_kernel, split_kernel
 from tilewise.kernels.linear.operands import bounded, is_transposed
 from tilewise.kernels.linear.schedule import Kept
@@ -39,7 +39,7 @@ def _prepare(x: Tensor, lines: int, K: int, kept: Kept | None, tile: Tile, works
     programs = cdiv(height, _ELEMENTS // terms) * tile.splits
     parts, partials = 1, None
     if across_lines:  # four programs an SM, as long as their partial measures fit one tile
-        parts = min(cdiv(4 * target_of(x).processors, programs), cdiv(depth, terms), terms)
+        parts = min(cdiv(4 * target_of(x).sm_count, programs), cdiv(depth, terms), terms)
         partials = workspace.take((tile.splits, len(Measures._fields), parts, lines), torch.float32)
 
     def plane() -> Tensor:
@@ -54,8 +54,8 @@ def _prepare(x: Tensor, lines: int, K: int, kept: Kept | None, tile: Tile, works
         low=None if tile.precision == "tf32" else bounded(plane()),
         facts_ptr=workspace.take((tile.splits, FACTS.value, lines), torch.float32),
         partials_ptr=partials,
-        lines=hinted(lines) if across_lines else unhinted(lines),
-        parts=unhinted(parts),
+        lines=hinted(lines) if across_lines else opaque(lines),
+        parts=opaque(parts),
         LINES=tl.constexpr(_ELEMENTS // terms),
         TERMS=tl.constexpr(terms),
     )

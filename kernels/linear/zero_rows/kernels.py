@@ -5,9 +5,9 @@ import triton.language as tl
 
 from tilewise.kernels.activation.device import Act
 from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unravel, widen
+from tilewise.kernels.blocks.copy import copy_tile
 from tilewise.kernels.blocks.dot import zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.blocks.gradient_pass import pass_tile
 from tilewise.kernels.linear.pointer.kernels import Bounded
 
 
@@ -33,7 +33,7 @@ def scan_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """The gradient pass, arranged so that each program sees whole rows."""
+    """The epilogue's backward, arranged so that each program sees whole rows."""
     pid = tl.program_id(0)
     rows = pid * BLOCK_M + tl.arange(0, BLOCK_M)
     mask = rows < unhint(M)
@@ -48,7 +48,7 @@ def scan_kernel(
         seen = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
         for first in tl.range(0, unhint(width), BLOCK_N, num_stages=3):
             cols = first + tl.arange(0, BLOCK_N)
-            grad = pass_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
+            grad = copy_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
             seen |= grad != 0
             if sums_ptr is not None:
                 tl.store(sums_ptr + pid.to(tl.int64) * unhint(N) + cols, tl.sum(grad, axis=0), mask=cols < unhint(N))

@@ -1,6 +1,6 @@
 """Skipping the zero rows of a gradient, which padded and masked batches are full of.
 
-    scan      the gradient pass, which also flags the rows to keep
+    scan      the epilogue's backward, which also flags the rows to keep
     compact   lists those rows, and copies them together for the kernels that cannot gather
     products  dx and dw, over the listed rows alone
     fill      the other rows of dx
@@ -16,9 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation.device import bind
-from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, power_of_two, round_up, strided, unhinted
+from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, opaque, power_of_two, round_up, strided
+from tilewise.kernels.blocks.copy import EpilogueBackward, add_up_bias, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue, as_rows
-from tilewise.kernels.blocks.gradient_pass import GradientPass, add_up_bias, padded_like
 from tilewise.kernels.linear.operands import bounded
 from tilewise.kernels.linear.schedule import Kept
 from tilewise.kernels.linear.zero_rows.kernels import compact_kernel, fill_kernel, scan_kernel
@@ -61,7 +61,7 @@ def most_rows(M: int, N: int, K: int, copying: bool) -> int:
 
 
 def find(
-    job: GradientPass, dz: Tensor, x: Tensor | None, weight: Tensor | None, copying: bool, workspace: Workspace
+    job: EpilogueBackward, dz: Tensor, x: Tensor | None, weight: Tensor | None, copying: bool, workspace: Workspace
 ) -> KeptRows:
     """Run `job`, which leaves the gradient in the matrix `dz`, and list the rows to keep.
 
@@ -69,9 +69,9 @@ def find(
     """
     M, N = dz.shape[0], job.dy.shape[-1]
     features = (x if weight is None else weight).shape[1]  # type: ignore[union-attr]
-    processors = target_of(dz).processors
+    sm_count = target_of(dz).sm_count
     # A program for each SM, but no thinner: each writes a row of float32 sums for the bias.
-    block_m = power_of_two(M // processors, 16, 64)
+    block_m = power_of_two(M // sm_count, 16, 64)
     # 64 bytes a thread; or 8 elements, where ragged rows make each take an address of its own.
     elements = 16384 // max(job.dy.element_size(), 2 if N % 4 == features % 4 == 0 else 8)
     block_n, blocks = elements // block_m, cdiv(M, block_m)
@@ -97,15 +97,15 @@ def find(
         sums = None if job.dbias is None else workspace.take((blocks, 1, N), compute_dtype(job.dy.dtype))
         row_sizes, operands = as_rows([job.dy, job.saved, job.dz, job.dresidual])
         flags = (None if x is None else bounded(x), kept.live, counts, kept.poisoned, features)
-        sizes = (row_sizes, unhinted(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
+        sizes = (row_sizes, opaque(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
         launch(scan_kernel, (blocks,), *operands, sums, *flags, *sizes, **bind(job.activation, job.dy.dtype), **tile)
         if sums is not None and job.dbias is not None:
             add_up_bias(sums, job.dbias, job.accumulate)
 
         pairs = ((dz, kept.dz), (x, kept.x))
         copies = tuple((bounded(a), strided(b, b.stride())) for a, b in pairs if a is not None and b is not None)
-        runs = min(blocks, 2 * processors)
-        grid = (runs, min(cdiv(4 * processors, runs), cdiv(max(N, features), block_n)))
+        runs = min(blocks, 2 * sm_count)
+        grid = (runs, min(cdiv(4 * sm_count, runs), cdiv(max(N, features), block_n)))
         checked = (None if weight is None else bounded(weight), kept.poisoned)
         launch(
             compact_kernel, grid, kept.live, counts, kept.total, kept.indices, copies, *checked, M, blocks, most, **tile
@@ -116,6 +116,6 @@ def find(
 def fill_dropped(kept: KeptRows, epilogue: Epilogue) -> None:
     M, N = len(kept.live), epilogue.out.shape[-1]
     block_m, block_n = 32, 128
-    programs = min(cdiv(M, block_m) * cdiv(N, block_n), 8 * target_of(kept.live).processors)
+    programs = min(cdiv(M, block_m) * cdiv(N, block_n), 8 * target_of(kept.live).sm_count)
     flags = (kept.total, kept.live, kept.poisoned)
     launch(fill_kernel, (programs,), *flags, M, hinted(N), **epilogue.arguments(), BLOCK_M=block_m, BLOCK_N=block_n)

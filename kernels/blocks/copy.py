@@ -1,6 +1,6 @@
-"""The epilogue's backward: one pass over the incoming gradient, before the products read it.
+"""Copying a matrix between layouts. With an activation's derivative and column sums, that is the epilogue's backward.
 
-It applies the activation's derivative, sums the bias gradient, and leaves the result in aligned rows.
+So one pass over the incoming gradient gives the bias gradient, and leaves aligned rows for the products to read.
 """
 
 import math
@@ -18,11 +18,11 @@ from tilewise.kernels.blocks.addressing import (
     cdiv,
     compute_dtype,
     hinted,
+    opaque,
     pointers,
     power_of_two,
     round_up,
     unhint,
-    unhinted,
     unravel,
     widen,
 )
@@ -31,16 +31,45 @@ from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.runtime import Target, Workspace, launch, target_of
 
 
-class GradientPass(NamedTuple):
-    """The arguments of `gradient_pass`, for a caller that may run the pass another way."""
+class EpilogueBackward(NamedTuple):
+    """Write dy * activation'(saved) to `dz` and `dresidual`, and its column sums to `dbias`; each is optional.
+
+    Tensors are [*rows, columns] with any strides. `dz` may have more columns than `dy`, which get zeros.
+    """
 
     dy: Tensor
-    activation: Activation | None
-    saved: Tensor | None
-    dz: Tensor | None
-    dresidual: Tensor | None
-    dbias: Tensor | None
-    accumulate: bool
+    activation: Activation | None = None
+    saved: Tensor | None = None
+    dz: Tensor | None = None
+    dresidual: Tensor | None = None
+    dbias: Tensor | None = None
+    accumulate: bool = False  # add to `dbias`
+
+    def run(self, workspace: Workspace) -> None:
+        dy, dz, dbias = self.dy, self.dz, self.dbias
+        if dz is None and self.dresidual is None and dbias is None:
+            return
+        M, N = math.prod(dy.shape[:-1]), dy.shape[-1]
+        width = N if dz is None else dz.shape[-1]
+        along_rows = any(x is not None and x.stride(-1) > 1 for x in (dy, dz))
+        block_m, block_n, chunks = choose_tile(M, width, along_rows, target_of(dy))
+        row_sizes, operands = as_rows([dy, self.saved, dz, self.dresidual])
+        with workspace.frame():
+            sums = dbias
+            if dbias is not None and (chunks > 1 or self.accumulate or not dbias.is_contiguous()):
+                sums = workspace.take((chunks, 1, N), compute_dtype(dy.dtype))
+            index = tl.int64 if max(M, width) >= 2**30 else tl.int32
+            sizes = row_sizes, hinted(M) if along_rows and M else opaque(M), hinted(N), hinted(width)
+            tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index, "num_warps": 8}
+            grid = (cdiv(width, block_n), chunks)
+            launch(copy_kernel, grid, *operands, sums, *sizes, **bind(self.activation, dy.dtype), **tile)
+            if sums is not None and dbias is not None and sums is not dbias and N:
+                add_up_bias(sums, dbias, self.accumulate)
+
+
+def copy_into(out: Tensor, x: Tensor) -> None:
+    """Both are [*rows, columns] with any strides. `out` may have more columns, which get zeros."""
+    EpilogueBackward(x, dz=out).run(Workspace())
 
 
 def padded_like(x: Tensor, dtype: torch.dtype, workspace: Workspace) -> Tensor:
@@ -51,54 +80,8 @@ def padded_like(x: Tensor, dtype: torch.dtype, workspace: Workspace) -> Tensor:
 def repack(x: Tensor, workspace: Workspace) -> Tensor:
     """A contiguous copy of x [*rows, columns] in scratch, padded with zeros as `padded_like` says."""
     copy = padded_like(x, x.dtype, workspace)
-    gradient_pass(x, workspace, dz=copy)
+    copy_into(copy, x)
     return copy
-
-
-def gradient_pass(
-    dy: Tensor,
-    workspace: Workspace,
-    activation: Activation | None = None,
-    saved: Tensor | None = None,
-    dz: Tensor | None = None,
-    dresidual: Tensor | None = None,
-    dbias: Tensor | None = None,
-    accumulate: bool = False,
-) -> None:
-    """Write dy * activation'(saved) to `dz` and `dresidual`, and its column sums to `dbias`; each is optional.
-
-    Tensors are [*rows, columns] with any strides. `dz` may have more columns than `dy`, which get zeros.
-    `accumulate` adds to `dbias`.
-    """
-    M, N = math.prod(dy.shape[:-1]), dy.shape[-1]
-    width = N if dz is None else dz.shape[-1]
-    along_rows = any(x is not None and x.stride(-1) > 1 for x in (dy, dz))
-    block_m, block_n, chunks = choose_tile(M, width, along_rows, target_of(dy))
-    row_sizes, operands = as_rows([dy, saved, dz, dresidual])
-    with workspace.frame():
-        sums = dbias
-        if dbias is not None and (chunks > 1 or accumulate or not dbias.is_contiguous()):
-            sums = workspace.take((chunks, 1, N), compute_dtype(dy.dtype))
-        index = tl.int64 if max(M, width) >= 2**30 else tl.int32
-        sizes = {
-            "M": hinted(M) if along_rows and M else unhinted(M),
-            "N": hinted(N),
-            "width": hinted(width),
-        }
-        blocks = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index, "num_warps": 8}
-        grid = (cdiv(width, block_n), chunks)
-        launch(
-            gradient_pass_kernel,
-            grid,
-            *operands,
-            sums,
-            row_sizes,
-            **sizes,
-            **bind(activation, dy.dtype),
-            **blocks,
-        )
-        if sums is not None and dbias is not None and sums is not dbias and N:
-            add_up_bias(sums, dbias, accumulate)
 
 
 def add_up_bias(sums: Tensor, dbias: Tensor, accumulate: bool) -> None:
@@ -107,18 +90,18 @@ def add_up_bias(sums: Tensor, dbias: Tensor, accumulate: bool) -> None:
 
 
 def choose_tile(M: int, N: int, along_rows: bool, target: Target) -> tuple[int, int, int]:
-    """(block_m, block_n, chunks of rows): 4096 elements a step, and about four programs a processor."""
+    """(block_m, block_n, chunks of rows): 4096 elements a step, and about four programs an SM."""
     block_n = power_of_two(N, 16, 64 if along_rows else 128)
     block_m = 4096 // block_n
     steps = cdiv(M, block_m)
     if steps <= 4:  # a second launch, to add the chunks' sums, would cost more than it gains
         return block_m, block_n, 1
-    chunks = cdiv(4 * target.processors, max(cdiv(N, block_n), 1))
+    chunks = cdiv(4 * target.sm_count, max(cdiv(N, block_n), 1))
     return block_m, block_n, cdiv(steps, cdiv(steps, chunks))
 
 
 @triton.jit
-def gradient_pass_kernel(
+def copy_kernel(
     dy: Strided,
     saved: Strided,
     dz: Strided,
@@ -140,13 +123,13 @@ def gradient_pass_kernel(
     sums = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.ptr.dtype.element_ty))
     for step in range(chunk, tl.cdiv(tl.cast(unhint(M), INDEX), BLOCK_M), tl.num_programs(1)):
         rows = step * BLOCK_M + tl.arange(0, BLOCK_M)
-        sums += pass_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
+        sums += copy_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
     if sums_ptr is not None:
         tl.store(sums_ptr + chunk * unhint(N) + cols, tl.sum(sums, axis=0), mask=cols < unhint(N))
 
 
 @triton.jit
-def pass_tile(
+def copy_tile(
     dy: Strided,
     saved: Strided,
     dz: Strided,
@@ -164,13 +147,13 @@ def pass_tile(
     row_coords = unravel(rows[:, None], row_sizes)
     coords = row_coords + (cols[None, :],)
     in_rows = (rows < unhint(M))[:, None]
-    exists = in_rows & (cols < unhint(N))[None, :]
-    grad = widen(tl.load(pointers(dy, coords), mask=exists, other=0.0))
+    mask = in_rows & (cols < unhint(N))[None, :]
+    grad = widen(tl.load(pointers(dy, coords), mask=mask, other=0.0))
     if act is not None:
-        grad = backpropagate(grad, load_saved(saved, row_coords, cols, exists), act, DERIVATIVE)
-        grad = tl.where(exists, grad, 0.0)
+        grad = backpropagate(grad, load_saved(saved, row_coords, cols, mask), act, DERIVATIVE)
+        grad = tl.where(mask, grad, 0.0)
     if dz is not None:
         tl.store(pointers(dz, coords), grad, mask=in_rows & (cols < unhint(width))[None, :])
     if dresidual is not None:
-        tl.store(pointers(dresidual, coords), grad, mask=exists)
+        tl.store(pointers(dresidual, coords), grad, mask=mask)
     return grad
