@@ -48,7 +48,9 @@ _ADD, _ADD_SCALED, _MULTIPLY = Add(), Add(scaled=True), Multiply()
 
 def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
     """input + alpha * other, as `torch.add`. A lazy Zero or One is never read."""
-    alpha = alpha if type(alpha) is int else functions.as_number("add", "alpha", alpha)
+    if out is None and type(alpha) is int and alpha == 1 and _are_plain(input, other):
+        return _ADD.apply(input, other, 0, 1)
+    alpha = functions.as_number("add", "alpha", alpha)
     a, b, number = functions.as_inputs("add", input, other)
     if out is not None:
         return _write(out, add, functions.add, input, other, alpha=alpha)
@@ -59,6 +61,8 @@ def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None
 
 def multiply(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """input * other, as `torch.mul`. A lazy Zero or One is never read, and Zero times anything is Zero."""
+    if out is None and _are_plain(input, other):
+        return _MULTIPLY.apply(input, other, 0)
     a, b, number = functions.as_inputs("multiply", input, other)
     if out is not None:
         return _write(out, multiply, functions.multiply, input, other)
@@ -76,6 +80,11 @@ def sum_to(input: Tensor, shape: Sequence[int]) -> Tensor:
     if input.shape == tuple(shape) or constant_of(input) == 0:
         return input.sum_to_size(shape)
     return SumTo.of(tuple(shape))(input, None)
+
+
+def _are_plain(a: object, b: object) -> bool:
+    """The usual operands, which need no parsing."""
+    return type(a) is Tensor and type(b) is Tensor and a.is_cpu == b.is_cpu
 
 
 def _write(out: Tensor, function: Any, launcher: Any, *operands: Operand, **named: Number) -> Tensor:

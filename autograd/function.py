@@ -21,41 +21,43 @@ class OpFunction(torch.autograd.Function):
     def forward(ctx: Any, run: Run, arguments: tuple[Any, ...], *inputs: Tensor | None) -> Tensor | Tensors | None:
         """`arguments` are the inputs again, and then the numbers."""
         outputs, kept, plan = run(None, arguments)
-        ctx.plan, ctx.numbers = plan, arguments[len(inputs) :]
+        ctx.call = plan, arguments[len(inputs) :]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
         if plan.is_simple:
             return outputs[0]
+        if plan.in_place and any(outputs[0] is x for x in inputs):
+            ctx.mark_dirty(outputs[0])
         # A saved tensor that is also a result stays in the graph, so that second derivatives can flow through it.
         results = tuple(outputs[: plan.count + plan.op.differentiates_saved])
-        ctx.mark_dirty(*(results[i] for i in plan.overwritten if any(results[i] is x for x in inputs)))
-        ctx.mark_non_differentiable(*(results[i] for i in plan.overwritten if i))
         return results if len(results) > 1 else results[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-        plan, kept = ctx.plan, ctx.saved_tensors
-        douts = grads if len(grads) == 1 else [grads[i] for i, _ in plan.results]
-        through_saved = [grad for grad in grads[plan.count :] if grad is not None] if len(grads) > 1 else ()
+        (plan, numbers), kept = ctx.call, ctx.saved_tensors
+        if plan.only_passes:
+            return None, None, *[grads[0] if passed else None for passed in plan.passed]
+        douts, through_saved = grads, []
+        if len(grads) > 1:
+            douts = tuple([grads[i] for i, _ in plan.results])
+            through_saved = [grad for grad in grads[plan.count :] if grad is not None]
         if not (through_saved or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or plan.is_traced):
-            arguments = (*douts, *kept, *ctx.numbers)
+            arguments = douts + kept + numbers
             if recording := plan.launcher.find(arguments):
-                return None, None, *recording.run(None, arguments)
+                return (None, None) + recording.run(None, arguments)
         if zeros := zero_gradients(ctx, grads):
             return zeros
         device = next(grad.device for grad in grads if grad is not None)
-        douts = [
+        dense = [
             torch.zeros(spec.shape, dtype=spec.dtype, device=device) if dout is None else for_reading(dout)
             for dout, (_, spec) in zip(douts, plan.results, strict=True)
         ]
-        return None, None, *_gradients(plan, [*douts, *through_saved], kept, ctx.numbers)
+        return None, None, *_gradients(plan, [*dense, *through_saved], kept, numbers)
 
 
 def _gradients(plan: Backward, douts: Tensors, kept: Tensors, numbers: tuple[Any, ...]) -> Tensors:
     """Under `create_graph`, or for gradients that the kernels do not serve, they come from differentiable calls."""
     op: Any = plan.op
-    if not any(plan.specs):
-        return plan.with_passed(plan.specs, douts[0])  # type: ignore[arg-type]
     is_plain = op.defines("backward") and not torch.is_grad_enabled() and len(douts) == len(plan.results)
     if not (is_plain and uses_kernels(*douts)) or (plan.is_traced and op.composes_backward):
         with internals.without_autocast():  # as in PyTorch, the forward call has settled the precision

@@ -108,12 +108,12 @@ class Operators:
         if not op.serves(*inputs):
             return list(reference.as_tuple(op.reference(*inputs, **numbers)))
 
+        outputs: list[Any] = []
+
         def run(_: None, arguments: object) -> tuple[Tensors, Tensors, Backward]:
             with internals.below_autograd():
-                outputs = [
-                    None if x.dim() == len(_ABSENT) and x.shape == _ABSENT else x
-                    for x in self.forward(*flat[:-1], True)
-                ]
+                listed = self.forward(*flat[:-1], True)
+            outputs.extend(None if x.dim() == len(_ABSENT) and x.shape == _ABSENT else x for x in listed)
             plan, kept = Backward.plan(op, inputs, outputs, [x is not None and x.requires_grad for x in inputs])
             if not any(internals.is_fake(x) for x in inputs):
                 return outputs, kept, op.launchers.shared(plan)
@@ -121,7 +121,8 @@ class Operators:
             return outputs, [None if x is None else x.clone() for x in kept], plan.traced()
 
         results = reference.as_tuple(self.differentiate(run, (*inputs, *numbers.values()), *inputs))
-        return list(results[: len(results) - op.differentiates_saved])
+        count = len(results) - op.differentiates_saved
+        return [*results[:count], *outputs[count : count + len(op.updated)]]
 
     def _forward(self, *flat: Any) -> list[Tensor]:
         op, inputs, numbers = self._decode_forward(flat)

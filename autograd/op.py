@@ -55,27 +55,17 @@ class Op(level_1.Op):
         _registry[cls.name] = cls
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        if (
-            named
-            or len(inputs) < self.signature.arity
-            or (len(inputs) > self.signature.arity and not self.signature.rest)
-        ):
-            inputs = self.signature.bind(self.label, inputs, named)
+        if named or len(inputs) != self.signature.arity:
+            inputs = self.signature.bind(self, inputs, named)
         if internals.any_autocast() and (dtype := autocast.dtype_for(inputs)) is not None:
             tensors, numbers = self.signature.split(inputs)
             if self.serves(*tensors):
                 return self.autocast(dtype, *tensors, **numbers)
-        return self.apply(*inputs)
+        return self._apply(inputs)
 
     def apply(self, *arguments: Any) -> Any:
         """The call without autocast's rule, for all the inputs and then the numbers."""
-        if torch.compiler.is_dynamo_compiling():
-            return self._decide(arguments)
-        if not (torch.is_grad_enabled() and internals.any_requires_grad(*arguments)):
-            recording = self.launchers.infer.find(arguments)
-            return recording.run(None, arguments) if recording else self._decide(arguments)
-        recording = self.launchers.train.find(arguments)
-        return self._train(recording.run, arguments) if recording else self._decide(arguments)
+        return self._apply(arguments)
 
     # What a subclass may write.
 
@@ -105,6 +95,15 @@ class Op(level_1.Op):
 
     # For the machinery.
 
+    def _apply(self, arguments: tuple[Any, ...]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._decide(arguments)
+        if not (torch.is_grad_enabled() and internals.any_requires_grad(*arguments)):
+            recording = self.launchers.infer.find(arguments)
+            return recording.run(None, arguments) if recording else self._decide(arguments)
+        recording = self.launchers.train.find(arguments)
+        return self._train(recording.run, arguments) if recording else self._decide(arguments)
+
     def _decide(self, arguments: tuple[Any, ...]) -> Any:
         inputs, numbers = self.signature.split(arguments)
         self.signature.check(self.label, inputs)
@@ -125,17 +124,16 @@ class Op(level_1.Op):
             results = self._train(lambda workspace, _: self.launchers.train(workspace, *arguments), arguments)
         else:
             results = self.launchers.infer(None, *arguments)
-        return (
-            self._target(inputs, 0)
-            if self.overwrites[:1] not in ((), (None,)) and isinstance(results, Tensor)
-            else results
-        )
+        return self._target(inputs, 0) if any(self.overwrites[:1]) and isinstance(results, Tensor) else results
 
     def _train(self, run: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
-        if self.overwrites and self.overwrites[0] is not None:
+        launchers = self.launchers
+        if launchers.in_place:
             _check_in_place(self.label, self._target(arguments, 0))
-        results = self.differentiate(run, arguments, *arguments[: len(arguments) - len(self.signature.numbers)])
-        return results[0] if type(results) is tuple and self.differentiates_saved else results
+        results = self.differentiate(run, arguments, *arguments[launchers.inputs])
+        if type(results) is tuple and self.differentiates_saved:
+            return results[0]
+        return (*as_tuple(results), *[arguments[i] for i in launchers.updated]) if launchers.updated else results
 
     def _target(self, inputs: Sequence[Any], result: int) -> Tensor:
         """The input that a result is written over."""

@@ -22,7 +22,7 @@ class Backward:
     """It holds no tensor. Its methods' `arguments` are the results' gradients, the kept tensors and the numbers."""
 
     op: Op
-    count: int  # of the results
+    count: int  # of the results that autograd sees
     results: tuple[tuple[int, Spec], ...]  # those that have a gradient, by position
     inputs: tuple[Spec | None, ...]  # the layout of each input's gradient
     wanted: tuple[bool, ...]
@@ -43,10 +43,11 @@ class Backward:
                 f"{type(op).__name__}.keep must choose among the tensors that it gets. To save another, describe it "
                 "in outputs(), count it in `saves`, and fill it in forward()"
             )
+        count = len(outputs) - op.saves - len(op.updated)
         results = tuple(
             (i, Spec(x.shape, x.dtype))
-            for i, x in enumerate(outputs[: len(outputs) - op.saves])
-            if x is not None and (x.is_floating_point() or x.is_complex()) and not (i and any(op.overwrites[i : i + 1]))
+            for i, x in enumerate(outputs[:count])
+            if x is not None and (x.is_floating_point() or x.is_complex())
         )
         passed = tuple(
             is_wanted and name in op.passes and x.shape == results[0][1].shape
@@ -54,9 +55,7 @@ class Backward:
         )
         places = [next((i for i, y in enumerate(kept) if y is x), None) for x in inputs]
         has_all = all(x is None or place is not None for x, place in zip(inputs, places, strict=True))
-        return Backward(
-            op, len(outputs) - op.saves, results, specs, wanted, passed, tuple(places) if has_all else None
-        ), kept
+        return Backward(op, count, results, specs, wanted, passed, tuple(places) if has_all else None), kept
 
     @property
     def specs(self) -> Specs:
@@ -65,13 +64,17 @@ class Backward:
         return [spec if wanted and not passed else None for spec, wanted, passed in rows]
 
     @cached_property
-    def overwritten(self) -> list[int]:
-        return [i for i, name in enumerate(self.op.overwrites) if name is not None]
+    def only_passes(self) -> bool:
+        return not any(self.specs)
+
+    @cached_property
+    def in_place(self) -> bool:
+        return any(self.op.overwrites[:1])
 
     @cached_property
     def is_simple(self) -> bool:
         """Whether autograd sees one new tensor."""
-        return self.count == 1 and not self.overwritten and not self.op.differentiates_saved
+        return self.count == 1 and not self.in_place and not self.op.differentiates_saved
 
     def traced(self) -> Backward:
         return replace(self, is_traced=True)

@@ -61,6 +61,8 @@ class Launchers:
         self.op, self.plans = op, dict[Backward, Backward]()
         self.autocast_rules: dict[object, torch.dtype | None] = {}
         name, numbers = f"tilewise::{op.name}", len(op.signature.numbers)
+        self.inputs = slice(-numbers or None)  # among the arguments
+        self.in_place, self.updated = any(op.overwrites[:1]), [op.signature.inputs.index(name) for name in op.updated]
         self.infer = Replayed(self._infer, name, numbers, type(op))
         self.train = Replayed(self._train, name, numbers, type(op))
         self.functional = Replayed(self._functional, name, numbers, type(op))

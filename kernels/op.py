@@ -126,7 +126,11 @@ class Op:
 
     @property
     def overwrites(self) -> tuple[str | None, ...]:
-        """For each result, the input that it is written over, if any. Only the first of those is differentiated."""
+        """For each result, the input that it is written over, or None.
+
+        The first result may be one. Any others are state, such as running statistics: they come last, and have no
+        gradient.
+        """
         return ()
 
     @property
@@ -162,7 +166,7 @@ class Op:
         if torch.compiler.is_dynamo_compiling():  # level 1 is no operator, so it breaks the graph
             return _run_untraced(self, *inputs, out=out, saved=saved, workspace=workspace, **named)
         checks.check_workspace(workspace)
-        return self.launchers.run(self.signature.bind(self.label, inputs, named), out, saved, workspace)
+        return self.launchers.run(self.signature.bind(self, inputs, named), out, saved, workspace)
 
     def run_backward(
         self,
@@ -183,7 +187,7 @@ class Op:
             named |= {"result": result, "saved": saved, "out": out, "accumulate": accumulate, "workspace": workspace}
             return _run_backward_untraced(self, grad_output, *inputs, **named)
         checks.check_workspace(workspace)
-        arguments = self.signature.bind(self.label, inputs, named)
+        arguments = self.signature.bind(self, inputs, named)
         return self.launchers.run_backward(grad_output, arguments, result, saved, out, accumulate, workspace)
 
     # For the machinery.
@@ -202,6 +206,14 @@ class Op:
     @cached_property
     def launchers(self) -> Launchers:
         return launchers_of(self)
+
+    @property
+    def updated(self) -> tuple[str, ...]:
+        """The inputs that the last results are written over."""
+        names = tuple([name for name in self.overwrites[1:] if name is not None])
+        if names and self.overwrites[-len(names) :] != names:
+            raise TypeError(f"{type(self).__name__}.overwrites: after the first result, new tensors must come first")
+        return names
 
     @classmethod
     def defines(cls, method: str) -> bool:

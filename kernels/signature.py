@@ -5,13 +5,18 @@ import inspect
 import sys
 from collections import namedtuple
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from tilewise.kernels import checks
 
 _SERVICES = {"forward": ("workspace",), "backward": ("workspace", "accumulate")}
+
+
+class Labelled(Protocol):
+    @property
+    def label(self) -> str: ...
 
 
 class Signature:
@@ -33,9 +38,13 @@ class Signature:
         methods = ("forward", "backward", "outputs", "reference_backward")
         self.keywords = {method: self._keywords_of(method, getattr(cls, method)) for method in methods}
 
-    def bind(self, label: str, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    def bind(self, op: Labelled, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         """The inputs and then the numbers, in order. It consumes `named`."""
-        if len(inputs) > len(self.inputs) and not self.rest:
+        extra = len(inputs) - len(self.inputs)
+        if (extra == 0 or (extra > 0 and self.rest)) and tuple(named) == self.numbers:
+            return inputs + tuple(named.values())
+        label = op.label
+        if extra > 0 and not self.rest:
             raise TypeError(f"{label}() takes ({', '.join(self.inputs)}), but got {len(inputs)} arguments")
         for name in self.inputs[len(inputs) :] + self.numbers:
             if name not in named and name not in self.defaults:

@@ -29,7 +29,7 @@ def check(op: Op, *inputs: Tensor | None, units: float = 4, **numbers: Any) -> N
     if not isinstance(op, Op):
         hint = f"; call it: {op.__name__}()" if isinstance(op, type) else ""
         raise TypeError(f"check() takes an instance of a tilewise.Op, but got {op!r}{hint}")
-    tensors, numbers = op.signature.split(op.signature.bind(op.label, inputs, numbers))
+    tensors, numbers = op.signature.split(op.signature.bind(op, inputs, numbers))
     op.signature.check(op.label, tensors)
     if not op.serves(*tensors):
         raise AssertionError(

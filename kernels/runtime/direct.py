@@ -52,6 +52,7 @@ _knobs = triton.knobs.runtime
 def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], arguments: list[object], device: int) -> Code:
     """The code of one launch."""
     source.expression(kernel)  # its module is unloaded with it
+    arguments = list(map(_unnamed, arguments))
     head = (*grid, STREAM, kernel.function, kernel.packed_metadata, None, None, None)
     launcher, layouts = kernel.run, getattr(kernel.metadata, "tensordesc_meta", None) or ()
     descriptors = [value for value in arguments if type(value) is Descriptor]
@@ -68,6 +69,11 @@ def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], argument
     spy(*head, *spliced)
     native = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if descriptors else launcher.launch
     return source.call(native, *shown)
+
+
+def _unnamed(value: object) -> object:
+    """A plain tuple is built ten times as fast as a named one, and the launcher reads no names."""
+    return tuple(map(_unnamed, value)) if isinstance(value, tuple) and type(value) is not Descriptor else value
 
 
 def _is_plain(launcher: object) -> bool:

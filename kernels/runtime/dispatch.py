@@ -15,14 +15,15 @@ def uses_kernels(*tensors: torch.Tensor | None, dtypes: Collection[torch.dtype] 
     """Whether every tensor is a plain dense one, of one of `dtypes`, where a kernel can run."""
     if settings.disabled or internals.is_transforming():
         return False
+    is_traced = torch.compiler.is_dynamo_compiling()
     for tensor in tensors:
         if tensor is None:
             continue
         if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
             # Dynamo cannot trace this question, and takes none of the tensors that fail it.
-            if not torch.compiler.is_dynamo_compiling() and not internals.memory_holds_values(tensor):
+            if not is_traced and not internals.memory_holds_values(tensor):
                 return False
-        elif torch.compiler.is_dynamo_compiling() or not _stands_for_dense(tensor):
+        elif is_traced or not _stands_for_dense(tensor):
             return False
         if not has_kernels(tensor) or tensor.dtype not in dtypes or tensor.is_nested:
             return False

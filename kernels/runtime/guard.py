@@ -38,8 +38,9 @@ class Guard:
         if device.type == "cuda":
             self.require(internals.gpu_state()[0], (), device.index)
         for i, mine in self.spans.items():
-            # A storage that was freed has the address 0.
-            self._add(f"p{i} & 15 == {mine.start & 15} and p{i} > 8 * b{i}.storage_offset()")
+            self._add(f"p{i} & 15 == {mine.start & 15}")
+            # A storage that was freed has the address 0, and no offset into one reaches a terabyte.
+            self._add(f"(p{i} > {2**40} or p{i} > 8 * b{i}.storage_offset())")
         for i, j in itertools.combinations(self.spans, 2):
             if self._overlap(i, j):  # a view of one is then known by its place in the other
                 self._add(f"p{j} - p{i} == {self.spans[j].start - self.spans[i].start}")
@@ -109,7 +110,7 @@ class Guard:
         holder = self.source.expression(scope)
         for name in dict.fromkeys(names):
             if name in scope and not isinstance(value := scope[name], ModuleType):
-                self._add(f"{holder}.get({name!r}) is {self.source.expression([value])}[0]")
+                self._add(f"{holder}.get({name!r}) is {self.source.constant(value)}")
                 self.watch(value)
 
     def _names(self) -> list[Code]:

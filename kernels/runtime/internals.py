@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeGuard
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from torch.nn.functional import _get_softmax_dim as implicit_softmax_dim  # type
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 __all__ = ["FakeTensorMode", "implicit_softmax_dim", "legacy_reduction"]
+
+F = TypeVar("F", bound=Callable[..., object])
 
 any_autocast = torch._C._is_any_autocast_enabled
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
@@ -93,8 +95,15 @@ def gpu_state() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor | tuple[Tensor | None, ...]]:
-    """`function.apply` without the Python round it, which only serves `torch.func`."""
+    """`function.apply` without the Python round it and round `backward`, which serves features that it lacks."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def assume_constant_result(function: F) -> F:
+    """As `torch.compiler`'s, which imports the compiler, and that takes seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -150,14 +150,15 @@ def execute(call: Launch) -> CompiledKernel | None:
         launches.append(call)
     if settings.offline:
         return None
-    tensors, before = call.tensors, local.in_launcher
+    before = local.in_launcher
     local.in_launcher = False
     try:
         if INTERPRETING:
             asserts = bool(call.options.get("debug"))
-            call.work = interpreter.run(call.kernel, call.grid, call.triton_arguments(), tensors, asserts)
+            call.work = interpreter.run(call.kernel, call.grid, call.triton_arguments(), call.tensors, asserts)
             return None
-        device = tensors[0].get_device() if tensors else torch.cuda.current_device()
+        first = next(_tensors_in(tuple(call.arguments.values())), None)
+        device = torch.cuda.current_device() if first is None else first.get_device()
         with torch.cuda.device(device):
             bind_context(device)
             return call.kernel.run(*call.triton_arguments(), grid=call.grid, warmup=False, **call.options)

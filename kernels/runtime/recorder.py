@@ -195,7 +195,10 @@ class Recorder(internals.Observer):
 
     def _number(self, variable: Variable) -> Code:
         number = Code(f"b{variable.slot}")
-        return number if variable.function is None else self.source.call(variable.function, number)
+        if variable.function is None:
+            return number
+        recorded, value = self.source.constant(variable.number), self.source.constant(variable.value)
+        return Code(f"({value} if {number} is {recorded} else {self.source.call(variable.function, number)})")
 
     def _result(self, tensor: Tensor) -> Code:
         """A new tensor that no step has touched was written in some way that the recorder cannot see."""

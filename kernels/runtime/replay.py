@@ -45,13 +45,15 @@ class Replayed:
         self.name = name or launcher.__name__
         self.generation = settings.generation
         self.seen: dict[Hashable, _Seen] = {}
-        self.recordings: dict[Hashable, list[Recording]] = {}  # by the first argument's shape
+        self.recordings: dict[Hashable, list[Recording]] = {}  # by the first argument's size
 
     def find(self, arguments: tuple[Any, ...]) -> Recording | None:
         """The recording that holds for these arguments, which may be anything."""
         try:
-            candidates = self.recordings.get(getattr(arguments[0], "shape", None), ())
-        except (RuntimeError, TypeError, IndexError):  # nested tensors have no shape, and symbolic ones no hash
+            candidates = self.recordings[arguments[0].numel()]
+        except AttributeError:
+            candidates = self.recordings.get(None, [])
+        except (LookupError, TypeError):  # a symbolic size has no hash
             return None
         for recording in candidates:
             if recording.matches(arguments):
@@ -98,7 +100,8 @@ class Replayed:
         if scratch.needed > seen.scratch_bytes:  # a flag has changed since the first call
             seen.scratch_bytes = scratch.needed
         elif recording := recorder.finish(result, self.name):
-            self.recordings.setdefault(getattr(values[0], "shape", None), []).append(recording)
+            size = values[0].numel() if isinstance(values[0], Tensor) else None
+            self.recordings.setdefault(size, []).append(recording)
             seen.attempts -= 1
         else:
             seen.attempts = 0

@@ -25,6 +25,10 @@ class Source:
             return f"({items})" if isinstance(value, tuple) else f"[{items}]"
         if value is None or type(value) in (int, bool):
             return repr(value)
+        return self.constant(value)
+
+    def constant(self, value: object) -> str:
+        """A name for this very object."""
         name = f"constant_{len(self.constants)}"
         self.constants[name] = value
         return name

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn.convert.flow import Maker, chain_of, make
 from tilewise.nn.convert.tracing import Reading, Trace, UntraceableError, reread
@@ -74,7 +75,7 @@ class Block(Chain):
         steps = steps_of(self, flows, ()) if len(flows.inputs) == 1 else None  # no step refers to the first input
         return (lambda x: flows.original.forward(self, x),) if steps is None else steps
 
-    @torch.compiler.assume_constant_result
+    @internals.assume_constant_result
     def _publish_flow(self) -> str:
         """Find the flow outside the compiler, and make it an attribute, which the compiler can read and guard."""
         flow = self._flows.find(self)[0]
