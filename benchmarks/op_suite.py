@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewise.autograd.op import Op, registered
-from tilewise.benchmarks.declare import Case, Suite
+from tilewise.benchmarks.declare import Case, Role, Suite
 from tilewise.benchmarks.report.results import BenchmarkError
 from tilewise.kernels.launchers import specs_of
 from tilewise.kernels.op import Specs
@@ -52,9 +53,12 @@ def suite_of(op: Op) -> Suite:
 
     cases = []
     for i, shapes in enumerate(op.cases):
-        named = {name: None if shape is None else tuple(shape) for name, shape in zip(names, shapes, strict=True)}
-        roles = ["report"] if i else ["small"] if len(op.cases) > 1 else ["small", "report"]
-        cases += [Case(_name(op, shapes), dtype=dtype, role=role, **named) for role in roles for dtype in dtypes]  # type: ignore[arg-type]
+        named: dict[str, Any] = {
+            name: None if shape is None else tuple(shape) for name, shape in zip(names, shapes, strict=True)
+        }
+        roles: list[Role] = ["report", "tune"] if i or len(op.cases) == 1 else []
+        roles += [] if i else ["small"]
+        cases += [Case(_name(op, shapes), dtype=dtype, role=role, **named) for role in roles for dtype in dtypes]
     return Suite(
         op.name,
         description=f"{op!r} against its reference.",

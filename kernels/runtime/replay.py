@@ -117,6 +117,11 @@ class Replayed:
             local.in_launcher, local.has_variables = before
 
 
+def replayed(launcher: Callable[..., Any]) -> Replayed:
+    """Decorate a launcher that is no Op. Call it as `launcher(workspace or None, *arguments)`."""
+    return Replayed(launcher)
+
+
 def tf32_allowed(operator: Literal["matmul", "conv"]) -> bool:
     """PyTorch's flag, however it was set. A recording that has asked holds only while the answer stays."""
     precision = internals.float32_precision("cuda", operator)

@@ -15,7 +15,7 @@ from tilewise.nn import functional as F
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("activation", [activations.relu, activations.gelu, activations.tanh], ids=repr)
-def test_forward_and_backward_into_buffers(activation, layout):
+def test_forward_and_backward_into_buffers(activation, layout, runs_kernels):
     x, w, b, dy = randn(2, 5, 7, grad=True), randn(9, 7, grad=True), randn(9, grad=True), randn(2, 5, 9)
     expected = activation.reference(x @ w.T + b)
     y, saved, *grads = (layout(torch.ones_like(t)) for t in (dy, dy, x, w, b))
@@ -27,7 +27,7 @@ def test_forward_and_backward_into_buffers(activation, layout):
     torch.testing.assert_close([y, *grads], [expected, *(1 + g for g in torch.autograd.grad(expected, (x, w, b), dy))])
 
 
-def test_activations_forward_and_backward():
+def test_activations_forward_and_backward(runs_kernels):
     x, up, dy = randn(5, 7, grad=True), randn(5, 7, grad=True), randn(5, 7)
     for activation in (activations.relu, activations.gelu, activations.sigmoid):
         y = kernels.activate(x, activation)
@@ -77,7 +77,7 @@ def test_replay_skips_the_launcher_and_follows_new_tensors(workspace, monkeypatc
     torch.testing.assert_close(*zip(*kept, strict=True))
 
 
-def test_replay_tells_apart_arguments_that_were_one_tensor():
+def test_replay_tells_apart_arguments_that_were_one_tensor(runs_kernels):
     for _ in range(3):
         x = randn(6, 6)
         torch.testing.assert_close(kernels.linear(x, x), x @ x.T)
@@ -85,7 +85,7 @@ def test_replay_tells_apart_arguments_that_were_one_tensor():
     torch.testing.assert_close(kernels.linear(x, w), x @ w.T)
 
 
-def test_replay_returns_the_out_that_it_was_given():
+def test_replay_returns_the_out_that_it_was_given(runs_kernels):
     x = randn(6)
     for out in (x, x, x, x.detach()):
         assert kernels.activate(x, "relu", out=out) is out
@@ -101,7 +101,7 @@ def test_the_halves_of_one_tensor_are_replayed(monkeypatch):
     assert len(calls) == 2
 
 
-def test_disjoint_slices_of_one_buffer_may_be_input_and_output():
+def test_disjoint_slices_of_one_buffer_may_be_input_and_output(runs_kernels):
     buffer, w = randn(5, 12), randn(6, 6)
     for _ in range(3):
         kernels.linear(buffer[:, :6], w, out=buffer[:, 6:])

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from helpers import needs_interpreter, randn, run_python
-from tilewise.kernels.runtime import launch
+from tilewise.kernels.runtime import launch, replayed
 
 
 @triton.jit
@@ -45,6 +45,19 @@ def test_the_tests_run_with_bounds_checks():
         launch(shifted_copy_kernel, (1, 65536), x, out, 0, 0)
     with pytest.raises(RuntimeError, match="load_at is 2147483648"):
         launch(shifted_copy_kernel, (1,), x, out, 2**31, 0)
+
+
+def test_a_replayed_launcher_repeats_a_plain_triton_launch():
+    @replayed
+    def launcher(workspace, a, b):
+        out = torch.empty_like(a)
+        arithmetic_kernel[(1,)](a, b, out)
+        return out
+
+    for _ in range(4):
+        a = randn(256, dtype=torch.bfloat16)
+        assert torch.equal(launcher(None, a, a.clone()), a + a)
+    assert launcher.find((a, a.clone()))
 
 
 def test_direct_and_replayed_launches_pass_what_triton_would():
