@@ -100,6 +100,24 @@ class Chain(Module):
         return run(self.data_flow(), input)
 
 
+class OwnWork:
+    """In a chain: what its module computes besides calling its children. It fuses as a `FusesActivation` does."""
+
+    activation: ActivationLike = None
+
+    def __init__(self, module: Chain) -> None:
+        self.module = module
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.fused(x, None, None)
+
+    def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def result_shape(self, input: Tensor) -> Sequence[int]:
+        return input.shape
+
+
 class Step:
     """A layer, with the neighbours whose work its kernel takes over."""
 
@@ -152,7 +170,7 @@ def _extend(steps: list[Step], layers: Iterable[object]) -> None:
         elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
             continue
         elif not can_bypass(layer):
-            steps.append(Step(layer, False))
+            steps.append(Step(layer, isinstance(layer, OwnWork)))
         elif isinstance(layer, FusesActivation):
             if last is not None and last.activation is not None and last.join is None and not last.learns:
                 last.leads_on = type(last.layer).fused is Affine.fused and type(layer).fused is Affine.fused

@@ -2,7 +2,7 @@
 
 `registry` decides what each class becomes, `swap` converts and reverts, and `explanation` reports. A layer of
 another library is proposed in `lookalikes` and checked by `probe`. A block is read by `tracing`, arranged as a
-chain by `flow`, and run by `blocks`.
+chain by `flow`, and run by `blocks`. `redirect` runs a layer's own code with a function of ours in it.
 """
 
 from tilewise.nn.convert import lookalikes  # noqa: F401 - it fills the registry

@@ -20,16 +20,13 @@ from tilewise.nn.conv import PlainConvolution
 from tilewise.nn.convert import registry
 from tilewise.nn.convert.blocks import Block, steps_of
 from tilewise.nn.convert.flow import Gate, Parallel, Shortcut
+from tilewise.nn.convert.lookalikes import BatchNormAct
 from tilewise.nn.convert.swap import check_model, is_ours
 from tilewise.nn.module import Module
 
 _COMPUTE_NOTHING = (torch.nn.Identity, torch.nn.Flatten, torch.nn.Unflatten)
 _STORES = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList, torch.nn.ParameterDict)
-# These hand their children's weights to PyTorch's own functions.
-_BYPASSING = {
-    torch.nn.MultiheadAttention: "attention stays PyTorch's, and bypasses its Linear",
-    torch.nn.TransformerEncoderLayer: "in eval mode without gradients, PyTorch's fast path bypasses its layers",
-}
+_FAST_PATH = "in eval mode without gradients, PyTorch's fast path bypasses its layers"
 
 
 class Entry(NamedTuple):
@@ -64,15 +61,15 @@ def explain(model: torch.nn.Module) -> Explanation:
     """List the model's layers as it stands now: hooks, dtypes and `train()` or `eval()` all count. It does not run."""
     check_model("explain", model)
     names = {layer: name or "(model)" for name, layer in model.named_modules()}
-    bypassed = {layer.out_proj for layer in names if isinstance(layer, torch.nn.MultiheadAttention)}
+    never_called = {layer.out_proj for layer in names if isinstance(layer, torch.nn.MultiheadAttention)}
     report, probed = Explanation([], [], [], []), registry.Probed()
     for layer, name in names.items():
+        if layer in never_called:
+            continue
         entry = Entry(name, type(layer).__name__)
         if ops := _ops_of(layer):
             report.ours.append(entry._replace(note=f"runs the Op {', '.join(ops)}"))
-        elif (
-            reason := "MultiheadAttention reads its weights directly" if layer in bypassed else _why_left(layer, probed)
-        ):
+        elif reason := _why_left(layer, probed):
             (report.unfused if _is_block(layer) else report.left).append(entry._replace(note=reason))
         elif isinstance(layer, Module) and _computes(layer):
             note = "a hook or the like keeps it from fusing" if _is_kept_apart(layer) else ""
@@ -107,16 +104,16 @@ def _is_served(tensor: torch.Tensor) -> bool:
 
 def _computes(layer: torch.nn.Module) -> bool:
     """Whether it does more than hold, call or reshape."""
-    if isinstance(layer, (*_STORES, fusion.Chain)) or type(layer).forward in [cls.forward for cls in _COMPUTE_NOTHING]:
+    if isinstance(layer, fusion.Chain):
+        return isinstance(layer, BatchNormAct)
+    if isinstance(layer, _STORES) or type(layer).forward in [cls.forward for cls in _COMPUTE_NOTHING]:
         return False
     return bool(layer._parameters) or not layer._modules or parametrize.is_parametrized(layer)
 
 
 def _is_block(layer: torch.nn.Module) -> bool:
-    is_sequential = type(layer) is torch.nn.Sequential
-    return (
-        bool(layer._modules) and not _computes(layer) and not is_sequential and not isinstance(layer, tuple(_BYPASSING))
-    )
+    is_listed_as_layer = type(layer) is torch.nn.Sequential or isinstance(layer, torch.nn.TransformerEncoderLayer)
+    return bool(layer._modules) and not _computes(layer) and not is_listed_as_layer
 
 
 def _is_kept_apart(layer: torch.nn.Module) -> bool:
@@ -128,8 +125,8 @@ def _is_kept_apart(layer: torch.nn.Module) -> bool:
 
 def _why_left(layer: torch.nn.Module, probed: registry.Probed) -> str | None:
     """None for a layer or a block of ours, and for one that only stores or reshapes."""
-    if reason := next((reason for cls, reason in _BYPASSING.items() if isinstance(layer, cls)), None):
-        return reason
+    if isinstance(layer, torch.nn.TransformerEncoderLayer):
+        return _FAST_PATH
     if isinstance(layer, Function):
         return "a plain function"
     if isinstance(layer, Block):
@@ -175,12 +172,16 @@ def _fusions(layers: Iterable[object]) -> Iterator[tuple[list[torch.nn.Module], 
         if not step.leads_on:
             parts = [part for member in group for part in _parts(member)]
             if len(parts) > 1 and not _is_kept_apart(group[0].layer):
-                yield [member.layer for member in group], " + ".join(parts)
+                yield [_module_of(member) for member in group], " + ".join(parts)
             group = []
 
 
+def _module_of(step: fusion.Step) -> torch.nn.Module:
+    return step.layer.module if isinstance(step.layer, fusion.OwnWork) else step.layer
+
+
 def _parts(step: fusion.Step) -> Iterator[str]:
-    yield type(step.layer).__name__
+    yield type(_module_of(step)).__name__
     if step.join is not None:
         yield "sum"
     if step.follower is not None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as torch_functional
 
 from tilewise import nn
+from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.convert.tracing import Found, Node, Trace, UntraceableError
@@ -46,7 +47,7 @@ class Gate(Parallel):
 
     def fused_activation(self) -> ActivationLayer | None:
         last = self.first[-1]
-        return last if isinstance(last, ActivationLayer) and can_bypass(last) else None
+        return last if isinstance(last, ActivationLayer) and can_bypass(last) and not has_global_hooks() else None
 
     def __call__(self, x: object) -> object:
         layer = self.fused_activation()

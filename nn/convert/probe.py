@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewise.kernels.runtime import internals
 from tilewise.nn.convert.blocks import required_inputs
 from tilewise.nn.registration import BOOKKEEPING, find
 
@@ -32,9 +33,9 @@ def refusal(layer: torch.nn.Module, ours: type[torch.nn.Module]) -> str | None:
     device = next((x.device for x in layer.parameters() if not x.is_meta), torch.device("cpu"))
     try:
         try:
-            return _difference(layer, ours, _shortened(layer), torch.empty(0, dtype=torch.float64, device="cpu"))
+            return _difference(layer, ours, _shortened(layer), torch.float64, torch.device("cpu"))
         except Exception:  # it may depend on its sizes, its dtype or its device
-            return _difference(layer, ours, {}, torch.empty(0, dtype=torch.float32, device=device))
+            return _difference(layer, ours, {}, torch.float32, device)
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         return f"a probe could not run it ({type(error).__name__}: {first_line})"
@@ -64,8 +65,11 @@ def _shortened(layer: torch.nn.Module) -> dict[int, int]:
     return {size: _LARGE + 8 * i for i, size in enumerate(sorted(sizes))}
 
 
-def _difference(layer: torch.nn.Module, ours: type, sizes: dict[int, int], like: Tensor) -> str | None:
-    with _in_isolation(like.device):
+def _difference(
+    layer: torch.nn.Module, ours: type, sizes: dict[int, int], dtype: torch.dtype, device: torch.device
+) -> str | None:
+    with _in_isolation(device):
+        like = torch.empty(0, dtype=dtype, device=device)
         theirs, mine = _copy(layer, sizes, like), _copy(layer, sizes, like)
         object.__setattr__(mine, "__class__", ours)
         inputs = _inputs(_copy(layer, sizes, like), ours, like)
@@ -84,6 +88,7 @@ def _in_isolation(device: torch.device) -> Iterator[None]:
     """No random stream moves, the caller's modes do not count, and PyTorch's references run in place of kernels."""
     state = random.getstate()
     with (
+        internals.unwatched_by_modes(),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -117,7 +122,7 @@ def _copy(layer: torch.nn.Module, sizes: dict[int, int], like: Tensor) -> torch.
                 replaced[id(value)] = torch.nn.Parameter(x.normal_(0, 0.5)) if is_parameter else x.uniform_(0.5, 1.5)
             elif isinstance(value, Tensor):
                 x = torch.zeros(value.shape, dtype=value.dtype)
-                replaced[id(value)] = x if value.is_meta else x.copy_(value.detach())
+                replaced[id(value)] = x if value.is_meta or internals.is_fake(value) else x.copy_(value.detach())
     twin = copy.deepcopy(layer, replaced)
     for module in twin.modules():
         for name, value in _state(module).items():

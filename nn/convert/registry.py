@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 from tilewise import nn
 from tilewise.kernels.activation import Activation, as_activation
 from tilewise.nn.activation import ActivationLayer
-from tilewise.nn.convert import blocks, probe
+from tilewise.nn.convert import blocks, probe, redirect
 from tilewise.nn.module import Module
 from tilewise.nn.registration import BOOKKEEPING
 
@@ -82,6 +82,9 @@ def verdict(layer: torch.nn.Module, probed: Probed) -> type[Module] | str:
         return probed[key] or ours
     if cls in namesakes():
         return _patch_in(cls) or _clash(layer, namesakes()[cls]) or namesakes()[cls]
+    if cls is torch.nn.MultiheadAttention:
+        ours = _subclass(cls, redirect.MultiheadAttention)
+        return _patch_in(cls) or _clash(layer, ours) or ours
     if reason := _why_no_block(layer):
         return reason
     is_sequential = cls.forward is torch.nn.Sequential.forward and cls.__iter__ is torch.nn.Sequential.__iter__  # type: ignore[attr-defined]
@@ -159,7 +162,8 @@ def _why_no_block(layer: torch.nn.Module) -> str | None:
         return "it is parametrised"
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy; convert again after the first batch"
-    known = next((base for base in cls.__mro__ if base in namesakes() or _registered(base)), None)
+    layers = {*namesakes(), torch.nn.MultiheadAttention}
+    known = next((base for base in cls.__mro__ if base in layers or _registered(base)), None)
     if known is not None and known is not torch.nn.Sequential:
         return f"a subclass of {known.__name__}, which may compute something else; see register_lookalike"
     if not layer._modules or not isinstance(cls.forward, FunctionType) or cls.forward is torch.nn.Module.forward:

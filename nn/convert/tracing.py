@@ -25,6 +25,7 @@ _PLAIN = (type(None), type(...), bool, int, float, str, torch.dtype, torch.memor
 _HARMLESS = (enumerate, len, range, reversed, zip)
 _MAY_BE_IDLE = (torch.nn.Identity, nn.Identity, torch.nn.Sequential, nn.Sequential)
 _IN_ORDER = (torch.nn.Sequential.__iter__, torch.nn.ModuleList.__iter__)
+_PUSHES = ("LOAD_FAST", "LOAD_CONST")
 
 
 class UntraceableError(Exception):
@@ -148,6 +149,9 @@ class Trace:
         value = self.found[index]
         if any(value is function for function in _HARMLESS):
             return self.rely_on(index)
+        if value is getattr:
+            self.rely_on(index)
+            return _getattr
         if value is _MISSING:
             raise UntraceableError(f"reads {self._name_of(index)!r}, which does not exist")
         return value if _is_plain(value) else _StandIn(self, index)
@@ -264,7 +268,8 @@ def _checked_globals(code: CodeType) -> tuple[str, ...]:
     if code.co_exceptiontable:
         raise UntraceableError("has a try, a with or a yield")
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    assigned = " ".join(step.argrepr for step in steps if "STORE_FAST" in step.opname).replace(",", " ").split()
+    stores = [step for i, step in enumerate(steps) if "STORE_FAST" in step.opname and not _stores_getattr(steps, i)]
+    assigned = " ".join(step.argrepr for step in stores).replace(",", " ").split()
     for i, step in enumerate(steps):
         action, _, place = step.opname.partition("_")
         is_outer = place == "GLOBAL" or (place == "DEREF" and step.argval in code.co_freevars)
@@ -281,6 +286,21 @@ def _checked_globals(code: CodeType) -> tuple[str, ...]:
                 raise UntraceableError("branches on the identity of a result")
     inner = [name for const in code.co_consts if isinstance(const, CodeType) for name in _checked_globals(const)]
     return (*[step.argval for step in steps if step.opname == "LOAD_GLOBAL"], *inner)
+
+
+def _stores_getattr(steps: list[dis.Instruction], end: int) -> bool:
+    """Whether the statement that ends there is as simple as `name = getattr(self, "name", None)`."""
+    start = next((i for i in reversed(range(end)) if steps[i].opname == "LOAD_GLOBAL"), end)
+    rest = [step for step in steps[start + 1 : end + 1] if step.opname != "PRECALL"]
+    if steps[start].argval != "getattr" or any(step.is_jump_target for step in rest):
+        return False
+    return [step.opname for step in rest if not step.opname.startswith(_PUSHES)] == ["CALL", "STORE_FAST"]
+
+
+def _getattr(owner: object, name: str, *default: object) -> object:
+    if name.startswith("__"):
+        raise UntraceableError("inspects an object")
+    return getattr(owner, name, *default)
 
 
 def _is_plain(value: object) -> bool:

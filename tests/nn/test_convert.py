@@ -3,17 +3,20 @@
 import copy
 import functools
 import importlib
+import itertools
 import pickle
 import random
 
 import pytest
 import torch
 from torch.nn.utils import parametrize
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
 from helpers import DEVICE, only_kernels, randn, run_python
 from tilewise import convert, explain, nn, revert
 from tilewise.kernels.runtime import recording
+from tilewise.kernels.runtime.internals import FakeTensorMode
 from tilewise.nn.convert import lookalikes, registry
 from tilewise.nn.fusion import FORK, JOIN, Chain
 
@@ -110,12 +113,12 @@ def test_what_may_behave_differently_is_left_and_explained():
     parametrize.register_parametrization(parametrised, "weight", torch.nn.Identity())
     patched.forward = torch.sin
     decorated.activation = "relu"
-    layers = [Scaled(8, 8), parametrised, patched, decorated, torch.nn.MultiheadAttention(8, 2), torch.nn.RReLU()]
+    layers = [Scaled(8, 8), parametrised, patched, decorated, torch.nn.RReLU()]
     before = list(map(type, layers))
     notes = {entry.name: entry.note for entry in explain(convert(torch.nn.ModuleList(layers))).left}
     assert list(map(type, layers)) == before
-    words = {"0": "subclass of Linear", "1": "parametrised", "2": "replaced", "3": "'activation'", "4": "bypasses"}
-    assert all(word in notes[name] for name, word in {**words, "4.out_proj": "directly", "5": "no such"}.items())
+    words = {"0": "subclass of Linear", "1": "parametrised", "2": "replaced", "3": "'activation'", "4": "no such"}
+    assert all(word in notes[name] for name, word in words.items())
 
 
 def test_explain_follows_the_state_of_the_model():
@@ -145,26 +148,69 @@ def test_lookalike_activations(name):
     torch.testing.assert_close(y, expected, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", [*(f"{family}RMSNorm" for family in lookalikes.LLAMAS), "timm.layers.norm.LayerNorm"])
+@pytest.mark.parametrize("name", [*lookalikes.RMS_NORMS, "timm.layers.norm.LayerNorm"])
 def test_lookalike_norms(name):
     layer, x = imported(name)(8, eps=0.1).to(DEVICE), randn(3, 8)
     torch.nn.init.normal_(layer.weight)
     expected = layer(x)
     convert(layer)
-    with only_kernels():
+    with only_kernels(allow=["add"] if "gemma" in name else []):  # 1 + weight
         y = layer(x)
     torch.testing.assert_close(y, expected)
-    if "RMS" in name:
-        assert layer(x.bfloat16()).dtype == torch.float32
-        with torch.autocast(DEVICE, torch.bfloat16):
-            assert layer.bfloat16()(x.bfloat16()).dtype == torch.bfloat16
 
 
-def test_timm_subclasses_are_left():
-    from timm.layers import BatchNormAct2d, LayerNorm2d
+@pytest.mark.parametrize("name", lookalikes.RMS_NORMS)
+def test_rms_norms_keep_their_own_rules_for_dtypes(name):
+    dtypes = torch.float32, torch.bfloat16
+    for weight_dtype in dtypes:
+        theirs = imported(name)(8).to(DEVICE, weight_dtype)
+        torch.nn.init.normal_(theirs.weight)
+        ours = convert(copy.deepcopy(theirs))
+        for dtype, lowers in itertools.product(dtypes, (False, True)):
+            x = randn(3, 8).to(dtype)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=lowers):
+                torch.testing.assert_close(ours(x), theirs(x), rtol=2**-6, atol=0)
 
-    model = convert(torch.nn.Sequential(BatchNormAct2d(4), LayerNorm2d(4)))
-    assert list(map(type, model)) == [BatchNormAct2d, LayerNorm2d]
+
+@pytest.mark.parametrize("settings", [{}, {"momentum": None}, {"affine": False, "track_running_stats": False}])
+def test_timm_s_batch_norm_follows_its_children(settings):
+    from timm.layers import BatchNormAct2d
+
+    theirs, x = BatchNormAct2d(3, **settings).to(DEVICE), randn(2, 3, 2, 2)
+    ours = convert(copy.deepcopy(theirs))
+    assert [entry[:2] for entry in explain(ours).fused] == [("(model)", "BatchNormAct2d + ReLU")]
+    for change in (
+        lambda layer: layer,
+        lambda layer: layer.eval(),
+        lambda layer: layer.act.register_forward_hook(lambda _, __, y: y + 1),
+        lambda layer: setattr(layer, "drop", torch.nn.Softsign()),
+        lambda layer: setattr(layer, "act", nn.Tanh()),
+    ):
+        change(ours), change(theirs)
+        torch.testing.assert_close((ours(x), ours.state_dict()), (theirs(x), theirs.state_dict()))
+
+
+def test_t5_s_last_layer_may_stay_in_float32():
+    from transformers.models.t5.modeling_t5 import T5Config, T5DenseActDense, T5DenseGatedActDense
+
+    for cls in (T5DenseActDense, T5DenseGatedActDense):
+        block, x = cls(T5Config(d_model=8, d_ff=8)).to(DEVICE, torch.float16).eval(), randn(3, 8).half()
+        block.wo.float()
+        expected, seen = block(x), []
+        torch.testing.assert_close(convert(block)(x), expected, rtol=0, atol=2e-3)
+        with torch.nn.modules.module.register_module_forward_hook(lambda layer, *_: seen.append(layer)):  # noqa: B023
+            block(x)
+        assert isinstance(block, Chain) and set(seen) == set(block.modules())
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, lambda: FlopCounterMode(display=False)])
+def test_dispatch_modes_do_not_see_the_probe(mode):
+    from timm.layers import BatchNormAct2d
+
+    with mode() as watching:
+        layers = imported("transformers.pytorch_utils.Conv1D")(8, 8), llama_norm(), BatchNormAct2d(4)
+        assert all(isinstance(convert(layer), nn.Module) for layer in layers)
+    assert isinstance(watching, FakeTensorMode) or watching.get_total_flops() == 0
 
 
 def test_code_that_was_patched_in_is_not_converted_away(monkeypatch):

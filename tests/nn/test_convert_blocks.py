@@ -84,6 +84,11 @@ def writing_to_an_alias(self, x):
     return out
 
 
+def looking_up(self, x):
+    extra = getattr(self, "extra", None)
+    return self.helper(x) if extra is None else extra(x)
+
+
 def scaled_by(factor, function):
     def forward(self, x, *, shift=1):
         return function(self.helper(x)) * factor + shift
@@ -95,6 +100,7 @@ FLOWS = {
     "skip": (lambda s, x: x + s.b(s.act(s.a(x))), ["Linear + Tanh + Linear + sum"]),
     "functions": (lambda s, x: s.b(TF.gelu(s.a(x), approximate="tanh")).relu(), ["Linear + GELU + Linear + ReLU"]),
     "a method": (lambda s, x: s.helper(x * s.scale).flatten(), ["Linear + Tanh"]),
+    "getattr": (looking_up, ["Linear + Tanh"]),
     "a loop": (looping, ["Linear + LeakyReLU + Linear + LeakyReLU"]),
     "two branches": (lambda s, x: s.helper(x) + s.b(x), ["Linear + Tanh", "Linear + sum"]),
     "an idle shortcut": (lambda s, x: s.a(x) + s.same(x), ["Linear + sum"]),
@@ -153,6 +159,11 @@ def asking_about_a_result(self, x):
     return x if y is None else y
 
 
+def asking_about_either(self, x):
+    y = self.helper(x) if self.training else getattr(self, "extra", None)
+    return x if y is None else y
+
+
 def reading_late(self, x):
     y = self.helper(x)
     return y * self.a.in_features
@@ -165,6 +176,8 @@ REFUSED = [
     (frozen, "a with"),
     (crossing, "crossing"),
     (asking_about_a_result, "identity"),
+    (asking_about_either, "identity"),
+    (lambda s, x: s.helper(x) if getattr(x, "__class__", None) else x, "inspects"),
     (reading_late, "may have changed"),
     (lambda s, x: s.helper(x) if x.sum() > 0 else x, "branches on a tensor"),
     (lambda s, x: s.helper(x) if x.shape[0] == 3 else x, "shape"),
@@ -301,7 +314,7 @@ def test_a_class_that_watches_its_subclasses_is_left():
     assert "rules of its own" in explain(convert(Registered())).unfused[0].note
 
 
-@pytest.mark.parametrize("name", ["functions", "a method", "a loop", "a parameter", "two inputs", "a closure"])
+@pytest.mark.parametrize("name", ["functions", "getattr", "a loop", "a parameter", "two inputs", "a closure"])
 def test_what_a_flow_reads_compiles_to_one_graph(name):
     torch.compiler.reset()
     forward = FLOWS[name][0]

@@ -1,14 +1,16 @@
 """Converted models give their originals' outputs and gradients, through the kernels."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 
 from helpers import DEVICE, Operators, randn
-from tilewise import convert, explain
+from tilewise import convert, explain, revert
 from tilewise.benchmarks.suites import models
 from tilewise.kernels.runtime import recording
+from tilewise.kernels.runtime.introspection import map_tensors
 
 PRODUCTS = {"mm", "addmm", "convolution", "convolution_backward"}
 NORMS = {"native_batch_norm", "cudnn_batch_norm", "native_layer_norm", "rsqrt"}
@@ -18,8 +20,8 @@ OTHERS = {"relu", "relu_", "hardtanh_", "gelu", "silu", "tanh", "max_pool2d_with
 EXPECTED = {
     "resnet18": ({"BatchNorm2d + ReLU", "BatchNorm2d + sum + ReLU"}, set()),
     "mobilenet_v2": ({"BatchNorm2d + ReLU6", "BatchNorm2d + sum"}, {"mean"}),  # it pools with a function
-    "convnext_tiny": ({"Linear + GELU + Linear"}, {"native_layer_norm"}),  # LayerNorm2d
-    "vit_b_16": ({"Linear + GELU + Linear"}, {"mm", "addmm"}),  # MultiheadAttention
+    "convnext_tiny": ({"Linear + GELU + Linear"}, set()),
+    "vit_b_16": ({"Linear + GELU + Linear"}, set()),
     "bert_base": ({"Linear + GELUActivation", "Linear + sum", "Linear + Tanh"}, set()),
     "gpt2": ({"Conv1D + NewGELUActivation + Conv1D"}, set()),
     "llama": ({"SiLUActivation + product"}, set()),
@@ -37,10 +39,12 @@ def assert_same_step(theirs, *args, **kwargs):
     ours, exact = convert(copy.deepcopy(theirs)), copy.deepcopy(theirs).double()
 
     def step(model, dtype):
-        y = model(*[x.to(dtype) if x.is_floating_point() else x for x in args], **kwargs)
+        given, named = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
+        y = model(*given, **named)
         y = getattr(y, "logits", y)
         y.backward(torch.arange(y.numel(), device=DEVICE).sin().view(y.shape).to(dtype))
-        return {"result": y, **dict(model.named_buffers()), **{name: p.grad for name, p in model.named_parameters()}}
+        gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        return {"result": y, **dict(model.named_buffers()), **gradients}
 
     with recording() as launches, Operators() as operators:
         found = step(ours, torch.float32)
@@ -61,6 +65,124 @@ def test_a_training_step(case):
     fusions, left = EXPECTED[case.model]
     assert {entry.kind for entry in explain(ours).fused} == fusions
     assert operators & (PRODUCTS | NORMS | OTHERS) <= left
+
+
+def from_timm(name):
+    from timm.models import ConvNeXt, EfficientNet, MobileNetV3, regnet
+    from timm.models.efficientnet import decode_arch_def
+
+    blocks = decode_arch_def([["ir_r1_k3_s1_e2_c8_se0.25"]])
+    if name == "efficientnet":
+        model = EfficientNet(blocks, num_classes=3, num_features=8, stem_size=8, act_layer=torch.nn.SiLU)
+    elif name == "mobilenet_v3":
+        model = MobileNetV3(blocks, num_classes=3, num_features=8, stem_size=8, act_layer=torch.nn.Hardswish)
+    elif name == "regnet":
+        model = regnet.RegStage(1, 3, 8, 2, 1, group_size=4, se_ratio=0.25)  # a whole RegNet has four
+    else:
+        model = ConvNeXt(
+            num_classes=3, depths=(1, 0, 0, 0), dims=(8,) * 4, patch_size=1, kernel_sizes=3, ls_init_value=1.0
+        )
+    return model, {"x": randn(3, 3, 8, 8)}
+
+
+def from_transformers(name):
+    import transformers as hf
+
+    tokens, image = torch.tensor([[3, 4, 5], [6, 7, 3]]), {"pixel_values": randn(2, 3, 8, 8)}
+    encoder = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    special = {"vocab_size": 9, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    decoder = {**encoder, **special, "num_key_value_heads": 1, "head_dim": 4}
+    if name == "vit":
+        return hf.ViTForImageClassification(hf.ViTConfig(**encoder, image_size=8, patch_size=4)), image
+    if name == "convnext":
+        config = hf.ConvNextConfig(num_stages=1, hidden_sizes=[8], depths=[1], layer_scale_init_value=1.0)
+        return hf.ConvNextForImageClassification(config), image
+    if name == "roberta":
+        return hf.RobertaForMaskedLM(hf.RobertaConfig(**encoder, **special)).eval(), {"input_ids": tokens}
+    if name == "whisper":
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 12}
+        sizes = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()}
+        config = hf.WhisperConfig(**sizes, **special, d_model=8, num_mel_bins=4, max_source_positions=3)
+        inputs = {"input_features": randn(2, 4, 6), "decoder_input_ids": tokens}
+        return hf.WhisperForConditionalGeneration(config), inputs
+    if name.startswith("t5"):
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 12, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+        config = hf.T5Config(**sizes, vocab_size=9, feed_forward_proj=name.removeprefix("t5 "))
+        return hf.T5ForConditionalGeneration(config), {"input_ids": tokens, "decoder_input_ids": tokens}
+    return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **decoder)), {"input_ids": tokens}
+
+
+TODAY = [
+    (from_timm, "efficientnet", {"BatchNormAct2d + SiLU", "BatchNormAct2d + sum"}),
+    (from_timm, "mobilenet_v3", {"BatchNormAct2d + Hardswish", "BatchNormAct2d + sum"}),
+    (from_timm, "regnet", {"BatchNormAct2d + ReLU", "BatchNormAct2d + sum + ReLU"}),
+    (from_timm, "convnext", {"Linear + GELU + Linear"}),
+    (from_transformers, "convnext", {"Linear + GELUActivation + Linear"}),
+    (from_transformers, "vit", {"Linear + GELUActivation + Linear"}),
+    (from_transformers, "roberta", {"Linear + GELUActivation", "Linear + sum"}),
+    (from_transformers, "whisper", set()),
+    (from_transformers, "t5 relu", {"Linear + ReLU"}),
+    (from_transformers, "t5 gated-gelu", {"NewGELUActivation + product"}),
+    (from_transformers, "gemma3_text", {"GELUTanh + product"}),
+    (from_transformers, "phi3", {"SiLUActivation + product"}),
+    (from_transformers, "olmo2", {"SiLUActivation + product"}),
+]
+
+
+@pytest.mark.parametrize(("build", "name", "fusions"), TODAY, ids=[f"{f.__name__} {name}" for f, name, _ in TODAY])
+def test_models_of_other_libraries(build, name, fusions):
+    with torch.device(DEVICE):
+        model, inputs = build(name)
+    ours, operators = assert_same_step(model, **inputs)
+    assert fusions <= {entry.kind for entry in explain(ours).fused} and not operators & (PRODUCTS | NORMS)
+    assert list(map(type, revert(ours).modules())) == list(map(type, model.modules()))
+
+
+@pytest.mark.parametrize("kind", ["self", "cross", "separate"])
+def test_multihead_attention_s_projections(kind):
+    settings = {"kdim": 3, "vdim": 5, "add_bias_kv": True} if kind == "separate" else {"batch_first": kind == "self"}
+    theirs, x, memory = torch.nn.MultiheadAttention(8, 2, **settings).to(DEVICE), randn(3, 3, 8), randn(3, 3, 8)
+    torch.nn.init.normal_(theirs.in_proj_bias), torch.nn.init.normal_(theirs.out_proj.bias)
+    ours = pickle.loads(pickle.dumps(convert(copy.deepcopy(theirs))))
+    inputs = {"self": (x, x, x), "cross": (x, memory, memory), "separate": (x, x[..., :3], x[..., :5])}[kind]
+    padding = torch.eye(3, dtype=torch.bool, device=DEVICE)
+
+    def step(layer):
+        y, weights = layer(*inputs, key_padding_mask=padding, need_weights=kind != "self")
+        return y, weights, torch.autograd.grad(y.sin().sum(), list(layer.parameters()))
+
+    with Operators() as operators:
+        found = step(ours)
+    with recording() as launches:
+        torch.testing.assert_close(found, step(theirs))
+    assert not PRODUCTS & set(operators.computing) and not launches and not explain(ours).left
+    assert type(revert(ours)) is torch.nn.MultiheadAttention
+
+
+def test_converted_attention_sees_a_later_patch(monkeypatch):
+    layer, x = convert(torch.nn.MultiheadAttention(8, 2, bias=False)).to(DEVICE), randn(3, 8)
+    assert layer(x, x, x, need_weights=False)[0].any()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: 0 * q)
+    assert not layer(x, x, x, need_weights=False)[0].any()
+
+
+def test_lookalikes_compile_to_one_graph():
+    from timm.layers import ConvNormAct, LayerNorm2d
+    from transformers.models.phi3.modeling_phi3 import Phi3Config, Phi3MLP
+    from transformers.models.t5.modeling_t5 import T5Config, T5DenseGatedActDense
+
+    phi = Phi3MLP(Phi3Config(hidden_size=4, intermediate_size=4, num_attention_heads=1))
+    t5 = T5DenseGatedActDense(T5Config(d_model=4, d_ff=4))
+    layers = torch.nn.Sequential(ConvNormAct(2, 3), LayerNorm2d(3), phi, t5).to(DEVICE).eval()
+    attention, x = torch.nn.MultiheadAttention(4, 1).to(DEVICE), randn(1, 2, 2, 4)
+
+    def model(x):
+        y = layers(x)[0]
+        return attention(y, y, y)
+
+    expected = model(x)
+    convert(layers), convert(attention)
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
 
 
 def other_blocks():
