@@ -5,6 +5,7 @@ or function is really called. The trace lists the calls that it would have made,
 the way. It holds for any block that gives the same readings.
 """
 
+import builtins
 import dis
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -324,8 +325,8 @@ def _method(block: torch.nn.Module, name: str) -> object:
 
 
 def _global(function: FunctionType, name: str) -> object:
-    names, builtins = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
-    return names[name] if name in names else builtins.get(name, _MISSING)
+    names = function.__globals__
+    return names[name] if name in names else getattr(builtins, name, _MISSING)
 
 
 def _cell(function: FunctionType, index: int) -> object:
