@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, gradients
+from tilewise.kernels.blocks.bits import unpack_in_pytorch
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue, saved_for
 from tilewise.kernels.op import Op, Specs, Tensors
@@ -198,9 +199,7 @@ class Affine(Fused):
         dparameters: list[Tensor] = []
         if self.activation is not None:
             if not saved.is_floating_point():
-                flags = (
-                    gradients.unpack_mask(saved, dz.shape[self.channel_dim]) if saved.dtype == torch.int32 else saved
-                )
+                flags = unpack_in_pytorch(saved, dz.shape[self.channel_dim]) if saved.dtype == torch.int32 else saved
                 saved = flags.bool().movedim(-1, self.channel_dim)
             dz, *dparameters = gradients.by_reference(dz, saved, self.activation, parameters)
         for extra in through_saved:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels.blocks.broadcast import result_order
+from tilewise.kernels.blocks.broadcast import result_order, unpermuted
 
 
 class Spec(NamedTuple):
@@ -39,7 +39,7 @@ class Spec(NamedTuple):
         order = list(self.order)
         if x.permute(order).is_contiguous():
             return x
-        return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())]).clone()
+        return unpermuted(x.permute(order).contiguous(), order).clone()
 
     def empty(self, device: torch.device | str) -> Tensor:
         if self.order is None:

@@ -15,8 +15,6 @@ from tilewise.kernels.activation.definition import Activation
 from tilewise.kernels.blocks.addressing import Strided, pointers, scalar, unscalar, widen
 from tilewise.kernels.runtime import internals
 
-MASK_BITS = 32  # a mask is int32 words; bit i of word w belongs to element 32 w + i
-
 
 class Act(NamedTuple):
     parameters: tuple[float | Strided | None, ...]
@@ -77,19 +75,6 @@ def mask_of(x: tl.tensor, act: Act, DERIVATIVE: tl.constexpr) -> tl.tensor:
     else:
         clear, set_ = unscalar(act.slopes[0], x.dtype), unscalar(act.slopes[1], x.dtype)
         return tl.abs(slope - set_) <= tl.abs(slope - clear)
-
-
-@triton.jit
-def pack(mask: tl.tensor) -> tl.tensor:
-    """Booleans [rows, 32 n] as words [rows, n]."""
-    bits = mask.to(tl.int32) << (tl.arange(0, mask.shape[1]) % 32)[None, :]
-    return tl.sum(tl.reshape(bits, (mask.shape[0], mask.shape[1] // 32, 32)), axis=2)
-
-
-@triton.jit
-def unpack(words: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """The bits of the elements `index`, given for each the word that holds it."""
-    return ((words >> (index % 32).to(tl.int32)) & 1) != 0
 
 
 @triton.jit

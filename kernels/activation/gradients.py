@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewise.kernels import reference
 from tilewise.kernels.activation.definition import Activation
-from tilewise.kernels.activation.device import MASK_BITS, bind
+from tilewise.kernels.activation.device import bind
 from tilewise.kernels.activation.kernels import learning_backward_kernel
 from tilewise.kernels.blocks.addressing import compute_dtype, strided
 from tilewise.kernels.blocks.rows import Matrix, choose_chunks
@@ -31,12 +31,6 @@ def by_reference(dy: Tensor, saved: Tensor, activation: Activation, parameters: 
             "that the kernels do not serve) needs output_derivative= in its definition"
         )
     return [dy * definition.output_derivative(saved, *activation.values)]
-
-
-def unpack_mask(words: Tensor, width: int) -> Tensor:
-    """Words [..., n] as booleans [..., width]."""
-    shifts = torch.arange(MASK_BITS, dtype=torch.int32, device=words.device)
-    return ((words[..., None] >> shifts) & 1).bool().flatten(-2)[..., :width]
 
 
 def with_parameters(

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of
 from tilewise.kernels.blocks import rows
-from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, widen
+from tilewise.kernels.blocks.addressing import Strided, pointers, store_or_add, unhint, widen
+from tilewise.kernels.blocks.bits import pack, unpack
 from tilewise.kernels.blocks.elementwise import block_coords, block_number
 
 
@@ -28,9 +29,7 @@ def activate_kernel(
         result *= widen(tl.load(pointers(up, coords), mask=mask))
     tl.store(pointers(y, coords), result, mask=mask)
     if bits_ptr is not None:
-        # Reshaped in one step: after adding an axis, Triton would move every flag through shared memory.
-        flags = tl.reshape(mask_of(value, act, DERIVATIVE), (BLOCK // 8, 8))
-        packed = tl.sum(flags.to(tl.int32) << tl.arange(0, 8)[None, :], axis=1)
+        packed = pack(mask_of(value, act, DERIVATIVE), 8)
         ptrs, in_bits = _mask_bytes(bits_ptr, walk, BLOCK)
         tl.store(ptrs, packed.to(tl.uint8), mask=in_bits)
 
@@ -52,11 +51,10 @@ def activate_backward_kernel(
     grad = widen(tl.load(pointers(dy, coords), mask=mask))
     if bits_ptr is not None:
         ptrs, in_bits = _mask_bytes(bits_ptr, walk, BLOCK)
-        bits = tl.load(ptrs, mask=in_bits).to(tl.int32)[:, None] & (1 << tl.arange(0, 8))[None, :]
-        kept = tl.reshape(bits != 0, (BLOCK,))
+        kept = unpack(tl.load(ptrs, mask=in_bits), 8)
     else:
         kept = tl.load(pointers(saved, coords), mask=mask)
-    _store_gradient(dx, coords, backpropagate(grad, kept, act, DERIVATIVE), mask, ACCUMULATE)
+    store_or_add(dx, coords, backpropagate(grad, kept, act, DERIVATIVE), mask, ACCUMULATE)
 
 
 @triton.jit
@@ -80,9 +78,9 @@ def gated_backward_kernel(
     if dgate is not None:
         scaled = grad * widen(tl.load(pointers(up, coords), mask=mask))
         result = backpropagate(scaled, activated if act.FROM_OUTPUT else x, act, DERIVATIVE)
-        _store_gradient(dgate, coords, result, mask, ACCUMULATE)
+        store_or_add(dgate, coords, result, mask, ACCUMULATE)
     if dup is not None:
-        _store_gradient(dup, coords, grad * activated, mask, ACCUMULATE)
+        store_or_add(dup, coords, grad * activated, mask, ACCUMULATE)
 
 
 @triton.jit
@@ -110,7 +108,7 @@ def learning_backward_kernel(
             rows.store(dx, at, tl.where((slope == 0) & act.CUTS, 0.0, grad * slope))
         if sums is not None:
             acc += tl.where(at[1], grad * apply(BY_PARAMETER, value, act, at), 0.0)
-    rows.store(sums, ((row, tl.program_id(1)), row < unhint(view.M)), rows.row_sum(acc))
+    rows.store(sums, rows.per_chunk(view, row), rows.row_sum(acc))
 
 
 @triton.jit
@@ -121,11 +119,3 @@ def _mask_bytes(bits_ptr: tl.tensor, walk: tl.tuple, BLOCK: tl.constexpr) -> tl.
     """
     offs = block_number(walk).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
     return bits_ptr.to(tl.pointer_type(tl.uint8)) + offs, offs // 4 * 32 < unhint(walk.end)
-
-
-@triton.jit
-def _store_gradient(to: Strided, coords: tl.tuple, grad: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr) -> None:
-    ptrs = pointers(to, coords)
-    if ACCUMULATE:
-        grad += widen(tl.load(ptrs, mask=mask))
-    tl.store(ptrs, grad, mask=mask)

@@ -9,10 +9,11 @@ from torch import Tensor
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import gradients
 from tilewise.kernels.activation.definition import Activation, channels_apart, required
-from tilewise.kernels.activation.device import MASK_BITS, bind
+from tilewise.kernels.activation.device import bind
 from tilewise.kernels.activation.kernels import activate_backward_kernel, activate_kernel, gated_backward_kernel
 from tilewise.kernels.blocks.addressing import cdiv, memory_order
-from tilewise.kernels.blocks.broadcast import broadcast_shape, expanded, result_order
+from tilewise.kernels.blocks.bits import MASK_BITS, unpack_in_pytorch
+from tilewise.kernels.blocks.broadcast import broadcast_shape, expanded, result_order, unpermuted
 from tilewise.kernels.blocks.elementwise import Elementwise, launch_elementwise
 from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
 from tilewise.kernels.runtime import Workspace
@@ -73,8 +74,8 @@ class Activate(Op):
         (dy,), (saved, *parameters) = douts, kept
         if saved.dtype == torch.int32 and specs[0] is not None:
             order = specs[0].order or ()
-            flags = gradients.unpack_mask(saved, dy.numel()).view([dy.shape[dim] for dim in order])
-            saved = flags.permute([order.index(dim) for dim in range(dy.dim())])
+            flags = unpack_in_pytorch(saved, dy.numel()).view([dy.shape[dim] for dim in order])
+            saved = unpermuted(flags, order)
         dx, *dparameters = gradients.by_reference(dy, saved, self.activation, parameters)
         return dx, None, *dparameters
 

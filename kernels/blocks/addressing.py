@@ -25,6 +25,16 @@ def power_of_two(n: int, least: int = 1, most: int = 2**62) -> int:
     return max(least, min(most, 1 << max(n - 1, 0).bit_length()))
 
 
+def even_chunks(steps: int, wanted: int) -> int:
+    """Into how many chunks of equal length to cut `steps`: at most `wanted`, at least one, and none of them empty."""
+    return cdiv(steps, cdiv(steps, max(wanted, 1)))
+
+
+def index_type(*sizes: int, overhang: int = 2**30) -> tl.dtype:
+    """For indices below `sizes`, which the last tile may pass by `overhang`. 32 bits halve a loop's integer work."""
+    return tl.int64 if max(sizes) + overhang >= 2**31 else tl.int32
+
+
 def hinted(n: int) -> Hinted:
     """A size or stride as (run-time factor, compile-time factor), which `unhint` multiplies in the kernel.
 
@@ -34,9 +44,14 @@ def hinted(n: int) -> Hinted:
     if n == 0:
         return tl.constexpr(0), tl.constexpr(1)
     if n >= 2**31:  # the product of two 32-bit factors would wrap
-        return n, tl.constexpr(1)
+        return plain(n)
     factor = 8 if n % 16 == 8 else 4 if n % 8 == 4 else 1
     return n // factor, tl.constexpr(factor)
+
+
+def plain(n: int) -> Hinted:
+    """A size for `unhint` without a hint, where one would only add kernel variants."""
+    return n, tl.constexpr(1)
 
 
 def opaque(n: int) -> Hinted:
@@ -135,6 +150,14 @@ def widen(x: tl.tensor) -> tl.tensor:
         return x
     else:
         return x.to(tl.float32)
+
+
+@triton.jit
+def store_or_add(tensor: Strided, coords: tl.tuple, value: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
+    ptrs = pointers(tensor, coords)
+    if ADD:
+        value += tl.load(ptrs, mask=mask, other=0).to(value.dtype)
+    tl.store(ptrs, value, mask=mask)
 
 
 def scalar(value: float, dtype: torch.dtype) -> float | int:

@@ -25,6 +25,11 @@ def expanded(x: Tensor | None, shape: Sequence[int]) -> Tensor | None:
     return x if x is None or x.shape == tuple(shape) else x.expand(shape)
 
 
+def unpermuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """The view whose `permute(order)` is x."""
+    return x.permute([order.index(dim) for dim in range(x.dim())])
+
+
 def result_order(shape: Sequence[int], tensors: Sequence[Tensor]) -> list[int]:
     """The result's dimensions, outermost first.
 

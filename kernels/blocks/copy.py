@@ -17,7 +17,9 @@ from tilewise.kernels.blocks.addressing import (
     Strided,
     cdiv,
     compute_dtype,
+    even_chunks,
     hinted,
+    index_type,
     opaque,
     pointers,
     power_of_two,
@@ -26,8 +28,8 @@ from tilewise.kernels.blocks.addressing import (
     unravel,
     widen,
 )
-from tilewise.kernels.blocks.epilogue import Epilogue, as_rows, load_saved
-from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.blocks.epilogue import as_rows, load_saved
+from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.runtime import Target, Workspace, launch, target_of
 
 
@@ -57,14 +59,13 @@ class EpilogueBackward(NamedTuple):
         with workspace.frame():
             sums = dbias
             if dbias is not None and (chunks > 1 or self.accumulate or not dbias.is_contiguous()):
-                sums = workspace.take((chunks, 1, N), compute_dtype(dy.dtype))
-            index = tl.int64 if max(M, width) >= 2**30 else tl.int32
+                sums = workspace.take((chunks, N), compute_dtype(dy.dtype))
             sizes = row_sizes, hinted(M) if along_rows and M else opaque(M), hinted(N), hinted(width)
-            tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index, "num_warps": 8}
+            tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index_type(M, width), "num_warps": 8}
             grid = (cdiv(width, block_n), chunks)
             launch(copy_kernel, grid, *operands, sums, *sizes, **bind(self.activation, dy.dtype), **tile)
             if sums is not None and dbias is not None and sums is not dbias and N:
-                add_up_bias(sums, dbias, self.accumulate)
+                add_up(sums, dbias[None], self.accumulate)
 
 
 def copy_into(out: Tensor, x: Tensor) -> None:
@@ -84,11 +85,6 @@ def repack(x: Tensor, workspace: Workspace) -> Tensor:
     return copy
 
 
-def add_up_bias(sums: Tensor, dbias: Tensor, accumulate: bool) -> None:
-    """The bias gradient from `sums` [chunks, 1, columns]."""
-    reduce_partials(sums, Epilogue(dbias[None], residual=dbias if accumulate else None))
-
-
 def choose_tile(M: int, N: int, along_rows: bool, target: Target) -> tuple[int, int, int]:
     """(block_m, block_n, chunks of rows): 4096 elements a step, and about four programs an SM."""
     block_n = power_of_two(N, 16, 64 if along_rows else 128)
@@ -97,7 +93,7 @@ def choose_tile(M: int, N: int, along_rows: bool, target: Target) -> tuple[int, 
     if steps <= 4:  # a second launch, to add the chunks' sums, would cost more than it gains
         return block_m, block_n, 1
     chunks = cdiv(4 * target.sm_count, max(cdiv(N, block_n), 1))
-    return block_m, block_n, cdiv(steps, cdiv(steps, chunks))
+    return block_m, block_n, even_chunks(steps, chunks)
 
 
 @triton.jit

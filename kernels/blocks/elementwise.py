@@ -7,7 +7,17 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, collapse, hinted, strided, unhint, unravel
+from tilewise.kernels.blocks.addressing import (
+    Hinted,
+    Strided,
+    cdiv,
+    collapse,
+    hinted,
+    index_type,
+    strided,
+    unhint,
+    unravel,
+)
 from tilewise.kernels.runtime import launch, pinnable, pins
 
 pinnable("pointwise", block=int)
@@ -39,8 +49,7 @@ class Elementwise:
     def launch(self, kernel: triton.JITFunction, *operands: Strided | None, **named: object) -> None:
         """Run `kernel(*operands, walk, ..., BLOCK)`."""
         count, block = self.count, self.block
-        # The last program's indices pass the count, and must not wrap either.
-        index = tl.constexpr(tl.int64 if count + block >= 2**31 else tl.int32)
+        index = tl.constexpr(index_type(count, overhang=block))
         # A count that may end within 16 bytes makes every load narrow, so a large job leaves its end to another launch.
         bulk = count // block if count % 8 and count >= 128 * block else 0
         for first, end in ((0, bulk * block), (bulk, count)):

@@ -13,17 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation import Activation
-from tilewise.kernels.activation.device import (
-    MASK_BITS,
-    Act,
-    apply,
-    backpropagate,
-    bind,
-    mask_of,
-    pack,
-    unpack,
-)
+from tilewise.kernels.activation.device import Act, apply, backpropagate, bind, mask_of
 from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, collapse, pointers, strided, unravel
+from tilewise.kernels.blocks.bits import MASK_BITS, bit_of, pack
 from tilewise.kernels.spec import Spec
 
 
@@ -39,6 +31,11 @@ class Epilogue(NamedTuple):
     backward: bool = False
     recomputed: Tensor | None = None  # backward only: receives activation(saved)
     parameters: Sequence[Tensor] = ()  # forward only: the activation's tensors, which broadcast to `out`
+
+    @staticmethod
+    def into(out: Tensor, accumulate: bool) -> "Epilogue":
+        """Only store the sums, or add them to `out`."""
+        return Epilogue(out, residual=out if accumulate else None)
 
     def seen_as(self, view: Callable[[Tensor], Tensor]) -> "Epilogue":
         """With `view` of each tensor that has `out`'s rows."""
@@ -144,11 +141,8 @@ def finish(
             saved = load_saved(epilogue.saved, row_coords, cols, mask)
             acc = backpropagate(acc, saved, epilogue.act, DERIVATIVE)
             if epilogue.recomputed is not None:
-                tl.store(
-                    pointers(epilogue.recomputed, coords),
-                    apply(FORWARD, saved.to(acc.dtype), epilogue.act),
-                    mask=mask,
-                )
+                activated = apply(FORWARD, saved.to(acc.dtype), epilogue.act)
+                tl.store(pointers(epilogue.recomputed, coords), activated, mask=mask)
         elif FORWARD is not None:
             if epilogue.saved is not None:
                 kind: tl.constexpr = epilogue.saved.ptr.dtype.element_ty
@@ -158,11 +152,8 @@ def finish(
                     in_row = row_mask[:, None] & (words * 32 < end_col)[None, :]
                     tl.store(ptrs, pack(mask_of(acc, epilogue.act, DERIVATIVE)), mask=in_row)
                 elif kind == tl.int8:
-                    tl.store(
-                        pointers(epilogue.saved, coords),
-                        mask_of(acc, epilogue.act, DERIVATIVE).to(tl.int8),
-                        mask=mask,
-                    )
+                    flags = mask_of(acc, epilogue.act, DERIVATIVE)
+                    tl.store(pointers(epilogue.saved, coords), flags.to(tl.int8), mask=mask)
                 else:
                     kept = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
                     tl.store(pointers(epilogue.saved, coords), kept, mask=mask)
@@ -176,7 +167,7 @@ def load_saved(saved: Strided, row_coords: tl.tuple, cols: tl.tensor, mask: tl.t
     kind: tl.constexpr = saved.ptr.dtype.element_ty
     if kind == tl.int32:
         words = tl.load(pointers(saved, row_coords + (cols[None, :] // 32,)), mask=mask, other=0)
-        return unpack(words, cols[None, :])
+        return bit_of(words, cols[None, :])
     elif kind == tl.int8:
         return tl.load(pointers(saved, row_coords + (cols[None, :],)), mask=mask, other=0) != 0
     else:

@@ -1,5 +1,7 @@
 """Adding up partial results in a fixed order, which is what makes split reductions repeatable."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,6 +9,12 @@ from torch import Tensor
 from tilewise.kernels.blocks.addressing import Strided, cdiv, hinted, pointers, power_of_two, strided, unhint, widen
 from tilewise.kernels.blocks.epilogue import Epilogue, EpilogueArguments, finish
 from tilewise.kernels.runtime import launch
+
+
+def add_up(partials: Tensor, out: Tensor, accumulate: bool) -> None:
+    """Store the sum of `partials` [slices, *out.shape], or add it to `out`."""
+    rows = partials.view(len(partials), math.prod(out.shape[:-1]), out.shape[-1])
+    reduce_partials(rows, Epilogue.into(out, accumulate))
 
 
 def reduce_partials(partials: Tensor, epilogue: Epilogue, wanted_rows: Tensor | None = None) -> None:

@@ -8,7 +8,7 @@ In a kernel, `rows` is [BLOCK_M, 1] and `cols` is [1, BLOCK_N], so that every pe
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -20,9 +20,13 @@ from tilewise.kernels.blocks.addressing import (
     Strided,
     cdiv,
     collapse,
+    even_chunks,
     hinted,
+    index_type,
+    plain,
     pointers,
     power_of_two,
+    store_or_add,
     strided,
     unhint,
     unravel,
@@ -50,7 +54,7 @@ def choose_chunks(tiles: int, steps: int, warps: int, target: Target) -> int:
     wanted = target.sm_count * 16 // warps  # as many warps as have room for 128 registers a thread
     if steps <= 4 or tiles >= wanted * 3 // 4:
         return 1
-    return cdiv(steps, cdiv(steps, min(max(wanted // tiles, 2), _MOST_CHUNKS)))
+    return even_chunks(steps, min(max(wanted // tiles, 2), _MOST_CHUNKS))
 
 
 def choose_tile(
@@ -125,18 +129,18 @@ class Matrix:
         ragged = ragged and self.steps > 1 and tile.block_m == 1
         self.operands = list(map(strided, tensors, [(1,)] * len(tensors) if ragged else strides))
         self.view = View(
-            _hinted(M) if across else (M, tl.constexpr(1)),
-            _hinted(N),
+            hinted(M) if across and M else plain(M),
+            hinted(N) if N else plain(N),
             rows.inner_sizes,
             cols.inner_sizes,
-            tl.constexpr(tl.int64 if max(M, N) >= 2**30 else tl.int32),
+            tl.constexpr(index_type(M, N)),
             tl.constexpr(tl.float64 if compute == torch.float64 else tl.float32),
             tl.constexpr(self.steps == 1),
             tl.constexpr(ragged),
             tl.constexpr(tile.stages),
         )
 
-    def launch(self, kernel: Any, *args: Any, grid: tuple[int, ...] | None = None, **named: Any) -> None:
+    def launch(self, kernel: triton.JITFunction, *args: object, grid: tuple[int, ...] = (), **named: object) -> None:
         """Run `kernel(*args, ..., view, BLOCK_M, BLOCK_N)`, by default with one program a tile of rows."""
         blocks = {"view": self.view, "BLOCK_M": self.tile.block_m, "BLOCK_N": self.tile.block_n}
         launch(kernel, grid or (self.row_tiles,), *args, num_warps=self.tile.warps, **blocks, **named)
@@ -146,10 +150,6 @@ def runs_across(x: Tensor, row_dims: Sequence[int]) -> bool:
     """Whether the next element in memory belongs to the next row."""
     last = [dim for dim in row_dims if x.shape[dim] > 1][-1:]
     return bool(last and x.stride(last[0]) == 1)
-
-
-def _hinted(n: int) -> Hinted:
-    return hinted(n) if 0 < n < 2**31 else (n, tl.constexpr(1))
 
 
 @triton.jit
@@ -187,16 +187,19 @@ def load(tensor: Strided, at: tl.tuple, view: View, other: tl.constexpr = 0.0) -
 def store(tensor: Strided, at: tl.tuple, value: tl.tensor, ACCUMULATE: tl.constexpr = False) -> None:
     """Write `value`, or add it. A tensor that is None is not wanted."""
     if tensor is not None:
-        ptrs = pointers(tensor, at[0])
-        if ACCUMULATE:
-            value += tl.load(ptrs, mask=at[1], other=0.0).to(value.dtype)
-        tl.store(ptrs, value, mask=at[1])
+        store_or_add(tensor, at[0], value, at[1], ACCUMULATE)
 
 
 @triton.jit
 def per_row(view: View, rows: tl.tensor) -> tl.tuple:
     """The place of `rows` in a vector [M]."""
     return (rows,), rows < unhint(view.M)
+
+
+@triton.jit
+def per_chunk(view: View, rows: tl.tensor) -> tl.tuple:
+    """The place of this program's partial sums in a matrix [M, chunks]. Grid axis 1 numbers the chunks."""
+    return (rows, tl.program_id(1)), rows < unhint(view.M)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels import checks
-from tilewise.kernels.activation.device import MASK_BITS
+from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv import algorithms, passes, reference

@@ -34,7 +34,7 @@ class PyTorch:
         if found is None:
             implicit.weight_gradient(operation, x, dy, dw, accumulate)
         else:
-            _finish(found, Epilogue(dw, residual=dw if accumulate else None), operation)
+            _finish(found, Epilogue.into(dw, accumulate), operation)
 
     def plain(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
         return reference.convolve(x, weight, None, geometry)

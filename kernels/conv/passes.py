@@ -41,7 +41,7 @@ def backward(
     image, filters = (x, dw) if dx is None else (dx, weight)
     operation = Operation(geometry, tuple(filters.shape), tf32_allowed("conv"), workspace)
     adjoint = operation._replace(geometry=geometry.adjoint(image.shape[1:-1], operation.kernel))
-    to_dx = None if dx is None else Epilogue(dx, residual=dx if job.accumulate else None)
+    to_dx = None if dx is None else Epilogue.into(dx, job.accumulate)
     chosen = algorithms.named(algorithm) or algorithms.choose(adjoint, dy)
     if chosen == "direct" and direct.backward_in_one_pass(adjoint, job, None if dw is None else x, weight, to_dx, dw):
         return

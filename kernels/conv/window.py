@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, unhint, unravel
+from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, index_type, plain, unhint, unravel
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.runtime.memory import span
 
@@ -66,15 +66,9 @@ def axes_of(
     return tuple(axes)
 
 
-def plain(sizes: Sequence[int]) -> tuple[Hinted, ...]:
-    """Sizes for `unravel` without a hint, which would only add kernel variants."""
-    return tuple((size, tl.constexpr(1)) for size in sizes)
-
-
-def index_type(*tensors: Tensor | None) -> tl.dtype:
-    """32-bit offsets halve the integer work in a loop. Half their range is kept for tiles that overhang."""
-    present = [x for x in tensors if x is not None]
-    return tl.int64 if any(max(len(span(x)) // x.element_size(), x.numel()) >= 2**30 for x in present) else tl.int32
+def offset_type(*tensors: Tensor | None) -> tl.dtype:
+    """For `offset`, which must reach every element of `tensors`."""
+    return index_type(*(max(len(span(x)) // x.element_size(), x.numel()) for x in tensors if x is not None))
 
 
 @triton.jit
@@ -156,7 +150,7 @@ class Divisor(NamedTuple):
 def divisors(sizes: Sequence[int], index: tl.dtype) -> tuple[Divisor | Hinted, ...]:
     """Sizes for `unravel_quickly`."""
     if index == tl.int64:
-        return plain(sizes)
+        return tuple(map(plain, sizes))
     shifts = [30 + (size - 1).bit_length() for size in sizes]
     return tuple(Divisor(size, cdiv(1 << shift, size), shift) for size, shift in zip(sizes, shifts, strict=True))
 

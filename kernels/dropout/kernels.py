@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, unscalar, widen
+from tilewise.kernels.blocks.addressing import Strided, pointers, store_or_add, unscalar, widen
 from tilewise.kernels.blocks.elementwise import block_coords, block_number
 
 # Philox's authors found that seven rounds pass their statistical tests. The usual ten would take about as long
@@ -30,6 +30,4 @@ def dropout_kernel(
     random = tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (BLOCK,))
     # A product, so that a dropped inf or NaN gives NaN, as in PyTorch.
     value *= tl.where((random >> 1).to(tl.int32) >= threshold, unscalar(scale, value.dtype), 0.0)
-    if ACCUMULATE:
-        value += widen(tl.load(pointers(y, coords), mask=mask))
-    tl.store(pointers(y, coords), value, mask=mask)
+    store_or_add(y, coords, value, mask, ACCUMULATE)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import scalar
+from tilewise.kernels.blocks.broadcast import unpermuted
 from tilewise.kernels.blocks.elementwise import launch_elementwise
 from tilewise.kernels.dropout.kernels import ROUNDS, dropout_kernel
 from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
@@ -38,7 +39,7 @@ class Dropout(Op):
     def reference(self, input: Tensor, seed: Tensor, *, p: float) -> Tensor:
         order = self._order(input)
         numbers = _philox(seed, input.numel()).view([input.shape[dim] for dim in order])
-        kept = numbers.permute([order.index(dim) for dim in range(input.dim())]) >> 1 >= _threshold(p)
+        kept = unpermuted(numbers, order) >> 1 >= _threshold(p)
         return input * kept * _scale(p)
 
     def outputs(self, input: Tensor, seed: Tensor) -> Spec:

@@ -38,8 +38,7 @@ def gradients(
         if dz is not None and to_dx is not None and weight is not None:
             products.append(Product(dz, weight, to_dx))
         if dz is not None and dw is not None and x is not None:
-            to_dw = Epilogue(dw, residual=dw if job.accumulate else None)
-            products.append(Product(dz.T, as_matrix(x, workspace), to_dw, along_k=True))
+            products.append(Product(dz.T, as_matrix(x, workspace), Epilogue.into(dw, job.accumulate), along_k=True))
 
         if dz is not None and to_dx is not None and to_dx.recomputed is not None:  # x exists once dx is finished
             _multiply(job, dz, products[:1], workspace)

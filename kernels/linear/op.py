@@ -59,7 +59,7 @@ class Linear(Affine):
 
     def propagate(self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
         (x, weight), (dx, dw) = operands, grads
-        to_dx = None if dx is None else Epilogue(dx, residual=dx if job.accumulate else None)
+        to_dx = None if dx is None else Epilogue.into(dx, job.accumulate)
         gradients(job, x, weight, to_dx, dw, workspace)
 
 

@@ -5,11 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels import algorithms
-from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted
+from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, index_type
 from tilewise.kernels.blocks.copy import repack
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import reduce_partials
@@ -136,7 +135,7 @@ def _multiply(product: Product, tile: Tile, workspace: Workspace) -> None:
     elif tile.algorithm == "halves":
         _launch_halves(product, tile, work, shared, workspace)
     else:
-        index = tl.int64 if max(M * tile.splits, N, K) >= 2**30 else tl.int32
+        index = index_type(M * tile.splits, N, K)
         options = {"PRECISION": tile.precision, "INDEX": index, "num_warps": tile.warps, "num_stages": tile.stages}
         launch(pointer_matmul_kernel, (work,), bounded(a), bounded(b), **shared, **options)
 

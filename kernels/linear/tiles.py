@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from tilewise.kernels.blocks.addressing import cdiv, power_of_two
+from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.tuning import Family
@@ -221,7 +221,7 @@ def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[st
     counts = {1, target.sm_count // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
     if "splits" in pins:
         counts = {pins["splits"]}
-    return {cdiv(steps, cdiv(steps, max(count, 1))) for count in counts}
+    return {even_chunks(steps, count) for count in counts}
 
 
 def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
@@ -232,9 +232,8 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     steps = cdiv(cdiv(K, tile.block_k), tile.splits)
     area = tile.block_m * tile.block_n
     # An SM does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.
-    rate = {"fp16x3": 2048 / 3, "bf16x6": 2048 / 8, "tf32": 1024}.get(
-        tile.precision, 2048 if dtype.itemsize == 2 else 64
-    )
+    native = 2048 if dtype.itemsize == 2 else 64
+    rate = {"fp16x3": 2048 / 3, "bf16x6": 2048 / 8, "tf32": 1024, "native": native}[tile.precision]
     loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
     step = max(area * tile.block_k / rate, loading)
     step += 100 / min(waves, tile.resident)  # barriers, which a second program on the SM hides

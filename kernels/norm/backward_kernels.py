@@ -15,7 +15,18 @@ import triton.language as tl
 
 from tilewise.kernels.activation.device import apply, backpropagate
 from tilewise.kernels.blocks.addressing import Strided, unhint
-from tilewise.kernels.blocks.rows import View, load, locate, per_row, row_sum, store, tile_cols, tile_count, tile_rows
+from tilewise.kernels.blocks.rows import (
+    View,
+    load,
+    locate,
+    per_chunk,
+    per_row,
+    row_sum,
+    store,
+    tile_cols,
+    tile_count,
+    tile_rows,
+)
 from tilewise.kernels.norm.device import (
     Operands,
     chunk_steps,
@@ -76,7 +87,7 @@ def row_gradients_kernel(
             products += g * xhat
             totals += g
         product, total = row_sum(products), row_sum(totals)
-        place = (rows, tl.program_id(1)), rows < unhint(view.M)
+        place = per_chunk(view, rows)
         store(sums[0], place, product, ADD_SUMS)
         store(sums[1], place, total, ADD_SUMS)
     else:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.activation.device import Act, pack
+from tilewise.kernels.activation.device import Act
 from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unscalar
+from tilewise.kernels.blocks.bits import pack, unpack
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, tile_count
 
 
@@ -74,9 +75,7 @@ def store_mask(flags: tl.tensor, norm: Operands, view: View, rows: tl.tensor, st
 @triton.jit
 def load_mask(norm: Operands, view: View, rows: tl.tensor, step: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     ptrs, mask = _mask_words(norm, view, rows, step, BLOCK_N)
-    words = tl.load(ptrs, mask=mask, other=0)
-    bits = (words[:, :, None] >> tl.arange(0, 32)[None, None, :]) & 1
-    flags = tl.reshape(bits, (words.shape[0], words.shape[1] * 32)) != 0
+    flags = unpack(tl.load(ptrs, mask=mask, other=0))
     return tl.trans(flags) if norm.PACK_ROWS else flags
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewise.kernels.activation.device import apply, mask_of
 from tilewise.kernels.blocks.addressing import Strided, unhint, unscalar
-from tilewise.kernels.blocks.rows import View, load, locate, per_row, row_sum, store, tile_cols, tile_rows
+from tilewise.kernels.blocks.rows import View, load, locate, per_chunk, per_row, row_sum, store, tile_cols, tile_rows
 from tilewise.kernels.norm.device import (
     Operands,
     chunk_steps,
@@ -86,7 +86,7 @@ def moments_kernel(
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     first, count = chunk_steps(view, steps, BLOCK_N)
     mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
-    at = (rows, tl.program_id(1)), rows < unhint(view.M)
+    at = per_chunk(view, rows)
     store(partials[0], at, mean)
     store(partials[1], at, squares)
     store(partials[2], at, _pivot(norm, view, rows))

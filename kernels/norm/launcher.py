@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation import Activation
-from tilewise.kernels.activation.device import MASK_BITS, bind
+from tilewise.kernels.activation.device import bind
 from tilewise.kernels.blocks.addressing import Strided, cdiv, compute_dtype, power_of_two, scalar, strided
+from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.broadcast import expanded
 from tilewise.kernels.blocks.rows import Matrix, RowTile, choose_chunks
 from tilewise.kernels.norm.backward_kernels import (

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation, gradients
-from tilewise.kernels.activation.device import MASK_BITS
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, scalar
+from tilewise.kernels.blocks.bits import MASK_BITS, unpack_in_pytorch
 from tilewise.kernels.blocks.rows import runs_across
 from tilewise.kernels.fused import Fused
 from tilewise.kernels.norm import launcher
@@ -394,7 +394,7 @@ def _positions(x: Tensor) -> int:
 def _unpack_mask(mask: Tensor, x: Tensor) -> Tensor:
     """BatchNorm's mask as booleans of x's shape."""
     if launcher.packs_channels(mask, x):
-        flags = gradients.unpack_mask(mask.T, x.shape[1]).T
+        flags = unpack_in_pytorch(mask.T, x.shape[1]).T
     else:
-        flags = gradients.unpack_mask(mask, _positions(x))
+        flags = unpack_in_pytorch(mask, _positions(x))
     return flags.unflatten(1, (x.shape[0], *x.shape[2:])).transpose(0, 1)

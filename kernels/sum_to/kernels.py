@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.arithmetic.kernels import decode
-from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unravel, widen
+from tilewise.kernels.blocks.addressing import Strided, pointers, store_or_add, unhint, unravel, widen
 
 
 @triton.jit(do_not_specialize=["scale"])
@@ -47,21 +47,13 @@ def sum_to_kernel(
             term *= _load(factor, coords, mask, dtype)
         acc += term
         if side is not None:
-            _store(side, coords, value * multiplier, mask, ADD_TO_SIDE)
+            store_or_add(side, coords, value * multiplier, mask, ADD_TO_SIDE)
     total = tl.sum(acc, axis=AXIS, keep_dims=True)
     if SCALED:
         total *= decode(scale, total.dtype)
-    _store(out, (chunk,) + kept_coords, total, is_kept, ADD_TO_OUT)
+    store_or_add(out, (chunk,) + kept_coords, total, is_kept, ADD_TO_OUT)
 
 
 @triton.jit
 def _load(tensor: Strided, coords: tl.tuple, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return widen(tl.load(pointers(tensor, coords), mask=mask, other=0).to(dtype))
-
-
-@triton.jit
-def _store(tensor: Strided, coords: tl.tuple, value: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
-    ptrs = pointers(tensor, coords)
-    if ADD:
-        value += widen(tl.load(ptrs, mask=mask))
-    tl.store(ptrs, value, mask=mask)

@@ -1,12 +1,10 @@
-"""Running the sum: which dimensions are summed, the tile, and the second launch that adds its chunks."""
+"""Running the sum: which dimensions are summed, and the second launch that adds its chunks."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
-import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.arithmetic.kernels import encode
@@ -17,34 +15,14 @@ from tilewise.kernels.blocks.addressing import (
     collapse,
     compute_dtype,
     hinted,
-    power_of_two,
+    index_type,
+    plain,
     strided,
 )
-from tilewise.kernels.blocks.broadcast import expanded, result_order
-from tilewise.kernels.runtime import Target, Variable, Workspace, launch, pinnable, pins, target_of
+from tilewise.kernels.blocks.broadcast import expanded, result_order, unpermuted
+from tilewise.kernels.runtime import Variable, Workspace, launch, pins, target_of
 from tilewise.kernels.sum_to.kernels import sum_to_kernel
-
-
-class SumTile(NamedTuple):
-    summed: int  # elements a step, along each group of dimensions
-    kept: int
-    chunks: int  # programs that share one sum
-
-
-pinnable("sum_to", **SumTile.__annotations__)
-
-
-def choose_tile(summed: int, kept: int, sums_innermost: bool, elements: int, target: Target) -> SumTile:
-    """A tile of `elements` that is long where memory is contiguous, and about eight programs an SM."""
-    # 64 kept elements make a whole 128-byte line in the narrowest dtype. More would leave fewer programs.
-    block_k = 1 if sums_innermost else power_of_two(kept, most=64)
-    block_s = power_of_two(summed, most=elements // block_k)
-    block_k = elements // block_s
-    steps = cdiv(summed, block_s)
-    if steps <= 4:  # a second launch, to add the chunks' sums, would cost more than it gains
-        return SumTile(block_s, block_k, 1)
-    chunks = cdiv(8 * target.sm_count, cdiv(kept, block_k))
-    return SumTile(block_s, block_k, cdiv(steps, cdiv(steps, chunks)))
+from tilewise.kernels.sum_to.tiles import choose_tile
 
 
 def sum_into(
@@ -73,15 +51,16 @@ def sum_into(
     kept_dims = [dim for dim in order if padded.shape[dim] != 1]
     summed = collapse(terms, [dim for dim in order if dim not in kept_dims])
     kept = collapse([*terms, side_factor, padded], kept_dims)
-    counts = math.prod(summed.sizes), math.prod(kept.sizes)
+    summed_count, kept_count = math.prod(summed.sizes), math.prod(kept.sizes)
     sums_innermost = bool(order) and order[-1] not in kept_dims
     # Four 16-byte loads in flight for each of 128 threads, between x and its factor.
     elements = (8192 if factor is None else 4096) // x.element_size()
-    tile = choose_tile(*counts, sums_innermost, elements, target_of(x))._replace(**pins("sum_to"))
+    tile = choose_tile(summed_count, kept_count, sums_innermost, elements, target_of(x))._replace(**pins("sum_to"))
     chunks = tile.chunks if split else 1
 
     with workspace.frame():
-        out_strides = kept.strides[-1] or ()
+        *_, side_factor_strides, out_strides = kept.strides
+        assert out_strides is not None
         if chunks == 1:
             destination = strided(out, (0, *out_strides))
         else:
@@ -93,9 +72,9 @@ def sum_into(
         ]
         launch(
             sum_to_kernel,
-            (cdiv(counts[1], tile.kept), chunks),
+            (cdiv(kept_count, tile.kept), chunks),
             *operands,
-            strided(side_factor, kept.strides[-2]),
+            strided(side_factor, side_factor_strides),
             destination,
             _group(summed),
             _group(kept),
@@ -106,7 +85,7 @@ def sum_into(
             AXIS=int(sums_innermost),
             BLOCK_S=tile.summed,
             BLOCK_K=tile.kept,
-            INDEX=tl.int64 if max(counts) >= 2**30 else tl.int32,
+            INDEX=index_type(summed_count, kept_count),
         )
         if chunks > 1:
             sum_into(out.as_strided(kept.sizes, out_strides), partials, workspace, accumulate=accumulate, split=False)
@@ -122,8 +101,7 @@ def summed_into(
         for i, grad in enumerate(grads):
             if grad is not None and grad.shape != like.shape:
                 order = term_order(like, None)
-                scratch = workspace.take([like.shape[dim] for dim in order], like.dtype)
-                scratch = scratch.permute([order.index(dim) for dim in range(like.dim())])
+                scratch = unpermuted(workspace.take([like.shape[dim] for dim in order], like.dtype), order)
                 whole[i] = scratch.zero_() if accumulate else scratch
         yield whole
         for grad, terms in zip(grads, whole, strict=True):
@@ -137,4 +115,4 @@ def term_order(x: Tensor, factor: Tensor | None) -> list[int]:
 
 def _group(layout: Layout) -> tuple[Hinted, tuple[Hinted, ...]]:
     count = math.prod(layout.sizes)
-    return hinted(count) if 0 < count < 2**31 else (count, tl.constexpr(1)), layout.inner_sizes
+    return hinted(count) if count else plain(count), layout.inner_sizes

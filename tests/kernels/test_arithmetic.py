@@ -31,7 +31,7 @@ from tilewise.kernels.arithmetic import op
 from tilewise.kernels.arithmetic.op import DTYPES
 from tilewise.kernels.blocks.broadcast import result_order
 from tilewise.kernels.runtime import H100, compiling_for, pinned, recording
-from tilewise.kernels.sum_to.launcher import choose_tile
+from tilewise.kernels.sum_to.tiles import choose_tile
 
 OPS = pytest.mark.parametrize(("ours", "theirs"), [(tilewise.add, torch.add), (tilewise.multiply, torch.mul)])
 

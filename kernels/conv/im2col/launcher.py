@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, round_up
 from tilewise.kernels.blocks.copy import copy_into
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.conv.operation import Operation, is_planar, merged
 from tilewise.kernels.conv.tapwise import launcher as tapwise
 from tilewise.kernels.linear.operands import as_matrix
@@ -46,25 +46,21 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
 
 
 def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, accumulate: bool) -> None:
-    workspace, K = operation.workspace, dw[0].numel()
+    workspace, pointwise, K = operation.workspace, operation.is_pointwise, dw[0].numel()
     taps_innermost = _taps_are_innermost(dw)
     whole = [tuple(slice(0, size) for size in dy.shape[:-1])]
-    boxes = whole if operation.is_pointwise else list(_boxes(dy.shape[:-1], K * x.element_size()))
+    boxes = whole if pointwise else list(_boxes(dy.shape[:-1], K * x.element_size()))
     total = _as_matrix(dw, taps_innermost) if len(boxes) == 1 else None
     is_final = total is not None
     if total is None:
         total = workspace.take((len(dw), K), compute_dtype(x.dtype))
     for i, box in enumerate(boxes):
         with workspace.frame():
-            columns = (
-                as_matrix(x, workspace) if operation.is_pointwise else _unfolded(operation, x, box, taps_innermost)
-            )
-            adds = accumulate if is_final else i > 0
-            epilogue = Epilogue(total, residual=total if adds else None)
+            columns = as_matrix(x, workspace) if pointwise else _unfolded(operation, x, box, taps_innermost)
+            epilogue = Epilogue.into(total, accumulate if is_final else i > 0)
             _multiply(operation, as_matrix(dy[box], workspace).T, columns, epilogue)
     if not is_final:
-        target = dw.movedim(-1, 1) if taps_innermost else dw
-        reduce_partials(total.view(1, -1, target.shape[-1]), Epilogue(target, residual=target if accumulate else None))
+        add_up(total[None], dw.movedim(-1, 1) if taps_innermost else dw, accumulate)
 
 
 def _unfolded(operation: Operation, x: Tensor, box: Box, taps_innermost: bool) -> Tensor:

@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import cdiv, collapse, compute_dtype, hinted, round_up, strided
+from tilewise.kernels.blocks.addressing import cdiv, collapse, compute_dtype, hinted, plain, round_up, strided
 from tilewise.kernels.blocks.copy import copy_into
 from tilewise.kernels.blocks.elementwise import launch_elementwise
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.blocks.reduce import add_up, reduce_partials
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.implicit.kernels import implicit_gemm_kernel, implicit_weight_gradient_kernel, round_kernel
 from tilewise.kernels.conv.operation import Operation, loads_widely, merged
-from tilewise.kernels.conv.window import axes_of, divisors, filter_of, index_type, plain
+from tilewise.kernels.conv.window import axes_of, divisors, filter_of, offset_type
 from tilewise.kernels.runtime import Workspace, launch, pins, target_of
 from tilewise.kernels.runtime.tuning import lookup
 
@@ -49,15 +49,15 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         (cdiv(M, tile.block_m) * tile.splits * phases * groups * cdiv(width, tile.block_n),),
         strided(source),
         strided(filters),
-        hinted(M) if stored.out.stride(-1) != 1 or planes is not None else plain([M])[0],
-        plain(pixel_sizes) if planes is None else (hinted(sizes[0]),),
+        hinted(M) if stored.out.stride(-1) != 1 or planes is not None else plain(M),
+        tuple(map(plain, pixel_sizes)) if planes is None else (hinted(sizes[0]),),
         tile.splits,
         rows if tile.splits > 1 else 0,
         cdiv(cdiv(K, tile.block_k), tile.splits),
         axes_of(source.shape[1:-1], sizes, filters.shape[2:-1], geometry),
         filter_of(groups, operation.taps, depth, width, phases, geometry.transposed),
         **stored.arguments(),
-        INDEX=index_type(source, filters, stored.out),
+        INDEX=offset_type(source, filters, stored.out),
         **tile.arguments,
     )
     if tile.splits > 1:
@@ -80,7 +80,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
 
     is_final = tile.splits == 1 and not accumulate and dw.stride(-1) <= 1
     stored = dw[None] if is_final else workspace.take((tile.splits, *dw.shape), compute_dtype(x.dtype))
-    index = index_type(x, dy, dw)
+    index = offset_type(x, dy, dw)
     dy = dy.unflatten(-1, (groups, width))
     rows = collapse([dy], range(dy.dim() - 2))
     launch(
@@ -88,7 +88,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         (tile.splits * groups * cdiv(operation.taps * depth, tile.block_m) * cdiv(width, tile.block_n),),
         strided(x),
         strided(dy, (*(rows.strides[0] or ()), dy.stride(-2) if groups > 1 else 0, dy.stride(-1))),
-        plain([M])[0] if planes is dy_planes is None else hinted(M),
+        plain(M) if planes is dy_planes is None else hinted(M),
         divisors(sizes, index) if planes is None else (hinted(sizes[0]),),
         rows.inner_sizes,
         cdiv(cdiv(M, tile.block_k), tile.splits),
@@ -101,7 +101,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         **tile.arguments,
     )
     if not is_final:
-        reduce_partials(stored.flatten(1, -2), Epilogue(dw, residual=dw if accumulate else None))
+        add_up(stored, dw, accumulate)
 
 
 def as_planes(operation: Operation, x: Tensor) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewise.kernels.blocks.addressing import cdiv
+from tilewise.kernels.blocks.addressing import cdiv, even_chunks
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv.operation import Operation, is_planar
@@ -71,7 +71,7 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products
     # A slice costs a trip to memory for its partial sums, which takes about as long as eight steps.
     splits = pins.get("splits") or (min(2 * target.sm_count // tiles, steps // 8) if steps >= 32 else 1)
-    return tile._replace(splits=cdiv(steps, cdiv(steps, max(splits, 1))))
+    return tile._replace(splits=even_chunks(steps, splits))
 
 
 def form(operation: Operation, epilogue: Epilogue | None, *tensors: torch.Tensor) -> str:

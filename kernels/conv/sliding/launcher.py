@@ -1,22 +1,20 @@
 """Running the sliding kernel: 1d and 2d depthwise convolution, with a filter that fits in registers."""
 
-import math
-
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import bind
-from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, compute_dtype, hinted, strided
+from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, compute_dtype, hinted, plain, strided
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation, is_planar, merged
 from tilewise.kernels.conv.sliding import tiles as sliding_tiles
 from tilewise.kernels.conv.sliding.kernels import sliding_kernel
 from tilewise.kernels.conv.sliding.strips import Extent
-from tilewise.kernels.conv.window import index_type
+from tilewise.kernels.conv.window import offset_type
 from tilewise.kernels.runtime import launch, pins, target_of
 from tilewise.kernels.runtime.tuning import lookup
 
@@ -107,13 +105,14 @@ def slide(
         BLOCK_S=tile.block_s,
         BLOCK_C=tile.block_c,
         STAGES=tile.stages,
-        INDEX=index_type(source, saved, weight, bias, x, target, dw_sums, db_sums),
+        INDEX=offset_type(source, saved, weight, bias, x, target, dw_sums, db_sums),
         num_warps=sliding_tiles.THREADS // 32,
         registers=tile.registers,
     )
-    if not is_final:
-        _add_slices(dw_sums, dw, accumulate)
-        _add_slices(db_sums, db, accumulate)
+    for sums, grad in ((dw_sums, dw), (db_sums, db)):
+        if sums is not None and grad is not None and not is_final:
+            row = merged(grad, 0, grad.dim())
+            add_up(sums, grad.squeeze(-1) if row is None else row[None], accumulate)
 
 
 def _extent(source: Tensor, target: Tensor, taps: int, planes: bool) -> Extent:
@@ -126,17 +125,8 @@ def _extent(source: Tensor, target: Tensor, taps: int, planes: bool) -> Extent:
     else:
         steps = 0, channels * width, width
     # Only what is contiguous is worth a hint, since each makes a kernel variant.
-    hint = _hinted if planes else lambda n: (n, tl.constexpr(1))
+    hint = _hinted if planes else plain
     return Extent(source_height, hint(source_width), height, hint(width), _hinted(channels), taps, *map(hint, steps))
-
-
-def _add_slices(sums: Tensor | None, grad: Tensor | None, accumulate: bool) -> None:
-    if sums is None or grad is None:
-        return
-    row = merged(grad, 0, grad.dim())
-    total = grad.squeeze(-1) if row is None else row[None]
-    sums = sums.view(len(sums), math.prod(total.shape[:-1]), total.shape[-1])
-    reduce_partials(sums, Epilogue(total, residual=total if accumulate else None))
 
 
 def _as_images(x: Tensor, dim: int = 0) -> Tensor:

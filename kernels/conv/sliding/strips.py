@@ -10,8 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.activation.device import Act, backpropagate, unpack
+from tilewise.kernels.activation.device import Act, backpropagate
 from tilewise.kernels.blocks.addressing import Hinted, Strided, unhint, widen
+from tilewise.kernels.blocks.bits import bit_of
 from tilewise.kernels.conv.window import offset
 
 
@@ -130,7 +131,7 @@ def load_source(
         if saved.ptr.dtype.element_ty == tl.int32:  # the program's 32 channels are one word
             tl.static_assert(lanes.channel.shape[1] == 32)
             ptrs = _pointers(saved, lanes.image, y, first, xs, lanes.block_c)
-            kept = unpack(tl.load(ptrs, mask=column_mask & row_mask, other=0), lanes.channel)
+            kept = bit_of(tl.load(ptrs, mask=column_mask & row_mask, other=0), lanes.channel)
         else:
             kept = tl.load(_pointers(saved, lanes.image, y, first, xs, lanes.channel), mask=mask, other=0)
             if kept.dtype == tl.int8:

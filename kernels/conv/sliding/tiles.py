@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from tilewise.kernels.activation.device import MASK_BITS
 from tilewise.kernels.blocks.addressing import cdiv, power_of_two, round_up
+from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.sliding.strips import Pattern
 from tilewise.kernels.runtime import Target, pinnable

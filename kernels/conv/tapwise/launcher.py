@@ -7,14 +7,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.activation.device import MASK_BITS
-from tilewise.kernels.blocks.addressing import Hinted, cdiv, compute_dtype, hinted, power_of_two, strided
+from tilewise.kernels.blocks.addressing import Hinted, cdiv, compute_dtype, hinted, plain, power_of_two, strided
+from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.blocks.reduce import reduce_partials
+from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.operation import Operation
 from tilewise.kernels.conv.tapwise.kernels import Spacing, tapwise_kernel, tapwise_weight_gradient_kernel, unfold_kernel
-from tilewise.kernels.conv.window import axes_of, divisors, filter_of, index_type, plain
+from tilewise.kernels.conv.window import axes_of, divisors, filter_of, offset_type
 from tilewise.kernels.runtime import launch, target_of
 
 
@@ -43,14 +43,14 @@ def unfold(
         strided(columns),
         _rows(batch * pixels, columns),
         hinted(pixels),
-        plain(sizes[1:]),
+        tuple(map(plain, sizes[1:])),
         axes_of(x.shape[1:-1], sizes, kernel, geometry._replace(transposed=False)),
         filter_of(1, math.prod(kernel), x.shape[-1], 1),
         taps_innermost,
         along_pixels,
         block_m,
         block_n,
-        index_type(x, columns),
+        offset_type(x, columns),
     )
 
 
@@ -59,7 +59,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
     block_m, block_n = choose_tile(M, N, dy.stride(-1) == 1)
     programs, blocks = cdiv(N, block_n) * operation.taps * operation.depth, cdiv(M, block_m)
     steps = cdiv(blocks, cdiv(8 * target_of(x).sm_count, programs))
-    splits, index = cdiv(blocks, steps), index_type(x, dy)
+    splits, index = cdiv(blocks, steps), offset_type(x, dy)
     partials = operation.workspace.take((splits, *dw.shape), compute_dtype(x.dtype))
     launch(
         tapwise_weight_gradient_kernel,
@@ -76,7 +76,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         block_n,
         index,
     )
-    reduce_partials(partials.flatten(1, -2), Epilogue(dw, residual=dw if accumulate else None))
+    add_up(partials, dw, accumulate)
 
 
 def choose_tile(pixels: int, columns: int, along_columns: bool) -> tuple[int, int]:
@@ -106,7 +106,7 @@ def _sum_taps(
         strided(source),
         strided(filters),
         _rows(M, out),
-        plain(sizes),
+        tuple(map(plain, sizes)),
         tuple((tl.constexpr(count), tl.constexpr(1)) for count in steps[1:]),
         spacing,
         axes,
@@ -114,10 +114,10 @@ def _sum_taps(
         **epilogue.arguments(),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        INDEX=index_type(source, filters, out),
+        INDEX=offset_type(source, filters, out),
     )
 
 
 def _rows(count: int, out: Tensor) -> Hinted:
     """A hint helps only where the stores run along the rows."""
-    return plain([count])[0] if out.stride(-1) == 1 else hinted(count)
+    return plain(count) if out.stride(-1) == 1 else hinted(count)

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from tilewise.kernels.activation.device import bind
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, opaque, power_of_two, round_up, strided
-from tilewise.kernels.blocks.copy import EpilogueBackward, add_up_bias, padded_like
+from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue, as_rows
+from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.linear.operands import bounded
 from tilewise.kernels.linear.schedule import Kept
 from tilewise.kernels.linear.zero_rows.kernels import compact_kernel, fill_kernel, scan_kernel
@@ -94,13 +95,13 @@ def find(
     tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8, "registers": 128}
     with workspace.frame():
         counts = workspace.take((blocks,), torch.int32)
-        sums = None if job.dbias is None else workspace.take((blocks, 1, N), compute_dtype(job.dy.dtype))
+        sums = None if job.dbias is None else workspace.take((blocks, N), compute_dtype(job.dy.dtype))
         row_sizes, operands = as_rows([job.dy, job.saved, job.dz, job.dresidual])
         flags = (None if x is None else bounded(x), kept.live, counts, kept.poisoned, features)
         sizes = (row_sizes, opaque(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
         launch(scan_kernel, (blocks,), *operands, sums, *flags, *sizes, **bind(job.activation, job.dy.dtype), **tile)
         if sums is not None and job.dbias is not None:
-            add_up_bias(sums, job.dbias, job.accumulate)
+            add_up(sums, job.dbias[None], job.accumulate)
 
         pairs = ((dz, kept.dz), (x, kept.x))
         copies = tuple((bounded(a), strided(b, b.stride())) for a, b in pairs if a is not None and b is not None)
