@@ -8,7 +8,6 @@ from torch import Tensor
 
 from tilewise.autograd.op import Op
 from tilewise.kernels import checks
-from tilewise.kernels.arithmetic import functions
 from tilewise.kernels.arithmetic import op as level_1
 from tilewise.kernels.arithmetic.op import Operand, operands
 from tilewise.kernels.runtime import Number
@@ -50,11 +49,11 @@ def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None
     """input + alpha * other, as `torch.add`. A lazy Zero or One is never read."""
     if out is None and type(alpha) is int and alpha == 1 and _are_plain(input, other):
         return _ADD.apply(input, other, 0, 1)
-    alpha = functions.as_number("add", "alpha", alpha)
-    a, b, number = functions.as_inputs("add", input, other)
+    alpha = level_1.as_number("add", "alpha", alpha)
+    a, b, number = level_1.as_inputs("add", input, other)
     if out is not None:
-        return _write(out, add, functions.add, input, other, alpha=alpha)
-    if functions.stays_in_pytorch(a, b, number, alpha):
+        return _write(out, add, level_1.add, input, other, alpha=alpha)
+    if level_1.stays_in_pytorch(a, b, number, alpha):
         return torch.add(*operands(a, b, number), alpha=alpha)
     return (_ADD if alpha == 1 else _ADD_SCALED).apply(a, b, number, alpha)
 
@@ -63,10 +62,10 @@ def multiply(input: Operand, other: Operand, *, out: Tensor | None = None) -> Te
     """input * other, as `torch.mul`. A lazy Zero or One is never read, and Zero times anything is Zero."""
     if out is None and _are_plain(input, other):
         return _MULTIPLY.apply(input, other, 0)
-    a, b, number = functions.as_inputs("multiply", input, other)
+    a, b, number = level_1.as_inputs("multiply", input, other)
     if out is not None:
-        return _write(out, multiply, functions.multiply, input, other)
-    if functions.stays_in_pytorch(a, b, number):
+        return _write(out, multiply, level_1.multiply, input, other)
+    if level_1.stays_in_pytorch(a, b, number):
         return torch.mul(*operands(a, b, number))
     return _MULTIPLY.apply(a, b, number)
 

@@ -10,12 +10,13 @@ from tilewise.autograd import autocast
 from tilewise.autograd.arithmetic import Uncast
 from tilewise.autograd.op import Op
 from tilewise.kernels import checks
+from tilewise.kernels.batch_norm import op as batch_norm
 from tilewise.kernels.blocks.addressing import compute_dtype
 from tilewise.kernels.cross_entropy import op as cross_entropy
 from tilewise.kernels.dropout import op as dropout
 from tilewise.kernels.fold import op as fold
 from tilewise.kernels.group_norm import op as group_norm
-from tilewise.kernels.norm import op as norm
+from tilewise.kernels.layer_norm import op as layer_norm
 from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.pool import op as pool
 from tilewise.kernels.runtime import internals
@@ -33,15 +34,15 @@ class _Norm(Op):
         return self.with_(dtype=autocast.activation_dtype(self.activation, result, x)).apply(*inputs, *numbers.values())
 
 
-class BatchNorm(_Norm, norm.BatchNorm):
+class BatchNorm(_Norm, batch_norm.BatchNorm):
     pass
 
 
-class LayerNorm(_Norm, norm.LayerNorm):
+class LayerNorm(_Norm, layer_norm.LayerNorm):
     pass
 
 
-class RMSNorm(_Norm, norm.RMSNorm):
+class RMSNorm(_Norm, layer_norm.RMSNorm):
     pass
 
 

@@ -5,25 +5,18 @@ Every launcher takes `out=`, which it returns, and `workspace=` if it needs scra
 """
 
 from tilewise.kernels.activation.op import GatedGradients, activate, activate_backward, gated, gated_backward
-from tilewise.kernels.arithmetic.functions import add, add_backward, multiply, multiply_backward
-from tilewise.kernels.arithmetic.op import ArithmeticGradients
-from tilewise.kernels.conv.functions import conv, conv_backward, conv_transpose, conv_transpose_backward
+from tilewise.kernels.arithmetic.op import ArithmeticGradients, add, add_backward, multiply, multiply_backward
+from tilewise.kernels.batch_norm.op import batch_norm, batch_norm_backward
+from tilewise.kernels.conv.op import conv, conv_backward, conv_transpose, conv_transpose_backward
 from tilewise.kernels.cross_entropy.op import CrossEntropyGradients, cross_entropy, cross_entropy_backward
 from tilewise.kernels.dropout.op import dropout, dropout_backward
 from tilewise.kernels.fold.op import fold, unfold
-from tilewise.kernels.fused import Gradients
+from tilewise.kernels.fused import AffineGradients
 from tilewise.kernels.group_norm.op import group_norm, group_norm_backward
+from tilewise.kernels.layer_norm.op import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from tilewise.kernels.linear.op import linear, linear_backward
-from tilewise.kernels.norm.functions import (
-    batch_norm,
-    batch_norm_backward,
-    layer_norm,
-    layer_norm_backward,
-    rms_norm,
-    rms_norm_backward,
-)
 from tilewise.kernels.norm.op import NormGradients
-from tilewise.kernels.pool.functions import (
+from tilewise.kernels.pool.op import (
     adaptive_avg_pool2d,
     adaptive_avg_pool2d_backward,
     avg_pool2d,
@@ -36,10 +29,10 @@ from tilewise.kernels.softmax.op import log_softmax, log_softmax_backward, softm
 from tilewise.kernels.sum_to.op import sum_to
 
 __all__ = [
+    "AffineGradients",
     "ArithmeticGradients",
     "CrossEntropyGradients",
     "GatedGradients",
-    "Gradients",
     "NormGradients",
     "Workspace",
     "activate",

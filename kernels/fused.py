@@ -62,7 +62,7 @@ class Fused(Op):
             yield whole
 
 
-class Gradients(NamedTuple):
+class AffineGradients(NamedTuple):
     input: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
@@ -74,7 +74,7 @@ class Affine(Fused):
     # Level 1's caller holds `saved`, which then has the result's shape, whatever the activation saves.
     by_hand: bool = dataclasses.field(default=False, kw_only=True)
 
-    Gradients = Gradients
+    Gradients = AffineGradients
     saves = 1
 
     @property
@@ -83,6 +83,16 @@ class Affine(Fused):
 
     def sum_to(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return x.sum_to_size(shape)
+
+    def backward_inputs(self, grad_output: Tensor, input: Tensor, weight: Tensor, saved: Tensor | None) -> Tensors:
+        """For level 1's backward, which gets neither bias nor residual. A wider residual has made the result wider."""
+        if (self.activation is None) != (saved is None):
+            raise ValueError(
+                f"{self.label}_backward(): activation= and saved= go together: the forward call fills saved for the "
+                "backward call"
+            )
+        is_wider = isinstance(grad_output, Tensor) and isinstance(input, Tensor) and grad_output.dtype != input.dtype
+        return input, weight, None, grad_output if is_wider else None
 
     # What a subclass writes.
 
@@ -157,9 +167,8 @@ class Affine(Fused):
         workspace: Workspace,
     ) -> None:
         *parameters, out, saved = rest
-        self.multiply(
-            input, weight, Epilogue(out, bias, residual, self.activation, saved, parameters=parameters), workspace
-        )
+        epilogue = Epilogue(out, bias, residual, self.activation, saved, parameters=parameters)
+        self.multiply(input, weight, epilogue, workspace)
 
     def gradients(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *parameters: Tensor
@@ -198,25 +207,14 @@ class Affine(Fused):
         (dz, *through_saved), (x, weight, saved, *parameters) = douts, kept
         dparameters: list[Tensor] = []
         if self.activation is not None:
+            if saved.dtype == torch.int32:
+                saved = unpack_in_pytorch(saved, dz.shape[self.channel_dim])
             if not saved.is_floating_point():
-                flags = unpack_in_pytorch(saved, dz.shape[self.channel_dim]) if saved.dtype == torch.int32 else saved
-                saved = flags.bool().movedim(-1, self.channel_dim)
+                saved = saved.bool().movedim(-1, self.channel_dim)
             dz, *dparameters = gradients.by_reference(dz, saved, self.activation, parameters)
         for extra in through_saved:
             dz = dz + extra
-        dtype = next((spec.dtype for spec in specs[:3] if spec is not None), dz.dtype)
-        dresidual = specs[3] and self.sum_to(dz, specs[3].shape)
-        return *self.product_gradients(dz.to(dtype), x, weight, specs), dresidual, *dparameters
-
-
-def stand_in_residual(grad_output: Tensor, input: Tensor) -> Tensor | None:
-    """Level 1's backward does not get the residual, but a wider one has made the result wider."""
-    both = isinstance(grad_output, Tensor) and isinstance(input, Tensor)
-    return grad_output if both and grad_output.dtype != input.dtype else None
-
-
-def check_saved(op: str, activation: Activation | None, saved: Tensor | None) -> None:
-    if (activation is None) != (saved is None):
-        raise ValueError(
-            f"{op}(): activation= and saved= go together: the forward call fills saved for the backward call"
-        )
+        dx, dw, db, dresidual, *_ = specs
+        dtype = next((spec.dtype for spec in (dx, dw, db) if spec is not None), dz.dtype)
+        products = self.product_gradients(dz.to(dtype), x, weight, (dx, dw, db))
+        return *products, dresidual and self.sum_to(dz, dresidual.shape), *dparameters

@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from triton import JITFunction
-from triton.runtime import KernelInterface
+from triton import JITFunction, KernelInterface
 
 from tilewise.kernels.runtime.settings import invalidate
 
@@ -153,13 +152,10 @@ class Activation:
         """As an Op takes it: a setting, and inputs that broadcast along a dimension with `trailing` others after it."""
         if not self.learns:
             return self, []
-        values = self.parameters
-        tensors = [
-            x.reshape((-1, *[1] * trailing) if x.numel() > 1 else ()) for x in self.values if isinstance(x, Tensor)
-        ]
-        return Activation.named(
-            self._name, {k: None if isinstance(x, Tensor) else x for k, x in values.items()}
-        ), tensors
+        shape = (-1, *[1] * trailing)
+        tensors = [x.reshape(shape if x.numel() > 1 else ()) for x in self.values if isinstance(x, Tensor)]
+        scalars = {key: None if isinstance(x, Tensor) else x for key, x in self.parameters.items()}
+        return Activation.named(self._name, scalars), tensors
 
     def split_off(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The inputs that `apart` took, which come first among `tensors`, and the rest."""

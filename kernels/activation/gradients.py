@@ -40,13 +40,11 @@ def with_parameters(
     dx, *dparameters = grads
     names = [name for name, value in activation.parameters.items() if value is None]
     jobs = [(name, grad) for name, grad in zip(names, dparameters, strict=True) if grad is not None]
-    compute = compute_dtype(x.dtype)
+    compute, whole = compute_dtype(x.dtype), [p.expand(x.shape) for p in parameters]
     for name, grad in jobs or [(None, None)]:  # type: ignore[list-item]
         shape = () if grad is None else grad.shape
         row_dims = [dim for dim, size in enumerate(shape, x.dim() - len(shape)) if size > 1]
-        matrix = Matrix(
-            [x, dy, dx, *(p.expand(x.shape) for p in parameters)], row_dims, compute, longest=4096, per_thread=8
-        )
+        matrix = Matrix([x, dy, dx, *whole], row_dims, compute, longest=4096, per_thread=8)
         chunks = choose_chunks(matrix.row_tiles, matrix.steps, matrix.tile.warps, target_of(x))
         with workspace.frame():
             sums = None if grad is None else workspace.take((chunks, math.prod(shape)), compute)

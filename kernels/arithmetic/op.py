@@ -4,20 +4,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from tilewise.kernels import checks
 from tilewise.kernels.arithmetic.kernels import add_kernel, encode, multiply_kernel
 from tilewise.kernels.blocks.addressing import compute_dtype, memory_order
 from tilewise.kernels.blocks.broadcast import broadcast_shape, expanded, result_order
 from tilewise.kernels.blocks.elementwise import launch_elementwise
 from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import Number, Variable, Workspace
+from tilewise.kernels.runtime.deferred import constant_of
 from tilewise.kernels.spec import Spec
 from tilewise.kernels.sum_to.launcher import sum_into
 
 Operand = Tensor | Number
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 
 DTYPES = {
     torch.bool: tl.int1,
@@ -129,7 +133,8 @@ class Multiply(Arithmetic):
         _scale_and_sum(dy, list(zip(grads, operands(other, input, number), strict=True)), workspace, accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs, *, number: Number) -> Tensors:
-        factors = operands(kept[1], kept[0], number)
+        input, other = kept
+        factors = operands(other, input, number)
         return [spec and self.gradient(douts[0], factor, spec) for factor, spec in zip(factors, specs, strict=True)]
 
 
@@ -165,9 +170,8 @@ def _scale_and_sum(
     dy: Tensor, pairs: Sequence[tuple[Tensor | None, Tensor | Variable | None]], workspace: Workspace, accumulate: bool
 ) -> None:
     """For each (gradient, factor): dy times the factor, summed to the gradient's shape."""
-    jobs = sorted(
-        ((grad, factor) for grad, factor in pairs if grad is not None), key=lambda job: job[0].shape == dy.shape
-    )
+    jobs = [(grad, factor) for grad, factor in pairs if grad is not None]
+    jobs.sort(key=lambda job: job[0].shape == dy.shape)
     (last, last_factor), side = jobs[-1], None
     if len(jobs) == 2 and last.shape == dy.shape and isinstance(last_factor, Tensor):
         side = last_factor, jobs.pop()[0]  # it needs no sum, so it can share the other's pass over dy
@@ -177,3 +181,111 @@ def _scale_and_sum(
             _launch(multiply_kernel, (dy, tensor, grad), scale, dy.dtype)
         else:
             sum_into(grad, dy, workspace, factor=tensor, scale=scale, accumulate=accumulate, side=side)
+
+
+def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
+    """input + alpha * other, as `torch.add`.
+
+    `out` may be either operand, and may have any dtype that the result can be cast to.
+    """
+    alpha = as_number("add", "alpha", alpha)
+    return _run(Add(_dtype_of(out), scaled=alpha != 1), input, other, out, alpha=alpha)
+
+
+def multiply(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+    """input * other, as `torch.mul`. `out` is as for `add`."""
+    return _run(Multiply(_dtype_of(out)), input, other, out)
+
+
+def add_backward(
+    grad_output: Tensor,
+    input: Operand,
+    other: Operand,
+    *,
+    alpha: Number = 1,
+    out: Tensors | None = None,
+    accumulate: bool = False,
+    workspace: Workspace | None = None,
+) -> ArithmeticGradients:
+    """The gradients of `add`, each summed to its operand's shape. The operands' values are not read.
+
+    `out` is (input, other), with None for a gradient that is not wanted. With `accumulate`, they are added to
+    it. An operand that is not a floating-point tensor has no gradient.
+    """
+    a, b, number = as_inputs("add_backward", input, other)
+    alpha = as_number("add_backward", "alpha", alpha)
+    backward = partial(Add(scaled=alpha != 1).run_backward, number=number, alpha=alpha)
+    return backward(grad_output, a, b, out=out, accumulate=accumulate, workspace=workspace)
+
+
+def multiply_backward(
+    grad_output: Tensor,
+    input: Operand,
+    other: Operand,
+    *,
+    out: Tensors | None = None,
+    accumulate: bool = False,
+    workspace: Workspace | None = None,
+) -> ArithmeticGradients:
+    """The gradients of `multiply`, with arguments as for `add_backward`.
+
+    Products are summed as they are made, and unless both operands broadcast, `grad_output` is read once.
+    """
+    a, b, number = as_inputs("multiply_backward", input, other)
+    op = Multiply()
+    return op.run_backward(grad_output, a, b, number=number, out=out, accumulate=accumulate, workspace=workspace)
+
+
+def as_inputs(op: str, a: Any, b: Any) -> tuple[Tensor | None, Tensor | None, Any]:
+    """The operands as tensors on one device, with None for the one that is the number."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        if a.device != b.device and b.is_cpu and b.dim() == 0:
+            b = _beside(b, a)
+        elif a.device != b.device and a.is_cpu and a.dim() == 0:
+            a = _beside(a, b)
+    if not isinstance(b, Tensor):
+        if not isinstance(a, Tensor):
+            a = torch.tensor(as_number(op, "input", a))
+        return a, None, as_number(op, "other", b)
+    return (a, b, 0) if isinstance(a, Tensor) else (None, b, as_number(op, "input", a))
+
+
+def as_number(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, _NUMBERS):
+        return value
+    if isinstance(value, np.number | np.bool_) or (isinstance(value, Tensor) and value.dim() == 0):
+        return value.item()
+    wanted = "a number" if name == "alpha" else "a Tensor or a number"
+    raise TypeError(f"{op}(): {name} must be {wanted}, but got {type(value).__name__}")
+
+
+def stays_in_pytorch(a: Tensor | None, b: Tensor | None, *numbers: object) -> bool:
+    """PyTorch hands a lazy constant to its own rules, which spare its memory. The kernels know no complex number."""
+    return constant_of(a) is not None or constant_of(b) is not None or complex in map(type, numbers)
+
+
+def _beside(x: Tensor, other: Tensor) -> Operand:
+    """A CPU scalar goes with a tensor on any device. As a number it needs no copy, which a graph cannot capture."""
+    if not (x.requires_grad or torch.compiler.is_compiling() or constant_of(x) is not None):
+        number = x.item()
+        if torch.result_type(other, number) == torch.result_type(other, x):
+            return number
+    return x.to(other.device)
+
+
+def _dtype_of(out: object) -> torch.dtype | None:
+    return out.dtype if isinstance(out, Tensor) else None
+
+
+def _run(op: Arithmetic, input: Operand, other: Operand, out: Tensor | None, **named: Any) -> Tensor:
+    a, b, number = as_inputs(op.name, input, other)
+    if isinstance(out, Tensor) and out.numel() == 0 and out is not a and out is not b:
+        checks.check_tensors(op.name, ("input", "other"), input=a, other=b, out=out)
+        out.resize_(op.outputs(a, b, number=number).shape)  # as PyTorch does with an empty `out`
+    if not stays_in_pytorch(a, b, number, *named.values()):
+        return op.run(a, b, number=number, out=out, **named)
+    if out is not None:
+        checks.check_buffers(op.name, out=[out])
+        checks.buffer(op.name, "out", out, op.outputs(a, b, number=number), out.device)
+    with torch.no_grad():
+        return (torch.add if isinstance(op, Add) else torch.mul)(*operands(a, b, number), out=out, **named)  # type: ignore[operator]

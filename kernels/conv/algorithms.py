@@ -10,7 +10,7 @@ from tilewise.kernels.algorithms import ALGORITHMS
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv import direct, outside
 from tilewise.kernels.conv.geometry import Geometry
-from tilewise.kernels.conv.im2col import launcher as columns
+from tilewise.kernels.conv.im2col import launcher as im2col
 from tilewise.kernels.conv.implicit import launcher as implicit
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation
@@ -18,7 +18,7 @@ from tilewise.kernels.runtime import Target, pins, target_of
 from tilewise.kernels.runtime.tuning import Family, lookup
 
 Algorithm = Literal["implicit", "matrix", "direct", "im2col", "pytorch"]
-_BUILTIN = {"implicit": implicit, "matrix": columns, "direct": direct, "im2col": columns, "pytorch": outside.PyTorch()}
+_BUILTIN = {"implicit": implicit, "matrix": im2col, "direct": direct, "im2col": im2col, "pytorch": outside.PyTorch()}
 
 
 def named(algorithm: str | None) -> str | None:

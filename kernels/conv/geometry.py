@@ -40,6 +40,11 @@ class Geometry(NamedTuple):
     def per_axis(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         return self.stride, self.before, self.after, self.dilation
 
+    @property
+    def extra(self) -> list[int]:
+        """How much more padding comes after each dimension than before it."""
+        return [after - before for before, after in zip(self.before, self.after, strict=True)]
+
     def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
         found = []
         for n, k, stride, before, after, dilation in zip(sizes, kernel, *self.per_axis, strict=True):

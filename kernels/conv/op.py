@@ -2,20 +2,26 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels import checks
+from tilewise.kernels.activation import ActivationLike, apart
 from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.checks import Sizes
 from tilewise.kernels.conv import algorithms, passes, reference
-from tilewise.kernels.conv.geometry import Geometry, result_is_channels_last, result_shape
-from tilewise.kernels.fused import Affine
+from tilewise.kernels.conv.geometry import Geometry, parse, result_is_channels_last, result_shape
+from tilewise.kernels.fused import Affine, AffineGradients
 from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import Workspace
+from tilewise.kernels.runtime.memo import memoised
 from tilewise.kernels.spec import Spec, is_channels_last
+
+_parse = memoised(parse)
 
 
 class Windowed(Op):
@@ -56,7 +62,7 @@ class Windowed(Op):
 class Conv(Windowed, Affine):
     """For input [batch, in, *spatial], whose batch is optional, and PyTorch's weight."""
 
-    Gradients = Affine.Gradients
+    Gradients = AffineGradients
 
     @property
     def channel_dim(self) -> int:
@@ -81,17 +87,15 @@ class Conv(Windowed, Affine):
         return reference.convolve(input, weight, bias, self.geometry)
 
     def product_gradients(self, dz: Tensor, x: Tensor, weight: Tensor, specs: Specs) -> Tensors:
-        dx, dw, db = specs[:3]
+        dx, dw, db = specs
         return (
             dx and self.input_gradient(dz, weight, dx.shape),
             dw and self.weight_gradient(dz, x, dw.shape),
-            db
-            and (
-                self.sum_to(dz, (*db.shape, *[1] * self.geometry.rank)).view(db.shape)
-                if dz.numel()
-                else dz.new_zeros(db.shape)
-            ),
+            db and self.bias_gradient(dz, db.shape),
         )
+
+    def bias_gradient(self, dz: Tensor, shape: Sequence[int]) -> Tensor:
+        return self.sum_to(dz, (*shape, *[1] * self.geometry.rank)).view(shape) if dz.numel() else dz.new_zeros(shape)
 
     def product_spec(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Spec:
         shape = self._checked_shape(input, weight, bias)
@@ -141,14 +145,120 @@ class ConvWeightGradient(Windowed):
         if not dy.numel():
             out.zero_()
             return
-        job = EpilogueBackward(dy)
-        passes.backward(self.geometry, self.algorithm, job, (x, None), (None, out), workspace)
+        passes.backward(self.geometry, self.algorithm, EpilogueBackward(dy), (x, None), (None, out), workspace)
 
     def keep(self, wanted: Sequence[bool], dy: Tensor, x: Tensor, out: Tensor) -> Tensors:
         return dy if wanted[1] else None, x if wanted[0] else None
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
-        (grad,), (dy, x) = douts, kept
-        return specs[0] and self.convolve(x, grad, self.geometry), specs[1] and self.input_gradient(
-            dy, grad, specs[1].shape
-        )
+        (grad,), (dy, x), (ddy, dx) = douts, kept, specs
+        return ddy and self.convolve(x, grad, self.geometry), dx and self.input_gradient(dy, grad, dx.shape)
+
+
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    algorithm: str | None = None,
+    out: Tensor | None = None,
+    saved: Tensor | None = None,
+    workspace: Workspace | None = None,
+) -> Tensor:
+    """activation(convolution + bias + residual), in 1, 2 or 3 spatial dimensions.
+
+    `input` is [batch, in, *spatial] and `weight` [out, in / groups, *kernel]. `residual` may be `out`. `saved`, of
+    the result's shape, receives what `conv_backward` needs of the activation: its input, or its output if it
+    saves that.
+    """
+    op, parameters = _op(weight, activation, algorithm, stride, padding, dilation, groups)
+    return op.run(input, weight, bias, residual, *parameters, out=out, saved=saved, workspace=workspace)
+
+
+def conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    algorithm: str | None = None,
+    out: Tensor | None = None,
+    saved: Tensor | None = None,
+    workspace: Workspace | None = None,
+) -> Tensor:
+    """As `conv`, but transposed, for weight [in, out / groups, *kernel]."""
+    op, parameters = _op(weight, activation, algorithm, stride, padding, dilation, groups, True, output_padding)
+    return op.run(input, weight, bias, residual, *parameters, out=out, saved=saved, workspace=workspace)
+
+
+def conv_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    activation: ActivationLike = None,
+    saved: Tensor | None = None,
+    algorithm: str | None = None,
+    out: Tensors | None = None,
+    accumulate: bool = False,
+    workspace: Workspace | None = None,
+) -> AffineGradients:
+    """The gradients of `conv`. With an activation, pass the `saved` that the forward call filled.
+
+    `out` is (input, weight, bias), with None for a gradient that is not wanted. With `accumulate`, the
+    gradients are added to it.
+    """
+    op, parameters = _op(weight, activation, algorithm, stride, padding, dilation, groups)
+    inputs = *op.backward_inputs(grad_output, input, weight, saved), *parameters
+    return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
+
+
+def conv_transpose_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    activation: ActivationLike = None,
+    saved: Tensor | None = None,
+    algorithm: str | None = None,
+    out: Tensors | None = None,
+    accumulate: bool = False,
+    workspace: Workspace | None = None,
+) -> AffineGradients:
+    """The gradients of `conv_transpose`, with the arguments of `conv_backward`."""
+    op, parameters = _op(weight, activation, algorithm, stride, padding, dilation, groups, True, output_padding)
+    inputs = *op.backward_inputs(grad_output, input, weight, saved), *parameters
+    return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
+
+
+def _op(
+    weight: Tensor, activation: ActivationLike, algorithm: str | None, *arguments: Any
+) -> tuple[Conv, list[Tensor]]:
+    """The Op for PyTorch's `arguments`, and the activation's tensors."""
+    checks.check_tensors("conv", weight=weight)
+    if not 3 <= weight.dim() <= 5:
+        raise RuntimeError(f"conv(): weight must have 3, 4 or 5 dimensions, but has shape {tuple(weight.shape)}")
+    geometry = _parse(weight.dim() - 2, weight.shape[2:], *arguments)
+    setting, parameters = apart(activation, geometry.rank)
+    return Conv.of(*geometry, algorithm, activation=setting, by_hand=True), parameters

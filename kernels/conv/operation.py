@@ -46,8 +46,8 @@ class Operation(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether each target pixel reads the source pixel in the same place, and no other."""
-        stride, before, after = self.geometry[:3]
-        return self.taps == math.prod(stride) == 1 and not any(before + after)
+        geometry = self.geometry
+        return self.taps == math.prod(geometry.stride) == 1 and not any(geometry.before + geometry.after)
 
     def filters(self, weight: Tensor) -> Tensor:
         """The weight as [groups, width, *kernel, depth]."""

@@ -44,9 +44,7 @@ class PyTorch:
 
     def correlate(self, x: Tensor, dy: Tensor, like: Tensor, geometry: Geometry) -> Tensor | None:
         """The weight gradient."""
-        x = reference.extended(
-            x, [after - before for before, after in zip(geometry.before, geometry.after, strict=True)]
-        )
+        x = reference.extended(x, geometry.extra)
         window = geometry.stride, geometry.before, geometry.dilation, False, [0] * geometry.rank, geometry.groups
         return torch.ops.aten.convolution_backward(dy, x, like, None, *window, [False, True, False])[1]
 
@@ -64,15 +62,8 @@ class Registered(PyTorch):
             x, padding = torch.nn.functional.pad(x, [n for pair in ends for n in pair]), (0,) * geometry.rank
         sizes = geometry._replace(before=padding, after=padding).result_sizes(x.shape[2:], weight.shape[2:])
         out = x.new_empty((len(x), len(weight), *sizes))
-        arguments = (
-            x.contiguous(),
-            weight.contiguous(),
-            out,
-            geometry.stride,
-            padding,
-            geometry.dilation,
-            geometry.groups,
-        )
+        window = geometry.stride, padding, geometry.dilation, geometry.groups
+        arguments = x.contiguous(), weight.contiguous(), out, *window
         function = algorithms.ALGORITHMS["convolution"][self.name]
         return out if function is not None and algorithms.call(self.name, function, out, *arguments) else None
 
@@ -85,17 +76,15 @@ class Registered(PyTorch):
             x = spread
         mirrored = weight.unflatten(0, (geometry.groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(-rank, 0)))
         reach = [d * (k - 1) for d, k in zip(geometry.dilation, weight.shape[2:], strict=True)]
-        before, after = (
-            tuple(r - n for r, n in zip(reach, end, strict=True)) for end in (geometry.before, geometry.after)
-        )
+        before = tuple(r - n for r, n in zip(reach, geometry.before, strict=True))
+        after = tuple(r - n for r, n in zip(reach, geometry.after, strict=True))
         return self.plain(x, mirrored, Geometry((1,) * rank, before, after, geometry.dilation, geometry.groups))
 
     def correlate(self, x: Tensor, dy: Tensor, like: Tensor, geometry: Geometry) -> Tensor | None:
         """With dy as the filter, the batch as the channels, and stride and dilation in each other's roles."""
         images = x.unflatten(1, (geometry.groups, -1)).transpose(0, 2).flatten(1, 2)
-        found = self.plain(
-            images, dy.transpose(0, 1), geometry._replace(stride=geometry.dilation, dilation=geometry.stride)
-        )
+        swapped = geometry._replace(stride=geometry.dilation, dilation=geometry.stride)
+        found = self.plain(images, dy.transpose(0, 1), swapped)
         return None if found is None else found.transpose(0, 1)[tuple(map(slice, (None, None, *like.shape[2:])))]
 
 

@@ -10,10 +10,10 @@ from tilewise.kernels.reference import vjp
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    stride, before, after, dilation, groups, transposed = geometry
+    stride, before, _, dilation, groups, transposed = geometry
     function = getattr(torch.nn.functional, geometry.name)
     # PyTorch pads both ends alike, so the difference is added to the input, or cut from the result.
-    extra = [a - b for b, a in zip(before, after, strict=True)]
+    extra = geometry.extra
     if transposed:
         y = function(x, weight, bias, stride, before, [max(-n, 0) for n in extra], groups, dilation)
         return extended(y, [min(-n, 0) for n in extra])

@@ -52,9 +52,8 @@ class Windows(Op):
 
     def cut(self, image: Tensor, columns: Tensor) -> None:
         counts = self.counts(image.shape[-2:])
-        tapwise.unfold(
-            _channels_last(image, 4), _channels_last(columns, 3), counts, self.kernel_size, self.geometry, True
-        )
+        source, target = _channels_last(image, 4), _channels_last(columns, 3)
+        tapwise.unfold(source, target, counts, self.kernel_size, self.geometry, taps_innermost=True)
 
     def paste(self, columns: Tensor, image: Tensor, addend: Tensor | None = None) -> None:
         terms = _channels_last(columns, 3).unflatten(1, self.counts(image.shape[-2:]))
@@ -122,9 +121,7 @@ def pairs(op: str, **arguments: Sizes) -> list[tuple[int, ...]]:
     for name, value in arguments.items():
         if isinstance(value, tuple | list) and len(value) != 2:
             raise RuntimeError(f"{op}(): {name} must be one integer or two, but got {tuple(value)}")
-    return [
-        checks.per_dimension(op, name, value, 2, 0 if name == "padding" else 1) for name, value in arguments.items()
-    ]
+    return [checks.per_dimension(op, name, n, 2, 0 if name == "padding" else 1) for name, n in arguments.items()]
 
 
 def unfold(
@@ -157,7 +154,5 @@ def fold(
     With `accumulate`, it is added to `out`.
     """
     checks.check_accumulate("fold", accumulate, out)
-    sizes = pairs(
-        "fold", kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride, output_size=output_size
-    )
-    return Fold(*sizes).run(input, out if accumulate else None, out=out)
+    window = pairs("fold", kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
+    return Fold(*window, *pairs("fold", output_size=output_size)).run(input, out if accumulate else None, out=out)

@@ -13,7 +13,6 @@ from tilewise.kernels.blocks.rows import Matrix, RowTile
 from tilewise.kernels.group_norm.kernels import group_gradient_kernel, group_statistics_kernel, group_sums_kernel
 from tilewise.kernels.norm import launcher
 from tilewise.kernels.norm.backward_kernels import Flow
-from tilewise.kernels.norm.functions import whole
 from tilewise.kernels.norm.launcher import Sweep, Terms, pair
 from tilewise.kernels.norm.op import Kept, Norm, NormGradients
 from tilewise.kernels.op import Tensors
@@ -51,14 +50,15 @@ class GroupNorm(Norm):
     def is_channels_last(self, x: Tensor) -> bool:
         return is_channels_last(x)
 
-    def reference_saved(self, input: Tensor, *_: Tensor | None) -> Tensors:
+    def reference_saved(self, input: Tensor, *_: Tensor) -> Tensors:
         return [None]
 
     def row_dims(self, x: Tensor) -> Sequence[int]:
         return [0, 1]
 
     def terms(self, kept: Kept, parameters: Sequence[Tensor] = ()) -> Terms:
-        return super().terms(kept._replace(weight=kept.statistics[2], bias=kept.statistics[3]), parameters)
+        _mean, _variance, weight, bias = kept.statistics
+        return super().terms(kept._replace(weight=weight, bias=bias), parameters)
 
     def forward(
         self,
@@ -76,8 +76,9 @@ class GroupNorm(Norm):
         sweep = Sweep(terms, [out], compute, workspace)
         affine = [None if x is None else x.expand(batch, channels)[..., None] for x in (weight, bias)]
         matrix = self._by_group([*sweep.moments(), *affine, *statistics[..., None]], batch, sweep)
-        operands, span = matrix.operands, sweep.steps * sweep.matrix.tile.block_n
-        matrix.launch(group_statistics_kernel, *operands[:5], tuple(operands[5:]), sweep.matrix.N, span, sweep.chunks)
+        means, squares, pivots, scale, shift, *written = matrix.operands
+        sizes = sweep.matrix.N, sweep.span, sweep.chunks
+        matrix.launch(group_statistics_kernel, means, squares, pivots, scale, shift, tuple(written), *sizes)
         launcher.normalize(terms, out, list(statistics), None, None, workspace)
 
     def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
@@ -89,9 +90,8 @@ class GroupNorm(Norm):
             matrix = self._by_group([*sums, statistics[2, :, None], *means[..., None]], batch, sweep)
             first, second, weight, *written = matrix.operands
             matrix.launch(group_sums_kernel, (first, second), weight, tuple(written), sweep.matrix.N, sweep.chunks)
-            sweep.walk(
-                group_gradient_kernel, flow._replace(dresidual=None), pair(statistics), pair(means), **sweep.functions
-            )
+            only_dx = flow._replace(dresidual=None)
+            sweep.walk(group_gradient_kernel, only_dx, pair(statistics), pair(means), **sweep.functions)
         for grad, partials in zip(grads, sums, strict=True):
             if grad is not None:
                 sum_into(grad, partials.T.unflatten(1, (batch, -1)), sweep.workspace, accumulate=flow.ACCUMULATE.value)
@@ -144,5 +144,5 @@ def group_norm_backward(
     """The gradients of `group_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
     setting, parameters = channels_apart(activation, input)
     op = GroupNorm.parse(num_groups, eps, setting)
-    inputs = input, weight, bias, whole(op, input, residual, saved), *parameters
+    inputs = input, weight, bias, op.whole(input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

@@ -9,7 +9,7 @@ from tilewise.kernels import checks
 from tilewise.kernels.activation import ActivationLike, apart
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.fused import Affine, Gradients, check_saved, stand_in_residual
+from tilewise.kernels.fused import Affine, AffineGradients
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.operands import as_matrix, is_transposed
 from tilewise.kernels.linear.product import Product, multiply_all
@@ -31,10 +31,11 @@ class Linear(Affine):
     def product_gradients(self, dz: Tensor, x: Tensor, weight: Tensor, specs: Specs) -> Tensors:
         rows = math.prod(dz.shape[:-1])
         columns = dz.reshape(rows, dz.shape[-1]).T
+        dx, dw, db = specs
         return (
-            specs[0] and self.again(dz, weight.T),
-            specs[1] and self.again(columns, x.reshape(rows, x.shape[-1]).T),
-            specs[2] and self.again(columns, dz.new_ones(1, rows))[:, 0],
+            dx and self.again(dz, weight.T),
+            dw and self.again(columns, x.reshape(rows, x.shape[-1]).T),
+            db and self.again(columns, dz.new_ones(1, rows))[:, 0],
         )
 
     def again(self, input: Tensor, weight: Tensor) -> Tensor:
@@ -48,11 +49,8 @@ class Linear(Affine):
 
     def operand_specs(self, input: Tensor, weight: Tensor) -> Specs:
         order = (1, 0) if is_transposed(weight) else None  # in any other layout, autograd would copy it
-        return (
-            Spec(input.shape, input.dtype),
-            Spec(weight.shape, input.dtype, order),
-            Spec(weight.shape[:1], input.dtype),
-        )
+        dtype = input.dtype
+        return Spec(input.shape, dtype), Spec(weight.shape, dtype, order), Spec(weight.shape[:1], dtype)
 
     def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
         multiply(x, weight, epilogue, workspace)
@@ -113,14 +111,13 @@ def linear_backward(
     out: Tensors | None = None,
     accumulate: bool = False,
     workspace: Workspace | None = None,
-) -> Gradients:
+) -> AffineGradients:
     """The gradients of `linear`. With an activation, pass the `saved` that the forward call filled.
 
     `out` is (input, weight, bias), with None for a gradient that is not wanted. With `accumulate`, the
     gradients are added to it.
     """
     setting, parameters = apart(activation, 0)
-    check_saved("linear_backward", setting, saved)
-    inputs = input, weight, None, stand_in_residual(grad_output, input), *parameters
     op = Linear.of(activation=setting, by_hand=True)
+    inputs = *op.backward_inputs(grad_output, input, weight, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

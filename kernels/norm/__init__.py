@@ -1,1 +1,1 @@
-"""BatchNorm, LayerNorm and RMSNorm. Each normalises the rows of a matrix, so they share their kernels."""
+"""What all the norms share: the base of their Ops, and their kernels."""

@@ -1,16 +1,18 @@
 """Which of the norms' kernels run, and on which grid."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import bind
 from tilewise.kernels.blocks.addressing import Strided, cdiv, compute_dtype, power_of_two, scalar, strided
-from tilewise.kernels.blocks.bits import MASK_BITS
+from tilewise.kernels.blocks.bits import MASK_BITS, unpack_in_pytorch
 from tilewise.kernels.blocks.broadcast import expanded
 from tilewise.kernels.blocks.rows import Matrix, RowTile, choose_chunks
 from tilewise.kernels.norm.backward_kernels import (
@@ -34,13 +36,13 @@ class Terms(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     residual: Tensor | None
+    mask: Tensor | None
+    parameters: Sequence[Tensor]
     activation: Activation | None
     eps: float
     row_dims: Sequence[int]  # they tell apart the groups with a mean and a variance of their own
     per_row: bool  # weight and bias have one element a row. Otherwise they have one a column
-    centers: bool = True
-    parameters: Sequence[Tensor] = ()
-    mask: Tensor | None = None
+    centers: bool
 
 
 class Sweep:
@@ -76,8 +78,9 @@ class Sweep:
         self.target = target_of(x)
         self.chunks = choose_chunks(matrix.row_tiles, matrix.steps, matrix.tile.warps, self.target)
         self.steps = cdiv(matrix.steps, self.chunks)
+        self.span = self.steps * matrix.tile.block_n  # columns in a chunk
 
-    def walk(self, kernel: object, *arguments: object, **named: object) -> None:
+    def walk(self, kernel: triton.JITFunction, *arguments: object, **named: object) -> None:
         """Run `kernel(operands, *arguments, steps, ...)`, with a program for each tile of rows and chunk."""
         grid = (self.matrix.row_tiles, self.chunks)
         self.matrix.launch(kernel, self.operands, *arguments, self.steps, grid=grid, **named)
@@ -107,9 +110,7 @@ def normalize(
         partials, matrix = sweep.moments(), sweep.matrix
         known = recorded or pair(workspace.take((2, matrix.M), sweep.compute))
         merging = _merging(list(partials), sweep.compute)
-        merging.launch(
-            statistics_kernel, *merging.operands, known, running, matrix.N, sweep.steps * matrix.tile.block_n
-        )
+        merging.launch(statistics_kernel, *merging.operands, known, running, matrix.N, sweep.span)
         recorded = running = None
     sweep.walk(normalize_kernel, *sweep.others, known, recorded, running, **sweep.functions)
 
@@ -170,6 +171,19 @@ def packs_channels(mask: Tensor, x: Tensor) -> bool:
     return mask.shape[0] != x.shape[1]
 
 
+def positions(x: Tensor) -> int:
+    return x.shape[0] * math.prod(x.shape[2:])
+
+
+def unpack_mask(mask: Tensor, x: Tensor) -> Tensor:
+    """BatchNorm's mask as booleans of x's shape."""
+    if packs_channels(mask, x):
+        flags = unpack_in_pytorch(mask.T, x.shape[1]).T
+    else:
+        flags = unpack_in_pytorch(mask, positions(x))
+    return flags.unflatten(1, (x.shape[0], *x.shape[2:])).transpose(0, 1)
+
+
 def _merging(tensors: Tensors, compute: torch.dtype) -> Matrix:
     """Tensors [..., chunks] with a tile that holds all chunks."""
     first = next(tensor for tensor in tensors if tensor is not None)
@@ -179,8 +193,7 @@ def _merging(tensors: Tensors, compute: torch.dtype) -> Matrix:
 
 def _add_chunks(partials: Tensors, grads: Tensors, totals: Pair | None, accumulate: bool, compute: torch.dtype) -> None:
     shape = next(partial.shape for partial in partials if partial is not None)
-    matrix = _merging(
-        [*partials, *(None if grad is None else grad[..., None].expand(shape) for grad in grads)], compute
-    )
-    operands = tuple(matrix.operands)
-    matrix.launch(add_chunks_kernel, operands[:2], operands[2:], totals, ACCUMULATE=accumulate)
+    targets = [None if grad is None else grad[..., None].expand(shape) for grad in grads]
+    matrix = _merging([*partials, *targets], compute)
+    products, sums, dweight, dbias = matrix.operands
+    matrix.launch(add_chunks_kernel, (products, sums), (dweight, dbias), totals, ACCUMULATE=accumulate)

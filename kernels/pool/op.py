@@ -1,10 +1,14 @@
-"""Pooling in two dimensions. The input is never kept: a maximum keeps one byte, a mean nothing."""
+"""Pooling in two dimensions. The input is never kept: a maximum keeps one byte, a mean nothing.
+
+At level 1, backward takes the forward call's arguments again, and uses only the shape and layout of `input`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -73,9 +77,8 @@ class Pool(Op):
     def result_sizes(self, shape: Sequence[int]) -> Sequence[int]:
         self.check_image(shape, 3)
         sizes = []
-        for length, size, stride, padding, dilation in zip(
-            shape[-2:], self.size, self.stride, self.padding, self.dilation, strict=True
-        ):
+        axes = zip(shape[-2:], self.size, self.stride, self.padding, self.dilation, strict=True)
+        for length, size, stride, padding, dilation in axes:
             count = (length + 2 * padding - dilation * (size - 1) - 1 + self.ceil_mode * (stride - 1)) // stride + 1
             # The last window must not start in the padding.
             sizes.append(count - 1 if self.ceil_mode and (count - 1) * stride >= length + padding else count)
@@ -105,7 +108,7 @@ class Pool(Op):
         return axes
 
     def _launch(
-        self, kernel: object, read: Tensors, written: list[Tensor], axes: list[PoolAxis], **flags: bool
+        self, kernel: triton.JITFunction, read: Tensors, written: list[Tensor], axes: list[PoolAxis], **flags: bool
     ) -> None:
         first = written[0]
         tile = choose_tile(first.shape[1], runs_across(first, [1]))
@@ -152,13 +155,10 @@ class MaxPool2d(Pool):
         return y, y._replace(dtype=torch.uint8 if self.size[0] * self.size[1] <= _NO_TAP else torch.int64)
 
     def reference_saved(self, input: Tensor) -> Tensors:
-        _, indices = F.max_pool2d_with_indices(
-            input, self.size, self.stride, self.padding, self.dilation, self.ceil_mode
-        )  # type: ignore[arg-type]
+        _, indices = self.with_(return_indices=True).reference(input)
         (top, left), width = self._corners(indices), input.shape[-1]
-        return [
-            (indices // width - top) // self.dilation[0] * self.size[1] + (indices % width - left) // self.dilation[1]
-        ]
+        row, column = (indices // width - top) // self.dilation[0], (indices % width - left) // self.dilation[1]
+        return [row * self.size[1] + column]
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Sequence[Spec]) -> Tensors:
         (dy,), (indices,), shape = douts, kept, specs[0].shape
@@ -237,10 +237,8 @@ Pair = tuple[int, ...]
 def _window(
     op: str, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
 ) -> tuple[Pair, Pair, Pair, Pair]:
-    size, pads = (
-        checks.per_dimension(op, "kernel_size", kernel_size, 2, 1),
-        checks.per_dimension(op, "padding", padding, 2, 0),
-    )
+    size = checks.per_dimension(op, "kernel_size", kernel_size, 2, 1)
+    pads = checks.per_dimension(op, "padding", padding, 2, 0)
     if pads[0] > size[0] // 2 or pads[1] > size[1] // 2:
         raise RuntimeError(f"{op}(): pad should be at most half of kernel size, but got pad={pads} and {size=}")
     absent = stride is None or (isinstance(stride, tuple | list) and not stride)
@@ -250,3 +248,98 @@ def _window(
 
 def _batched(*tensors: Tensor | None) -> list[Any]:
     return [tensor if tensor is None or tensor.dim() == 4 else tensor[None] for tensor in tensors]
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    *,
+    out: Tensor | None = None,
+    saved: Tensor | None = None,
+) -> Tensor:
+    """The largest element of each window.
+
+    `saved`, of the result's shape, receives where it was: PyTorch's indices if it is int64, or, for windows of
+    up to 255 elements, the element's number in its window if it is uint8.
+    """
+    op = MaxPool2d.parse(kernel_size, stride, padding, dilation, ceil_mode, _is_indices(saved))
+    return op.run(input, out=(out, saved))[0] if op.return_indices else op.run(input, out=out, saved=saved)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The mean of each window."""
+    op = AvgPool2d.parse(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    return op.run(input, out=out)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None], *, out: Tensor | None = None) -> Tensor:
+    """The means of windows that give `output_size`. None keeps the input's size."""
+    return AdaptiveAvgPool2d.parse(input, output_size).run(input, out=out)
+
+
+def max_pool2d_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    *,
+    saved: Tensor,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """The gradient of `max_pool2d`'s input, from the `saved` that it filled."""
+    checks.check_tensors("max_pool2d_backward", saved=saved)
+    op = MaxPool2d.parse(kernel_size, stride, padding, dilation, ceil_mode, _is_indices(saved))
+    where = {"result": (None, saved)} if op.return_indices else {"saved": saved}
+    return op.run_backward(grad_output, input, out=out, accumulate=accumulate, **where)
+
+
+def avg_pool2d_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """The gradient of `avg_pool2d`'s input."""
+    op = AvgPool2d.parse(kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    return op.run_backward(grad_output, input, out=out, accumulate=accumulate)
+
+
+def adaptive_avg_pool2d_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    output_size: int | Sequence[int | None],
+    *,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """The gradient of `adaptive_avg_pool2d`'s input."""
+    return AdaptiveAvgPool2d.parse(input, output_size).run_backward(grad_output, input, out=out, accumulate=accumulate)
+
+
+def _is_indices(saved: object) -> bool:
+    return isinstance(saved, Tensor) and saved.dtype == torch.int64

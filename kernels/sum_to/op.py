@@ -24,9 +24,8 @@ class SumTo(Op):
     def outputs(self, input: Tensor, addend: Tensor | None) -> Spec:
         """The sum's dimensions lie in the order of the terms'."""
         dropped = input.dim() - len(self.shape)
-        if dropped < 0 or any(
-            size not in (1, whole) for size, whole in zip(self.shape, input.shape[dropped:], strict=True)
-        ):
+        pairs = zip(reversed(self.shape), reversed(input.shape), strict=False)
+        if dropped < 0 or any(size not in (1, whole) for size, whole in pairs):
             raise RuntimeError(f"sum_to(): shape {self.shape} does not broadcast to the input's, {tuple(input.shape)}")
         return Spec(self.shape, input.dtype, tuple(dim - dropped for dim in term_order(input, None) if dim >= dropped))
 
@@ -38,10 +37,8 @@ class SumTo(Op):
     def keep(self, wanted: Sequence[bool], *tensors: Tensor | None) -> Tensors:
         return ()
 
-    def reference_backward(self, douts: Tensors, kept: Tensors, specs: Specs) -> Tensors:
-        return [
-            None if spec is None else dout.expand(spec.shape) for spec in specs for dout in douts if dout is not None
-        ]
+    def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
+        return [spec and douts[0].expand(spec.shape) for spec in specs]
 
 
 def sum_to(

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from tilewise.autograd.ops import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from tilewise.kernels.activation import ActivationLike, apart, channels_apart
-from tilewise.kernels.norm.op import Norm, default_eps, momentum_of
+from tilewise.kernels.batch_norm.op import momentum_of
+from tilewise.kernels.layer_norm.op import default_eps
+from tilewise.kernels.norm.op import Norm
 from tilewise.kernels.runtime import uses_kernels
 from tilewise.kernels.runtime.deferred import constant_of
 

@@ -108,9 +108,8 @@ def find(
         runs = min(blocks, 2 * sm_count)
         grid = (runs, min(cdiv(4 * sm_count, runs), cdiv(max(N, features), block_n)))
         checked = (None if weight is None else bounded(weight), kept.poisoned)
-        launch(
-            compact_kernel, grid, kept.live, counts, kept.total, kept.indices, copies, *checked, M, blocks, most, **tile
-        )
+        lists = (kept.live, counts, kept.total, kept.indices)
+        launch(compact_kernel, grid, *lists, copies, *checked, M, blocks, most, **tile)
     return kept
 
 

@@ -1,0 +1,1 @@
+"""BatchNorm, on the kernels in `norm`."""

@@ -1,0 +1,170 @@
+"""LayerNorm and RMSNorm: the norms over the last dimensions."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewise.kernels import checks
+from tilewise.kernels.activation import Activation, ActivationLike, apart
+from tilewise.kernels.blocks.addressing import compute_dtype
+from tilewise.kernels.norm import launcher
+from tilewise.kernels.norm.backward_kernels import Flow
+from tilewise.kernels.norm.launcher import Sweep
+from tilewise.kernels.norm.op import Norm, NormGradients
+from tilewise.kernels.op import Tensors
+from tilewise.kernels.runtime import Workspace
+from tilewise.kernels.runtime.memo import memoised
+from tilewise.kernels.spec import is_channels_last
+
+
+class LayerNorm(Norm):
+    """Normalise each row of input [..., *shape]."""
+
+    shape: tuple[int, ...]
+
+    per_row = False
+
+    @classmethod
+    def parse(cls, x: Tensor, shape: Sequence[int], eps: float, activation: Activation | None) -> Self:
+        if not isinstance(shape, (tuple, list)):
+            checks.check_tensors(cls.name, input=x)
+            raise TypeError(f"{cls.name}(): normalized_shape must be a tuple of ints, but got {type(shape).__name__}")
+        return cls._parse(eps, activation, *shape)
+
+    @classmethod
+    @memoised
+    def _parse(cls, eps: float, activation: Activation | None, *shape: int) -> Self:
+        if eps is None:
+            raise TypeError(f"{cls.name}(): eps must be a number, but got None")
+        sizes = tuple([checks.integer(cls.name, "normalized_shape", size) for size in shape])
+        return cls(sizes, eps=float(eps), activation=activation)
+
+    def normalized(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Tensor | None) -> Tensor:
+        return F.layer_norm(x, self.shape, weight, bias, self.eps)
+
+    def parameter_shape(self, x: Tensor) -> Sequence[int]:
+        if not self.shape:
+            raise RuntimeError(f"{self.name}(): Expected normalized_shape to be at least 1-dimensional, but got []")
+        if tuple(x.shape[-len(self.shape) :]) != self.shape:
+            error = ValueError if isinstance(self, RMSNorm) and x.dim() < len(self.shape) else RuntimeError
+            raise error(
+                f"{self.name}(): Given normalized_shape={list(self.shape)}, expected input with shape "
+                f"[*, {', '.join(map(str, self.shape))}], but got input of size {list(x.shape)}"
+            )
+        return self.shape
+
+    def row_dims(self, x: Tensor) -> Sequence[int]:
+        return range(x.dim() - len(self.shape))
+
+    def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
+        launcher.down_columns(sweep, flow, statistics, grads)
+
+
+class RMSNorm(LayerNorm):
+    """Divide each row of input [..., *shape] by its root mean square. There is no bias."""
+
+    centers = False
+
+    def normalized(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Tensor | None) -> Tensor:
+        return F.rms_norm(x, list(self.shape), weight, self.eps)
+
+    def check_parameters(self, x: Tensor, **parameters: Tensor | None) -> None:
+        """The weight may have any dtype, as in PyTorch."""
+        checks.check_shape(self.name, self.parameter_shape(x), **parameters)
+
+    def is_channels_last(self, x: Tensor) -> bool:
+        return is_channels_last(x)
+
+
+def default_eps(x: Tensor, eps: float | None) -> float:
+    """RMSNorm's."""
+    if eps is None:
+        checks.check_tensors("rms_norm", input=x)
+        return torch.finfo(compute_dtype(x.dtype)).eps
+    return eps
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    saved: Tensor | None = None,
+    workspace: Workspace | None = None,
+) -> Tensor:
+    """Normalise each row of input [..., *normalized_shape].
+
+    `saved`, [2, rows] in float32 (float64 for a float64 result), receives the mean and the variance.
+    """
+    setting, parameters = apart(activation, 0)
+    op = LayerNorm.parse(input, normalized_shape, eps, setting)
+    return op.run(input, weight, bias, residual, *parameters, out=out, saved=saved, workspace=workspace)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    saved: Tensor | None = None,
+    workspace: Workspace | None = None,
+) -> Tensor:
+    """Divide each row of input [..., *normalized_shape] by its root mean square."""
+    setting, parameters = apart(activation, 0)
+    op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
+    return op.run(input, weight, None, residual, *parameters, out=out, saved=saved, workspace=workspace)
+
+
+def layer_norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    saved: Tensor,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    out: Tensors | None = None,
+    accumulate: bool = False,
+    workspace: Workspace | None = None,
+) -> NormGradients:
+    """The gradients of `layer_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
+    setting, parameters = apart(activation, 0)
+    op = LayerNorm.parse(input, normalized_shape, eps, setting)
+    inputs = input, weight, bias, op.whole(input, residual, saved), *parameters
+    return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
+
+
+def rms_norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    saved: Tensor,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    out: Tensors | None = None,
+    accumulate: bool = False,
+    workspace: Workspace | None = None,
+) -> NormGradients:
+    """The gradients of `rms_norm`. `out` is (input, weight, None, residual), with None for those not wanted."""
+    setting, parameters = apart(activation, 0)
+    op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
+    inputs = input, weight, None, op.whole(input, residual, saved), *parameters
+    return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
