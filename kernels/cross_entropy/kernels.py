@@ -12,6 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewise.kernels.activation import maths
 from tilewise.kernels.blocks.addressing import Hinted, Strided, pointers, unhint, unravel, unscalar
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, piece, piece_count, row_sum, store, tile_rows
 from tilewise.kernels.softmax.kernels import LOWEST, online_softmax, shift_for
@@ -113,6 +114,7 @@ def cross_entropy_backward_kernel(
 ) -> None:
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     label, counts, row_weight = _label(targets, view, rows)
+    FAST: tl.constexpr = x.ptr.dtype.element_ty.primitive_bitwidth == 16
     kept = 1 - unscalar(targets.smoothing, view.COMPUTE)
     top, log_total = load(saved[0], per_row(view, rows), view), load(saved[1], per_row(view, rows), view)
     mass = load(saved[2], per_row(view, rows), view)
@@ -124,7 +126,7 @@ def cross_entropy_backward_kernel(
             place, cols = piece(view, rows, step, edges, BLOCK_N)
             at = place[0], place[1] & counts
             log_p = load(x, at, view) - top - log_total
-            grad = mass * tl.exp(log_p)
+            grad = mass * maths.exp(log_p, FAST)
             if targets.labels is not None:
                 grad -= tl.where(cols == label, row_weight * kept, 0.0)
             if targets.SPREADS:

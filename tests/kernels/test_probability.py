@@ -10,6 +10,7 @@ from helpers import (
     DEVICE,
     FLOATS,
     LAYOUTS,
+    assert_accurate,
     compare,
     names,
     needs_gpu,
@@ -116,6 +117,18 @@ def test_cross_entropy_dtypes(dtype):
 
 def test_cross_entropy_at_width_50257():
     check_loss(randn(2, 50257, dtype=torch.bfloat16), labels(50257, 2))
+
+
+def test_cross_entropy_near_its_target(runs_kernels):
+    """The gradient is a small difference of probabilities near exp(-11), where a GPU's own exp is ten units off."""
+    torch.manual_seed(6)
+    x = 0.1 * torch.randn(1, 50257)
+    target = (x + 0.01 * torch.randn_like(x)).softmax(1)
+
+    def gradient(functional, x):
+        return torch.autograd.grad(functional.cross_entropy(x.requires_grad_(), target.to(x)), x)[0].cpu()
+
+    assert_accurate(gradient(F, x.to(DEVICE)), gradient(TF, x), gradient(TF, x.double()))
 
 
 @given(st.lists(st.integers(2, 7), min_size=1, max_size=4), st.sampled_from(LAYOUTS), st.sampled_from(["none", "mean"]))
