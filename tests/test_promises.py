@@ -51,6 +51,7 @@ CASES = [
     ("softmax", {"dim": 0}, [(5, 7)], {}),
     ("log_softmax", {"dim": 1}, [(5, 7)], {}),
     ("cross_entropy", {"label_smoothing": 0.1}, [(5, 7), labels(5, 7)], {}),
+    ("linear_cross_entropy", {"ignore_index": 1}, [(5, 7), (4, 7), labels(5, 4), (4,)], {}),
     ("dropout", {}, [(5, 7), labels(1, 2**62)], {"p": 0.3}),
     ("max_pool2d", WINDOW, [IMAGE], {}),
     ("avg_pool2d", WINDOW, [IMAGE], {}),

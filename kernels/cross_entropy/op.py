@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels import checks
-from tilewise.kernels.blocks.addressing import Hinted, Strided, collapse, compute_dtype, scalar, strided
+from tilewise.kernels.blocks.addressing import Hinted, Strided, collapse, compute_dtype, hinted, scalar, strided
 from tilewise.kernels.blocks.rows import Matrix
 from tilewise.kernels.cross_entropy.kernels import (
     Targets,
@@ -28,6 +28,23 @@ _TARGETS = FLOATS | {torch.int64, torch.uint8}
 class CrossEntropyGradients(NamedTuple):
     input: Tensor | None
     target: Tensor | None  # for probabilities
+
+
+class Operands(NamedTuple):
+    input: Tensor
+    target: Tensor
+    weight: Tensor | None
+
+
+class Chunk(NamedTuple):
+    """Which of the logits a launch gets, if it is not all of them."""
+
+    first_class: int = 0
+    classes: int | None = None  # in all
+    order: Tensor | None = None  # for each row of the logits, the target's row
+    earlier: Tensor | None = None  # forward: [4, rows], the running sums that the chunk before left
+    later: Tensor | None = None  # forward: receives them, in every chunk but the last
+    cleared: bool = False  # backward: the ignored rows of the gradient hold their zeros already
 
 
 class CrossEntropy(Op):
@@ -62,45 +79,43 @@ class CrossEntropy(Op):
         saved = Spec((3 * math.prod(shape) + 1,), compute_dtype(dtype))
         return Spec(shape if self.reduction == "none" else (), dtype), saved
 
-    def forward(
-        self,
-        input: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        out: Tensor,
-        saved: Tensor | None,
-        *,
-        workspace: Workspace,
+    def forward(self, *tensors: Any, workspace: Workspace) -> None:
+        *inputs, out, saved = tensors
+        self.forward_chunk(Chunk(), Operands(*inputs), out, saved, workspace)
+
+    def backward(self, dy: Tensor, *tensors: Any, accumulate: bool) -> None:
+        *inputs, saved, dinput, dtarget, _dweight = tensors
+        self.backward_chunk(Chunk(), Operands(*inputs), dy, saved, (dinput, dtarget), accumulate)
+
+    def forward_chunk(
+        self, chunk: Chunk, operands: Operands, out: Tensor, saved: Tensor | None, workspace: Workspace
     ) -> None:
-        if not input.numel():
-            out.fill_(math.nan if self.reduction == "mean" or target.numel() else 0.0)
+        """The last chunk fills `out` and `saved`."""
+        if not operands.input.numel():
+            out.fill_(math.nan if self.reduction == "mean" or operands.target.numel() else 0.0)
             return
-        compute, reduces = compute_dtype(out.dtype), self.reduction != "none"
-        matrix, targets, losses = self._describe(input, target, weight, None if reduces else out, [], compute)
-        partials = workspace.take((matrix.row_tiles, 2), compute) if reduces else None
-        arguments = (matrix.operands[0], targets, losses, partials, _per_row(saved))
+        compute, is_last = compute_dtype(out.dtype), chunk.later is None
+        reduces = self.reduction != "none"
+        matrix, targets, losses = self._describe(chunk, operands, None if reduces else out, [], compute)
+        partials = workspace.take((matrix.row_tiles, 2), compute) if reduces and is_last else None
+        per_row = map(_vectors, (None if saved is None else _statistics(saved), chunk.earlier, chunk.later))
+        arguments = (matrix.operands[0], targets, losses, partials, *per_row)
         # Triton keeps an assertion only in a debug build, which would also test all integer arithmetic for overflow.
         matrix.launch(cross_entropy_kernel, *arguments, debug=True, sanitize_overflow=False)
-        if reduces:
+        if partials is not None:
             divisor, mean = None if saved is None else saved[-1], self.reduction == "mean"
             launch(total_loss_kernel, (1,), partials, matrix.row_tiles, out, divisor, mean, BLOCK=2048, num_warps=8)
 
-    def backward(
-        self,
-        dy: Tensor,
-        input: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        saved: Tensor,
-        *grads: Tensor | None,
-        accumulate: bool,
+    def backward_chunk(
+        self, chunk: Chunk, operands: Operands, dy: Tensor, saved: Tensor, grads: Tensors, accumulate: bool = False
     ) -> None:
-        if input.numel():
-            matrix, targets, dloss = self._describe(input, target, weight, dy, grads[:2], saved.dtype)
+        """`grads` are those of the logits, which may be the logits themselves, and of the probabilities."""
+        if operands.input.numel():
+            matrix, targets, dloss = self._describe(chunk, operands, dy, grads, saved.dtype)
             divisor = saved[-1] if self.reduction == "mean" else None
             logits, _probabilities, *written = matrix.operands
-            arguments = (logits, targets, dloss, divisor, _per_row(saved), *written)
-            matrix.launch(cross_entropy_backward_kernel, *arguments, ACCUMULATE=accumulate)
+            arguments = (logits, targets, dloss, divisor, _vectors(_statistics(saved)), *written)
+            matrix.launch(cross_entropy_backward_kernel, *arguments, ACCUMULATE=accumulate, CLEARED=chunk.cleared)
 
     def _check(self, x: Tensor, target: Tensor, weight: Tensor | None) -> tuple[int, ...]:
         """The shape of the losses before the reduction."""
@@ -133,15 +148,10 @@ class CrossEntropy(Op):
         return shape
 
     def _describe(
-        self,
-        x: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        losses: Tensor | None,
-        grads: Tensors,
-        compute: torch.dtype,
+        self, chunk: Chunk, operands: Operands, losses: Tensor | None, grads: Tensors, compute: torch.dtype
     ) -> tuple[Matrix, Targets, Strided | None]:
         """The matrix of x, the probabilities and `grads`; and as kernel arguments the targets and `losses`."""
+        x, target, weight = operands
         soft = target.is_floating_point()
         # The kernels read each logit once, so they gain nothing from holding a whole long row.
         matrix = Matrix([x, target if soft else None, *grads], _row_dims(x), compute, ragged=True, longest=4096)
@@ -151,8 +161,18 @@ class CrossEntropy(Op):
         if any(vector is not None for vector in vectors):
             layout = collapse(vectors, range(len(shape)))
             (labels, per_row), sizes = map(strided, vectors, layout.strides), layout.inner_sizes
-        smoothing, spreads = scalar(self.label_smoothing, compute), tl.constexpr(soft or self.label_smoothing > 0)
-        targets = Targets(labels, matrix.operands[1], strided(weight), sizes, self.ignore_index, smoothing, spreads)
+        targets = Targets(
+            labels=labels,
+            probabilities=matrix.operands[1],
+            weight=strided(weight),
+            sizes=sizes,
+            order_ptr=chunk.order,
+            first_class=chunk.first_class,
+            classes=hinted(chunk.classes) if chunk.classes else matrix.view.N,
+            ignore_index=self.ignore_index,
+            smoothing=scalar(self.label_smoothing, compute),
+            SPREADS=tl.constexpr(soft or self.label_smoothing > 0),
+        )
         return matrix, targets, per_row
 
 
@@ -160,8 +180,12 @@ def _row_dims(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())] if x.dim() > 1 else []
 
 
-def _per_row(saved: Tensor | None) -> tuple[Strided | None, ...] | None:
-    return None if saved is None else tuple(map(strided, saved[:-1].view(3, -1)))
+def _statistics(saved: Tensor) -> Tensor:
+    return saved[:-1].view(3, -1)
+
+
+def _vectors(rows: Tensor | None) -> tuple[Strided | None, ...] | None:
+    return None if rows is None else tuple(map(strided, rows))
 
 
 def cross_entropy(

@@ -142,7 +142,7 @@ def _multiply(product: Product, tile: Tile, workspace: Workspace) -> None:
     dropping = None if along_k else kept
     if tile.splits > 1:
         reduce_partials(epilogue.out, product.epilogue, None if dropping is None else dropping.live)
-    if dropping is not None:
+    if dropping is not None and dropping.poisoned is not None:
         fill_dropped(dropping, product.epilogue)
 
 

@@ -40,6 +40,7 @@ from tilewise.nn.functional.activation import (
 )
 from tilewise.nn.functional.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tilewise.nn.functional.linear import linear, mlp
+from tilewise.nn.functional.loss import linear_cross_entropy
 from tilewise.nn.functional.norm import batch_norm, group_norm, layer_norm, rms_norm
 from tilewise.nn.functional.probability import cross_entropy, dropout, log_softmax, softmax
 from tilewise.nn.functional.windows import adaptive_avg_pool2d, avg_pool2d, fold, max_pool2d, unfold
@@ -75,6 +76,7 @@ __all__ = [
     "leaky_relu",
     "leaky_relu_",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "logsigmoid",
     "max_pool2d",

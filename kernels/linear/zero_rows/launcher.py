@@ -34,7 +34,8 @@ class KeptRows(NamedTuple):
     total: Tensor  # [1]
     indices: Tensor  # [rows]
     live: Tensor  # [rows], flags
-    poisoned: Tensor | None  # [features], flags for the weight's columns that are not finite
+    # [features], flags for the weight's columns that are not finite. Without it, dropped rows are left unwritten.
+    poisoned: Tensor | None
     dz: Tensor | None  # copies of the kept rows, filled only if some rows were dropped
     x: Tensor | None
 

@@ -1,0 +1,24 @@
+"""A linear layer and its cross-entropy, made callable."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd import autocast
+from tilewise.autograd.op import Op
+from tilewise.kernels.linear_cross_entropy import op as linear_cross_entropy
+
+
+class LinearCrossEntropy(Op, linear_cross_entropy.LinearCrossEntropy):
+    def autocast(self, dtype: torch.dtype, *inputs: Any) -> Tensor:
+        """The product is lowered, and the loss is float32."""
+        input, linear_weight, target, linear_bias, weight = inputs
+        input, linear_weight, linear_bias = autocast.cast(dtype, input, linear_weight, linear_bias)
+        return self.with_(widens=True).apply(input, linear_weight, target, linear_bias, weight)
+
+    def shortcut(self, *inputs: Any) -> Tensor | None:
+        """The kernels give the class weights no gradient."""
+        weight = inputs[-1]
+        learns = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+        return self.reference(*inputs) if learns else None
