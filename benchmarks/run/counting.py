@@ -9,13 +9,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tilewise.benchmarks.run.workload import Inputs, is_plain
+from tilewise.benchmarks.run.workload import Inputs
 from tilewise.kernels.runtime import Launch
-from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
-
-# Operators that start no kernel on a GPU, besides views and allocations.
-_FREE = {"set_", "resize_", "_unsafe_view", "_local_scalar_dense", "scalar_tensor", "lift_fresh"}
-_FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_"}
+from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, is_plain, tensors_in
+from tilewise.kernels.runtime.traffic import bytes_moved, only_renames
 
 
 @contextmanager
@@ -66,7 +63,7 @@ class Tally(OperatorMode):
     def handle(self, call: OperatorCall) -> object:
         self._collect()
         name, result = call.name, call.run()
-        if call.operator.is_view or name in _FREE or torch.Tag.inplace_view in call.operator.tags:
+        if only_renames(call):
             return result
         read, written = ([x for x in tensors_in(tree) if is_plain(x) and x.is_cpu] for tree in (call.arguments, result))
         if name == "copy_" and call.arguments["self"].data_ptr() == call.arguments["src"].data_ptr():
@@ -78,11 +75,10 @@ class Tally(OperatorMode):
             if storage.data_ptr() not in known:
                 self._change(storage.nbytes())
                 weakref.finalize(storage, self._change, -storage.nbytes())
-        if "empty" not in name and any(y.numel() for y in written):
-            read = [] if name in _FILLS else read[1:] if name == "copy_" else read
+        if (moved := bytes_moved(call, result, "cpu")) is not None:
             self.launches += 1
             self.multiplies += _multiplies(call, written[0])
-            self.bytes_moved += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in (*read, *written))
+            self.bytes_moved += moved
         return result
 
     def _change(self, nbytes: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
-from tilewise.kernels.runtime.introspection import map_tensors, tensors_in
+from tilewise.kernels.runtime.introspection import is_plain, map_tensors, tensors_in
 
 Outputs = Sequence[Tensor | None]  # a pass's results, and then its gradients
 
@@ -18,11 +18,6 @@ def flatten(found: object) -> Outputs:
     """Of what a prepared call returns."""
     result, gradients = found  # type: ignore[misc]
     return [None if x is None else x.detach() for x in (*tensors_in(result), *gradients)]  # type: ignore[has-type]
-
-
-def is_plain(x: Tensor) -> bool:
-    """Whether it owns memory that holds its values, which a lazy constant does not."""
-    return type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
 
 
 class Inputs(NamedTuple):

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tilewise.benchmarks.run.workload import is_plain
 from tilewise.kernels.runtime import Launch, internals, introspection
-from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
+from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, is_plain, tensors_in
 from tilewise.kernels.runtime.launch import observers
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks and the tuner need of PyTorch that it has no public name for."""
+"""What the benchmarks, the tuner and `explain` need of PyTorch that it has no public name for."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +17,11 @@ Tree = TypeVar("Tree")
 def tensors_in(tree: object) -> list[Tensor]:
     """Those nested in tuples, lists, dicts and the containers that libraries have registered."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether it owns memory that holds its values, which a lazy constant does not."""
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Tree) -> Tree:

@@ -187,9 +187,9 @@ def variant_of(call: Launch, device: int | str) -> tuple[object, ...]:
 
 
 @contextmanager
-def recording() -> Iterator[list[Launch]]:
+def recording(into: list[Launch] | None = None) -> Iterator[list[Launch]]:
     """Collect the launches made inside the block, on any thread. They keep their tensors alive."""
-    launches: list[Launch] = []
+    launches = [] if into is None else into
     observers.append(launches)
     try:
         yield launches

@@ -1,8 +1,9 @@
 """Moving an existing model onto Tilewise's kernels.
 
-`registry` decides what each class becomes, `swap` converts and reverts, and `explanation` reports. A layer of
-another library is proposed in `lookalikes` and checked by `probe`. A block is read by `tracing`, arranged as a
-chain by `flow`, and run by `blocks`. `redirect` runs a layer's own code with a function of ours in it.
+`registry` decides what each class becomes, and `swap` converts and reverts. A layer of another library is proposed
+in `lookalikes` and checked by `probe`. A block is read by `tracing`, arranged as a chain by `flow`, and run by
+`blocks`. `redirect` runs a layer's own code with a function of ours in it. `explanation` reports, with what `step`
+counts on a copy made by `hollow`.
 """
 
 from tilewise.nn.convert import lookalikes  # noqa: F401 - it fills the registry

@@ -21,6 +21,8 @@ from tilewise.nn.convert import registry
 from tilewise.nn.convert.blocks import Block, steps_of
 from tilewise.nn.convert.flow import Gate, Parallel, Shortcut
 from tilewise.nn.convert.lookalikes import BatchNormAct
+from tilewise.nn.convert.loss import has_our_loss
+from tilewise.nn.convert.step import StepCount, count_step
 from tilewise.nn.convert.swap import check_model, is_ours
 from tilewise.nn.module import Module
 
@@ -44,6 +46,7 @@ class Explanation:
     left: list[Entry]
     unfused: list[Entry]  # blocks that run their own forward, so that their layers run one by one
     idle_on: str = ""  # the model's device, if no kernel runs there
+    step: StepCount | None = None  # if inputs were given
 
     def __repr__(self) -> str:
         sections = {"On Tilewise's kernels": self.ours, "Fused": self.fused, "Left to PyTorch": self.left}
@@ -52,13 +55,19 @@ class Explanation:
         lines = []
         for title, entries in sections.items():
             lines += [f"{title}: {len(entries)}", *_summarise(entries)]
+        if self.step is not None:
+            lines.append(str(self.step))
         if self.idle_on:
             lines.append(f"This holds on a GPU. The model is on {self.idle_on}, where PyTorch runs every layer.")
         return "\n".join([*lines, "Functions that a forward calls directly, such as attention, stay PyTorch's."])
 
 
-def explain(model: torch.nn.Module) -> Explanation:
-    """List the model's layers as it stands now: hooks, dtypes and `train()` or `eval()` all count. It does not run."""
+def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Explanation:
+    """List the model's layers as it stands now: hooks, dtypes and `train()` or `eval()` all count.
+
+    Given the model's inputs, it also counts the launches and bytes of a forward and backward pass. That runs on a copy
+    without data, so it needs no GPU and changes nothing.
+    """
     check_model("explain", model)
     names = {layer: name or "(model)" for name, layer in model.named_modules()}
     never_called = {layer.out_proj for layer in names if isinstance(layer, torch.nn.MultiheadAttention)}
@@ -67,6 +76,8 @@ def explain(model: torch.nn.Module) -> Explanation:
         if layer in never_called:
             continue
         entry = Entry(name, type(layer).__name__)
+        if has_our_loss(layer):
+            report.ours.append(entry._replace(note="its loss"))
         if ops := _ops_of(layer):
             report.ours.append(entry._replace(note=f"runs the Op {', '.join(ops)}"))
         elif reason := _why_left(layer, probed):
@@ -82,6 +93,7 @@ def explain(model: torch.nn.Module) -> Explanation:
                 report.fused.append(Entry(names.get(layers[0], name), kind))
     idle = {x.device.type for x in model.parameters() if _is_served(x) and not is_lazy(x) and not uses_kernels(x)}
     report.idle_on = " and ".join(sorted(idle))
+    report.step = count_step(model, inputs, named) if inputs or named else None
     return report
 
 

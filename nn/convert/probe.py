@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
 
+import numpy
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -68,7 +69,7 @@ def _shortened(layer: torch.nn.Module) -> dict[int, int]:
 def _difference(
     layer: torch.nn.Module, ours: type, sizes: dict[int, int], dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    with _in_isolation(device):
+    with in_isolation(device), torch.device(device), forward_ad.dual_level():  # no kernel runs at a dual level
         like = torch.empty(0, dtype=dtype, device=device)
         theirs, mine = _copy(layer, sizes, like), _copy(layer, sizes, like)
         object.__setattr__(mine, "__class__", ours)
@@ -84,23 +85,22 @@ def _difference(
 
 
 @contextmanager
-def _in_isolation(device: torch.device) -> Iterator[None]:
-    """No random stream moves, the caller's modes do not count, and PyTorch's references run in place of kernels."""
-    state = random.getstate()
+def in_isolation(device: torch.device) -> Iterator[None]:
+    """No random stream moves, and the caller's modes do not count."""
+    state, numpy_state = random.getstate(), numpy.random.get_state()
     with (
         internals.unwatched_by_modes(),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
-        torch.device(device),
         warnings.catch_warnings(action="ignore"),
-        forward_ad.dual_level(),  # in which no kernel runs
     ):
         try:
             yield
         finally:
             random.setstate(state)
+            numpy.random.set_state(numpy_state)
 
 
 def _seed(device: torch.device) -> None:
