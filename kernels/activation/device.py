@@ -47,11 +47,11 @@ def bind(activation: Activation | None, dtype: torch.dtype, tensors: Sequence[St
 
 @triton.jit
 def apply(FUNCTION: tl.constexpr, x: tl.tensor, act: Act, at: tl.tuple = None) -> tl.tensor:
-    """FUNCTION(x, *parameters), for a tile in its compute dtype. Tensors among those need `at`: (coordinates, mask)."""
+    """FUNCTION(x, *parameters), for a tile in its compute dtype. Tensors among those need their `Place`."""
     parameters: tl.tuple = ()
     for i in tl.static_range(len(act.parameters)):
         if (act.IN_MEMORY >> i) & 1:
-            parameter = tl.load(pointers(act.parameters[i], at[0]), mask=at[1], other=1.0).to(x.dtype)
+            parameter = tl.load(pointers(act.parameters[i], at.coords), mask=at.mask, other=1.0).to(x.dtype)
             parameters = parameters + (parameter,)
         else:
             parameters = parameters + (unscalar(act.parameters[i], x.dtype),)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewise.kernels.activation.device import Act, apply, backpropagate, mask_of
 from tilewise.kernels.blocks import rows
-from tilewise.kernels.blocks.addressing import Strided, pointers, store_or_add, unhint, widen
+from tilewise.kernels.blocks.addressing import Place, Strided, pointers, store_or_add, unhint, widen
 from tilewise.kernels.blocks.bits import pack, unpack
 from tilewise.kernels.blocks.elementwise import block_coords, block_number
 
@@ -24,7 +24,7 @@ def activate_kernel(
 ) -> None:
     coords, mask = block_coords(walk, BLOCK)
     value = widen(tl.load(pointers(x, coords), mask=mask, other=0.0))
-    result = apply(FORWARD, value, act, (coords, mask))
+    result = apply(FORWARD, value, act, Place(coords, mask))
     if up is not None:
         result *= widen(tl.load(pointers(up, coords), mask=mask))
     tl.store(pointers(y, coords), result, mask=mask)
@@ -107,7 +107,7 @@ def learning_backward_kernel(
             slope = apply(DERIVATIVE, value, act, at)
             rows.store(dx, at, tl.where((slope == 0) & act.CUTS, 0.0, grad * slope))
         if sums is not None:
-            acc += tl.where(at[1], grad * apply(BY_PARAMETER, value, act, at), 0.0)
+            acc += tl.where(at.mask, grad * apply(BY_PARAMETER, value, act, at), 0.0)
     rows.store(sums, rows.per_chunk(view, row), rows.row_sum(acc))
 
 

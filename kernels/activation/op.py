@@ -71,9 +71,9 @@ class Activate(Op):
         launch_elementwise(activate_backward_kernel, (dy, values, dx), memory_order(dx.stride()), **named)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
-        (dy,), (saved, *parameters) = douts, kept
-        if saved.dtype == torch.int32 and specs[0] is not None:
-            order = specs[0].order or ()
+        (dy,), (saved, *parameters), (spec, *_) = douts, kept, specs
+        if saved.dtype == torch.int32 and spec is not None:
+            order = spec.order or ()
             flags = unpack_in_pytorch(saved, dy.numel()).view([dy.shape[dim] for dim in order])
             saved = unpermuted(flags, order)
         dx, *dparameters = gradients.by_reference(dy, saved, self.activation, parameters)
@@ -114,9 +114,9 @@ class Gated(Op):
             _gated_backward(self.activation, dy, gate.expand(dy.shape), expanded(up, dy.shape), whole, accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
-        (dy,), (gate, up) = douts, kept
-        if up is None and specs[1] is not None:  # its gradient does not depend on it
-            up = dy.new_ones(specs[1].shape, dtype=specs[1].dtype)
+        (dy,), (gate, up), (_, dup) = douts, kept, specs
+        if up is None and dup is not None:  # its gradient does not depend on it
+            up = dy.new_ones(dup.shape, dtype=dup.dtype)
         return reference.vjp(self.reference, [gate, up], dy)
 
 

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import triton
 import triton.language as tl
 
 Hinted = tuple[Any, ...]
+_ONE = tl.constexpr(1)
 
 
 def cdiv(n: int, divisor: int) -> int:
@@ -35,6 +37,7 @@ def index_type(*sizes: int, overhang: int = 2**30) -> tl.dtype:
     return tl.int64 if max(sizes) + overhang >= 2**31 else tl.int32
 
 
+@lru_cache(maxsize=4096)
 def hinted(n: int) -> Hinted:
     """A size or stride as (run-time factor, compile-time factor), which `unhint` multiplies in the kernel.
 
@@ -42,7 +45,7 @@ def hinted(n: int) -> Hinted:
     loads one element at a time, although its rows are 16-byte aligned.
     """
     if n == 0:
-        return tl.constexpr(0), tl.constexpr(1)
+        return tl.constexpr(0), _ONE
     if n >= 2**31:  # the product of two 32-bit factors would wrap
         return plain(n)
     factor = 8 if n % 16 == 8 else 4 if n % 8 == 4 else 1
@@ -51,7 +54,7 @@ def hinted(n: int) -> Hinted:
 
 def plain(n: int) -> Hinted:
     """A size for `unhint` without a hint, where one would only add kernel variants."""
-    return n, tl.constexpr(1)
+    return n, _ONE
 
 
 def opaque(n: int) -> Hinted:
@@ -90,6 +93,13 @@ def pointers(tensor: Strided, coords: tl.tuple) -> tl.tensor:
     for dim in tl.static_range(len(coords)):
         ptrs += tl.cast(coords[dim], tl.int64) * unhint(tensor.strides[dim])
     return ptrs
+
+
+class Place(NamedTuple):
+    """In a kernel: some elements of a tensor."""
+
+    coords: tl.tuple  # for `pointers`
+    mask: tl.tensor
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import Act, apply, backpropagate, bind, mask_of
-from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, collapse, pointers, strided, unravel
+from tilewise.kernels.blocks.addressing import Hinted, Place, Strided, cdiv, collapse, pointers, strided, unravel
 from tilewise.kernels.blocks.bits import MASK_BITS, bit_of, pack
 from tilewise.kernels.spec import Spec
 
@@ -157,7 +157,7 @@ def finish(
                 else:
                     kept = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
                     tl.store(pointers(epilogue.saved, coords), kept, mask=mask)
-            acc = apply(FORWARD, acc, epilogue.act, (coords, mask))
+            acc = apply(FORWARD, acc, epilogue.act, Place(coords, mask))
         tl.store(pointers(epilogue.out, coords), acc, mask=mask)
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import (
     Hinted,
+    Place,
     Strided,
     cdiv,
     collapse,
@@ -169,37 +170,39 @@ def tile_cols(tile: tl.tensor, view: View, BLOCK_N: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(view: View, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
-    """A place for `load` and `store`: (coordinates, mask)."""
+def locate(view: View, rows: tl.tensor, cols: tl.tensor) -> Place:
+    """A tile's place, for `load` and `store`."""
     if view.RAGGED:
         coords = (rows.to(tl.int64) * unhint(view.N) + cols,)
     else:
         coords = unravel(rows, view.row_sizes) + unravel(cols, view.col_sizes)
-    return coords, (rows < unhint(view.M)) & (cols < unhint(view.N))
+    return Place(coords, (rows < unhint(view.M)) & (cols < unhint(view.N)))
 
 
 @triton.jit
-def load(tensor: Strided, at: tl.tuple, view: View, other: tl.constexpr = 0.0) -> tl.tensor:
-    return tl.load(pointers(tensor, at[0]), mask=at[1], other=other).to(view.COMPUTE)
+def load(tensor: Strided, at: Place, view: View, other: tl.constexpr = 0.0) -> tl.tensor:
+    coords, mask = at
+    return tl.load(pointers(tensor, coords), mask=mask, other=other).to(view.COMPUTE)
 
 
 @triton.jit
-def store(tensor: Strided, at: tl.tuple, value: tl.tensor, ACCUMULATE: tl.constexpr = False) -> None:
+def store(tensor: Strided, at: Place, value: tl.tensor, ACCUMULATE: tl.constexpr = False) -> None:
     """Write `value`, or add it. A tensor that is None is not wanted."""
     if tensor is not None:
-        store_or_add(tensor, at[0], value, at[1], ACCUMULATE)
+        coords, mask = at
+        store_or_add(tensor, coords, value, mask, ACCUMULATE)
 
 
 @triton.jit
-def per_row(view: View, rows: tl.tensor) -> tl.tuple:
+def per_row(view: View, rows: tl.tensor) -> Place:
     """The place of `rows` in a vector [M]."""
-    return (rows,), rows < unhint(view.M)
+    return Place((rows,), rows < unhint(view.M))
 
 
 @triton.jit
-def per_chunk(view: View, rows: tl.tensor) -> tl.tuple:
+def per_chunk(view: View, rows: tl.tensor) -> Place:
     """The place of this program's partial sums in a matrix [M, chunks]. Grid axis 1 numbers the chunks."""
-    return (rows, tl.program_id(1)), rows < unhint(view.M)
+    return Place((rows, tl.program_id(1)), rows < unhint(view.M))
 
 
 @triton.jit
@@ -237,6 +240,6 @@ def piece(view: View, rows: tl.tensor, step: tl.tensor, EDGES: tl.constexpr, BLO
         else:
             flat = middle_start + cols
             mask = flat < middle_stop
-        return ((flat,), mask), (flat - start).to(view.INDEX)
+        return Place((flat,), mask), (flat - start).to(view.INDEX)
     else:
         return locate(view, rows, cols), cols

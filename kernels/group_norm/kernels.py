@@ -8,7 +8,7 @@ group, and a column is (channel, chunk).
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, unhint
+from tilewise.kernels.blocks.addressing import Place, Strided, unhint
 from tilewise.kernels.blocks.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
 from tilewise.kernels.norm.backward_kernels import Flow, recompute
 from tilewise.kernels.norm.device import Operands, chunk_steps, inverse_deviation, load_affine, load_statistics
@@ -95,7 +95,7 @@ def group_gradient_kernel(
         step = first + count - 1 - done  # what was read last is still in the cache
         at = locate(view, rows, tile_cols(step, view, BLOCK_N))
         xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
-        store(flow.dx, at, (dz * affine[0] - offset - xhat * slope) * rstd, flow.ACCUMULATE)
+        store(flow.dx, at, (dz * affine.weight - offset - xhat * slope) * rstd, flow.ACCUMULATE)
 
 
 @triton.jit
@@ -112,12 +112,12 @@ def _part(
 ) -> tl.tuple:
     """(The place of these chunks, their counts of elements, their means less `pivot`)."""
     at = locate(view, rows, cols)
-    counts = tl.where(at[1], tl.minimum(length - (cols % chunks).to(tl.int64) * span, span), 0).to(view.COMPUTE)
-    return at, counts, tl.where(at[1], load(pivots, at, view) - pivot + load(means, at, view), 0.0)
+    counts = tl.where(at.mask, tl.minimum(length - (cols % chunks).to(tl.int64) * span, span), 0).to(view.COMPUTE)
+    return at, counts, tl.where(at.mask, load(pivots, at, view) - pivot + load(means, at, view), 0.0)
 
 
 @triton.jit
-def _first_chunks(view: View, rows: tl.tensor, cols: tl.tensor, chunks: tl.tensor) -> tl.tuple:
+def _first_chunks(view: View, rows: tl.tensor, cols: tl.tensor, chunks: tl.tensor) -> Place:
     """A place that holds each channel once."""
     coords, mask = locate(view, rows, cols)
-    return coords, mask & (cols % chunks == 0)
+    return Place(coords, mask & (cols % chunks == 0))

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.activation.device import apply, backpropagate
-from tilewise.kernels.blocks.addressing import Strided, unhint
+from tilewise.kernels.blocks.addressing import Place, Strided, unhint
 from tilewise.kernels.blocks.rows import (
     View,
     load,
@@ -29,6 +29,7 @@ from tilewise.kernels.blocks.rows import (
 )
 from tilewise.kernels.norm.device import (
     Operands,
+    ScaleShift,
     chunk_steps,
     inverse_deviation,
     load_affine,
@@ -82,8 +83,8 @@ def row_gradients_kernel(
             xhat, dz = recompute(mean, rstd, terms, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
             store(flow.dresidual, at, dz, flow.ACCUMULATE)
             if not TRAINING:  # the statistics do not depend on x, so one pass does it all
-                store(flow.dx, at, dz * (affine[0] * rstd), flow.ACCUMULATE)
-            g = dz if norm.PER_ROW else dz * terms[0]
+                store(flow.dx, at, dz * (affine.weight * rstd), flow.ACCUMULATE)
+            g = dz if norm.PER_ROW else dz * terms.weight
             products += g * xhat
             totals += g
         product, total = row_sum(products), row_sum(totals)
@@ -99,7 +100,7 @@ def row_gradients_kernel(
             back = first + count - 1 - done  # what was read last is still in the cache
             at = locate(view, rows, tile_cols(back, view, BLOCK_N))
             xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, back, FORWARD, DERIVATIVE)
-            store(flow.dx, at, (dz - offset - xhat * slope) * (affine[0] * rstd), flow.ACCUMULATE)
+            store(flow.dx, at, (dz - offset - xhat * slope) * (affine.weight * rstd), flow.ACCUMULATE)
 
 
 @triton.jit
@@ -129,7 +130,7 @@ def column_gradients_kernel(
         xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, 0, FORWARD, DERIVATIVE)
         store(flow.dresidual, at, dz, flow.ACCUMULATE)
         if flow.dx is not None:
-            g = dz * affine[0]
+            g = dz * affine.weight
             if given is None:
                 product, total = row_sum(g * xhat), row_sum(g)
             else:
@@ -140,7 +141,7 @@ def column_gradients_kernel(
             store(flow.dx, at, g * rstd, flow.ACCUMULATE)
         dweight += dz * xhat
         dbias += dz
-    place = (cols, chunk), cols < unhint(view.N)
+    place = Place((cols, chunk), cols < unhint(view.N))
     store(sums[0], place, tl.sum(dweight, axis=0, keep_dims=True))
     store(sums[1], place, tl.sum(dbias, axis=0, keep_dims=True))
 
@@ -170,11 +171,11 @@ def add_chunks_kernel(
 def recompute(
     mean: tl.tensor,
     rstd: tl.tensor,
-    affine: tl.tuple,
+    affine: ScaleShift,
     norm: Operands,
     flow: Flow,
     view: View,
-    at: tl.tuple,
+    at: Place,
     rows: tl.tensor,
     step: tl.tensor,
     FORWARD: tl.constexpr,
@@ -182,11 +183,11 @@ def recompute(
 ) -> tl.tuple:
     """(xhat, dz) of a tile, with zeros where no element exists."""
     x, dz = load(norm.x, at, view), load(flow.dy, at, view)
-    xhat = tl.where(at[1], (x - mean if norm.CENTER else x) * rstd, 0.0)
+    xhat = tl.where(at.mask, (x - mean if norm.CENTER else x) * rstd, 0.0)
     if norm.mask is not None:
         dz = backpropagate(dz, load_mask(norm, view, rows, step, dz.shape[1]), norm.act, DERIVATIVE)
     elif FORWARD is not None:
         z = preactivation(xhat, affine, norm, view, at)
         kept = apply(FORWARD, z, norm.act) if norm.act.FROM_OUTPUT else z
-        dz = tl.where(at[1], backpropagate(dz, kept, norm.act, DERIVATIVE), 0.0)
+        dz = tl.where(at.mask, backpropagate(dz, kept, norm.act, DERIVATIVE), 0.0)
     return xhat, dz

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.activation.device import Act
-from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unscalar
+from tilewise.kernels.blocks.addressing import Place, Strided, pointers, unhint, unscalar
 from tilewise.kernels.blocks.bits import pack, unpack
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, tile_count
 
@@ -27,6 +27,13 @@ class Operands(NamedTuple):
     PACK_ROWS: tl.constexpr
 
 
+class ScaleShift(NamedTuple):
+    """A tile's weight and bias, which broadcast to it."""
+
+    weight: tl.tensor
+    bias: tl.tensor
+
+
 @triton.jit
 def inverse_deviation(variance: tl.tensor, norm: Operands) -> tl.tensor:
     """Correctly rounded steps: there is one a row, and its error would reach every element."""
@@ -43,17 +50,16 @@ def load_statistics(statistics: tl.tuple, view: View, rows: tl.tensor) -> tl.tup
 
 
 @triton.jit
-def load_affine(norm: Operands, view: View, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
-    """(weight, bias), which broadcast to the tile."""
+def load_affine(norm: Operands, view: View, rows: tl.tensor, cols: tl.tensor) -> ScaleShift:
     at = per_row(view, rows) if norm.PER_ROW else locate(view, tl.zeros_like(rows), cols)
     weight = tl.full((1, 1), 1.0, view.COMPUTE) if norm.weight is None else load(norm.weight, at, view)
     bias = tl.full((1, 1), 0.0, view.COMPUTE) if norm.bias is None else load(norm.bias, at, view)
-    return weight, bias
+    return ScaleShift(weight, bias)
 
 
 @triton.jit
-def preactivation(xhat: tl.tensor, affine: tl.tuple, norm: Operands, view: View, at: tl.tuple) -> tl.tensor:
-    z = xhat * affine[0] + affine[1]
+def preactivation(xhat: tl.tensor, affine: ScaleShift, norm: Operands, view: View, at: Place) -> tl.tensor:
+    z = xhat * affine.weight + affine.bias
     if norm.residual is not None:
         z += load(norm.residual, at, view)
     return z

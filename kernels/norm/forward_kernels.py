@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation.device import apply, mask_of
-from tilewise.kernels.blocks.addressing import Strided, unhint, unscalar
+from tilewise.kernels.blocks.addressing import Place, Strided, unhint, unscalar
 from tilewise.kernels.blocks.rows import View, load, locate, per_chunk, per_row, row_sum, store, tile_cols, tile_rows
 from tilewise.kernels.norm.device import (
     Operands,
+    ScaleShift,
     chunk_steps,
     inverse_deviation,
     load_affine,
@@ -54,7 +55,7 @@ def normalize_kernel(
     if view.WHOLE and given is None:
         at = locate(view, rows, tile_cols(0, view, BLOCK_N))
         x = load(norm.x, at, view)
-        mean, variance = _tile_statistics(x, at[1], norm, view)
+        mean, variance = _tile_statistics(x, at.mask, norm, view)
         xhat = (x - mean) * inverse_deviation(variance, norm)
         # Loaded last: they come from cache, and until now their registers let more programs run.
         affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
@@ -150,7 +151,7 @@ def _moments(
         at = locate(view, rows, tile_cols(first + done, view, BLOCK_N))
         x = load(norm.x, at, view)
         if norm.CENTER:
-            delta = tl.where(at[1], x - pivot - means, 0.0)
+            delta = tl.where(at.mask, x - pivot - means, 0.0)
             share = 1 / tl.cast(done + 1, view.COMPUTE)
             means += delta * share
             squares += delta * delta * (1 - share)
@@ -173,11 +174,11 @@ def _merge(counts: tl.tensor, means: tl.tensor, squares: tl.tensor) -> tl.tuple:
 @triton.jit
 def _finish(
     xhat: tl.tensor,
-    affine: tl.tuple,
+    affine: ScaleShift,
     norm: Operands,
     y: Strided,
     view: View,
-    at: tl.tuple,
+    at: Place,
     rows: tl.tensor,
     step: tl.tensor,
     FORWARD: tl.constexpr,

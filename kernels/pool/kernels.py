@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, unravel
+from tilewise.kernels.blocks.addressing import Place, Strided, pointers, unravel
 from tilewise.kernels.blocks.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
 
 
@@ -47,8 +47,8 @@ def pool_kernel(
     best = tl.full((BLOCK_M, BLOCK_N), -1, tl.int32)
     for tap in tl.range(down.TAPS * across.TAPS, loop_unroll_factor=UNROLL):
         h, w = _tap_position(tl.cast(tap, tl.int32), top, left, down, across)
-        inside = at[1] & ((h >= 0) & (h < bottom) & (w >= 0) & (w < right))
-        value = load(x, ((image, h, w, channels), inside), view)
+        inside = at.mask & ((h >= 0) & (h < bottom) & (w >= 0) & (w < right))
+        value = load(x, Place((image, h, w, channels), inside), view)
         if MAX:  # the first of equals and the last NaN, as in PyTorch
             wins = inside & ((value > acc) | (value != value) | (best < 0))
             acc, best = tl.where(wins, value, acc), tl.where(wins, tap, best)
@@ -90,7 +90,7 @@ def pool_backward_kernel(
         left, right, width = _window(across, j, COUNT_PADDING)
         covers = (i >= 0) & (h < bottom) & ((h - top) % down.DILATION == 0)
         covers &= (j >= 0) & (w < right) & ((w - left) % across.DILATION == 0)
-        window = (image, i, j, channels), at[1] & covers
+        window = Place((image, i, j, channels), at.mask & covers)
         grad = load(dy, window, view)
         if saved is None:
             acc += grad / (tl.where(covers, height * width, 1) if divisor is None else divisor)
@@ -99,7 +99,7 @@ def pool_backward_kernel(
                 here = h.to(tl.int64) * across.inputs + w
             else:
                 here = (h - top) // down.DILATION * across.SIZE + (w - left) // across.DILATION
-            acc += tl.where(tl.load(pointers(saved, window[0]), mask=window[1], other=0) == here, grad, 0.0)
+            acc += tl.where(tl.load(pointers(saved, window.coords), mask=window.mask, other=0) == here, grad, 0.0)
     store(dx, at, acc, ACCUMULATE)
 
 

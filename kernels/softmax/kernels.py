@@ -41,12 +41,12 @@ def softmax_kernel(
         total = tl.zeros_like(top)
         for edges in tl.static_range(1 + view.RAGGED):
             for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
-                at = piece(view, rows, step, edges, BLOCK_N)[0]
+                at, _ = piece(view, rows, step, edges, BLOCK_N)
                 top, total = online_softmax(top, total, load(x, at, view, LOWEST))
         for edges in tl.static_range(1 + view.RAGGED):
             count = piece_count(view, edges, BLOCK_N)
             for done in tl.range(count, num_stages=view.STAGES):
-                at = piece(view, rows, count - 1 - done, edges, BLOCK_N)[0]
+                at, _ = piece(view, rows, count - 1 - done, edges, BLOCK_N)
                 store(y, at, _normalized(load(x, at, view) - top, total, LOG, FAST))
 
 
@@ -72,12 +72,12 @@ def softmax_backward_kernel(
         total = tl.zeros((BLOCK_M, 1), view.COMPUTE)
         for edges in tl.static_range(1 + view.RAGGED):
             for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
-                at = piece(view, rows, step, edges, BLOCK_N)[0]
+                at, _ = piece(view, rows, step, edges, BLOCK_N)
                 total += row_sum(load(dy, at, view) if LOG else load(dy, at, view) * load(y, at, view))
         for edges in tl.static_range(1 + view.RAGGED):
             count = piece_count(view, edges, BLOCK_N)
             for done in tl.range(count, num_stages=view.STAGES):
-                at = piece(view, rows, count - 1 - done, edges, BLOCK_N)[0]
+                at, _ = piece(view, rows, count - 1 - done, edges, BLOCK_N)
                 store(dx, at, _gradient(load(y, at, view), load(dy, at, view), total, LOG, FAST), ACCUMULATE)
 
 

@@ -52,7 +52,8 @@ class Softmax(Op):
         matrix.launch(softmax_backward_kernel, *matrix.operands, LOG=self.log, ACCUMULATE=accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
-        dy, y = douts[0].to(compute_dtype(kept[0].dtype)), kept[0].to(compute_dtype(kept[0].dtype))
+        (dy,), (y,) = douts, kept
+        dy, y = dy.to(compute_dtype(y.dtype)), y.to(compute_dtype(y.dtype))
         if self.log:
             return [dy - y.exp() * dy.sum(self.dim, keepdim=True)]
         return [y * (dy - (dy * y).sum(self.dim, keepdim=True))]

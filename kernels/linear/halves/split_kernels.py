@@ -143,9 +143,8 @@ def _share_of(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_
 def _load(x: Halves, share: Share, ks: tl.tensor, K: tl.tensor) -> tl.tensor:
     height, terms, _ = extents(x.kept, unhint(x.lines), K, 1, 1)
     rows, cols = kept_index(x.kept, share.lines, height, False), kept_index(x.kept, ks, terms, True)
-    mask = (rows < unhint(x.source.sizes[0]))[:, None] & ((ks < share.end) & (cols < unhint(x.source.sizes[1])))[
-        None, :
-    ]
+    row_mask, col_mask = rows < unhint(x.source.sizes[0]), (ks < share.end) & (cols < unhint(x.source.sizes[1]))
+    mask = row_mask[:, None] & col_mask[None, :]
     return tl.load(pointers(x.source, (rows[:, None], cols[None, :])), mask=mask, other=0.0)
 
 
