@@ -1,12 +1,12 @@
 """`@nn.sequential`: a forward that runs a module's attributes in the order of their assignment."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tilewise.nn.activation import Activate
-from tilewise.nn.containers import Function, Residual, as_layer
+from tilewise.nn.containers import Function, Residual, activation_behind, as_layer
 from tilewise.nn.fusion import Chain
 from tilewise.nn.registration import COLLECTIONS, find, insert
 
@@ -16,14 +16,23 @@ _STORES = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList, tor
 _BY_NAME = (dict, torch.nn.ModuleDict, torch.nn.ParameterDict)
 
 
+class _Source(NamedTuple):
+    """What a list held when it was seen to run only in a `Sequential`."""
+
+    steps: list[object]
+    sequential: torch.nn.Module
+
+
 class _InAssignedOrder(Chain):
-    _made_into_sequential: frozenset[str] = frozenset()  # the lists that run only there
+    # Kept, since a tool such as LoRA replaces layers in the Sequential and not in the list.
+    _sources: Mapping[str, _Source] = {}
 
     def data_flow(self) -> Iterable[object]:
         attributes: dict[str, object] = dict(self._modules)
         for name, watched in self._watched.items():
             attributes = insert(attributes, name, getattr(self, name), watched.earlier)
-        return list(_steps([value for name, value in attributes.items() if name not in self._made_into_sequential]))
+        skipped = [name for name in self._watched if self._made_into(name) is not None]
+        return list(_steps([value for name, value in attributes.items() if name not in skipped]))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Libraries such as accelerate replace methods of a finished model, and keep its forward under another name.
@@ -31,48 +40,68 @@ class _InAssignedOrder(Chain):
         if _is_step(value) and not is_patch and value != self.forward:
             value = as_layer(value)
         super().__setattr__(name, value)
-        vars(self)["_made_into_sequential"] = self._made_into_sequential - {name}
-        if isinstance(value, (torch.nn.Sequential, Residual)):
-            self._note_lists_in(name)
-        elif name in self._watched and (steps := _identities(value)):
-            for other, child in self._sequentials().items():
-                if steps == _identities(list(child._modules.values())):
-                    raise self._doubt(name, other)
+        if name in self._sources:
+            vars(self)["_sources"] = {other: source for other, source in self._sources.items() if other != name}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_made_into_sequential" not in state:  # version 0.1.0
+        if "_sources" not in state:  # version 0.1.0 ran no list whose layers a Sequential held
             lists = {name: set(find(state[name], torch.nn.Module)) for name in self._watched}
-            skipped = [name for name, layers in lists.items() if layers and self._is_in_a_sequential(layers)]
-            vars(self)["_made_into_sequential"] = frozenset(skipped)
+            vars(self)["_sources"] = {
+                name: _Source(_identities(state[name]), child)
+                for name, layers in lists.items()
+                for child in self._sequentials().values()
+                if layers and layers <= set(child._modules.values())
+            }
+
+    def _register_watched(self) -> None:
+        found = {} if self._being_built else {name: self._made_into(name) for name in self._watched}
+        vars(self)["_sources"] = {name: source for name, source in found.items() if source is not None}
+        super()._register_watched()
 
     def _sequentials(self) -> dict[str, torch.nn.Module]:
         children = vars(self).get("_modules", {}).items()
         return {name: child for name, child in children if isinstance(child, (torch.nn.Sequential, Residual))}
 
-    def _note_lists_in(self, sequential: str) -> None:
-        held = _identities(list(self._sequentials()[sequential]._modules.values()))
-        for name in self._watched.keys() - self._made_into_sequential:
-            steps = _identities(vars(self)[name])
-            if steps and steps == held:
-                vars(self)["_made_into_sequential"] = self._made_into_sequential | {name}
-            elif any(isinstance(step, torch.nn.Module) for step in steps) and all(step in held for step in steps):
-                raise self._doubt(name, sequential)
+    def _made_into(self, name: str) -> _Source | None:
+        """The later Sequential that holds just what this list does. Where that is nearly so, it raises."""
+        steps = _identities(getattr(self, name))
+        if not steps:
+            return None
+        known = self._sources.get(name)
+        if known is not None and known.steps == steps and self._holds(known.sequential):
+            return known
+        doubt = None if known is None else "a Sequential, and one of the two has changed since"
+        for other, child in self._sequentials().items():
+            held, is_later = _identities(list(child._modules.values())), other not in self._watched[name].earlier
+            if held == steps and is_later:
+                return _Source(steps, child)
+            if held == steps or _is_part(steps, held) or (is_later and _is_part(held, steps)):
+                doubt = f".{other}"
+        if doubt is not None:
+            raise TypeError(
+                f"{type(self).__name__}.{name} shares its layers with {doubt}. To run them only there, keep the list "
+                "in a local variable, or delete the attribute. To run the list too, make it a Sequential"
+            )
+        return None
 
-    def _doubt(self, name: str, sequential: str) -> TypeError:
-        return TypeError(
-            f"all that is in {type(self).__name__}.{name} is in .{sequential} too. To run it only there, keep it in a "
-            "local variable. To run it twice, make it a Sequential"
-        )
+    def _holds(self, module: torch.nn.Module) -> bool:
+        """As a child, or inside a wrapper such as activation checkpointing's."""
+        children = [child for child in self._modules.values() if child is not None]
+        return module in children or any(module in child.modules() for child in children)
 
     def _has_already(self, members: set[object], children: Iterable[torch.nn.Module | None]) -> bool:
         """A list that runs a layer again has keys of its own, as a `Sequential` would, unless one holds it all."""
         if not any(isinstance(member, torch.nn.Module) for member in members):
             return super()._has_already(members, children)
-        return self._is_in_a_sequential(members)
+        lists = [getattr(self, name) for name in self._sources]
+        lists += [list(child._modules.values()) for child in self._sequentials().values()]
+        return any(members.issubset(find(layers, torch.nn.Module)) for layers in lists)
 
-    def _is_in_a_sequential(self, members: Iterable[object]) -> bool:
-        return any(set(child._modules.values()).issuperset(members) for child in self._sequentials().values())
+
+def _is_part(steps: list[object], whole: list[object]) -> bool:
+    """Functions alone do not count, as many a model applies one in several places."""
+    return any(isinstance(step, torch.nn.Module) for step in steps) and all(step in whole for step in steps)
 
 
 def _is_step(value: object) -> bool:
@@ -94,8 +123,13 @@ def _steps(value: object) -> Iterator[object]:
 
 def _identities(value: object) -> list[object]:
     """The steps, such that a function equals the layer that `as_layer` makes of it."""
-    layers = map(as_layer, _steps(value))
-    return [x.function if type(x) is Function else x.activation if type(x) is Activate else x for x in layers]
+    return [_identity(step) for step in _steps(value)]
+
+
+def _identity(step: object) -> object:
+    if type(step) is Function:
+        return step.function
+    return step.activation if type(step) is Activate else activation_behind(step) or step
 
 
 def sequential(cls: T) -> T:

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from tilewise.kernels.activation import Activation, registered
+from tilewise.kernels.activation import Activation, as_activation, registered
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
 from tilewise.nn.activated import Activated
@@ -49,18 +49,23 @@ class Function(Module):
 def as_layer(item: object) -> torch.nn.Module:
     if isinstance(item, torch.nn.Module):
         return item
-    if isinstance(item, Activation):
-        return Activate(item)
+    if (activation := activation_behind(item)) is not None:
+        return Activate(activation)  # so that F.gelu fuses as GELU() does
     if isinstance(item, type):
         raise TypeError(f"expected a layer, but got the class {item.__name__}; write {item.__name__}(...)")
     if not callable(item):
         hint = "; unpack it with *" if isinstance(item, list | tuple) else ""
         hint = "; use an OrderedDict" if type(item) is dict else hint
         raise TypeError(f"expected a layer or a function, but got {type(item).__name__}{hint}")
-    name = getattr(item, "__name__", "")
-    if name in registered() and item is getattr(F, name, None):
-        return Activate(name)  # so that F.gelu fuses as GELU() does
     return Function(item)
+
+
+def activation_behind(item: object) -> Activation | None:
+    """The item if it is an `Activation`, or the one that it applies if it is a function such as `F.gelu`."""
+    if isinstance(item, Activation):
+        return item
+    name = getattr(item, "__name__", "")
+    return as_activation(name) if name in registered() and item is getattr(F, name, None) else None
 
 
 class Sequential(Chain, torch.nn.Sequential):

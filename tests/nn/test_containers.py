@@ -3,7 +3,7 @@
 import copy
 import pickle
 from collections import OrderedDict
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -154,6 +154,17 @@ def test_a_sum_that_broadcasts_the_result():
 LEAVES = [linear, linear, lambda: nn.Linear(8, 8, activation="silu"), nn.GELU, nn.Tanh, nn.Identity, lambda: torch.sin]
 
 
+def by_hand(layer, x):
+    """What a nesting of the leaves computes, in PyTorch's own code."""
+    if isinstance(layer, nn.Activated):
+        return torch.nn.functional.silu(by_hand(layer.layer, x))
+    if isinstance(layer, nn.Residual):
+        return x + by_hand(layer[:], x)
+    if isinstance(layer, nn.Sequential):
+        return reduce(lambda x, child: by_hand(child, x), layer, x)
+    return getattr(torch.nn, type(layer).__name__, type(layer)).forward(layer, x)
+
+
 @settings(max_examples=12)
 @given(
     st.recursive(
@@ -167,7 +178,12 @@ LEAVES = [linear, linear, lambda: nn.Linear(8, 8, activation="silu"), nn.GELU, n
     )
 )
 def test_any_nesting_computes_what_its_layers_do(inner):
-    assert_fusion_changes_nothing(nn.Sequential(linear(), inner, nn.SiLU()), randn(3, 8, grad=True))
+    model, x = nn.Sequential(linear(), inner, nn.SiLU()), randn(3, 8, grad=True)
+    with recording() as launches:
+        ours = model(x)
+    results = [(y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()])) for y in (ours, by_hand(model, x))]
+    assert launches
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
@@ -301,12 +317,85 @@ def test_the_decorator_runs_a_list_whose_layer_is_in_an_earlier_sequential():
     torch.testing.assert_close(Steps(functions=functions, net=nn.Sequential(*functions))(x), F.gelu(x.sin()))
 
 
+def doubling():
+    layer = nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(layer.weight, 2)
+    return layer
+
+
+@nn.sequential
+class Listed(nn.Module):
+    """A list and the Sequential that is made from it, and then some change to them."""
+
+    def __init__(self, change=lambda model: None):
+        super().__init__()
+        self.layers = [doubling(), F.relu]
+        self.net = nn.Sequential(*self.layers)
+        change(self)
+
+
+def filled_later(model):
+    model.net = nn.Sequential()
+    model.net.extend(model.layers)
+
+
+def both_grow(model):
+    model.layers.append(doubling())
+    model.net.append(model.layers[-1])
+
+
+def list_replaced(model):
+    model.layers = [doubling()]
+
+
+def list_deleted(model):
+    del model.layers
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize(
+    ("change", "factor"), [(filled_later, 2), (both_grow, 4), (list_replaced, 4), (list_deleted, 2)]
+)
+def test_the_decorator_judges_a_list_by_what_it_ends_up_with(change, factor, is_built):
+    model, x = Listed() if is_built else Listed(change), torch.ones(1, 1)
+    if is_built:
+        change(model)
+    torch.compiler.reset()
+    assert model(x) == torch.compile(model, fullgraph=True, backend="eager")(x) == copy.deepcopy(model)(x) == factor
+    assert 2 ** len(model.state_dict()) == model(x) == factor
+
+
+def test_the_decorator_runs_a_list_whose_sequential_was_replaced_in_init():
+    assert Listed(lambda model: setattr(model, "net", nn.ReLU()))(torch.ones(1, 1)) == 2
+
+
+def test_a_list_stays_out_when_a_tool_changes_or_wraps_its_sequential():
+    model, x = Listed(), torch.ones(1, 1)
+    model.net[0] = nn.Sequential(doubling(), doubling())
+    assert list(model.state_dict()) == ["net.0.0.weight", "net.0.1.weight"] and model(x) == 4
+    model.net = torch.nn.Sequential(model.net)
+    assert pickle.loads(pickle.dumps(model))(x) == 4
+    torch.compiler.reset()
+    assert torch.compile(model, fullgraph=True, backend="eager")(x) == 4
+
+
 def test_the_decorator_does_not_guess_whether_a_list_runs_twice():
-    layers = [linear()]
-    with pytest.raises(TypeError, match="local variable"):
-        Steps(net=nn.Sequential(*layers), layers=layers)
-    with pytest.raises(TypeError, match="local variable"):
-        Steps(layers=layers, net=nn.Sequential(*layers, linear()))
+    def grow(model):
+        model.layers.append(doubling())
+
+    layers, grown, replaced = [linear(), linear()], Listed(), Listed()
+    grow(grown)
+    replaced.net = copy.deepcopy(replaced.net)
+    for attempt in (
+        lambda: Steps(net=nn.Sequential(*layers), layers=layers),
+        lambda: Steps(layers=layers, net=nn.Sequential(*layers, linear())),
+        lambda: Steps(layers=layers, net=nn.Sequential(*layers[::-1])),
+        lambda: Listed(grow),
+        lambda: grown(torch.ones(1, 1)),
+        lambda: replaced(torch.ones(1, 1)),
+    ):
+        with pytest.raises(TypeError, match="local variable"):
+            attempt()
 
 
 def test_the_decorator_follows_later_changes_but_runs_no_patch():
