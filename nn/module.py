@@ -1,7 +1,8 @@
 """The base class of Tilewise's layers and containers."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NoReturn, Self
+import gc
+from collections.abc import Callable
+from typing import ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -19,8 +20,6 @@ class Module(Registers):
 
     # `forward`, if it was one of Tilewise's when the class was made.
     _stock_forward: ClassVar[Callable[..., object] | None] = None
-    # The ids of parameters that a checkpoint holds too, as the very same objects.
-    _lent: frozenset[int] = frozenset()
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -29,34 +28,18 @@ class Module(Registers):
         is_stock = owner.startswith("tilewise.nn.") and cls.__call__ is torch.nn.Module.__call__
         cls._stock_forward = cls.forward if is_stock else None
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("keep_vars") and not torch.compiler.is_compiling():
-            self._lend(self.parameters())
-        return super().state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, metadata: dict, *rest: object) -> None:
-        if metadata.get("assign_to_params_buffers"):
-            self._lend(state.values())
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
-
-    def _lend(self, tensors: Iterable[Tensor]) -> None:
-        vars(self)["_lent"] = self._lent | {id(tensor) for tensor in tensors if isinstance(tensor, Parameter)}
-
-    def __getstate__(self) -> dict[str, object]:
-        state = super().__getstate__()
-        state.pop("_lent", None)
-        return state
-
     def close(self) -> None:
         """Let go of every parameter, buffer, gradient and workspace, here and in all children.
 
         The parameters are pointed at empty storage, so their memory returns even while an optimiser holds them.
-        Checkpoints keep their values. Any use of a closed layer raises: a call, a backward pass, saving or copying.
+        Those that a checkpoint or another model holds too are left to it. Any use of a closed layer raises.
         """
         modules = [module for module in self.modules() if _CLOSED not in module._forward_pre_hooks]
-        lent = {key for module in modules if isinstance(module, Module) for key in module._lent}
         for module in modules:
-            _release(module, lent)
+            vars(module).pop("_replaced", None)
+        shared = _held_elsewhere(modules)
+        for module in modules:
+            _release(module, shared)
             for hooks in (module._forward_pre_hooks, module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
                 hooks[_CLOSED] = _refuse_call
                 hooks.move_to_end(_CLOSED, last=False)  # type: ignore[attr-defined]
@@ -73,17 +56,29 @@ def has_stock_forward(layer: object) -> bool:
     return isinstance(layer, Module) and type(layer).forward is type(layer)._stock_forward
 
 
-def _release(module: torch.nn.Module, lent: set[int]) -> None:
+def _held_elsewhere(modules: list[torch.nn.Module]) -> set[int]:
+    """The ids of the modules' parameters that are a value of some other dict.
+
+    That is how checkpoints and modules hold them, while an optimiser has them in lists and as keys. Nothing tells a
+    module that its parameter was assigned to another, so this asks the garbage collector.
+    """
+    own = {id(module._parameters) for module in modules}
+    parameters = {id(parameter) for module in modules for parameter in module._parameters.values()}
+    others = [holder for holder in gc.get_objects() if issubclass(type(holder), dict) and id(holder) not in own]
+    return {key for holder in others for key in parameters.intersection(map(id, dict.values(holder)))}
+
+
+def _release(module: torch.nn.Module, shared: set[int]) -> None:
     for name, buffer in module._buffers.items():
         if buffer is not None and not is_lazy(buffer):
             module._buffers[name] = _empty(buffer)  # a buffer is often the caller's own tensor
     for name, parameter in module._parameters.items():
         if parameter is None or is_lazy(parameter):
             continue
-        parameter.grad = None
-        if id(parameter) in lent:
+        if id(parameter) in shared:
             module._parameters[name] = Parameter(_empty(parameter), requires_grad=False)
             continue
+        parameter.grad = None
         with torch.inference_mode(parameter.is_inference()):
             parameter.data = _empty(parameter)
         # A pending backward pass either reads the parameter, and sees the version, or only sends it a gradient.
@@ -92,7 +87,6 @@ def _release(module: torch.nn.Module, lent: set[int]) -> None:
             parameter.register_hook(_refuse_gradient)
     for workspace in find([value for key, value in vars(module).items() if key not in BOOKKEEPING], Workspace):
         workspace.clear()
-    vars(module).pop("_replaced", None)
 
 
 def _empty(like: Tensor) -> Tensor:

@@ -341,6 +341,41 @@ def test_a_checkpoint_outlives_close(keep_vars, assigned):
     assert not any(x.numel() for x in (*model.parameters(), *model.buffers()))
 
 
+def test_close_leaves_a_checkpoint_that_was_assigned_to_a_plain_child():
+    model, state = nn.Sequential(torch.nn.Linear(2, 2)), dict(torch.nn.Linear(2, 2).named_parameters())
+    expected = copy.deepcopy(state)
+    model[0].load_state_dict(state, assign=True)
+    model.close()
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, torch.nn.Linear])
+@pytest.mark.parametrize("assigned", [False, True])
+def test_close_leaves_another_model_the_parameters_that_it_shares(kind, assigned):
+    model, other, x = layer().to(DEVICE), nn.Sequential(kind(2, 2, bias=False)), randn(3, 2)
+    if assigned:
+        other[0].load_state_dict(dict(model.named_parameters()), assign=True)
+    else:
+        other[0].weight = model.weight
+    weight, expected = model.weight, model.weight.detach().clone()
+    other(x).sum().backward()
+    pending = other(x).sum()
+    model.close()
+    pending.backward()
+    assert model.weight.numel() == 0 and torch.equal(other.state_dict()["0.weight"], expected)
+    torch.testing.assert_close(weight.grad, 2 * x.sum(0).expand(2, 2))
+    other.close()
+    assert weight.numel() == 0
+
+
+def test_close_frees_parameters_that_only_the_model_shares():
+    model = Holder(first=layer(), second=layer(), scales={"a": parameter()})
+    model.second.weight = model.first.weight
+    tensors = list(model.parameters())
+    model.close()
+    assert [x.numel() for x in tensors] == [0, 0]
+
+
 def test_close_leaves_the_callers_tensor_that_is_a_buffer():
     weight = torch.ones(3)
     nn.CrossEntropyLoss(weight).close()
