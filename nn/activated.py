@@ -14,16 +14,20 @@ from tilewise.nn.fusion import Chain, FusesActivation, can_bypass
 from tilewise.nn.plain import Plain
 from tilewise.nn.shapes import Identity
 
+# What layers compute with, besides the names in their class and its `__constants__`.
+_SETTINGS = ("transposed", "process_group", "_conv_forward", "_reversed_padding_repeated_twice")
+
 
 class Activated(Chain):
     """activation(layer(input) + residual), in the layer's own kernel unless a hook or a wrapper is in the way.
 
-    The layer's weight, bias and settings can be read here too. Its buffers cannot, and its tensors cannot be
-    replaced here, since that is how tools fold a norm into a convolution, which is wrong across an activation.
+    The layer's weight, bias, settings and methods can be read here too. Its buffers cannot, and its tensors cannot
+    be replaced here, since that is how tools fold a norm into a convolution, which is wrong across an activation.
     """
 
     layer: torch.nn.Module
     activate: torch.nn.Module
+    _added: frozenset[str] = frozenset()  # what its user had added to a layer that version 0.1.0 pickled
 
     def __init__(self, layer: torch.nn.Module, activation: ActivationLike) -> None:
         super().__init__()
@@ -53,24 +57,46 @@ class Activated(Chain):
         return self.activate(output if residual is None else add(output, residual))
 
     def __getattr__(self, name: str) -> Any:
-        layer = vars(self).get("_modules", {}).get("layer")
-        if name in ("weight", "bias") or _is_setting(layer, name):
-            return getattr(layer, name)
+        if name in ("weight", "bias") or self._is_setting(name):
+            return getattr(self._inside(), name)
         try:
             return super().__getattr__(name)
         except AttributeError as error:
             raise AttributeError(f"{error}. It ends in an activation: try the plain .layer inside") from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        layer = vars(self).get("_modules", {}).get("layer")
+        layer = self._inside()
         if name == "activation":
             self.activate = Identity() if value is None else Activate(value, dim=getattr(layer, "channel_dim", 1))
-        elif _is_setting(layer, name):
+        elif self._is_setting(name):
             setattr(layer, name, value)
-        elif layer is None or not (name in ("weight", "bias") or name in layer._buffers):
+        elif self._is_tensor(name):
+            if value is not getattr(layer, name):  # `weight *= 2` assigns the same tensor
+                raise _misplaced(name)
+        else:
             super().__setattr__(name, value)
-        elif value is not getattr(layer, name):  # `weight *= 2` assigns the same tensor
-            raise AttributeError(f"this layer ends in an activation, so assign the {name} of the plain .layer inside")
+            if name == "training" and layer is not None:
+                layer.training = value
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if self._is_tensor(name):
+            raise _misplaced(name)
+        super().register_buffer(name, tensor, persistent)
+
+    def _inside(self) -> torch.nn.Module | None:
+        return vars(self).get("_modules", {}).get("layer")
+
+    def _is_tensor(self, name: str) -> bool:
+        layer = self._inside()
+        return layer is not None and name in ("weight", "bias", *layer._parameters, *layer._buffers)
+
+    def _is_setting(self, name: str) -> bool:
+        """Not just any attribute of the layer's, since tools leave their notes on every module under one name."""
+        kind = type(self._inside())
+        if name in self._added or name in _SETTINGS or name in getattr(kind, "__constants__", ()):
+            return hasattr(self._inside(), name)
+        is_public = not name.startswith("_") and not self._is_tensor(name)
+        return is_public and hasattr(kind, name) and not hasattr(type(self), name)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, metadata: dict, *rest: object) -> None:
         """It also takes a plain layer's keys, which is what version 0.1.0 wrote."""
@@ -82,8 +108,8 @@ class Activated(Chain):
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
-def _is_setting(layer: torch.nn.Module | None, name: str) -> bool:
-    return name in getattr(type(layer), "__constants__", ()) or (name == "algorithm" and hasattr(layer, name))
+def _misplaced(name: str) -> AttributeError:
+    return AttributeError(f"this layer ends in an activation, so assign the {name} of the plain .layer inside")
 
 
 class PlainLayer(Plain, FusesActivation):

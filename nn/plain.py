@@ -12,6 +12,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from tilewise.kernels.activation import ActivationLike, as_activation
 from tilewise.nn.module import Module, has_stock_forward
 
+_STOCK = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked", "parametrizations"}
+
 
 class Plain(Module):
     """A layer that computes what its torch.nn namesake does, and takes that one's arguments and `activation=`.
@@ -81,5 +83,7 @@ def _move_inside(old: Plain) -> None:
     for name in vars(torch.nn.Module()):
         if "forward_hooks" in name or "backward" in name:  # these saw the activation's result
             vars(new)[name], vars(layer)[name] = vars(layer)[name], vars(new)[name]
+    held = {*vars(layer), *layer._parameters, *layer._buffers, *layer._modules}
+    vars(new)["_added"] = frozenset(held - _STOCK - {*dir(new)})
     object.__setattr__(old, "__class__", type(new))
     object.__setattr__(old, "__dict__", vars(new))

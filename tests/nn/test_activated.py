@@ -127,6 +127,45 @@ def test_settings_and_the_activation_may_be_assigned():
     torch.testing.assert_close(norm(x), plain)
 
 
+def test_a_norm_is_frozen_and_reset_through_the_outer_layer():
+    norm, x = nn.BatchNorm1d(3, device=DEVICE, activation="relu"), randn(4, 3) + 5
+    norm.training = False
+    torch.testing.assert_close(norm(x), x.relu(), rtol=1e-4, atol=0)
+    assert not norm.training and not norm.layer.running_mean.any()
+    norm.training = True
+    norm(x)
+    assert norm.layer.running_mean.all()
+    torch.nn.init.zeros_(norm.weight)
+    norm.reset_parameters()
+    assert norm.weight.all() and not norm.layer.running_mean.any()
+    with pytest.raises(AttributeError, match=r"plain \.layer inside"):
+        norm.register_buffer("running_mean", None)
+
+
+@pytest.mark.parametrize(("name", "arguments", "_"), LAYERS)
+def test_no_attribute_of_the_plain_layer_is_assigned_in_vain(name, arguments, _):
+    ours, value = getattr(nn, name)(*arguments, activation="relu"), object()
+    for attribute in [key for key in vars(ours.layer) if not key.startswith("_")]:
+        setattr(ours, attribute, value)
+        assert getattr(ours.layer, attribute) is getattr(ours, attribute) is value
+    for attribute in (*ours.layer._parameters, *ours.layer._buffers):
+        with pytest.raises(AttributeError, match=r"plain \.layer inside"):
+            setattr(ours, attribute, value)
+
+
+def test_a_subclass_keeps_its_members_and_a_tool_its_notes():
+    class Scaled(nn.Linear):
+        scale = 1
+
+        def scaled(self):
+            return self.scale * self.weight
+
+    layer = Scaled(2, 2, activation="relu")
+    layer.scale = 3
+    layer.apply(lambda module: setattr(module, "note", type(module)))
+    assert torch.equal(layer.scaled(), 3 * layer.weight) and (layer.note, layer.layer.note) == (nn.Activated, Scaled)
+
+
 def test_a_plain_layer_or_a_subclass_cannot_take_an_activation():
     class Square(nn.Linear):
         def __init__(self, width, activation=None):
