@@ -274,7 +274,9 @@ sizes = st.one_of(st.integers(1, 300), st.integers(1, 200_000))
     st.sampled_from(list(TARGETS.values())),
 )
 def test_every_alternative_keeps_the_launcher_s_terms(problem, target):
-    for tile in tiles.alternatives(problem, target):
+    options = tiles.alternatives(problem, target)
+    assert options
+    for tile in options:
         assert tiles.shared_memory(tile, problem.dtype) <= target.shared_memory
         assert tile.block_m <= 128 and tile.block_k <= 128 and tile.block_n // tile.pieces % 32 == 0
         assert tile.precision != "tf32" or problem.tf32
