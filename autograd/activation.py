@@ -1,5 +1,6 @@
 """Differentiable activations: alone, in place and gated."""
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,7 @@ def registered() -> dict[str, Activation]:
 
 
 builtin = SimpleNamespace(**registered())
+_restore = partial(definition.restore, cls=Activation)  # pickles of version 0.1.0 name it, and hold callable ones
 
 
 class Activate(Op, level_1.Activate):

@@ -5,6 +5,7 @@ An assigned collection stays the real thing, so that it can be filled under any 
 are looked at again whenever the module is walked. Calls are left alone, since a layer needs no registration to run.
 """
 
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import wraps
@@ -301,6 +302,18 @@ class MixedDict(Registers, torch.nn.ParameterDict):
             raise KeyError(f"{key!r} cannot name an entry beside layers: as in a ModuleDict, it becomes an attribute")
         setattr(self, str(key), value)
         self._keys[key] = None
+
+    def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, metadata: dict, *rest: object) -> None:
+        ours = [prefix + name for name in self._parameters if prefix + name in state]
+        # Without a version the keys have been through some other format, and their order says nothing.
+        if "version" in metadata and ours != [key for key in state if key in ours]:
+            warnings.warn(
+                f"the checkpoint has the parameters {ours} in another order, as version 0.1.0 did not sort a dict. "
+                "They load rightly, but an optimiser's state from that run would pair with the wrong ones. To resume "
+                "it, make the model's dict an OrderedDict",
+                stacklevel=2,
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def extra_repr(self) -> str:
         return _describe(self.items())

@@ -207,7 +207,7 @@ class Activation:
         return hash(self._name)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restore, (self._name, dict(self._values), type(self))
+        return restore, (self._name, dict(self._values), type(self))
 
     def __repr__(self) -> str:
         shown = {k: f"tensor{list(x.shape)}" if isinstance(x, Tensor) else x for k, x in self.parameters.items()}
@@ -266,7 +266,7 @@ def seal_builtin() -> None:
     _builtin.update(_definitions)
 
 
-def _restore(name: str, parameters: dict[str, Value], cls: type[Activation] = Activation) -> Activation:
+def restore(name: str, parameters: dict[str, Value], cls: type[Activation]) -> Activation:
     return cls.named(named(name).name, parameters)
 
 

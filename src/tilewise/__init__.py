@@ -1,6 +1,6 @@
 """Tilewise: hand-written Triton kernels as PyTorch layers."""
 
-from tilewise import kernels, nn, testing
+from tilewise import kernels, moved, nn, testing
 from tilewise.autograd.activation import Activation
 from tilewise.autograd.activation import builtin as activations
 from tilewise.autograd.activation import registered as registered_activations
@@ -14,6 +14,8 @@ from tilewise.kernels.algorithms import register_algorithm
 from tilewise.kernels.runtime import disabled
 from tilewise.kernels.spec import Spec
 from tilewise.nn.convert import convert, explain, register_lookalike, revert
+
+moved.install()
 
 __version__ = "0.1.0"
 

@@ -2,14 +2,21 @@
 
 import copy
 import pickle
+import pkgutil
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from helpers import DEVICE
-from released_models import BUILDERS
+import tilewise
+from helpers import DEVICE, run_python
+from released_models import BUILDERS, Scales
 from tilewise import nn
+from tilewise.nn import functional as F
+from tilewise.nn.checkpoint import PlainKeysPlanner
 
 
 @pytest.fixture
@@ -22,7 +29,7 @@ def check(model, released, name):
     torch.testing.assert_close(model.eval().to(DEVICE)(released["x"].to(DEVICE)).cpu(), released["outputs"][name])
 
 
-@pytest.mark.parametrize("name", [*BUILDERS, "subclass", "hooked"])
+@pytest.mark.parametrize("name", [*BUILDERS, "subclass", "hooked", "functions", "scales", "added to"])
 def test_a_pickled_model(released, name):
     model = released["models"][name]
     assert not any(module.training or module._forward_pre_hooks for module in model.modules())
@@ -48,3 +55,52 @@ def test_an_empty_list_of_a_pickled_model_is_still_watched(released):
     model = released["models"]["lists"]
     model.later.append(nn.Linear(2, 2))
     assert next(iter(model.state_dict())) == "later.0.weight"
+
+
+def test_what_was_added_to_a_pickled_layer_is_where_it_was(released):
+    model = released["models"]["added to"]
+    model.steps += 1
+    assert model.loss is F.cross_entropy and model.steps == 2 and model.squash(-model.steps) == -1
+
+
+def test_every_public_name_that_was_pickled_by_reference(released):
+    found = {name: pickle.loads(pickled) for name, pickled in released["names"].items()}
+    assert issubclass(tilewise.Activation, found.pop("tilewise:Activation"))  # these two have a level 1 namesake
+    assert found.pop("tilewise:registered_activations")() == tilewise.registered_activations()
+    assert found.pop("tilewise.kernels:Gradients") is tilewise.kernels.AffineGradients
+    assert len(found) > 150 and found == {name: pkgutil.resolve_name(name) for name in found}
+
+
+def test_a_moved_name_opens_before_tilewise_is_imported(released):
+    pickled = released["names"]["tilewise.kernels:dropout"]
+    assert run_python("-c", f"import pickle; print(pickle.loads({pickled!r}).__name__)").split() == ["dropout"]
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+def test_a_distributed_checkpoint_with_its_optimiser(released, tmp_path):
+    by_position, by_name = released["optimisers"]["layers"]
+    state = {"model": released["checkpoints"]["layers"], "optimiser": by_name}
+    for folder in (tmp_path / "old keys", tmp_path / "new keys"):
+        dcp.save(state, checkpoint_id=folder)
+        model = BUILDERS["layers"]()
+        optimiser = torch.optim.Adam(model.parameters())
+        state["model"], state["optimiser"] = get_state_dict(model, optimiser)
+        dcp.load(state, checkpoint_id=folder, planner=PlainKeysPlanner())
+        set_state_dict(model, optimiser, model_state_dict=state["model"], optim_state_dict=state["optimiser"])
+        torch.testing.assert_close(optimiser.state_dict()["state"], by_position["state"], rtol=0, atol=0)
+        assert optimiser.param_groups[0]["lr"] == 0
+        check(copy.deepcopy(model), released, "layers")
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_optimiser_of_a_dict_of_parameters_is_not_misled_in_silence(released):
+    checkpoint, (by_position, by_name) = released["checkpoints"]["scales"], released["optimisers"]["scales"]
+    with pytest.warns(UserWarning, match="OrderedDict"):
+        Scales().load_state_dict(checkpoint)
+    Scales().load_state_dict(Scales().state_dict())
+    for model in (Scales(OrderedDict), released["models"]["scales"]):
+        model.load_state_dict(checkpoint)
+        optimiser = torch.optim.Adam(model.parameters())
+        optimiser.load_state_dict(by_position)
+        paired = {name: optimiser.state[parameter] for name, parameter in model.named_parameters()}
+        torch.testing.assert_close(paired, by_name["state"])

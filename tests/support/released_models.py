@@ -3,11 +3,17 @@
 To write that file, put version 0.1.0 on the path and call `write`.
 """
 
+import inspect
+import pickle
 from collections import namedtuple
+from functools import partial
+from importlib import import_module
 
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from tilewise import nn
+from tilewise import activations, nn
+from tilewise.nn import functional as F
 
 Pair = namedtuple("Pair", "layer scale")
 
@@ -39,6 +45,15 @@ class InOrder(nn.Module):
         self.net = nn.Sequential(*self.layers)
 
 
+class Scales(nn.Module):
+    def __init__(self, kind=dict):
+        super().__init__()
+        self.scales = kind(z=torch.nn.Parameter(torch.randn(4)), a=torch.nn.Parameter(torch.randn(4)))
+
+    def forward(self, x):
+        return x * self.scales["z"] + self.scales["a"]
+
+
 def negate(module, inputs, output):
     return -output
 
@@ -59,7 +74,28 @@ def lazy():
     return nn.Sequential(nn.LazyConv1d(2, 1, activation="tanh"), nn.LazyLinear(3, activation="relu"))
 
 
+def functions():
+    return nn.Sequential(F.gelu, partial(F.dropout, training=False), partial(F.softmax, dim=-1))
+
+
 BUILDERS = {"layers": layers, "lists": Lists, "in order": InOrder, "lazy": lazy}
+PACKAGES = ["", ".nn", ".nn.functional", ".kernels", ".kernels.runtime", ".benchmarks"]
+
+
+def pickled_names():
+    """Every public function and class, by reference."""
+    packages = [import_module(f"tilewise{name}") for name in PACKAGES]
+    public = {f"{package.__name__}:{name}": getattr(package, name) for package in packages for name in package.__all__}
+    return {name: pickle.dumps(x) for name, x in public.items() if inspect.isclass(x) or inspect.isroutine(x)}
+
+
+def optimiser_states(model, x):
+    """After a step that leaves the parameters as they are: by position, and by name."""
+    optimiser = torch.optim.Adam(model.parameters(), lr=0)
+    model(x).square().sum().backward()
+    optimiser.step()
+    optimiser.zero_grad()
+    return optimiser.state_dict(), get_optimizer_state_dict(model, optimiser)
 
 
 def write(path):
@@ -69,8 +105,15 @@ def write(path):
     models["subclass"] = Doubled(4, 4, activation="relu")
     models["hooked"] = nn.Linear(4, 4, activation="relu")
     models["hooked"].register_forward_hook(negate)
+    models["functions"], models["scales"] = functions(), Scales()
+    models["added to"] = nn.Linear(4, 4, activation="relu")
+    models["added to"].loss = F.cross_entropy
+    models["added to"].squash = activations.leaky_relu.with_(negative_slope=0.5)
+    models["added to"].register_buffer("steps", torch.ones(1))
     for model in models.values():
         model(x)
     outputs = {name: model.eval()(x).detach() for name, model in models.items()}
     checkpoints = {name: model.state_dict() for name, model in models.items()}
-    torch.save({"x": x, "models": models, "checkpoints": checkpoints, "outputs": outputs, "unused": lazy()}, path)
+    optimisers = {name: optimiser_states(models[name], x) for name in ("layers", "scales")}
+    stored = {"x": x, "models": models, "checkpoints": checkpoints, "outputs": outputs, "optimisers": optimisers}
+    torch.save({**stored, "unused": lazy(), "names": pickled_names()}, path)
