@@ -1,8 +1,10 @@
 """Autocast's rules, for operators that PyTorch's dispatcher does not see."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from contextlib import suppress
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from tilewise.kernels.activation import Activation
 from tilewise.kernels.op import Op, Tensors
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime.introspection import tensors_in
 
 
 def dtype_for(inputs: Sequence[object]) -> torch.dtype | None:
@@ -28,6 +31,10 @@ def cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
         x if x is None or x.dtype in (dtype, torch.float64) or not x.is_floating_point() else _through_cache(x, dtype)
         for x in tensors
     ]
+
+
+def cast_each(dtypes: Sequence[torch.dtype | None], tensors: Tensors) -> tuple[Any, ...]:
+    return tuple([x if dtype is None else cast(dtype, x)[0] for dtype, x in zip(dtypes, tensors, strict=True)])
 
 
 def _through_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,27 +63,52 @@ def _activation_dtype(
         return reference(torch.empty(0, dtype=dtype, device=device), *values).dtype
 
 
-def rule_of(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]) -> torch.dtype | None:
-    """The dtype that autocast computes the Op's reference in, or None if it leaves that to the inputs."""
-    if torch.compiler.is_compiling():
-        return _probe(op, lower, inputs, numbers)
-    key = lower, *((x.device.type, x.dtype, x.dim()) for x in inputs if x is not None)
+class Rule(NamedTuple):
+    inputs: tuple[torch.dtype | None, ...]  # None leaves one as it is
+    results: tuple[torch.dtype, ...] | None
+
+
+def rule_of(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]) -> Rule:
+    """The casts round an Op that stand for those which autocast makes inside its reference."""
+    key = lower, *[None if x is None else (x.is_cpu, x.dtype, x.dim()) for x in inputs]
     rules = op.launchers.autocast_rules
     if key not in rules:
-        with internals.unwatched_by_modes(), internals.FakeTensorMode():
-            fakes = [None if x is None else torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
-            rules[key] = _probe(op, lower, fakes, numbers)
+        with internals.as_fresh_thread(), internals.FakeTensorMode():
+            fakes = [None if x is None else internals.fake_like(x) for x in inputs]
+            rules[key] = _probe(op, lower, fakes, {name: internals.hint_of(n) for name, n in numbers.items()})
     return rules[key]
 
 
-def _probe(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]) -> torch.dtype | None:
+def _probe(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]) -> Rule:
+    def results(tensors: Tensors) -> tuple[torch.dtype, ...]:
+        return tuple(y.dtype for y in as_tuple(op.reference(*tensors, **numbers)))
+
     device = next(x for x in inputs if x is not None).device.type
+    with torch.autocast(device, lower), _Uses(inputs) as uses:
+        wanted = results(inputs)
+    lowered = tuple(lower if uses.casts[i] == {lower} else None for i in range(len(inputs)))
+    with suppress(RuntimeError):  # a product inside it has operands of two dtypes
+        if results(cast_each(lowered, inputs)) == wanted:
+            return Rule(lowered, None)
+    # The kernels cannot round where autocast would, so they compute in the widest dtype.
+    dtypes = [dtype for dtype in (*wanted, *(x.dtype for x in inputs if x is not None)) if dtype.is_floating_point]
+    widest = reduce(torch.promote_types, dtypes, lower)
+    return Rule(tuple(None if x is None else widest for x in inputs), wanted)
 
-    def result(dtype: torch.dtype, enabled: bool) -> torch.dtype:
-        tensors = [x.detach().to(dtype) if x is not None and x.is_floating_point() else x for x in inputs]
-        with torch.autocast(device, lower, enabled=enabled):
-            return as_tuple(op.reference(*tensors, **numbers))[0].dtype
 
-    if result(torch.float32, True) == lower != result(torch.float32, False):
-        return lower
-    return torch.float32 if result(lower, True) == torch.float32 != result(lower, False) else None
+class _Uses(internals.Observer):
+    """For each input, the dtypes that it or a view of it is cast to, and None for any other use."""
+
+    def __init__(self, inputs: Tensors) -> None:
+        super().__init__()
+        self.origins = {x: i for i, x in enumerate(inputs) if x is not None}
+        self.casts: dict[int, set[torch.dtype | None]] = defaultdict(set)
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        result = func(*args, **(kwargs or {}))
+        for i in [self.origins[x] for x in tensors_in((args, kwargs)) if x in self.origins]:
+            if func.is_view:
+                self.origins |= dict.fromkeys(tensors_in(result), i)
+            elif tensors_in(result):
+                self.casts[i].add(result.dtype if func is torch.ops.aten._to_copy.default else None)
+        return result

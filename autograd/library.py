@@ -7,6 +7,7 @@ dispatch mode is watching.
 import itertools
 import json
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import CodeType
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
+from tilewise.autograd import autocast
 from tilewise.autograd.settings import settings_of
 from tilewise.kernels import reference
 from tilewise.kernels.backward import Backward
@@ -28,28 +30,32 @@ from tilewise.kernels.spec import Spec
 # An operator's list of results cannot hold None, so an empty tensor of this unlikely rank stands for it.
 _ABSENT = (0,) * 9
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-_libraries: dict[str, torch.library.Library] = {}
+_library = torch.library.Library("tilewise", "FRAGMENT")
+_defined: Counter[str] = Counter()
 
 
 class Operators:
     """The forward operator takes the inputs, the numbers, the settings, `code` and `for_backward`."""
 
-    def __init__(self, cls: Any, differentiate: Callable[..., Any]) -> None:
+    def __init__(self, cls: Any, differentiate: Callable[..., Any], applies_autocast: bool) -> None:
+        self.applies_autocast = applies_autocast
         self.cls, self.differentiate, self.settings = cls, differentiate, settings_of(cls)
         # Compiled graphs are cached on disk by what they call, and must not outlive an edit of the Op.
         self.code = zlib.crc32(repr([_code_of(base) for base in cls.__mro__]).encode())
-        name, signature = cls.name, cls.signature
+        # A notebook's cell, or a factory, defines a name again. Instances of the earlier class still need their own.
+        _defined[cls.name] += 1
+        name = cls.name if _defined[cls.name] == 1 else f"{cls.name}__{_defined[cls.name]}"
+        signature, library = cls.signature, _library
         inputs = [f"Tensor? {input}" for input in signature.inputs]
         inputs += [f"Tensor?[] {signature.rest}"] if signature.rest else []
         shared = [*(f"Scalar {number}" for number in signature.numbers), *(s.declaration() for s in self.settings)]
         backward = ["Tensor?[] tensors", "SymInt[] gradient_sizes", "str gradient_plan"]
 
-        if name in _libraries:  # a notebook's cell is run again
-            internals.unregister(_libraries[name])
-        library = _libraries[name] = torch.library.Library("tilewise", "FRAGMENT")
         library.define(f"{name}({', '.join([*inputs, *shared])}, int code, bool for_backward) -> Tensor[]", tags=_TAGS)
         library.define(f"{name}_backward({', '.join([*backward, *shared])}, int code) -> Tensor[]", tags=_TAGS)
         library.impl(name, self._autograd, "Autograd")
+        for key in ("AutocastCUDA", "AutocastCPU") if applies_autocast else ():
+            library.impl(name, self._autocast, key)
         for operator, run, fake, flops in (
             (name, self._forward, self._fake_forward, self._forward_flops),
             (f"{name}_backward", self._backward, self._fake_backward, self._backward_flops),
@@ -85,7 +91,9 @@ class Operators:
     def _decode(self, flat: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         rest = iter(flat)
         numbers = {name: next(rest) for name in self.cls.signature.numbers}
-        return self.cls(**{setting.name: setting.decode(rest) for setting in self.settings}), numbers
+        op = object.__new__(self.cls)  # its __post_init__ has had its say
+        vars(op).update({setting.name: setting.decode(rest) for setting in self.settings})
+        return op, numbers
 
     def _decode_forward(self, flat: Sequence[Any]) -> tuple[Any, Tensors, dict[str, Any]]:
         count, has_rest = len(self.cls.signature.inputs), bool(self.cls.signature.rest)
@@ -99,6 +107,13 @@ class Operators:
         results = tuple((i, Spec(dout.shape, dout.dtype)) for i, dout in zip(positions, tensors, strict=False))
         inputs = tuple(layout and _spec(rest, *layout) for layout in layouts)
         return Backward(op, len(results), results, inputs, tuple(wanted), (False,) * len(wanted), None), numbers
+
+    def _autocast(self, *flat: Any) -> list[Tensor]:
+        op, inputs, numbers = self._decode_forward(flat)
+        if (dtype := autocast.dtype_for(inputs)) is None or op.overwrites or flat[-1]:
+            with internals.without_autocast():
+                return self.forward(*flat)
+        return list(reference.as_tuple(op.autocast(dtype, *inputs, **numbers)))
 
     def _autograd(self, *flat: Any) -> list[Tensor]:
         if not (torch.is_grad_enabled() and internals.any_requires_grad(*flat)):

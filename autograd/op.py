@@ -51,7 +51,7 @@ class Op(level_1.Op):
         if earlier is not None and earlier.__module__ != cls.__module__:
             cls.name = f"{cls.__module__.replace('.', '_').strip('_')}_{cls.name}"
         cls.differentiate = staticmethod(internals.direct_apply(type(cls.__name__, (OpFunction,), {})))
-        cls.operators = Operators(cls, cls.differentiate)
+        cls.operators = Operators(cls, cls.differentiate, applies_autocast=cls.autocast is Op.autocast)
         _registry[cls.name] = cls
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
@@ -59,7 +59,9 @@ class Op(level_1.Op):
             inputs = self.signature.bind(self, inputs, named)
         if internals.any_autocast() and (dtype := autocast.dtype_for(inputs)) is not None:
             tensors, numbers = self.signature.split(inputs)
-            if self.serves(*tensors):
+            # Dynamo cannot trace the default rule, which the library's operator then applies.
+            is_deferred = torch.compiler.is_dynamo_compiling() and self.operators.applies_autocast
+            if self.serves(*tensors) and not is_deferred:
                 return self.autocast(dtype, *tensors, **numbers)
         return self._apply(inputs)
 
@@ -72,10 +74,18 @@ class Op(level_1.Op):
     def autocast(self, dtype: torch.dtype, *inputs: Any, **numbers: Any) -> Any:
         """The call while autocast lowers products to `dtype`: cast the inputs, and hand them to `apply`.
 
-        By default they are cast as autocast casts those of the reference: down, up to float32, or not at all.
+        By default, an input is lowered if the reference hands it straight to a product, and the results get the
+        dtypes that the reference's would have. As in PyTorch, an Op that overwrites an input is left alone.
         """
-        rule = autocast.rule_of(self, dtype, inputs, numbers)
-        return self.apply(*(inputs if rule is None else autocast.cast(rule, *inputs)), *numbers.values())
+        rule = None if self.overwrites else autocast.rule_of(self, dtype, inputs, numbers)
+        if rule is not None:
+            inputs = autocast.cast_each(rule.inputs, inputs)
+        with internals.without_autocast():
+            results = self.apply(*inputs, *numbers.values())
+        if rule is None or rule.results is None:
+            return results
+        results = tuple([y.to(to) for y, to in zip(as_tuple(results), rule.results, strict=True)])
+        return results[0] if len(results) == 1 else results
 
     def shortcut(self, *inputs: Any) -> Tensor | None:
         """The result by other differentiable calls, for inputs that this Op's kernels should not get. Or else None."""
@@ -83,12 +93,13 @@ class Op(level_1.Op):
 
     def flops(self, inputs: Specs, wanted: Sequence[bool]) -> int:
         """For `FlopCounterMode`: forward, and backward for the `wanted` gradients. By default, as the reference."""
+        defaults = {name: value for name, value in self.signature.defaults.items() if name in self.signature.numbers}
         with internals.unwatched_by_modes(), torch.inference_mode(False), torch.enable_grad():
             tensors = [
                 spec and spec.empty("meta").requires_grad_(flag) for spec, flag in zip(inputs, wanted, strict=True)
             ]
             with FlopCounterMode(display=False) as counter:
-                results = as_tuple(self.reference(*tensors, **self.zeros))
+                results = as_tuple(self.reference(*tensors, **(dict.fromkeys(self.signature.numbers, 1) | defaults)))
                 if results := tuple(y for y in results if y.requires_grad):
                     torch.autograd.backward(results, [torch.empty_like(y) for y in results])
         return counter.get_total_flops()
@@ -107,6 +118,7 @@ class Op(level_1.Op):
     def _decide(self, arguments: tuple[Any, ...]) -> Any:
         inputs, numbers = self.signature.split(arguments)
         self.signature.check(self.label, inputs)
+        self.signature.check_numbers(self.label, numbers)
         if not self.serves(*inputs):
             return self._overwrite(inputs, self.reference(*self._spared(inputs), **numbers))
         if (result := self.shortcut(*inputs)) is not None:

@@ -64,7 +64,7 @@ def settings_of(cls: Any) -> tuple[Setting, ...]:
 def _setting(owner: str, name: str, hint: Any) -> Setting:
     is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
     kinds = [kind for kind in typing.get_args(hint) if kind is not type(None)] if is_union else [hint]
-    kind, optional = kinds[0] if len(kinds) == 1 else None, "?" if is_union else ""
+    kind = kinds[0] if len(kinds) == 1 else None
     if kind == _ACTIVATIONS or (isinstance(kind, type) and issubclass(kind, Activation)):
         return Setting(name, None, kind == _ACTIVATIONS)
     if kind not in _SCHEMAS:
@@ -73,7 +73,7 @@ def _setting(owner: str, name: str, hint: Any) -> Setting:
             "setting is a bool, int, float, str, torch.dtype, tuple[int, ...], tuple[float, ...] or Activation, or one "
             "of those | None. Make a tensor an input of reference()"
         )
-    return Setting(name, _SCHEMAS[kind] + optional, _SCHEMAS[kind].endswith("[]"))
+    return Setting(name, f"{_SCHEMAS[kind]}?", _SCHEMAS[kind].endswith("[]"))
 
 
 def _activation(label: str, values: Iterator[float]) -> Activation:

@@ -31,6 +31,9 @@ def ops_in(module: ModuleType) -> list[Op]:
 def suite_of(op: Op) -> Suite:
     """The Op against its reference, on normal values, in float32 and in the first 16-bit dtype that it takes."""
     names = _input_names(op)
+    if missing := [name for name in op.signature.numbers if name not in op.signature.defaults]:
+        raise BenchmarkError(f"{type(op).__name__}.reference needs a default for {missing[0]}, to be measured with")
+    numbers = {name: op.signature.defaults[name] for name in op.signature.numbers}
     narrow = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in op.dtypes]
     dtypes = [dtype for dtype in (*narrow[:1], torch.float32) if dtype in op.dtypes] or list(op.dtypes)[:1]
 
@@ -43,7 +46,7 @@ def suite_of(op: Op) -> Suite:
 
     def traffic(case: Case) -> tuple[float, float]:
         """Forward reads the inputs and writes the results. Backward reads as much, and writes the gradients."""
-        outputs = specs_of(op, [spec and spec.empty("meta") for spec in specs(case)], op.zeros)
+        outputs = specs_of(op, [spec and spec.empty("meta") for spec in specs(case)], numbers)
         read, written = _bytes(specs(case)), _bytes(outputs[: len(outputs) - op.saves])
         return read + written, 2 * read + written
 

@@ -1,5 +1,6 @@
 """Products and convolutions from outside: the user's own, and PyTorch's. Our epilogue follows them."""
 
+import threading
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,13 @@ pinnable("matmul", algorithm=ALGORITHMS["matmul"])
 pinnable("convolution", algorithm=ALGORITHMS["convolution"])
 
 
+class _Running(threading.local):
+    names: tuple[str, ...] = ()
+
+
+_running = _Running()
+
+
 def register_algorithm(family: str, name: str, function: Callable[..., object]) -> None:
     """Put your own product or convolution under the layers: `with pinned(family, algorithm=name):`.
 
@@ -28,8 +36,8 @@ def register_algorithm(family: str, name: str, function: Callable[..., object]) 
     all three tensors contiguous. The gradients and the transposed convolution reach it as plain convolutions too. It
     may return NotImplemented, and the implicit GEMM then takes that one.
 
-    Bias, residual and activation follow in a pass of ours. As in an Op, the function is replayed, so it may depend on
-    shapes, strides and dtypes but not on values. Registering a name again replaces its function.
+    Bias, residual and activation follow in a pass of ours. The function is replayed as an Op's methods are.
+    Registering a name again replaces its function.
     """
     if family not in ALGORITHMS:
         raise ValueError(f"register_algorithm(): family must be one of {', '.join(ALGORITHMS)}, but got {family!r}")
@@ -46,7 +54,16 @@ def register_algorithm(family: str, name: str, function: Callable[..., object]) 
 def call(name: str, function: Callable[..., object], out: torch.Tensor, *arguments: object) -> bool:
     """Whether the function has taken the job."""
     follow_names(function)
-    returned = function(*arguments)
+    if name in _running.names:
+        raise RecursionError(
+            f"the algorithm {name!r} calls a Tilewise operator, which comes back to it. Put that call inside "
+            'pinned(..., algorithm=...) with a built-in name, such as "pointer" or "implicit"'
+        )
+    _running.names += (name,)
+    try:
+        returned = function(*arguments)
+    finally:
+        _running.names = _running.names[:-1]
     if isinstance(returned, torch.Tensor) and returned is not out:
         raise TypeError(f"the algorithm {name!r} returned a new tensor, which nothing would use: write into out")
     return returned is not NotImplemented

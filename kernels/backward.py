@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from tilewise.kernels import reference
-from tilewise.kernels.runtime import Replayed, Workspace
+from tilewise.kernels.runtime import Replayed, Workspace, internals
 from tilewise.kernels.spec import Spec
 
 if TYPE_CHECKING:
@@ -82,7 +84,7 @@ class Backward:
     @cached_property
     def launcher(self) -> Replayed:
         name, numbers = f"tilewise::{self.op.name}_backward", len(self.op.signature.numbers)
-        return Replayed(self.by_kernels, name, numbers, type(self.op))
+        return Replayed(self.by_kernels, name, numbers, self.op)
 
     def by_kernels(self, workspace: Workspace, *arguments: Any) -> Tensors:
         grads = [None if spec is None else spec.empty(arguments[0].device) for spec in self.specs]
@@ -93,7 +95,7 @@ class Backward:
         op, count = self.op, len(self.results)
         tensors, numbers = op.signature.split(arguments)
         groups = {"gradient of a result": count, "kept": len(tensors) - count, "gradients of the inputs": len(grads)}
-        op.signature.check_count(op.backward, groups)
+        op.signature.check_count(op, "backward", groups)
         if not any(dout.numel() for dout in tensors[:count]):  # sums of nothing
             for grad in grads:
                 if grad is not None and not accumulate:
@@ -102,13 +104,13 @@ class Backward:
             adds_later = accumulate and "accumulate" not in op.signature.keywords["backward"]
             offered = {**numbers, "workspace": workspace, "accumulate": accumulate}
             with reference.staged(grads, op.strided, accumulate, adds_later) as targets:
-                call(op, op.backward, [*(tensors if op.strided else reference.contiguous(tensors)), *targets], offered)
+                call(op, "backward", [*(tensors if op.strided else reference.contiguous(tensors)), *targets], offered)
 
     def by_reference(self, douts: Tensors, kept: Tensors, numbers: dict[str, Any]) -> Tensors:
         """With gradients enabled, these can be differentiated in turn."""
         op = self.op
         if op.defines("reference_backward"):
-            grads = op.signature.call(op.reference_backward, (douts, kept, self.specs), numbers)
+            grads = op.signature.call(op, "reference_backward", (douts, kept, self.specs), numbers)
         elif self.sources is not None:
             grads = self.from_inputs(douts, [None if i is None else kept[i] for i in self.sources], numbers)
         else:
@@ -120,7 +122,9 @@ class Backward:
 
     def from_inputs(self, douts: Tensors, inputs: Tensors, numbers: dict[str, Any]) -> Tensors:
         def function(*tensors: Tensor | None) -> list[Tensor]:
-            results = self.op.reference(*tensors, **numbers)
+            with nullcontext() if self.op.launchers.is_deterministic else _Deterministic(self.op):
+                results = self.op.reference(*tensors, **numbers)
+            self.op.launchers.is_deterministic = True
             return [results[i] for i, _ in self.results] if isinstance(results, tuple) else [results]
 
         return reference.vjp(function, inputs, douts, [spec is not None for spec in self.specs])
@@ -130,12 +134,28 @@ class Backward:
         return tuple(dout if passed else grad if wanted else None for grad, wanted, passed in rows)
 
 
-def call(op: Op, method: Any, tensors: Tensors, offered: dict[str, Any]) -> None:
+class _Deterministic(internals.Observer):
+    """Refuses a reference that would draw other random numbers for the gradients than the kernels drew."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        self.name = type(op).__name__
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
+            raise RuntimeError(
+                f"{self.name}.reference draws random numbers, so it cannot give the gradients of forward's result. "
+                f"Make the noise or its seed an input, or define {self.name}.backward and reference_backward"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def call(op: Op, method: str, tensors: Tensors, offered: dict[str, Any]) -> None:
     """`forward` or `backward`."""
-    returned = op.signature.call(method, tensors, offered)
+    returned = op.signature.call(op, method, tensors, offered)
     if returned is not None and any(isinstance(x, Tensor) for x in reference.as_tuple(returned)):
         if not all(any(x is given for given in tensors) for x in reference.as_tuple(returned)):
             raise TypeError(
-                f"{type(op).__name__}.{method.__name__} returned a new tensor, which nothing would use. Write into "
+                f"{type(op).__name__}.{method} returned a new tensor, which nothing would use. Write into "
                 "the tensors that it gets last, and return nothing"
             )

@@ -6,15 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tilewise.kernels import checks, reference
 from tilewise.kernels.backward import Backward, call
 from tilewise.kernels.reference import as_tuple
-from tilewise.kernels.runtime import Replayed, Variable, Workspace, internals, uses_kernels
+from tilewise.kernels.runtime import Replayed, Workspace, internals, uses_kernels
 from tilewise.kernels.runtime.deferred import Deferred
-from tilewise.kernels.runtime.launch import replace_in
 from tilewise.kernels.runtime.replay import mark_written
 from tilewise.kernels.spec import Spec
 
@@ -59,15 +57,16 @@ class Launchers:
 
     def __init__(self, op: Op) -> None:
         self.op, self.plans = op, dict[Backward, Backward]()
-        self.autocast_rules: dict[object, torch.dtype | None] = {}
+        self.is_deterministic = False  # its reference has been seen to draw no random numbers
+        self.autocast_rules: dict[object, Any] = {}
         name, numbers = f"tilewise::{op.name}", len(op.signature.numbers)
         self.inputs = slice(-numbers or None)  # among the arguments
         self.in_place, self.updated = any(op.overwrites[:1]), [op.signature.inputs.index(name) for name in op.updated]
-        self.infer = Replayed(self._infer, name, numbers, type(op))
-        self.train = Replayed(self._train, name, numbers, type(op))
-        self.functional = Replayed(self._functional, name, numbers, type(op))
-        self.into = Replayed(self._into, name, numbers, type(op))
-        self.backward_into = Replayed(self._backward_into, f"{name}_backward", numbers, type(op))
+        self.infer = Replayed(self._infer, name, numbers, op)
+        self.train = Replayed(self._train, name, numbers, op)
+        self.functional = Replayed(self._functional, name, numbers, op)
+        self.into = Replayed(self._into, name, numbers, op)
+        self.backward_into = Replayed(self._backward_into, f"{name}_backward", numbers, op)
 
     def shared(self, plan: Backward) -> Backward:
         """Equal plans share their recordings."""
@@ -103,11 +102,11 @@ class Launchers:
 
     def _fill(self, inputs: Tensors, outputs: Tensors, numbers: dict[str, Any], workspace: Workspace) -> None:
         op = self.op
-        op.signature.check_count(op.forward, {"inputs": len(inputs), "to fill": len(outputs)})
+        op.signature.check_count(op, "forward", {"inputs": len(inputs), "to fill": len(outputs)})
         if any(x is not None and x.numel() for x in outputs[: len(outputs) - op.saves]):
             with reference.staged(outputs, op.strided) as targets:
                 tensors = [*(inputs if op.strided else reference.contiguous(inputs)), *targets]
-                call(op, op.forward, tensors, {**numbers, "workspace": workspace})
+                call(op, "forward", tensors, {**numbers, "workspace": workspace})
 
     def _destinations(
         self, inputs: Tensors, numbers: dict[str, Any], out: Tensors, saved: Tensors, save: bool = False
@@ -142,6 +141,7 @@ class Launchers:
 
         inputs, numbers = op.signature.split(arguments)
         op.signature.check(op.label, inputs)
+        op.signature.check_numbers(op.label, numbers)
         checks.check_buffers(op.label, out=out, saved=saved)
         if _can_launch(op, inputs, [*out, *saved]):
             first, *rest = readable(op, inputs)
@@ -250,7 +250,7 @@ class Launchers:
 
 
 def specs_of(op: Op, inputs: Tensors, numbers: dict[str, Any]) -> Specs:
-    specs = op.signature.call(op.outputs, inputs, replace_in(numbers, Variable, lambda variable: variable.number))
+    specs = op.signature.call(op, "outputs", inputs, numbers)
     specs = [specs] if isinstance(specs, Spec) else specs
     if not isinstance(specs, list | tuple) or not all(spec is None or isinstance(spec, Spec) for spec in specs):
         raise TypeError(f"{type(op).__name__}.outputs must return a tilewise.Spec, or a list of them and Nones")

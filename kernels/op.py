@@ -13,11 +13,15 @@ from tilewise.kernels import checks
 from tilewise.kernels.launchers import Launchers, launchers_of
 from tilewise.kernels.runtime import FLOATS, Workspace, internals, uses_kernels
 from tilewise.kernels.runtime.memo import memoised
+from tilewise.kernels.runtime.variable import fixed
 from tilewise.kernels.signature import Signature
 from tilewise.kernels.spec import Spec
 
 Tensors = Sequence[Tensor | None]
 Specs = Sequence[Spec | None]
+
+
+_RESERVED = frozenset(["apply", "autocast", "shortcut", "flops", "operators", "differentiate"])  # by level 2
 
 
 class OnlyInput(NamedTuple):
@@ -49,10 +53,11 @@ class Op:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for setting in dataclasses.fields(dataclasses.dataclass(frozen=True)(cls)):  # type: ignore[arg-type]
-            if setting.name in Op.__annotations__ or setting.name in vars(Op):
+            if setting.name in Op.__annotations__ or setting.name in _RESERVED.union(vars(Op)):
                 raise TypeError(
                     f"{cls.__name__}.{setting.name} is one of Op's declarations: drop its annotation, or rename it"
                 )
+        del cls.__setattr__, cls.__delattr__  # Op's own serve, and a user's `@dataclass` would refuse to replace these
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", cls.__name__).lower()
         cls.signature = Signature(cls)
@@ -81,8 +86,9 @@ class Op:
 
     def outputs(self, *inputs: Any, **numbers: Any) -> Spec | Specs:
         """Check the inputs, and describe the results and then the `saves`. By default the reference does both."""
+        tensors = [None if x is None else x.detach().to("meta") for x in inputs]
         try:
-            results = self.reference(*[None if x is None else x.detach().to("meta") for x in inputs], **self.zeros)
+            results = self.reference(*tensors, **{name: fixed(number) for name, number in numbers.items()})
         except RuntimeError as error:
             if not self.defines("reference") or not (isinstance(error, NotImplementedError) or "meta" in str(error)):
                 raise
@@ -219,13 +225,13 @@ class Op:
     def defines(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Op, method)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        raise dataclasses.FrozenInstanceError(
+            f"an Op is frozen, so {name} cannot be set. Declare a setting in the class, as `{name}: float = 1.0`"
+        )
+
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "launchers"}
-
-    @property
-    def zeros(self) -> dict[str, float]:
-        """A stand-in for each number, which cannot change a result's shape."""
-        return dict.fromkeys(self.signature.numbers, 0.0)
 
     def _spec_of(self, x: Tensor) -> Spec:
         return Spec.like(x) if self.strided else Spec(x.shape, x.dtype)

@@ -7,10 +7,13 @@ from collections import namedtuple
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from tilewise.kernels import checks
+from tilewise.kernels.runtime import Variable
 
+_NUMBERS = (int, float, complex, Variable, torch.SymInt, torch.SymFloat)
 _SERVICES = {"forward": ("workspace",), "backward": ("workspace", "accumulate")}
 
 
@@ -23,7 +26,7 @@ class Signature:
     """`reference` names the inputs. Its keyword-only parameters are numbers that may change at every call."""
 
     def __init__(self, cls: Any) -> None:
-        self.owner, self.settings = cls.__name__, tuple(field.name for field in dataclasses.fields(cls))
+        self.owner, self.settings = cls.__name__, tuple(f.name for f in dataclasses.fields(cls) if f.init)
         _, *parameters = inspect.signature(cls.reference).parameters.values()
         inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.inputs = tuple(p.name for p in inputs)
@@ -74,23 +77,34 @@ class Signature:
                 )
         checks.check_tensors(label, [name for name in named if name not in self.required], **named)
 
-    def call(self, method: Callable[..., Any], tensors: Sequence[object], offered: dict[str, Any]) -> Any:
-        """`method(*tensors)`, with those of the `offered` keywords that it names."""
-        name = method.__name__
-        return method(*tensors, **{keyword: offered[keyword] for keyword in self.keywords.get(name, ())})
+    def check_numbers(self, label: str, numbers: dict[str, object]) -> None:
+        for name, value in numbers.items():
+            if not isinstance(value, _NUMBERS):
+                raise TypeError(
+                    f"{label}(): {name} must be a number, but got {type(value).__name__}. A tensor is a positional "
+                    f"parameter of {self.owner}.reference, and anything else a field of {self.owner}"
+                )
 
-    def check_count(self, method: Callable[..., object], groups: dict[str, int]) -> None:
-        """`method` can take so many tensors of each group."""
+    def call(self, op: object, method: str, tensors: Sequence[object], offered: dict[str, Any]) -> Any:
+        """`op.method(*tensors)`, with those of the `offered` keywords that it names."""
+        return getattr(op, method)(*tensors, **{keyword: offered[keyword] for keyword in self.keywords[method]})
+
+    def check_count(self, op: object, name: str, groups: dict[str, int]) -> None:
+        """The method can take so many tensors of each group."""
+        method = getattr(op, name)
         code = method.__code__
         count, taken = sum(groups.values()), code.co_argcount - 1
         least = taken - len(method.__defaults__ or ())
         if count < least or (count > taken and not code.co_flags & inspect.CO_VARARGS):
             parts = ", then ".join(f"{n} {group}" for group, n in groups.items() if n)
             found = ", ".join(code.co_varnames[1 : code.co_argcount])
-            raise TypeError(f"{self.owner}.{method.__name__} takes ({found}), but must take {count} tensors: {parts}")
+            raise TypeError(f"{self.owner}.{name} takes ({found}), but must take {count} tensors: {parts}")
 
     def _keywords_of(self, name: str, method: Callable[..., object]) -> tuple[str, ...]:
-        keywords = tuple(p.name for p in inspect.signature(method).parameters.values() if p.kind is p.KEYWORD_ONLY)
+        parameters = inspect.signature(method).parameters.values()
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return self.numbers
+        keywords = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         known = self.numbers + _SERVICES.get(name, ())
         for keyword in keywords:
             if keyword not in known:

@@ -32,10 +32,10 @@ def check(op: Op, *inputs: Tensor | None, units: float = 4, **numbers: Any) -> N
     tensors, numbers = op.signature.split(op.signature.bind(op, inputs, numbers))
     op.signature.check(op.label, tensors)
     if not op.serves(*tensors):
-        raise AssertionError(
-            f"{op.label} runs its reference for these inputs, so there is nothing to check. Give CUDA tensors, or "
-            "set TRITON_INTERPRET=1 before Triton is imported"
-        )
+        others = [x.dtype for x in tensors if x is not None and x.dtype not in op.dtypes]
+        hint = "Give CUDA tensors, or set TRITON_INTERPRET=1 before Triton is imported"
+        hint = f"If its kernels take {others[0]}, add that to {type(op).__name__}.dtypes" if others else hint
+        raise AssertionError(f"{op.label} runs its reference for these inputs, so there is nothing to check. {hint}")
     trial = Trial(op, [None if x is None else x.detach() for x in tensors], numbers, units)
     no_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     with changed(checks_bounds=True), no_tf32, torch.inference_mode(False), torch.enable_grad():

@@ -52,7 +52,8 @@ class Arithmetic(Op):
     may_overwrite = ("input", "other")
     Gradients = ArithmeticGradients
 
-    def outputs(self, input: Tensor | None, other: Tensor | None, *, number: Number) -> Spec:
+    def outputs(self, input: Tensor | None, other: Tensor | None, *, number: Number | Variable) -> Spec:
+        number = number.number if isinstance(number, Variable) else number  # only its type counts
         tensors = [x for x in (input, other) if x is not None]
         shape, dtype = broadcast_shape(self.name, tensors), torch.result_type(*operands(input, other, number))
         if not torch.can_cast(dtype, self.dtype or dtype):

@@ -44,8 +44,8 @@ class PyTorch:
 
     def correlate(self, x: Tensor, dy: Tensor, like: Tensor, geometry: Geometry) -> Tensor | None:
         """The weight gradient."""
-        x = reference.extended(x, geometry.extra)
-        window = geometry.stride, geometry.before, geometry.dilation, False, [0] * geometry.rank, geometry.groups
+        x, padding = _evenly_padded(x, geometry)
+        window = geometry.stride, padding, geometry.dilation, False, [0] * geometry.rank, geometry.groups
         return torch.ops.aten.convolution_backward(dy, x, like, None, *window, [False, True, False])[1]
 
 
@@ -56,10 +56,7 @@ class Registered(PyTorch):
         self.name = name
 
     def plain(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
-        padding = geometry.before
-        if geometry.after != padding or min(padding) < 0:
-            ends = zip(reversed(padding), reversed(geometry.after), strict=True)
-            x, padding = torch.nn.functional.pad(x, [n for pair in ends for n in pair]), (0,) * geometry.rank
+        x, padding = _evenly_padded(x, geometry)
         sizes = geometry._replace(before=padding, after=padding).result_sizes(x.shape[2:], weight.shape[2:])
         out = x.new_empty((len(x), len(weight), *sizes))
         window = geometry.stride, padding, geometry.dilation, geometry.groups
@@ -86,6 +83,14 @@ class Registered(PyTorch):
         swapped = geometry._replace(stride=geometry.dilation, dilation=geometry.stride)
         found = self.plain(images, dy.transpose(0, 1), swapped)
         return None if found is None else found.transpose(0, 1)[tuple(map(slice, (None, None, *like.shape[2:])))]
+
+
+def _evenly_padded(x: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[int, ...]]:
+    """x and a padding for both ends, which is all that PyTorch's signature takes."""
+    if geometry.after == geometry.before and min(geometry.before) >= 0:
+        return x, geometry.before
+    ends = zip(reversed(geometry.before), reversed(geometry.after), strict=True)
+    return torch.nn.functional.pad(x, [n for pair in ends for n in pair]), (0,) * geometry.rank
 
 
 def _channels_first(x: Tensor, channels: int) -> Tensor:

@@ -2,11 +2,12 @@
 
 from tilewise.kernels.runtime import intercept
 from tilewise.kernels.runtime.dispatch import FLOATS, uses_kernels
-from tilewise.kernels.runtime.launch import Launch, Number, Tiles, Variable, launch, recording
+from tilewise.kernels.runtime.launch import Launch, Tiles, launch, recording
 from tilewise.kernels.runtime.offline import compiling_for
 from tilewise.kernels.runtime.replay import Replayed, replayed, tf32_allowed
 from tilewise.kernels.runtime.settings import INTERPRETING, disabled, pinnable, pinned, pins
 from tilewise.kernels.runtime.target import H100, TARGETS, Target, target_of, use_target
+from tilewise.kernels.runtime.variable import Number, Variable
 from tilewise.kernels.runtime.workspace import Workspace
 
 intercept.install()

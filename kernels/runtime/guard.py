@@ -1,20 +1,18 @@
 """When a recording holds: the conditions on a later call's arguments, and on the world around it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from triton.runtime import KernelInterface
 
 from tilewise.kernels.runtime import direct, internals
-from tilewise.kernels.runtime.launch import Number, Variable, observers
+from tilewise.kernels.runtime.launch import observers
 from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.runtime.readings import Readings
 from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.source import Code, Source
-
-_LIBRARIES = ("tilewise", "torch", "triton")
+from tilewise.kernels.runtime.variable import Number, Variable
 
 
 class Guard:
@@ -23,7 +21,8 @@ class Guard:
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         self.source, self.arguments = Source(), arguments
         self.conditions: dict[str, None] = {}
-        self.watched: set[object] = set()
+        self.readings = Readings(self.source)
+        self.required: set[object] = set()
         self.tensors: dict[int, Tensor] = {}
         self.likeness: list[str] = []  # these come first, since only a tensor has an address
         for i, value in enumerate(arguments):
@@ -47,8 +46,8 @@ class Guard:
 
     def require(self, function: Callable[..., object], arguments: tuple[object, ...], value: object) -> None:
         """`function(*arguments)` must give `value` again."""
-        if (function, arguments) not in self.watched:
-            self.watched.add((function, arguments))
+        if (function, arguments) not in self.required:
+            self.required.add((function, arguments))
             self._add(f"{self.source.call(function, *arguments)} == {self.source.expression(value)}")
 
     def keep_apart(self, written: Tensor) -> None:
@@ -64,30 +63,17 @@ class Guard:
         same = f"{number} == {self.source.expression(variable.number)}"
         self._add(f"({same} or {self.source.call(_kind, value)} == {self.source.expression(_kind(variable.value))})")
 
-    def watch(self, code: object) -> None:
-        """The user's own function, kernel or class must still be what its names refer to."""
-        while isinstance(code, KernelInterface):
-            code = code.fn
-        if not isinstance(code, FunctionType | type) or code in self.watched:
-            return
-        if (code.__module__ or "").partition(".")[0] in _LIBRARIES:
-            return
-        self.watched.add(code)
-        if isinstance(code, type):
-            names = [name for name, value in vars(code).items() if not name.startswith("__") and callable(value)]
-            self._bindings(vars(code), names)
-            for base in code.__bases__:
-                self.watch(base)
-        else:
-            self._bindings(code.__globals__, [code.__name__, *_names_in(code.__code__)])
-
     def finish(self) -> Callable[[tuple[object, ...]], bool]:
+        for value in self.arguments:
+            if isinstance(value, Variable) and value.is_fixed:
+                self._add(f"repr(b{value.slot}) == {repr(value.number)!r}")  # 0.0 equals -0.0, and NaN nothing
         lines = [
             f"if len(arguments) != {len(self.arguments)}: return False",
             "".join(f"b{i}, " for i in range(len(self.arguments))) + "= arguments",
             f"if not ({' and '.join(self.likeness)}): return False",
             *(f"p{i} = b{i}.data_ptr()" for i in self.spans),
-            f"return {' and '.join(self.conditions)}",
+            f"try: return {' and '.join(self.conditions | self.readings.conditions)}",
+            "except (LookupError, AttributeError, ValueError): return False",  # a name is gone
         ]
         return self.source.define("matches", "arguments", lines)
 
@@ -106,13 +92,6 @@ class Guard:
         else:
             self.likeness.append(f"type({name}) is {constant(type(value))} and {name} == {constant(value)}")
 
-    def _bindings(self, scope: Mapping[str, object], names: Sequence[str]) -> None:
-        holder = self.source.expression(scope)
-        for name in dict.fromkeys(names):
-            if name in scope and not isinstance(value := scope[name], ModuleType):
-                self._add(f"{holder}.get({name!r}) is {self.source.constant(value)}")
-                self.watch(value)
-
     def _names(self) -> list[Code]:
         return [Code(f"b{i}") for i in self.tensors]
 
@@ -128,10 +107,3 @@ def _kind(value: Number) -> object:
     if type(value) is not int:
         return type(value)
     return value == 1, value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

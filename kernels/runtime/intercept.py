@@ -18,6 +18,7 @@ from tilewise.kernels.runtime.patching import wraps
 from tilewise.kernels.runtime.settings import invalidate, pinnable, pins
 from tilewise.kernels.runtime.target import Target
 from tilewise.kernels.runtime.tuning import Family, lookup
+from tilewise.kernels.runtime.variable import fixed
 
 
 class Problem(NamedTuple):
@@ -49,7 +50,7 @@ class Menu:
         tensor = next((x for x in tensors if isinstance(x, torch.Tensor)), None)
         if tensor is None or not all(config in tuner.configs for config in configs):
             return configs[0]
-        key = tuple(arguments[name] for name in tuner.keys if name in arguments)
+        key = tuple(fixed(arguments[name]) for name in tuner.keys if name in arguments)
         winner = lookup(self.family, Problem(key, tensor.dtype, tuple(map(tuner.configs.index, configs))), tensor)
         return configs[0] if winner is None else tuner.configs[self.choices.index(winner)]
 

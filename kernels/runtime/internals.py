@@ -1,8 +1,8 @@
 """The private parts of PyTorch that Tilewise relies on, under names of its own."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import TypeGuard, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -47,6 +47,26 @@ def is_watched() -> bool:
 def is_fake(x: object) -> TypeGuard[Tensor]:
     """Whether x is a tracer's stand-in, which has no memory."""
     return isinstance(x, FakeTensor | FunctionalTensor)
+
+
+def hint_of(number: Any) -> Any:
+    """A symbolic number's value in the traced example, which does not tie the graph to it."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def fake_like(x: Tensor) -> Tensor:
+    """Under a `FakeTensorMode`."""
+    return torch.empty([hint_of(size) for size in x.shape], dtype=x.dtype, device=x.device)
+
+
+@contextmanager
+def as_fresh_thread() -> Iterator[None]:
+    """No mode watches the block, and no dispatch key is switched off as it is inside an operator."""
+    nothing = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
+    autocast = nothing.add(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
+    defaults = nothing.add(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
+    with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(defaults, autocast):  # type: ignore[attr-defined]
+        yield
 
 
 def is_transforming() -> bool:
@@ -104,7 +124,3 @@ def assume_constant_result(function: F) -> F:
     """As `torch.compiler`'s, which imports the compiler, and that takes seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def unregister(library: torch.library.Library) -> None:
-    library._destroy()

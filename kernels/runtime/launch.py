@@ -13,12 +13,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewise.kernels.runtime import compiler, interpreter
 from tilewise.kernels.runtime.settings import INTERPRETING, settings
+from tilewise.kernels.runtime.variable import Variable
 
 compiler.repair()
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
-
-Number = int | float | bool
 
 
 class Tiles(NamedTuple):
@@ -26,27 +25,6 @@ class Tiles(NamedTuple):
 
     tensor: torch.Tensor
     block: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Variable:
-    """A number that may change at every call. Pass it to a kernel as it is, or after `map`.
-
-    It has no arithmetic, since a replay would repeat the first call's outcome.
-    """
-
-    slot: int  # among the launcher's arguments
-    number: Number
-    function: Callable[[Number], Number] | None = None
-
-    def map(self, function: Callable[[Number], Number]) -> "Variable":
-        """A replay calls `function` on its own number."""
-        first = self.function
-        return Variable(self.slot, self.number, function if first is None else lambda n: function(first(n)))
-
-    @property
-    def value(self) -> Number:
-        return self.number if self.function is None else self.function(self.number)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Watching a launcher run, and writing down its allocations, launches and PyTorch operators as one flat function."""
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewise.kernels.runtime import direct, internals
 from tilewise.kernels.runtime.guard import Guard
-from tilewise.kernels.runtime.launch import Launch, Tiles, Variable, execute, local, replace_in
+from tilewise.kernels.runtime.launch import Launch, Tiles, execute, local, replace_in
 from tilewise.kernels.runtime.memory import span
 from tilewise.kernels.runtime.source import Code, Source
+from tilewise.kernels.runtime.variable import Variable
 from tilewise.kernels.runtime.workspace import Workspace
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -42,7 +44,7 @@ class Recorder(internals.Observer):
         self.count = self.arity = len(arguments)
         self.lines: list[str] = []
         self.used: set[int] = set()
-        self.repeatable = True
+        self.repeatable, self.is_unwritten = True, False
 
     def __enter__(self) -> "Recorder":
         local.recorder = self
@@ -62,7 +64,7 @@ class Recorder(internals.Observer):
         self.guard.require(function, arguments, value)
 
     def follow(self, code: object) -> None:
-        self.guard.watch(code)
+        self.guard.readings.follow(code)
 
     def wrote(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -72,14 +74,12 @@ class Recorder(internals.Observer):
     def launch(self, call: Launch) -> CompiledKernel | None:
         with internals.unwatched():
             compiled = execute(call)
-        self.guard.watch(call.kernel)
         values = [self._as_tiles(value) for value in call.arguments.values()]
-        self.repeatable &= not any(type(value) is int and self._owner(value) is not None for value in values)
-        unspecialised = _unspecialised(call.kernel)
-        values = [
-            replace_in(value, Variable, self._number if name in unspecialised else self._specialised)
-            for name, value in zip(call.arguments, values, strict=True)
-        ]
+        self.repeatable &= not any(map(self._hides_memory, values))
+        unspecialised, constants = _unspecialised(call.kernel), _constexprs(call.kernel)
+        for i, name in enumerate(call.arguments):
+            as_code = self._number if name in unspecialised else self._specialised
+            values[i] = replace_in(values[i], Variable, Variable.fixed if name in constants else as_code)
         if compiled is None or not runs_directly(self.device):
             views = replace_in(values, Tensor, self._view)
             self.lines.append(self.source.call(partial(_execute, call.kernel, call.grid, call.options), views))
@@ -102,7 +102,7 @@ class Recorder(internals.Observer):
         if name in _ALLOCATORS and result.device == self.device:
             allocation = self._allocation(result.shape, result.stride(), result.dtype)
             self.lines.append(f"{self._new_buffer(result)} = {allocation}")
-        elif _UNREPEATABLE.isdisjoint(func.tags) and all(x is None or isinstance(x, Tensor) for x in results):
+        elif _is_repeatable(func, kwargs, results):
             args, kwargs = replace_in((args, kwargs), Tensor, self._view)
             step = self.source.call(partial(_operate, func), *args, **kwargs)
             targets = [self._new_buffer(x) if x is not None and self._is_new(x) else "_" for x in results]
@@ -114,7 +114,14 @@ class Recorder(internals.Observer):
 
     def finish(self, result: object, name: str) -> Recording | None:
         returned = self.source.expression(replace_in(replace_in(result, Tensor, self._result), Variable, self._number))
-        if not self.repeatable:
+        if not (self.repeatable and self.guard.readings.are_known):
+            return None
+        if self.is_unwritten:
+            warnings.warn(
+                f"{name} returns a tensor that no kernel or operator has written. Fill the tensors that the method "
+                "gets, as with out.copy_(...): `out = ...` only renames one",
+                stacklevel=2,
+            )
             return None
         lines = ["".join(f"b{i}, " for i in range(self.arity)) + "= arguments"]
         if any("stream" in line for line in self.lines):
@@ -163,7 +170,7 @@ class Recorder(internals.Observer):
         """(The buffer that a tensor lies in, how many bytes into it)."""
         slot = self._same(tensor)
         slot = self._owner(tensor.data_ptr()) if slot is None else slot
-        if slot is None:
+        if slot is None or tensor.is_conj() or tensor.is_neg():
             self.repeatable = False
             return 0, 0
         self.used.add(slot)
@@ -189,11 +196,22 @@ class Recorder(internals.Observer):
         with internals.unwatched():
             return Tiles(value.base.as_strided(value.shape, value.strides), tuple(value.block_shape))
 
+    def _hides_memory(self, value: object) -> bool:
+        """Whether a kernel's argument holds an address in a way that a replay would not renew."""
+        if isinstance(value, tuple):
+            return any(map(self._hides_memory, value))
+        if type(value) is int:
+            return self._owner(value) is not None
+        return not isinstance(value, Tensor) and (hasattr(value, "data_ptr") or hasattr(value, "base"))
+
     def _specialised(self, variable: Variable) -> Code:
-        self.guard.specialised(variable)
+        if variable.slot is not None:
+            self.guard.specialised(variable)
         return self._number(variable)
 
     def _number(self, variable: Variable) -> Code:
+        if variable.slot is None:
+            return Code(self.source.constant(variable.value))
         number = Code(f"b{variable.slot}")
         if variable.function is None:
             return number
@@ -201,9 +219,9 @@ class Recorder(internals.Observer):
         return Code(f"({value} if {number} is {recorded} else {self.source.call(variable.function, number)})")
 
     def _result(self, tensor: Tensor) -> Code:
-        """A new tensor that no step has touched was written in some way that the recorder cannot see."""
         slot = self._same(tensor)
-        self.repeatable &= slot is not None and (slot < self.arity or slot in self.used or not tensor.numel())
+        self.repeatable &= slot is not None
+        self.is_unwritten |= slot is not None and slot >= self.arity and slot not in self.used and tensor.numel() > 0
         return Code(f"b{slot}")
 
 
@@ -211,6 +229,16 @@ def _unspecialised(kernel: JITFunction) -> list[str]:
     """The parameters for which one compiled kernel takes any integer."""
     options = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter keeps them apart
     return [name for name in options.get("do_not_specialize") or () if kernel.fn.__annotations__.get(name) == tl.int64]
+
+
+def _constexprs(kernel: JITFunction) -> list[str]:
+    return [name for name, annotation in kernel.fn.__annotations__.items() if "constexpr" in str(annotation)]
+
+
+def _is_repeatable(operator: Any, named: dict[str, object], results: Sequence[object]) -> bool:
+    """A generator of the caller's may be new, or seeded anew, at each call."""
+    gives_tensors = all(x is None or isinstance(x, Tensor) for x in results)
+    return _UNREPEATABLE.isdisjoint(operator.tags) and named.get("generator") is None and gives_tensors
 
 
 def _identity(x: Tensor) -> tuple[object, ...]:

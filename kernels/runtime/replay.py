@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.runtime import direct, internals
-from tilewise.kernels.runtime.launch import Variable, local, observers, replace_in
+from tilewise.kernels.runtime.launch import local, observers, replace_in
 from tilewise.kernels.runtime.recorder import Recorder, Recording
 from tilewise.kernels.runtime.settings import settings
+from tilewise.kernels.runtime.variable import Variable
 from tilewise.kernels.runtime.workspace import Workspace
 
 _CAPACITY = 4096  # signatures a launcher; batch sizes that never repeat must not leak memory
@@ -36,8 +37,8 @@ class Replayed:
     must decide from its arguments' values and its tensors' shapes, strides, dtypes and 16-byte alignment alone.
     It returns tensors and constants, in any nest of tuples.
 
-    The last `numbers` arguments may change at every call, and reach it as `Variable`s. A recording is retired when
-    a name that `code` uses is given another value.
+    The last `numbers` arguments may change at every call, and reach it as `Variable`s. `code` is the function or
+    object whose Python it runs, so that a recording can depend on all else that this reads.
     """
 
     def __init__(self, launcher: Callable[..., Any], name: str = "", numbers: int = 0, code: object = None) -> None:
@@ -75,7 +76,7 @@ class Replayed:
         if self.generation != settings.generation or len(self.seen) >= _CAPACITY:
             self.generation, self.seen, self.recordings = settings.generation, {}, {}
         count = len(arguments) - self.numbers
-        values = [*arguments[:count], *(Variable(i, arguments[i]) for i in range(count, len(arguments)))]
+        values = [*arguments[:count], *(_variable(i, arguments[i]) for i in range(count, len(arguments)))]
         signature = tuple(map(_signature_of, values))
         scratch = Workspace() if workspace is None else workspace
         scratch.begin(device)
@@ -92,7 +93,7 @@ class Replayed:
 
     def _record(self, scratch: Workspace, values: list[Any], seen: _Seen, device: torch.device) -> Any:
         recorder = Recorder(values, device)
-        recorder.guard.watch(self.code)
+        recorder.follow(self.code)
         if seen.scratch_bytes:
             recorder.lend(scratch.reserve(seen.scratch_bytes, device), seen.scratch_bytes)
         with recorder:
@@ -142,6 +143,11 @@ def mark_written(tensors: Sequence[Tensor | None]) -> None:
         torch.autograd.graph.increment_version(written)
         if local.recorder is not None:
             local.recorder.wrote(written)
+
+
+def _variable(slot: int, number: Any) -> Variable:
+    """Only the outermost launcher is recorded, so the slots are its own."""
+    return number if isinstance(number, Variable) else Variable(None if local.in_launcher else slot, number)
 
 
 def _is_observed() -> bool:

@@ -30,6 +30,7 @@ class Settings:
 
 
 settings = Settings()
+_open: list[dict[str, object]] = []
 
 
 def invalidate() -> None:
@@ -39,13 +40,16 @@ def invalidate() -> None:
 
 @contextmanager
 def changed(**values: Any) -> Iterator[None]:
-    before = {name: getattr(settings, name) for name in values}
+    """Blocks on several threads may end in any order, so each setting follows the latest one that is still open."""
+    _open.append(values)
     vars(settings).update(values)
     invalidate()
     try:
         yield
     finally:
-        vars(settings).update(before)
+        _open[:] = [block for block in _open if block is not values]
+        for name in values:
+            setattr(settings, name, next((b[name] for b in reversed(_open) if name in b), getattr(Settings, name)))
         invalidate()
 
 

@@ -1,8 +1,12 @@
 """What a user's Op gets for its three methods, and what its mistakes are told."""
 
 import copy
+import dataclasses
 import functools
+import math
 import pickle
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +22,7 @@ from helpers import DEVICE, compare, names, randn, saved_tensors, sliced
 from tilewise import nn
 from tilewise.benchmarks.suites import import_file
 from tilewise.kernels.runtime import pinned, recording
+from tilewise.kernels.runtime.settings import settings
 from tilewise.nn import functional as F
 from wave_op import Wave, wave_backward_kernel, wave_kernel
 
@@ -84,20 +89,29 @@ def test_transforms_other_dtypes_and_meta_tensors_get_the_reference():
     assert not launches
 
 
-def test_autocast_follows_the_reference(runs_kernels):
-    class Square(tilewise.Op):
-        def reference(self, x):
-            return x @ x
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("reference", "lowered"),
+    [
+        (lambda self, x, w, b: x @ w.T + b, [True, True, False]),
+        (lambda self, x, w, b: x * w + b, [False, False, False]),
+        (lambda self, x, w, b: (x * torch.sin(100 * b)) @ w, [False, False, False]),  # b must keep its bits
+    ],
+)
+def test_autocast_lowers_what_it_would_in_the_reference(reference, lowered, compiles):
+    seen = []
 
-        def forward(self, x, out):
-            tilewise.kernels.linear(x, x.T, out=out)
+    def forward(self, x, w, b, out):
+        seen[:] = [t.dtype == torch.bfloat16 for t in (x, w, b)]
+        out.copy_(reference(self, x, w, b))
 
-    x = randn(8, 8, grad=True)
+    op, inputs = _op(reference=reference, forward=forward)(), [randn(8, 8, grad=True) for _ in range(3)]
+    call = torch.compile(lambda *x: op(*x), fullgraph=True, backend="aot_eager", dynamic=True) if compiles else op
     with torch.autocast(DEVICE, torch.bfloat16):
-        lowered, left, expected = Square()(x), Wave()(x, x), x @ x
-    assert (lowered.dtype, left.dtype) == (torch.bfloat16, torch.float32)
-    assert_close(lowered, expected)
-    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (lowered, expected)))
+        y, expected = call(*inputs), op.reference(*inputs)
+    assert seen == lowered
+    assert_close(y, expected, rtol=0.02, atol=0.05)
+    assert_close(*(torch.autograd.grad(z.sum(), inputs[:2]) for z in (y, expected)), rtol=0.02, atol=0.05)
 
 
 def test_level_1():
@@ -145,21 +159,134 @@ def test_the_first_config_serves_until_another_is_pinned():
     assert [(launch.arguments["BLOCK"], launch.grid[0]) for launch in launches] == [(64, 4), (32, 8)]
 
 
-def test_a_repeated_call_runs_none_of_its_python(runs_kernels):
-    calls = []
+def is_replayed(op, *arguments):
+    for _ in range(3):
+        op.apply(*arguments)
+    return op.launchers.infer.find(arguments) is not None
 
-    class Counted(tilewise.Op):
+
+def test_a_repeated_call_is_replayed(runs_kernels):
+    assert is_replayed(Wave(), randn(70), randn(70))
+
+
+config, table = SimpleNamespace(factor=2.0), {"factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("read", "replays"),
+    [
+        (lambda: config.factor, True),
+        (lambda: 2.0 + torch.backends.cudnn.allow_tf32, True),
+        (lambda: math.sqrt(max(config.factor, 1)), True),
+        (lambda: table["factor"], False),
+        (lambda: getattr(config, "fac" + "tor"), False),
+        (lambda: 2.0 + torch.initial_seed(), False),
+    ],
+)
+def test_replay_follows_whatever_forward_reads(read, replays, monkeypatch):
+    op, x = _op(forward=lambda self, x, out: scale(x, out, read()))(), randn(3)
+    assert is_replayed(op, x) == replays
+    monkeypatch.setattr(config, "factor", 9.0)
+    monkeypatch.setitem(table, "factor", 9.0)
+    torch.manual_seed(7)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_close(op(x), x * read())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, out: scale(x, out, random.random()),
+        lambda self, x, out: scale(x, out, x.tolist()[0]),
+        lambda self, x, out: scale(x, out, float(x[0])),
+        lambda self, x, out: out.copy_(torch.fft.ifft(torch.fft.fft(x) * torch.fft.fft(x).conj()).real),
+        lambda self, x, out: out.normal_(generator=torch.Generator(DEVICE).manual_seed(1)),
+        lambda self, x, out: scale_kernel[(1,)](triton.reinterpret(x, tl.int32), out, 8, 1.0),
+        lambda self, x, out: out.copy_(F.dropout(x, 0.5)),
+        lambda self, x, out: out.copy_(tilewise.multiply(x, 5.0)),
+    ],
+)
+def test_later_calls_do_what_the_python_would(forward, monkeypatch):
+    monkeypatch.setattr(settings, "checks_bounds", False)  # which does not know a reinterpreted tensor
+    op = _op(forward=forward)()
+    for seed in range(5):
+        x, expected, results = randn(8), torch.empty(8, device=DEVICE), []
+        for call in (lambda: forward(op, x, expected), lambda: results.append(op(x))):  # noqa: B023
+            random.seed(seed)
+            torch.manual_seed(seed)
+            call()
+        assert_close(results[0], expected)
+
+
+@triton.jit
+def constant_kernel(out_ptr, VALUE: tl.constexpr):
+    tl.store(out_ptr, VALUE)
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda self, x, out, *, n: scale(x, out, n), [0, 1, 2, 3]),
+        (lambda self, x, out, *, n: scale(x, out, 1 - n), [1, 0, -1, -2]),
+        (lambda self, x, out, *, n: scale(x, out, 7 if n else 8), [8, 7, 7, 7]),
+        (lambda self, x, out, *, n: constant_kernel[(1,)](out, n), [0, 1, 2, 3]),
+        (lambda self, x, out, *, n: torch.mul(x, n, out=out), [0, 1, 2, 3]),
+        (lambda self, x, out, *, n: out.copy_(tilewise.add(tilewise.multiply(x, 5), n * x)), [5, 6, 7, 8]),
+    ],
+)
+def test_a_number_is_right_however_it_is_used(forward, expected):
+    outputs = lambda self, x: tilewise.Spec(x.shape, x.dtype)  # noqa: E731
+    op, x = _op(reference=lambda self, x, *, n: x, forward=forward, outputs=outputs)(), torch.ones(1, device=DEVICE)
+    for n in (2, 2, 2, 3, 0, 1, 3, 2):
+        assert float(op(x, n=n)) == expected[n]
+
+
+def test_ops_of_one_name_stay_apart(runs_kernels):
+    def make(factor):
+        return _op(reference=lambda self, x: factor * x, forward=lambda self, x, out: scale(x, out, factor))()
+
+    double, triple, x = make(2.0), make(3.0), randn(3)
+    with FlopCounterMode(display=False):
+        assert_close((double(x), triple(x)), (2 * x, 3 * x))
+
+
+def test_settings_reach_a_compiled_graph_as_they_are():
+    @dataclasses.dataclass(frozen=True)
+    class Percent(tilewise.Op):
+        share: float = None
+
+        def __post_init__(self):
+            object.__setattr__(self, "share", self.share and self.share / 100)
+
         def reference(self, x):
-            return 2 * x
+            return x * (self.share or 1)
 
         def forward(self, x, out):
-            calls.append(x.shape)
-            scale(x, out, 2.0)
+            scale(x, out, self.share or 1)
 
-    for _ in range(5):
-        x = randn(70)
-        assert_close(Counted()(x), 2 * x)
-    assert len(calls) == 2
+    x = randn(3)
+    for op, expected in ((Percent(50), x / 2), (Percent(), x)):
+        assert_close(torch.compile(lambda x, op=op: op(x), fullgraph=True, backend="aot_eager")(x), expected)
+
+
+def test_an_output_that_is_never_written_is_named():
+    op = _op(forward=lambda self, x, out: None)()
+    with pytest.warns(UserWarning, match="no kernel or operator has written"):
+        is_replayed(op, randn(3))
+
+
+def test_a_random_reference_gives_no_gradient():
+    op = _op(reference=lambda self, x: x * torch.rand_like(x))()
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        op(randn(3, grad=True)).sum().backward()
+
+
+def test_blocks_of_several_threads_may_end_in_any_order():
+    first, second = tilewise.disabled(), tilewise.disabled()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert settings.disabled
+    second.__exit__(None, None, None)
+    assert not settings.disabled
 
 
 CELL = """
@@ -284,9 +411,6 @@ def test_the_profiler_shows_each_by_name(runs_kernels):
 
 def _op(**members):
     members = {"reference": lambda self, x: 2 * x, "forward": lambda self, x, out: scale(x, out, 2.0)} | members
-    for name, member in members.items():
-        if callable(member):
-            member.__name__ = name
     return type("Mine", (tilewise.Op,), {k: v for k, v in members.items() if v is not None} | {"__module__": __name__})
 
 

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
-from helpers import run_python
+from helpers import randn, run_python
 from tilewise.benchmarks import load, suites
 from tilewise.benchmarks.report.results import BenchmarkError
 
@@ -22,6 +23,16 @@ def test_it_keeps_the_promises_and_is_explained():
 def test_the_docs_quote_it(page):
     blocks = re.findall(r"^```py\n((?:@triton|class ).*?)^```", (ROOT / page).read_text(), re.M | re.S)
     assert blocks and all(block in EXAMPLE.read_text() for block in blocks)
+
+
+def test_it_is_replayed():
+    op = suites.import_file(EXAMPLE).DynamicTanh()
+    inputs = tuple(randn(*shape, grad=True) for shape in op.cases[0])
+    for _ in range(3):
+        y = op(*inputs)
+        plan, _ = y.grad_fn.call
+        y.backward(torch.ones_like(y))
+    assert op.launchers.train.find(inputs) and plan.launcher.recordings
 
 
 def test_bench_takes_its_file(tmp_path):

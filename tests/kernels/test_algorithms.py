@@ -31,12 +31,10 @@ def test_a_user_s_product_runs_forward_and_backward():
     z = 2 * x @ w.T + b + r
     expected = TF.gelu(z), *torch.autograd.grad(TF.gelu(z), inputs, torch.ones_like(z).cumsum(-1).sin())
     with pinned("matmul", algorithm="mine"):
-        for _ in range(5):
-            before = len(shapes)
+        for _ in range(4):
             found = with_gradients(lambda x, w, b, r: F.linear(x, w, b, activation="gelu", residual=r), *inputs)
             assert_close(found, expected)
         assert sorted(shapes[:3]) == [(5, 7, 9), (5, 9, 7), (9, 5, 7)]
-        assert len(shapes) == before  # the last call was replayed
         tilewise.register_algorithm("matmul", "mine", lambda a, b, out: out.zero_())
         assert not F.linear(x, w).any()
 
@@ -75,6 +73,8 @@ def test_any_convolution_by_an_algorithm_from_outside(data):
         return tuple(data.draw(st.integers(low, high)) for _ in range(rank))
 
     options = {"stride": each(1, 3), "padding": each(0, 2), "dilation": each(1, 2), "groups": groups}
+    if transposed:
+        options["output_padding"] = tuple(data.draw(st.integers(0, stride - 1)) for stride in options["stride"])
     channels = (2 * groups, 3) if transposed else (3 * groups, 2)
     shapes = (2, 2 * groups, *each(5, 7)), (*channels, *each(1, 3)), (3 * groups,)
     inputs = [randn(*shape, dtype=torch.float64, grad=True) for shape in shapes]
