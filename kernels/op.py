@@ -58,6 +58,7 @@ class Op:
                     f"{cls.__name__}.{setting.name} is one of Op's declarations: drop its annotation, or rename it"
                 )
         del cls.__setattr__, cls.__delattr__  # Op's own serve, and a user's `@dataclass` would refuse to replace these
+        cls.__hash__ = Op.__hash__  # type: ignore[method-assign]
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", cls.__name__).lower()
         cls.signature = Signature(cls)
@@ -224,6 +225,10 @@ class Op:
     @classmethod
     def defines(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Op, method)
+
+    def __hash__(self) -> int:
+        """Dynamo in torch 2.11 hashes an Op that is made in a trace before it has its settings."""
+        return hash(tuple([vars(self).get(name) for name in self.signature.settings]))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise dataclasses.FrozenInstanceError(

@@ -149,7 +149,8 @@ def _launch(kernel: object, tensors: Tensors, number: Variable | None, dtype: to
     assert out is not None
     integers = torch.int64 if dtype == torch.int64 else torch.int32
     compute = compute_dtype(dtype) if dtype.is_floating_point else integers
-    encoded = number.map(partial(encode, dtype=dtype)) if number and any(x is None for x in tensors) else 0
+    has_number = any(x is None for x in tensors)
+    encoded = number.map(partial(encode, dtype=dtype)) if number is not None and has_number else 0
     views = [expanded(x, out.shape) for x in tensors]
     named |= {"number": encoded, "RESULT": DTYPES[dtype], "COMPUTE": DTYPES[compute]}
     launch_elementwise(kernel, views, memory_order(out.stride()), **named)
