@@ -138,9 +138,9 @@ def inputs(case: Case) -> tuple[object, ...]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}, x, labels, kwargs
 
 
-def step_of(case: Case, converted: bool = False) -> Callable[..., Tensor]:
+def step_of(case: Case, converted: bool = False, logits: bool = True) -> Callable[..., Tensor]:
     with torch.device("meta"):  # the weights are inputs, which every provider shares
-        model = convert(model_of(case)) if converted else model_of(case)
+        model = convert(model_of(case), logits=logits) if converted else model_of(case)
 
     def loss(state: dict[str, Tensor], x: Tensor, labels: Tensor, kwargs: dict[str, Tensor]) -> Tensor:
         if "side" in case.parameters:
@@ -200,7 +200,11 @@ suite = Suite(
     description="Forward, loss and backward through whole models after `convert`, with their usual dropout. "
     "Images are channels-last.",
     inputs=inputs,
-    providers={"tilewise": Provider(build=partial(step_of, converted=True)), "eager": Provider(build=step_of)},
+    providers={
+        "tilewise": Provider(build=partial(step_of, converted=True)),
+        "eager": Provider(build=step_of),
+        "tilewise-no-logits": Provider(build=partial(step_of, converted=True, logits=False), when=is_language_model),
+    },
     reference=Provider(build=oracle_of),
     checked=lambda case: case.with_(dropout=False) if case.dropout else case,
     cases=[*FULL_SIZE, *SMALL],

@@ -4,20 +4,23 @@ Such a model calls `self.loss_function`: a property, which gives the attribute `
 """
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilewise.autograd.loss import LinearCrossEntropy
 from tilewise.autograd.ops import CrossEntropy
-from tilewise.nn.convert import probe
+from tilewise.nn.convert import head, probe
+from tilewise.nn.convert.head import Logits
 
 Loss = Callable[..., Tensor]
 
 
 def causal_lm_loss(
-    logits: Tensor,
+    logits: Tensor | Logits,
     labels: Tensor,
     vocab_size: int,
     num_items_in_batch: Tensor | int | None = None,
@@ -32,7 +35,7 @@ def causal_lm_loss(
 
 
 def masked_lm_loss(
-    logits: Tensor,
+    logits: Tensor | Logits,
     labels: Tensor,
     vocab_size: int,
     num_items_in_batch: Tensor | int | None = None,
@@ -41,10 +44,13 @@ def masked_lm_loss(
 ) -> Tensor:
     """The mean in float32; or the sum over `num_items_in_batch`, which counts the labels of several batches."""
     reduction = "mean" if num_items_in_batch is None else "sum"
-    if logits.dtype == torch.float64:
-        logits = logits.float()
-    op = CrossEntropy.of(ignore_index, reduction, widens=True)
-    loss = op(logits.reshape(-1, vocab_size), labels.reshape(-1).to(logits.device), None)
+    if isinstance(logits, Logits) and logits.tensor is None and len(logits.weight) == vocab_size:
+        hidden = logits.hidden.reshape(-1, logits.hidden.shape[-1])
+        fused = LinearCrossEntropy.of(ignore_index, reduction, widens=True)
+        loss = fused(hidden, logits.weight, labels.reshape(-1).to(hidden.device), logits.bias, None).float()
+    else:
+        rows = (logits.float() if logits.dtype == torch.float64 else logits).reshape(-1, vocab_size)
+        loss = CrossEntropy.of(ignore_index, reduction, widens=True)(rows, labels.reshape(-1).to(rows.device), None)
     if isinstance(num_items_in_batch, Tensor):
         num_items_in_batch = num_items_in_batch.to(loss.device)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
@@ -64,13 +70,52 @@ def convert_losses(model: torch.nn.Module) -> None:
             vars(layer)["_loss_function"] = ours
 
 
+def spare_logits(model: torch.nn.Module) -> None:
+    """From now on, a training call with labels computes the loss without the logits."""
+    layers = list(filter(_leads_to_our_loss, model.modules()))
+    if not layers:
+        warnings.warn("convert(): logits=False has no effect, since no language model's loss is ours", stacklevel=3)
+    for layer in layers:
+        if _before_forward not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(_before_forward, with_kwargs=True)
+            layer.register_forward_hook(_after_forward, prepend=True, always_call=True)
+
+
 def revert_losses(model: torch.nn.Module) -> None:
-    for layer in filter(has_our_loss, model.modules()):
-        del vars(layer)["_loss_function"]
+    for layer in model.modules():
+        if has_our_loss(layer):
+            del vars(layer)["_loss_function"]
+        if _remove_hook(_before_forward, layer._forward_pre_hooks, layer._forward_pre_hooks_with_kwargs):
+            _remove_hook(_after_forward, layer._forward_hooks, layer._forward_hooks_always_called)
+            head.restore(layer)
 
 
 def has_our_loss(layer: torch.nn.Module) -> bool:
     return vars(layer).get("_loss_function") in _REPLACEMENTS.values()
+
+
+def _leads_to_our_loss(layer: torch.nn.Module) -> bool:
+    """Also true of a wrapper that passes attributes on, as PEFT's do. They call `forward` past the model's hooks."""
+    return getattr(layer, "_loss_function", None) in _REPLACEMENTS.values()
+
+
+def _before_forward(layer: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    head.restore(layer)  # an interrupt skips `_after_forward`
+    if layer.training and kwargs.get("labels") is not None and _leads_to_our_loss(layer):
+        head.defer(layer)
+
+
+def _after_forward(layer: torch.nn.Module, args: tuple[object, ...], output: object) -> object:
+    head.restore(layer)
+    return head.settled(output)
+
+
+def _remove_hook(hook: object, hooks: dict[int, Any], flags: dict[int, bool]) -> bool:
+    """A handle would not do, since `revert` may get a copy of the model."""
+    keys = [key for key, value in hooks.items() if value is hook]
+    for key in keys:
+        del hooks[key], flags[key]
+    return bool(keys)
 
 
 def _stock_loss(layer: Any) -> Loss | None:

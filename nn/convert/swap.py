@@ -16,10 +16,11 @@ M = TypeVar("M", bound=torch.nn.Module)
 Only = type | Iterable[type] | None
 
 
-def convert(model: M, *, only: Only = None) -> M:
+def convert(model: M, *, only: Only = None, logits: bool = True) -> M:
     """Put the model's layers on Tilewise's kernels, in place, and return it. `explain` lists the outcome.
 
-    `only` limits it to layers of some classes, such as `torch.nn.Linear`.
+    `only` limits it to layers of some classes, such as `torch.nn.Linear`. With `logits=False`, a language model of
+    transformers returns no logits from a training call with labels, and never holds them all.
     """
     kinds = _check("convert", model, only)
     probed: registry.Probed = {}
@@ -29,6 +30,8 @@ def convert(model: M, *, only: Only = None) -> M:
             registry.convert_layer(layer, ours)
     if issubclass(torch.nn.CrossEntropyLoss, kinds):
         loss.convert_losses(model)
+    if not logits:
+        loss.spare_logits(model)
     return model
 
 

@@ -126,3 +126,91 @@ def test_it_converts_on_the_meta_device_and_draws_no_random_numbers():
         state = torch.get_rng_state()
         assert convert(model).loss_function is not loss_utils.ForCausalLMLoss
     assert torch.equal(state, torch.get_rng_state())
+
+
+def gemma2():
+    """It caps its logits."""
+    config = transformers.Gemma2Config(**SIZES, **TOKENS, intermediate_size=24, num_key_value_heads=1, head_dim=8)
+    return transformers.Gemma2ForCausalLM(config).to(DEVICE)
+
+
+def logits_of_a_checked_step(theirs, change=lambda model: model, only=None, **options):
+    """With `logits=False`, the loss and the gradients are PyTorch's, and so are the logits if there are any."""
+    expected, expected_grads = step(theirs, **options)
+    ours = convert(copy.deepcopy(theirs), only=only, logits=False)
+    found, _ = step(change(ours), **options)
+    grads = {name: p.grad for name, p in ours.named_parameters()}
+    torch.testing.assert_close((found.loss, grads), (expected.loss, expected_grads))
+    if found.logits is not None:
+        torch.testing.assert_close(found.logits, expected.logits)
+    return found.logits
+
+
+@pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 20}], ids=str)
+@pytest.mark.parametrize("make", [llama, gpt2, modern_bert])
+def test_a_step_without_logits(make, options):
+    with recording() as launches:
+        assert logits_of_a_checked_step(make(), **options) is None
+    assert "order_rows" in names(launches)
+
+
+def test_a_compiled_step_without_logits():
+    compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    only = torch.nn.Linear, torch.nn.CrossEntropyLoss
+    assert logits_of_a_checked_step(llama(), compiled, only, use_cache=False) is None
+
+
+def test_a_step_of_lora_without_logits():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(llama(), config)
+    assert logits_of_a_checked_step(model) is None
+    assert not kernels_of(revert(convert(model, logits=False)))
+
+
+def test_logits_that_something_needs_are_computed():
+    def hooked(model):
+        model.lm_head.register_forward_hook(lambda layer, args, output: output + 0)
+        return model
+
+    def with_own_loss(model):
+        model.loss_function = loss_utils.ForCausalLMLoss
+        return model
+
+    assert logits_of_a_checked_step(gemma2()) is not None
+    assert logits_of_a_checked_step(llama(), hooked) is not None
+    assert logits_of_a_checked_step(llama(), with_own_loss) is not None
+
+
+def test_only_training_with_labels_goes_without_logits():
+    model, tokens = convert(llama(), logits=False), batch()["input_ids"]
+    assert model(**batch(), return_dict=False)[1] is None
+    assert isinstance(model(tokens).logits, torch.Tensor)
+    assert isinstance(model.eval()(**batch()).logits, torch.Tensor)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_failed_call_leaves_the_head_working(error):
+    def fail(*_):
+        raise error
+
+    model = convert(llama(), logits=False)
+    with model.model.register_forward_hook(fail), pytest.raises(error):
+        model(**batch())
+    assert isinstance(model(batch()["input_ids"]).logits, torch.Tensor)
+    assert "forward" not in vars(model.lm_head)
+
+
+def test_going_without_logits_survives_copies_and_ends_with_revert():
+    model = convert(convert(llama(), logits=False), logits=False)
+    assert len(model._forward_hooks) == 1
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin(**batch()).logits is None
+        assert revert(twin)(**batch()).logits is not None
+        assert not any(value for name, value in vars(twin).items() if "forward" in name and "hooks" in name)
+    assert model(**batch()).logits is None
+
+
+def test_the_option_warns_where_it_does_nothing():
+    with pytest.warns(UserWarning, match="logits=False has no effect"):
+        convert(torch.nn.Linear(2, 2), logits=False)
