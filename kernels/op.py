@@ -52,13 +52,7 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for setting in dataclasses.fields(dataclasses.dataclass(frozen=True)(cls)):  # type: ignore[arg-type]
-            if setting.name in Op.__annotations__ or setting.name in _RESERVED.union(vars(Op)):
-                raise TypeError(
-                    f"{cls.__name__}.{setting.name} is one of Op's declarations: drop its annotation, or rename it"
-                )
-        del cls.__setattr__, cls.__delattr__  # Op's own serve, and a user's `@dataclass` would refuse to replace these
-        cls.__hash__ = Op.__hash__  # type: ignore[method-assign]
+        _make_frozen_dataclass(cls)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", cls.__name__).lower()
         cls.signature = Signature(cls)
@@ -227,7 +221,6 @@ class Op:
         return getattr(cls, method) is not getattr(Op, method)
 
     def __hash__(self) -> int:
-        """Dynamo in torch 2.11 hashes an Op that is made in a trace before it has its settings."""
         return hash(tuple([vars(self).get(name) for name in self.signature.settings]))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -240,6 +233,19 @@ class Op:
 
     def _spec_of(self, x: Tensor) -> Spec:
         return Spec.like(x) if self.strided else Spec(x.shape, x.dtype)
+
+
+def _make_frozen_dataclass(cls: Any) -> None:
+    settings = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
+    for setting in settings:
+        if setting.name in Op.__annotations__ or setting.name in _RESERVED.union(vars(Op)):
+            raise TypeError(
+                f"{cls.__name__}.{setting.name} is one of Op's declarations: drop its annotation, or rename it"
+            )
+    del cls.__setattr__, cls.__delattr__  # Op's own serve, and a user's `@dataclass` would refuse to replace these
+    # Dynamo in torch 2.11 hashes an Op before it has its settings, and pairs positional arguments with all the fields.
+    cls.__hash__ = Op.__hash__
+    cls.__dataclass_fields__ = {setting.name: setting for setting in sorted(settings, key=lambda s: s.kw_only is True)}
 
 
 _run_untraced = internals.disable_dynamo(Op.run)

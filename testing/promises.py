@@ -119,7 +119,7 @@ def _compiled(trial: Trial) -> None:
         return trial.op(*inputs, **numbers)
 
     call.__code__ = call.__code__.replace()  # the compiler allows one function's code only a few graphs
-    trial.compare(torch.compile(call, fullgraph=True, backend="aot_eager"))
+    trial.compare(torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager"))
 
 
 _PROMISES: dict[str, Callable[[Trial], None]] = {

@@ -79,7 +79,8 @@ class Pool(Op):
         sizes = []
         axes = zip(shape[-2:], self.size, self.stride, self.padding, self.dilation, strict=True)
         for length, size, stride, padding, dilation in axes:
-            count = (length + 2 * padding - dilation * (size - 1) - 1 + self.ceil_mode * (stride - 1)) // stride + 1
+            rounding = stride - 1 if self.ceil_mode else 0
+            count = (length + 2 * padding - dilation * (size - 1) - 1 + rounding) // stride + 1
             # The last window must not start in the padding.
             sizes.append(count - 1 if self.ceil_mode and (count - 1) * stride >= length + padding else count)
         if sizes[0] < 1 or sizes[1] < 1:

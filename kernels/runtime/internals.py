@@ -124,3 +124,7 @@ def assume_constant_result(function: F) -> F:
     """As `torch.compiler`'s, which imports the compiler, and that takes seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()

@@ -117,7 +117,8 @@ def examine(call: Launch, target: Target, disassemble: bool = True) -> MachineCo
 
     ptx = compiled.asm["ptx"]
     instruction = next((name for pattern, name in _TENSOR_INSTRUCTIONS.items() if re.search(pattern, ptx)), None)
-    text = _read_with(triton.knobs.nvidia.cuobjdump, compiled.asm["cubin"], "-res-usage", *["-sass"] * disassemble)
+    parts = ("-res-usage", "-sass") if disassemble else ("-res-usage",)
+    text = _read_with(triton.knobs.nvidia.cuobjdump, compiled.asm["cubin"], *parts)
     # A stack frame can be left over from an array that ptxas kept in registers. Only stores to it are spills.
     frame = _number(r"STACK:(\d+)", text)
     if frame and not disassemble:
