@@ -85,6 +85,10 @@ class Join:
         """Whether the layer's epilogue can add. It cannot enlarge its result, as a global context block's sum does."""
         return isinstance(x, Tensor) and isinstance(kept, Tensor) and kept.shape == tuple(layer.result_shape(x))
 
+    def lay_out(self, y: Tensor, kept: Tensor) -> Tensor:
+        """An epilogue's sum, in the layout that `add` would give it."""
+        return y
+
 
 FORK, JOIN = Fork(), Join()
 
@@ -154,17 +158,22 @@ def can_bypass(layer: Any) -> bool:
 
 
 def plan(layers: Iterable[object]) -> list[Step]:
-    # torch.jit.trace checks that a run without gradients records the same, and there `mlp` takes another path.
-    if has_global_hooks() or torch.jit.is_tracing():
-        return [Step(layer, False) for layer in layers]
-    steps: list[Step] = []
-    _extend(steps, layers)
+    """All the steps, as things stand."""
+    ahead, steps = list(layers)[::-1], []
+    while ahead:
+        steps += _next_steps(ahead)
     return steps
 
 
-def _extend(steps: list[Step], layers: Iterable[object]) -> None:
-    for layer in layers:
-        last = steps[-1] if steps and steps[-1].fuses else None
+def _next_steps(ahead: list[Any]) -> list[Step]:
+    """Take layers off the stack, up to one that does not fuse: its hook or its own code may change those after it."""
+    # torch.jit.trace checks that a run without gradients records the same, and there `mlp` takes another path.
+    if has_global_hooks() or torch.jit.is_tracing():
+        return [Step(ahead.pop(), False)]
+    steps: list[Step] = []
+    while ahead and (not steps or steps[-1].fuses):
+        layer = ahead.pop()
+        last = steps[-1] if steps else None
         if isinstance(layer, Join) and last is not None and last.activation is None and last.join is None:
             last.join = layer
         elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
@@ -178,28 +187,31 @@ def _extend(steps: list[Step], layers: Iterable[object]) -> None:
         elif isinstance(layer, ActivationLayer) and last is not None and last.activation is None:
             last.activation, last.follower = layer.activation, layer
         elif isinstance(layer, Chain):
-            _extend(steps, layer.data_flow())
+            ahead.extend(list(layer.data_flow())[::-1])
         elif not (isinstance(layer, torch.nn.Dropout) and (layer.p == 0 or not layer.training)):
             steps.append(Step(layer, False))
+    return steps
 
 
 def run(layers: Iterable[object], x: Any) -> Any:
     """Pass x through the layers."""
     kept: list[Tensor] = []  # by the forks that are still open
     waiting: list[Step] = []  # the first layers of an `mlp`
-    for step in plan(layers):
-        layer = step.layer
-        if step.leads_on:
-            waiting.append(step)
-        elif step.fuses:
-            x = _run_fused(step, waiting, x, None if step.join is None else kept.pop())
-            waiting = []
-        elif isinstance(layer, Fork):
-            kept.append(x if layer.shortcut is None else layer.shortcut(x))
-        elif isinstance(layer, Join):
-            x = layer.add(x, kept.pop())
-        else:
-            x = layer(x)
+    ahead = list(layers)[::-1]
+    while ahead:
+        for step in _next_steps(ahead):
+            layer = step.layer
+            if step.leads_on:
+                waiting.append(step)
+            elif step.fuses:
+                x = _run_fused(step, waiting, x, None if step.join is None else kept.pop())
+                waiting = []
+            elif isinstance(layer, Fork):
+                kept.append(x if layer.shortcut is None else layer.shortcut(x))
+            elif isinstance(layer, Join):
+                x = layer.add(x, kept.pop())
+            else:
+                x = layer(x)
     return x
 
 
@@ -207,7 +219,8 @@ def _run_fused(step: Step, waiting: list[Step], x: Tensor, residual: Tensor | No
     layer, join, follower = step.layer, step.join, step.follower
     adds = join is None or residual is None or join.fits(layer, x, residual)
     if adds and (follower is None or not step.learns or follower.fuses_along(layer.channel_dim, x.dim())):
-        return _call(layer, waiting, x, step.activation, residual)
+        y = _call(layer, waiting, x, step.activation, residual)
+        return y if join is None or residual is None else join.lay_out(y, residual)
     y = _call(layer, waiting, x, None, None)
     y = y if join is None or residual is None else join.add(y, residual)
     return F.activate(y, step.activation) if follower is None else follower.forward(y)

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn.convert.flow import Maker, chain_of, make
-from tilewise.nn.convert.tracing import Reading, Trace, UntraceableError, reread
+from tilewise.nn.convert.tracing import Reading, Trace, UnquietError, UntraceableError, reread
 from tilewise.nn.fusion import Chain, run
 
 _KEPT = 32  # flows for each class
@@ -25,6 +25,7 @@ class Flow:
     readings: tuple[Reading, ...]
     makers: tuple[Maker, ...]
     refusal: str | None
+    may_pass: bool  # the refusal ends when a hook is removed or a child converted
 
 
 class Flows:
@@ -34,6 +35,7 @@ class Flows:
         self.original = original
         self.inputs = required_inputs(original.forward)
         self.known: tuple[Flow, ...] = ()
+        self.calls_unknown_code = False  # in any trace so far, apart from that of its children
 
     def find(self, block: torch.nn.Module) -> tuple[Flow, list[Any]]:
         """The flow that holds for the block as it is now, and what its readings found."""
@@ -44,14 +46,15 @@ class Flows:
         return self.learn(block)
 
     def learn(self, block: torch.nn.Module) -> tuple[Flow, list[Any]]:
-        trace, makers, refusal = Trace(block, self.original.forward), [], None
+        trace, makers, refusal, may_pass = Trace(block, self.original.forward), [], None, False
         try:
             makers = chain_of(trace, len(self.inputs))
         except UntraceableError as error:
-            refusal = f"its forward {error}"
+            refusal, may_pass = f"its forward {error}", isinstance(error, UnquietError)
         except Exception as error:  # from the block's code, which asked more of a stand-in than it has
             refusal = f"its forward cannot be traced ({type(error).__name__})"
-        flow = Flow(tuple(trace.readings), tuple(makers), refusal)
+        self.calls_unknown_code |= refusal is not None or trace.calls_unknown_functions()
+        flow = Flow(tuple(trace.readings), tuple(makers), refusal, may_pass)
         self.known = (flow, *self.known[: _KEPT - 1])
         return flow, trace.found
 

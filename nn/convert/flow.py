@@ -15,7 +15,9 @@ from torch import Tensor
 from torch.nn import functional as torch_functional
 
 from tilewise import nn
+from tilewise.kernels.blocks.broadcast import result_order
 from tilewise.kernels.runtime.hooks import has_global_hooks
+from tilewise.kernels.spec import Spec
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.convert.tracing import Found, Node, Trace, UntraceableError
@@ -54,7 +56,9 @@ class Gate(Parallel):
         if layer is None:
             return super().__call__(x)
         gate, up = _run(self.first[:-1], x), _run(self.second, x)
-        return F.gated(gate, up, layer.activation) if isinstance(up, Tensor) else self.combine(layer(gate), up)
+        if isinstance(up, Tensor) and _have_one_layout(gate, up):
+            return F.gated(gate, up, layer.activation)
+        return self.combine(layer(gate), up)
 
 
 class Shortcut(Fork):
@@ -67,11 +71,17 @@ class Shortcut(Fork):
 class Sum(Join):
     """The block's own `+` or `+=`."""
 
-    def __init__(self, combine: Combine, in_place: bool) -> None:
-        self.combine, self.in_place = combine, in_place
+    def __init__(self, combine: Combine, in_place: bool, kept_is_left: bool) -> None:
+        self.combine, self.in_place, self.kept_is_left = combine, in_place, kept_is_left
 
     def add(self, x: Tensor, kept: Tensor) -> Tensor:
         return self.combine(kept, x)
+
+    def lay_out(self, y: Tensor, kept: Tensor) -> Tensor:
+        """PyTorch's sum follows its left side, and an epilogue its layer."""
+        if not self.kept_is_left or y.stride() == kept.stride():
+            return y
+        return Spec(y.shape, y.dtype, result_order(y.shape, [kept, y])).lay_out(y)
 
     def fits(self, layer: FusesActivation, x: Tensor, kept: Tensor) -> bool:
         """An epilogue's result has the wider dtype, but `+=` keeps that of its left side."""
@@ -167,13 +177,18 @@ class _Arranger:
         # Only the result of one of our layers is known to be no alias, so that nobody misses a write to it.
         writes_alias = early_is_left and not (first and isinstance(self._callee(early), FusesActivation))
         if function is operator.add or (function is operator.iadd and not writes_alias):
-            join = Sum(combine, in_place=function is operator.iadd)
+            join = Sum(combine, in_place=function is operator.iadd, kept_is_left=early_is_left)
             fork: Maker = (lambda found: Shortcut(make(first, found))) if first else (lambda _: FORK)
             return [fork, *second, lambda _: join]
         # A gate's activation runs late, so no other step may be able to reach its input.
         is_gate = function is operator.mul and len(first) > 1 and len(early.sources) == 1
         kind = Gate if is_gate and isinstance(self._callee(early.sources[0]), FusesActivation) else Parallel
         return [lambda found: kind(make(first, found), make(second, found), combine)]
+
+
+def _have_one_layout(x: Tensor, y: Tensor) -> bool:
+    """Then their product's does not depend on which is on the left."""
+    return x.stride() == y.stride() or (x.is_contiguous() and y.is_contiguous())
 
 
 def _input(place: int, found: list[Any]) -> Callable[[object], object]:

@@ -91,8 +91,9 @@ def verdict(layer: torch.nn.Module, probed: Probed) -> type[Module] | str:
     if is_sequential and not _patch_in(torch.nn.Sequential):
         ours = _subclass(cls, nn.Sequential)
         return _clash(layer, ours) or ours
-    if reason := blocks.flows_of(cls).find(layer)[0].refusal:
-        return reason
+    flow = blocks.flows_of(cls).find(layer)[0]
+    if flow.refusal and not flow.may_pass:
+        return flow.refusal
     return _clash(layer, _subclass(cls, blocks.Block)) or _subclass(cls, blocks.Block)
 
 

@@ -3,6 +3,9 @@
 Its code runs with stand-ins for all that it can reach: its inputs, `self`, its globals and its closure. So no child
 or function is really called. The trace lists the calls that it would have made, and everything that it read on
 the way. It holds for any block that gives the same readings.
+
+Those are all taken before the first call. So where the code reads data after a call, the trace holds only while that
+call is quiet: while it runs no hook and no unknown code, which might store that data.
 """
 
 import builtins
@@ -17,7 +20,9 @@ from typing import Any, NoReturn
 import torch
 
 from tilewise import nn
+from tilewise.nn.containers import Function
 from tilewise.nn.fusion import is_watched
+from tilewise.nn.module import has_stock_forward
 
 Fetch = Callable[[Any, Any], object]
 
@@ -31,6 +36,10 @@ _PUSHES = ("LOAD_FAST", "LOAD_CONST")
 
 class UntraceableError(Exception):
     """The `forward` does something that a trace would miss."""
+
+
+class UnquietError(UntraceableError):
+    """Only a hook or a child is in the way."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +83,15 @@ class Trace:
         self._known: dict[tuple[object, ...], int] = {}
         self._roots = [0, 1]  # for each thing found, the attribute or global through which it was reached
         self._called: set[int] = set()  # roots
+        self._callees: list[int] = []  # all that was called, or that could be by what it was passed to
+        self._reads_outer_data = False  # in a global or in its closure, at a time that no stand-in can tell
 
     def run(self, inputs: Sequence[Node]) -> Node:
         result = self._sandboxed(1)(_StandIn(self, 0), *[_Value(self, node) for node in inputs])
         if not isinstance(result, _Value):
             raise UntraceableError("returns something other than one tensor")
+        if self._reads_outer_data:
+            self._rely_on_quiet("a global")
         return result._node_
 
     def read(self, fetch: Fetch, owner: int, key: object = None, *, exact: bool = False) -> int:
@@ -106,7 +119,14 @@ class Trace:
             raise UntraceableError(f"reads the property {name!r}")
         if self._roots[owner] in self._called:
             raise UntraceableError(f"reads {name!r} after a call that may have changed it")
-        return self._shown(self.read(_attribute, owner, name))
+        index = self.read(_attribute, owner, name)
+        if not _is_code(self.found[index]):
+            self._rely_on_quiet(repr(name))
+        return self._shown(index)
+
+    def calls_unknown_functions(self) -> bool:
+        callees = [self.found[index] for index in self._callees]
+        return not all(isinstance(callee, torch.nn.Module) or _is_known(callee) for callee in callees)
 
     def members(self, owner: int) -> list[object]:
         if getattr(type(self.found[owner]), "__iter__", None) not in _IN_ORDER:
@@ -121,7 +141,7 @@ class Trace:
             return method(_StandIn(self, 0), *args, **kwargs)
         if type(callee) in _MAY_BE_IDLE and len(args) == 1 and not kwargs and self.rely_on(index, _is_idle):
             return args[0]
-        self._called.add(self._roots[index])
+        self._note_use(index)
         return self.record(Found(index), args, kwargs)
 
     def record(self, function: object, args: Sequence[object], kwargs: dict[str, object]) -> "_Value":
@@ -132,6 +152,24 @@ class Trace:
         self.calls.append(node)
         return _Value(self, node)
 
+    def _note_use(self, index: int) -> None:
+        self._called.add(self._roots[index])
+        if callable(self.found[index]):
+            self._callees.append(index)
+
+    def _rely_on_quiet(self, what: str) -> None:
+        for index in self._callees:
+            if not isinstance(self.found[index], torch.nn.Module):
+                if not _is_known(self.rely_on(index)):
+                    raise UntraceableError(f"reads {what} after unknown code that may have changed it")
+            elif not self.rely_on(index, _is_quiet):
+                raise UnquietError(f"reads {what} after a hook or an unknown layer that may have changed it")
+
+    def _outer(self, fetch: Fetch, function: int, key: object) -> object:
+        index = self.read(fetch, function, key)
+        self._reads_outer_data |= not _is_code(self.found[index])
+        return self._shown(index)
+
     def _name_of(self, index: int) -> object:
         return self.readings[index - 2].key
 
@@ -139,7 +177,7 @@ class Trace:
         if isinstance(x, _Value):
             return x._node_
         if isinstance(x, _StandIn) and x._index_ != 0:
-            self._called.add(self._roots[x._index_])
+            self._note_use(x._index_)
             return Found(x._index_)
         if not _is_plain(tuple(x) if type(x) is list else x):
             raise UntraceableError("passes on itself, or a collection of tensors")
@@ -165,8 +203,8 @@ class Trace:
         code, defaults, keywords = self.rely_on(index, _definition)
         if not _is_plain((*(defaults or ()), *(keywords or {}).values())):
             raise UntraceableError("has a default argument that it could change")
-        names = {name: self._shown(self.read(_global, index, name)) for name in _checked_globals(code)}
-        cells = [CellType(self._shown(self.read(_cell, index, i))) for i in range(len(code.co_freevars))]
+        names = {name: self._outer(_global, index, name) for name in _checked_globals(code)}
+        cells = [CellType(self._outer(_cell, index, i)) for i in range(len(code.co_freevars))]
         copy = FunctionType(code, {**names, "__builtins__": {}}, None, defaults, tuple(cells))
         copy.__kwdefaults__ = keywords
         return copy
@@ -343,6 +381,25 @@ def _names(module: torch.nn.Module, _: None) -> object:
 
 def _truth(module: torch.nn.Module, _: None) -> object:
     return bool(module)
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, ModuleType)
+
+
+def _is_known(function: object) -> bool:
+    """Whether it is PyTorch's or ours, and so stores nothing."""
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return package in ("torch", "tilewise") and not isinstance(function, MethodType)
+
+
+def _is_quiet(layer: Any, _: None) -> bool:
+    cls = type(layer)
+    is_known = has_stock_forward(layer) or cls.__module__.startswith("torch.nn.modules.")
+    flows = getattr(cls, "_flows", None)  # of a converted block
+    if not is_known or cls is Function or is_watched(layer) or (flows is not None and flows.calls_unknown_code):
+        return False
+    return all(child is None or _is_quiet(child, None) for child in layer._modules.values())
 
 
 def _is_idle(layer: torch.nn.Module, _: None) -> object:

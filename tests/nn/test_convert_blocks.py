@@ -17,6 +17,7 @@ from tilewise import convert, explain, nn, revert
 from tilewise.kernels.runtime import recording
 
 SKIPS = True
+SCALE = 1.0
 LOG = []
 
 
@@ -172,7 +173,8 @@ def reading_late(self, x):
 REFUSED = [
     (counting, "side effect"),
     (setting_a_global, "side effect"),
-    (logging, "does not use"),
+    (logging, "unknown code"),
+    (lambda s, x: [s.a(x), s.b(x)][0], "does not use"),
     (frozen, "a with"),
     (crossing, "crossing"),
     (asking_about_a_result, "identity"),
@@ -226,6 +228,71 @@ def test_a_flow_is_used_only_while_it_holds(monkeypatch):
         change(ours), change(theirs)
         assert_same(ours, theirs, randn(3, 4))
     assert ours.calls == 1 and "side effect" in explain(ours).unfused[0].note
+
+
+def assert_same_batches(theirs, hook=None):
+    """`hook(model, features)` gets the result of the model's first Linear."""
+    ours = convert(copy.deepcopy(theirs))
+    for model in (ours, theirs) if hook else ():
+        first = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Linear))
+        first.register_forward_hook(lambda _, __, y, model=model: hook(model, y.detach()))
+    for x in randn(3, 2, 4):
+        torch.testing.assert_close(ours(x), theirs(x))
+    return ours
+
+
+@pytest.mark.parametrize("stored", [lambda y: y, lambda y: y.sum().item()], ids=["tensor", "number"])
+def test_a_block_sees_what_an_earlier_hook_stored(stored):
+    def forward(self, x):
+        return self.helper(x) if self.extra is None else self.extra + self.helper(x)
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), block_with(forward)).to(DEVICE)
+    ours = assert_same_batches(model, lambda model, y: setattr(model[1], "extra", stored(y)))
+    assert fusions(ours) == ["Linear + Tanh"]
+    assert_same_batches(block_with(lambda s, x: s.helper(x) * s.scale), lambda s, y: setattr(s, "scale", stored(y)))
+    assert_same_batches(block_with(lambda s, x: s.helper(x) * SCALE), lambda _, y: globals().update(SCALE=stored(y)))
+
+
+def test_a_block_sees_what_a_layer_or_a_function_stored():
+    class Keeper(torch.nn.Module):
+        last = 0.0
+
+        def forward(self, x):
+            self.last = x.mean()
+            return x
+
+    for make in (torch.nn.Sequential, lambda keeper: nn.Sequential(keeper.forward)):
+        block = block_with(lambda s, x: s.net(x) * s.keeper.last)
+        block.keeper = Keeper()
+        block.net = make(block.keeper)
+        assert "may have changed" in explain(assert_same_batches(block)).unfused[0].note
+
+
+def test_a_block_sees_what_a_function_in_another_block_stored():
+    def keep(x):
+        globals().update(SCALE=x.detach().mean())
+        return x
+
+    block = block_with(lambda s, x: s.inner(x) * SCALE)
+    block.inner = block_with(lambda s, x: keep(s.helper(x)))
+    assert_same_batches(block)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: s.act(x + s.a(x)),
+        lambda s, x: s.act(s.a(x) + x),
+        lambda s, x: x.exp() + s.a(x),
+        lambda s, x: s.act(s.a(x)) * x.exp(),
+        lambda s, x: (lambda gate: x.exp() * gate)(s.act(s.a(x))),
+    ],
+)
+def test_a_sum_or_a_product_keeps_its_layout(forward):
+    ours, theirs = pair(forward)
+    for x in (randn(2, 4, 3).transpose(1, 2), randn(2, 6, 4)[:, ::2]):
+        assert ours(x).stride() == theirs(x).stride() and fusions(ours)
+        assert_same(ours, theirs, x)
 
 
 def test_arguments_by_name_and_none():
