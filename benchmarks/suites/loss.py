@@ -71,7 +71,6 @@ suite = Suite(
     flops=flops,
     goals=[
         Goal("at most half of eager's peak", 2.0, against="eager", of="peak", each=True),
-        Goal("as fast as PyTorch's chunked loss", 1.0, against="pytorch-chunked"),
-        Goal("as fast as Liger-Kernel", 1.0, against="liger"),
+        Goal("as fast as the best baseline", 1.0),
     ],
 )
