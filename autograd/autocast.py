@@ -110,5 +110,5 @@ class _Uses(internals.Observer):
             if func.is_view:
                 self.origins |= dict.fromkeys(tensors_in(result), i)
             elif tensors_in(result):
-                self.casts[i].add(result.dtype if func is torch.ops.aten._to_copy.default else None)
+                self.casts[i].add(result.dtype if func is internals.cast_operator else None)
         return result

@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., object])
 any_autocast = torch._C._is_any_autocast_enabled
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 below_autograd = torch._C._AutoDispatchBelowAutograd
+cast_operator = torch.ops.aten._to_copy.default
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 disable_dynamo = torch._disable_dynamo
 empty_on_current_gpu = guards._empty_strided_cuda  # type: ignore[attr-defined]
