@@ -19,6 +19,7 @@ from tilewise.kernels.group_norm import op as group_norm
 from tilewise.kernels.layer_norm import op as layer_norm
 from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.pool import op as pool
+from tilewise.kernels.rotary import op as rotary
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.softmax import op as softmax
 
@@ -79,6 +80,13 @@ class Dropout(Uncast, dropout.Dropout):
         (dy,), (seed,) = douts, kept
         ones = torch.ones((), dtype=dy.dtype, device=seed.device).expand(dy.shape)
         return dy * self.with_(inplace=False).apply(ones, seed, p), None
+
+
+class Rotary(Uncast, rotary.Rotary):
+    def shortcut(self, input: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+        """The kernel gives the tables no gradient."""
+        learns = (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled()
+        return self.reference(input, cos, sin) if learns else None
 
 
 class MaxPool2d(Uncast, pool.MaxPool2d):

@@ -53,6 +53,7 @@ CASES = [
     ("cross_entropy", {"label_smoothing": 0.1}, [(5, 7), labels(5, 7)], {}),
     ("linear_cross_entropy", {"ignore_index": 1}, [(5, 7), (4, 7), labels(5, 4), (4,)], {}),
     ("dropout", {}, [(5, 7), labels(1, 2**62)], {"p": 0.3}),
+    ("rotary", {}, [(3, 5, 8), (5, 8), (5, 8)], {}),
     ("max_pool2d", WINDOW, [IMAGE], {}),
     ("avg_pool2d", WINDOW, [IMAGE], {}),
     ("adaptive_avg_pool2d", {"size": (3, 2)}, [IMAGE], {}),

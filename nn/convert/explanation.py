@@ -22,6 +22,7 @@ from tilewise.nn.convert.blocks import Block, steps_of
 from tilewise.nn.convert.flow import Gate, Parallel, Shortcut
 from tilewise.nn.convert.lookalikes import BatchNormAct
 from tilewise.nn.convert.loss import has_our_loss
+from tilewise.nn.convert.rotary import RotaryAttention
 from tilewise.nn.convert.step import StepCount, count_step
 from tilewise.nn.convert.swap import check_model, is_ours
 from tilewise.nn.module import Module
@@ -78,7 +79,9 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
         entry = Entry(name, type(layer).__name__)
         if has_our_loss(layer):
             report.ours.append(entry._replace(note="its loss"))
-        if ops := _ops_of(layer):
+        if isinstance(layer, RotaryAttention):
+            report.ours.append(entry._replace(note="its rotary embedding"))
+        elif ops := _ops_of(layer):
             report.ours.append(entry._replace(note=f"runs the Op {', '.join(ops)}"))
         elif reason := _why_left(layer, probed):
             (report.unfused if _is_block(layer) else report.left).append(entry._replace(note=reason))

@@ -4,8 +4,8 @@ The code runs as a copy that looks up its globals through a filter. So nothing i
 """
 
 from collections.abc import Callable
-from functools import lru_cache
-from types import FunctionType
+from functools import lru_cache, update_wrapper
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -32,13 +32,28 @@ class _Scope(dict[str, object]):
     __getattr__ = __missing__
 
 
+def redirected(function: Callable[..., Any], replace: Replace) -> Callable[..., Any]:
+    """A copy of the function that gets `replace(value)` for each global that it reads.
+
+    The compiler cannot follow such a copy, and gets the function itself.
+    """
+    return (
+        function
+        if torch.compiler.is_compiling() or not isinstance(function, FunctionType)
+        else _copy(function, replace)
+    )
+
+
 @lru_cache(256)
-def redirected(function: FunctionType, replace: Replace) -> Callable[..., Any]:
-    """A copy of the function that gets `replace(value)` for each global that it reads."""
-    scope = _Scope(function.__globals__, replace)
-    copy = FunctionType(function.__code__.replace(), scope, None, function.__defaults__, function.__closure__)
+def _copy(function: FunctionType, replace: Replace) -> FunctionType:
+    names, cells = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) and cells:  # a decorator's wrapper: copy what it calls
+        cells = tuple(CellType(redirected(inner, replace)) if cell == CellType(inner) else cell for cell in cells)
+    else:
+        names = _Scope(names, replace)
+    copy = FunctionType(function.__code__.replace(), names, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return update_wrapper(copy, function)  # type: ignore[return-value]
 
 
 def _with_our_linear(value: object) -> object:
@@ -56,7 +71,7 @@ class MultiheadAttention(Module, torch.nn.MultiheadAttention):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         forward: Any = torch.nn.MultiheadAttention.forward
-        # The compiler cannot follow a copy, and a tensor subclass may look for the original's very functions.
-        if not torch.compiler.is_compiling() and uses_kernels(query, key, value, self.out_proj.weight):
+        # A tensor subclass may look for the original's very functions.
+        if uses_kernels(query, key, value, self.out_proj.weight):
             forward = redirected(forward, _with_our_linear)
         return forward(self, query, key, value, *args, **kwargs)

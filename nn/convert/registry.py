@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 from tilewise import nn
 from tilewise.kernels.activation import Activation, as_activation
 from tilewise.nn.activation import ActivationLayer
-from tilewise.nn.convert import blocks, probe, redirect
+from tilewise.nn.convert import blocks, probe, redirect, rotary
 from tilewise.nn.module import Module
 from tilewise.nn.registration import BOOKKEEPING
 
@@ -90,6 +90,9 @@ def verdict(layer: torch.nn.Module, probed: Probed) -> type[Module] | str:
     is_sequential = cls.forward is torch.nn.Sequential.forward and cls.__iter__ is torch.nn.Sequential.__iter__  # type: ignore[attr-defined]
     if is_sequential and not _patch_in(torch.nn.Sequential):
         ours = _subclass(cls, nn.Sequential)
+        return _clash(layer, ours) or ours
+    if rotary.fits(cls):
+        ours = _subclass(cls, rotary.RotaryAttention)
         return _clash(layer, ours) or ours
     flow = blocks.flows_of(cls).find(layer)[0]
     if flow.refusal and not flow.may_pass:
@@ -189,8 +192,10 @@ def _generate(cls: Class, behaviour: Behaviour) -> type[Module]:
         bases, namespace = (ActivationLayer, cls), {**namespace, "activation": behaviour, "__setattr__": _set_and_probe}
     elif issubclass(behaviour, cls):
         bases = (behaviour,)
-    elif behaviour is blocks.Block:  # here and for a Sequential, the original's other methods keep their place
+    elif behaviour is blocks.Block:  # in these three cases, the original's other methods keep their place
         bases, namespace = (cls, behaviour), {**namespace, **blocks.namespace_for(cls)}
+    elif behaviour is rotary.RotaryAttention:
+        bases, namespace = (cls, behaviour), {**namespace, **rotary.namespace_for(cls)}
     elif behaviour is nn.Sequential and issubclass(cls, torch.nn.Sequential):
         bases = (cls, behaviour)
     else:

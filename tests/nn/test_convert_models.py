@@ -1,6 +1,8 @@
 """Converted models give their originals' outputs and gradients, through the kernels."""
 
 import copy
+import importlib
+import inspect
 import pickle
 
 import pytest
@@ -164,6 +166,51 @@ def test_converted_attention_sees_a_later_patch(monkeypatch):
     assert layer(x, x, x, need_weights=False)[0].any()
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: 0 * q)
     assert not layer(x, x, x, need_weights=False)[0].any()
+
+
+def attention_of(family, name, width=8):
+    """With its inputs, and its module."""
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0}
+    config = getattr(module, f"{name}{'Text' * (family == 'gemma3')}Config")(**sizes, attn_implementation="eager")
+    inputs = {"hidden_states": randn(2, 3, 16), "position_embeddings": (randn(1, 3, width), randn(1, 3, width))}
+    return getattr(module, f"{name}Attention")(config, 0).to(DEVICE), {**inputs, "attention_mask": None}, module
+
+
+def rotations(layer, inputs):
+    with recording() as launches:
+        y = layer(**inputs)[0]
+    return y, sum(launch.name == "rotary_kernel" for launch in launches)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "width", "count"),
+    [
+        ("llama", "Llama", 8, 2),
+        ("gemma3", "Gemma3", 8, 2),
+        ("olmo2", "Olmo2", 8, 2),  # it keeps its input's dtype
+        ("phi3", "Phi3", 8, 2),
+        ("phi3", "Phi3", 4, 0),  # it turns a part of each head
+        ("cohere", "Cohere", 8, 0),  # it pairs neighbours
+    ],
+)
+def test_rotary_embedding_is_ours_where_it_is_the_same(family, name, width, count):
+    theirs, inputs, _ = attention_of(family, name, width=width)
+    ours = pickle.loads(pickle.dumps(convert(copy.deepcopy(theirs))))
+    (found, ours_count), (expected, their_count) = rotations(ours, inputs), rotations(theirs, inputs)
+    torch.testing.assert_close(found, expected)
+    assert (ours_count, their_count) == (count, 0)
+    assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+    assert type(revert(ours)) is type(theirs)
+
+
+def test_rotary_embedding_gives_way_to_a_patch_and_to_the_compiler(monkeypatch):
+    theirs, inputs, module = attention_of("llama", "Llama")
+    ours = convert(copy.deepcopy(theirs))
+    assert explain(ours).ours[0].note == "its rotary embedding"
+    torch.testing.assert_close(torch.compile(ours, fullgraph=True, backend="eager")(**inputs), theirs(**inputs))
+    monkeypatch.setattr(module, "apply_rotary_pos_emb", lambda query, key, *_: (query, key))
+    torch.testing.assert_close(rotations(ours, inputs), rotations(theirs, inputs))
 
 
 def test_lookalikes_compile_to_one_graph():
