@@ -37,11 +37,9 @@ def redirected(function: Callable[..., Any], replace: Replace) -> Callable[..., 
 
     The compiler cannot follow such a copy, and gets the function itself.
     """
-    return (
-        function
-        if torch.compiler.is_compiling() or not isinstance(function, FunctionType)
-        else _copy(function, replace)
-    )
+    if torch.compiler.is_compiling() or not isinstance(function, FunctionType):
+        return function
+    return _copy(function, replace)
 
 
 @lru_cache(256)
