@@ -19,7 +19,7 @@ needs_interpreter = pytest.mark.skipif(not INTERPRETING, reason="needs the inter
 
 # What PyTorch may do inside our operators, besides views: allocate, fill, cast and copy.
 _ALLOWED = {"_to_copy", "clone", "copy_", "fill_", "zero_", "set_", "_unsafe_view", "_local_scalar_dense"}
-_ALLOWED |= {"promote_types", "result_type", "can_cast"}
+_ALLOWED |= {"promote_types", "result_type", "can_cast", "record_stream"}
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "new_")
 
 watched = []  # the names of the launches in the running test's `only_kernels` blocks
