@@ -9,6 +9,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -34,6 +35,7 @@ _TORCH_QUERIES = (torch.Size, torch.Tensor, torch.finfo, torch.iinfo, torch.devi
 _TORCH_QUERIES += (torch.cuda.get_device_properties, torch.cuda.get_device_capability)  # type: ignore[assignment]
 _UNSEEN_METHODS = {"tolist", "numpy", "data_ptr", "untyped_storage"}  # no operator shows what they read
 _SIDE_EFFECTS = {"STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME"}
+_GENERATED = {"__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "__replace__"}
 _NOT_REPLAYED = ("reference", "flops", "autocast")  # how the names of an Op's other methods start
 
 
@@ -43,10 +45,15 @@ class Readings:
         self.conditions: dict[str, None] = {}
         self.are_known = True
         self._followed: dict[int, object] = {}
+        self._names: set[str] = set()  # that the followed code uses
+        self._members: list[tuple[type, str]] = []  # of the followed classes, until some code uses their name
 
     def follow(self, value: object) -> None:
         """A function, kernel or Op that runs while a launcher is recorded."""
         self.are_known &= self._is_fixed(value)
+        while used := [(cls, name) for cls, name in self._members if name in self._names]:
+            self._members = [member for member in self._members if member not in used]
+            self.are_known &= all(self._member(cls, name) for cls, name in used)
 
     def _is_fixed(self, value: Any) -> bool:
         """Whether, under the conditions, the object behaves the same at every call."""
@@ -73,7 +80,7 @@ class Readings:
             return self._class(value)
         if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
             return self._are_fixed([type(value), *getattr(value, "__dict__", {}).values()])
-        return hasattr(value, "cache_info") and self._is_fixed(value.__wrapped__)
+        return False
 
     def _are_fixed(self, values: Any) -> bool:
         return all(map(self._is_fixed, values))
@@ -93,25 +100,32 @@ class Readings:
         return self._are_fixed(hooks)
 
     def _class(self, cls: type) -> bool:
-        """Its methods, and the attributes that they name."""
-        members = {
-            name: (vars(base), member)
-            for base in reversed(cls.__mro__)
-            if not _is_library(base)
-            for name, member in vars(base).items()
-            if not name.startswith("__") or (name in ("__call__", "__init__") and not dataclasses.is_dataclass(cls))
-        }
-        functions = [getattr(member, "fget", getattr(member, "__func__", member)) for _, member in members.values()]
-        named = {name for f in functions if isinstance(f, FunctionType) for name in _names_in(f.__code__)}
-        fixed = True
-        for (name, (scope, member)), function in zip(members.items(), functions, strict=True):
-            if isinstance(function, FunctionType) or name in named:
-                self._require(f"{self.source.constant(scope)}[{name!r}]", member)
-                fixed &= name.startswith(_NOT_REPLAYED) or self._is_fixed(member)
-        return fixed and self._are_fixed(base for base in cls.__bases__ if not _is_library(base))
+        """Python calls its special methods, and a library those that it overrides. Others count once they are named."""
+        libraries = [base for base in cls.__mro__ if _is_library(base)]
+        members = {name: x for base in reversed(cls.__mro__) if base not in libraries for name, x in vars(base).items()}
+        called = []
+        for name, member in members.items():
+            is_code = isinstance(member, FunctionType | property | staticmethod | classmethod)
+            if name.startswith("__"):
+                called += [name] if is_code and not (dataclasses.is_dataclass(cls) and name in _GENERATED) else []
+            elif is_code and any(name in vars(base) for base in libraries) and not name.startswith(_NOT_REPLAYED):
+                called.append(name)
+            else:
+                self._members.append((cls, name))
+        if "reference" in members and "outputs" not in members:  # it then gives the results' shapes
+            called.append("reference")
+        factories = [field.default_factory for field in getattr(cls, "__dataclass_fields__", {}).values()]
+        has_fixed_fields = self._are_fixed(factory for factory in factories if factory is not dataclasses.MISSING)
+        return has_fixed_fields and all(self._member(cls, name) for name in called)
+
+    def _member(self, cls: type, name: str) -> bool:
+        self._require(f"{self.source.constant(cls)}.{name}", getattr(cls, name))
+        return self._is_fixed(inspect.getattr_static(cls, name))
 
     def _function(self, function: FunctionType) -> bool:
         code = function.__code__
+        self._require(f"{self.source.constant(function)}.__code__", code)  # IPython's autoreload replaces it
+        self._names.update(_names_in(code))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not self._are_fixed([function.__defaults__, *(function.__kwdefaults__ or {}).values()]):
             return False

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 from torch.utils._pytree import tree_map_only
@@ -23,6 +24,9 @@ class Variable:
     def map(self, function: Callable[[Number], Number]) -> "Variable":
         """A replay calls `function` on its own number."""
         first = self.function
+        if isinstance(function, FunctionType) and function.__closure__:  # a loop may rebind what it has captured
+            cells = tuple(CellType(cell.cell_contents) for cell in function.__closure__)
+            function = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
         mapped = Variable(self.slot, self.number, function if first is None else lambda n: function(first(n)))
         mapped.origin = self.origin
         return mapped
@@ -41,8 +45,10 @@ class Variable:
         args, kwargs = tree_map_only(Variable, Variable.fixed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self) -> str:
-        return repr(self.value)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance(number, int)`. A recording holds for one type."""
+        return type(self.value)
 
 
 def fixed(value: Any) -> Any:
@@ -55,9 +61,9 @@ def _act_as_number(name: str, function: Callable[..., object], reflects: bool = 
         setattr(Variable, f"__r{name}__", lambda self, other: function(other, self.fixed()))
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "xor"):
     _act_as_number(_name, getattr(operator, _name), reflects=True)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "index"):
     _act_as_number(_name, getattr(operator, _name))
-for _function in (bool, int, float, hash, round):
+for _function in (bool, int, float, hash, round, str, repr, format):
     _act_as_number(_function.__name__, _function)

@@ -19,10 +19,15 @@ class Logits:
     def __init__(self, weight: Tensor, bias: Tensor | None, hidden: Tensor) -> None:
         self.weight, self.bias, self.hidden = weight, bias, hidden
         self.tensor: Tensor | None = None
+        self.device_type = "cuda" if hidden.is_cuda else "cpu"
+        self.has_grad = torch.is_grad_enabled()
+        self.autocast = torch.get_autocast_dtype(self.device_type), torch.is_autocast_enabled(self.device_type)
 
     def computed(self) -> Tensor:
+        """In the modes of the head's call, also if a metric under `no_grad` is the first to ask."""
         if self.tensor is None:
-            self.tensor = F.linear(self.hidden, self.weight, self.bias)
+            with torch.set_grad_enabled(self.has_grad), torch.autocast(self.device_type, *self.autocast):
+                self.tensor = F.linear(self.hidden, self.weight, self.bias)
         return self.tensor
 
     @classmethod
@@ -40,7 +45,9 @@ class Logits:
 
 
 # Python looks for operators on the class, and so past `__getattr__`.
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "neg", "getitem", "setitem"):
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_OTHERS = ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "len", "iter", "getitem", "setitem")
+for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):
     setattr(Logits, f"__{_name}__", partialmethod(Logits._operator, f"__{_name}__"))
 
 

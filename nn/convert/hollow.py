@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tilewise.kernels.runtime.introspection import OperatorCall, is_plain, map_tensors, tensors_in
+from tilewise.nn.convert import loss
 from tilewise.nn.registration import BOOKKEEPING
 
 T = TypeVar("T")
@@ -83,9 +84,14 @@ def hollow_copy(model: torch.nn.Module, inputs: T, values: Values) -> tuple[torc
     for module in model.modules():
         for name, hooks in vars(module).items():
             if name in BOOKKEEPING and name.endswith("hooks"):
-                replaced[id(hooks)] = type(hooks).fromkeys(hooks, _do_nothing)
+                replaced[id(hooks)] = type(hooks)({key: _muted(hook) for key, hook in hooks.items()})
     with _Hollowing(values):
         return copy.deepcopy((model, inputs), replaced)
+
+
+def _muted(hook: object) -> object:
+    """Those of `logits=False` are part of the step."""
+    return hook if getattr(hook, "__module__", None) == loss.__name__ else _do_nothing
 
 
 def _do_nothing(*_: object, **__: object) -> None:

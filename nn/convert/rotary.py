@@ -3,7 +3,9 @@
 Each family has its own version of that function, so a probe decides whether ours takes its place.
 """
 
+import dis
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
@@ -49,15 +51,23 @@ def _function_of(cls: type[torch.nn.Module]) -> Embed | None:
     forward = inspect.unwrap(cls.forward)
     if not inspect.isfunction(forward) or _NAME not in forward.__code__.co_names:
         return None
+    # The redirected copy has globals of its own, which nobody else would see it write.
+    if any(
+        step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or step.argval == "globals" for step in dis.Bytecode(forward)
+    ):
+        return None
     function = forward.__globals__.get(_NAME)
     # A probe really calls it, which a user's own function might notice.
     return function if str(getattr(function, "__module__", "")).startswith("transformers.models.") else None
 
 
-@cache
 def _replacement(theirs: Embed | None) -> Embed | None:
-    if theirs is None:
-        return None
+    return theirs and _probed(theirs, getattr(sys.modules[theirs.__module__], "rotate_half", None))
+
+
+@cache
+def _probed(theirs: Embed, rotate_half: object) -> Embed | None:
+    """The verdict holds while the function that `theirs` calls is the same."""
     candidates = (partial(_embed, Rotary(widens), theirs) for widens in (True, False))
     return next((ours for ours in candidates if probe.refusal(_TheirCalls(theirs, ours), _OurCalls) is None), None)
 

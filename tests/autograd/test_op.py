@@ -172,13 +172,34 @@ def test_a_repeated_call_is_replayed(runs_kernels):
 config, table = SimpleNamespace(factor=2.0), {"factor": 2.0}
 
 
+class Defaults:
+    factor = 2.0
+
+
+class Inherited(Defaults):
+    pass
+
+
+@dataclasses.dataclass
+class Plan:
+    factor: float = dataclasses.field(default_factory=lambda: config.factor)
+
+
+@functools.cache
+def cached():
+    return table
+
+
 @pytest.mark.parametrize(
     ("read", "replays"),
     [
         (lambda: config.factor, True),
         (lambda: 2.0 + torch.backends.cudnn.allow_tf32, True),
         (lambda: math.sqrt(max(config.factor, 1)), True),
+        (lambda: (lambda holder: holder.factor)(Inherited), True),
+        (lambda: Plan().factor, True),
         (lambda: table["factor"], False),
+        (lambda: cached()["factor"], False),
         (lambda: getattr(config, "fac" + "tor"), False),
         (lambda: 2.0 + torch.initial_seed(), False),
     ],
@@ -187,6 +208,7 @@ def test_replay_follows_whatever_forward_reads(read, replays, monkeypatch):
     op, x = _op(forward=lambda self, x, out: scale(x, out, read()))(), randn(3)
     assert is_replayed(op, x) == replays
     monkeypatch.setattr(config, "factor", 9.0)
+    monkeypatch.setattr(Inherited, "factor", 9.0, raising=False)
     monkeypatch.setitem(table, "factor", 9.0)
     torch.manual_seed(7)
     with torch.backends.cudnn.flags(allow_tf32=False):
@@ -230,6 +252,7 @@ def constant_kernel(out_ptr, VALUE: tl.constexpr):
         (lambda self, x, out, *, n: scale(x, out, 1 - n), [1, 0, -1, -2]),
         (lambda self, x, out, *, n: scale(x, out, 7 if n else 8), [8, 7, 7, 7]),
         (lambda self, x, out, *, n: constant_kernel[(1,)](out, n), [0, 1, 2, 3]),
+        (lambda self, x, out, *, n: scale(x, out, int(f"{1 << n}") if isinstance(n, int) else 0), [1, 2, 4, 8]),
         (lambda self, x, out, *, n: torch.mul(x, n, out=out), [0, 1, 2, 3]),
         (lambda self, x, out, *, n: out.copy_(tilewise.add(tilewise.multiply(x, 5), n * x)), [5, 6, 7, 8]),
     ],

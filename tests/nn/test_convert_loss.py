@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 from transformers.loss import loss_utils
+from transformers.modeling_outputs import CausalLMOutput
 
 from helpers import DEVICE, Operators, assert_accurate, names, randn
-from tilewise import convert, revert
+from tilewise import convert, explain, revert
 from tilewise.kernels.runtime import recording
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -214,3 +215,21 @@ def test_going_without_logits_survives_copies_and_ends_with_revert():
 def test_the_option_warns_where_it_does_nothing():
     with pytest.warns(UserWarning, match="logits=False has no effect"):
         convert(torch.nn.Linear(2, 2), logits=False)
+
+
+def test_logits_that_a_metric_reads_first_keep_their_gradient():
+    class Measured(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            logits = self.lm_head(self.model(input_ids).last_hidden_state)
+            with torch.no_grad():
+                self.best = logits.argmax(-1)
+            return CausalLMOutput(loss=self.loss_function(logits, labels, 50) + (logits**2).mean())
+
+    theirs = llama(Measured)
+    ours = convert(copy.deepcopy(theirs), logits=False)
+    torch.testing.assert_close(step(ours)[1], step(theirs)[1])
+
+
+def test_explain_counts_the_step_without_logits():
+    with_logits, without = (explain(convert(llama(), logits=logits), **batch()).step for logits in (True, False))
+    assert with_logits.ours.operators != without.ours.operators
