@@ -133,9 +133,10 @@ def _range_suffices(acc: tl.tensor, small: tl.tensor, a: Lines, b: Lines) -> tl.
     """
     lossy_lines = tl.sum(_fact(a, LOSSY)) + tl.sum(_fact(b, LOSSY))
     accepted = lossy_lines == 0  # and with NaN: only plain sums put inf and NaN where PyTorch does
+    size = tl.abs(acc)  # on Triton 3.6, ptxas serialises the products if a branch reads the accumulator itself
     if lossy_lines > 0:
         loss = _fact(a, LOSSY)[:, None] * _fact(b, NORM)[None, :] + _fact(a, NORM)[:, None] * _fact(b, LOSSY)[None, :]
-        accepted = tl.min(tl.maximum(tl.abs(acc), tl.abs(small) * (1 / 3)) - loss * 2.0**-14) >= 0
+        accepted = tl.min(tl.maximum(size, tl.abs(small) * (1 / 3)) - loss * 2.0**-14) >= 0
     return accepted
 
 
