@@ -93,13 +93,13 @@ class Op(level_1.Op):
 
     def flops(self, inputs: Specs, wanted: Sequence[bool]) -> int:
         """For `FlopCounterMode`: forward, and backward for the `wanted` gradients. By default, as the reference."""
-        defaults = {name: value for name, value in self.signature.defaults.items() if name in self.signature.numbers}
+        numbers = {name: self.signature.defaults.get(name, 1) for name in self.signature.numbers}
         with internals.unwatched_by_modes(), torch.inference_mode(False), torch.enable_grad():
             tensors = [
                 spec and spec.empty("meta").requires_grad_(flag) for spec, flag in zip(inputs, wanted, strict=True)
             ]
             with FlopCounterMode(display=False) as counter:
-                results = as_tuple(self.reference(*tensors, **(dict.fromkeys(self.signature.numbers, 1) | defaults)))
+                results = as_tuple(self.reference(*tensors, **numbers))
                 if results := tuple(y for y in results if y.requires_grad):
                     torch.autograd.backward(results, [torch.empty_like(y) for y in results])
         return counter.get_total_flops()
@@ -136,7 +136,7 @@ class Op(level_1.Op):
             results = self._train(lambda workspace, _: self.launchers.train(workspace, *arguments), arguments)
         else:
             results = self.launchers.infer(None, *arguments)
-        return self._target(inputs, 0) if any(self.overwrites[:1]) and isinstance(results, Tensor) else results
+        return self._target(inputs, 0) if self.overwrites_first and isinstance(results, Tensor) else results
 
     def _train(self, run: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
         launchers = self.launchers
@@ -153,7 +153,7 @@ class Op(level_1.Op):
 
     def _spared(self, inputs: Tensors) -> Tensors:
         """Whatever the reference saves must survive the write."""
-        if not self.overwrites or self.overwrites[0] is None or not torch.is_grad_enabled():
+        if not self.overwrites_first or not torch.is_grad_enabled():
             return inputs
         target = self._target(inputs, 0)
         return [x.clone() if x is not None and x is target and x.requires_grad else x for x in inputs]

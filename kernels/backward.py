@@ -35,7 +35,7 @@ class Backward:
     @staticmethod
     def plan(op: Op, inputs: Tensors, outputs: Tensors, wanted: Sequence[bool]) -> tuple[Backward, Tensors]:
         """The plan, and the tensors to keep for it."""
-        if any(op.overwrites[:1]) and not op.defines("keep"):
+        if op.overwrites_first and not op.defines("keep"):
             raise TypeError(f"{type(op).__name__} overwrites an input, so it needs keep(), to say what backward gets")
         specs = tuple(op.gradients(*inputs))
         wanted = tuple(is_wanted and spec is not None for is_wanted, spec in zip(wanted, specs, strict=True))
@@ -71,7 +71,7 @@ class Backward:
 
     @cached_property
     def in_place(self) -> bool:
-        return any(self.op.overwrites[:1])
+        return self.op.overwrites_first
 
     @cached_property
     def is_simple(self) -> bool:

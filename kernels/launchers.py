@@ -61,7 +61,7 @@ class Launchers:
         self.autocast_rules: dict[object, Any] = {}
         name, numbers = f"tilewise::{op.name}", len(op.signature.numbers)
         self.inputs = slice(-numbers or None)  # among the arguments
-        self.in_place, self.updated = any(op.overwrites[:1]), [op.signature.inputs.index(name) for name in op.updated]
+        self.in_place, self.updated = op.overwrites_first, [op.signature.inputs.index(name) for name in op.updated]
         self.infer = Replayed(self._infer, name, numbers, op)
         self.train = Replayed(self._train, name, numbers, op)
         self.functional = Replayed(self._functional, name, numbers, op)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from tilewise.kernels import checks
 from tilewise.kernels.launchers import Launchers, launchers_of
+from tilewise.kernels.reference import Tensors
 from tilewise.kernels.runtime import FLOATS, Workspace, internals, uses_kernels
 from tilewise.kernels.runtime.memo import memoised
 from tilewise.kernels.runtime.variable import fixed
 from tilewise.kernels.signature import Signature
 from tilewise.kernels.spec import Spec
 
-Tensors = Sequence[Tensor | None]
 Specs = Sequence[Spec | None]
 
 
@@ -207,6 +207,11 @@ class Op:
     @cached_property
     def launchers(self) -> Launchers:
         return launchers_of(self)
+
+    @property
+    def overwrites_first(self) -> bool:
+        """Whether the first result is written over an input."""
+        return any(self.overwrites[:1])
 
     @property
     def updated(self) -> tuple[str, ...]:

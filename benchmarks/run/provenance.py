@@ -24,6 +24,7 @@ from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report.results import Environment
 from tilewise.benchmarks.run.timing import Timer
 from tilewise.kernels.runtime import table
+from tilewise.kernels.runtime.readings import names_in
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
@@ -130,7 +131,7 @@ def _parts(value: object) -> tuple[object, ...]:
         is_ours = value.__module__ == "tilewise" or str(value.__module__).startswith("tilewise.")
         if is_ours or value.__code__.co_filename.startswith(_INSTALLED):
             return value.__qualname__, value.__code__, getattr(value, "__wrapped__", None)
-        named = tuple(value.__globals__.get(name) for name in _names(value.__code__))
+        named = tuple(value.__globals__.get(name) for name in names_in(value.__code__))
         return value.__code__, value.__defaults__, value.__kwdefaults__, named, *_captured(value)
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
@@ -153,11 +154,6 @@ def _parts(value: object) -> tuple[object, ...]:
     # Triton's kernels, autotuners and constants hold what they wrap in these attributes.
     wrapped = (getattr(value, "__dict__", {}).get(name) for name in ("fn", "value", "__wrapped__"))
     return type(value), getattr(value, "__name__", None) if callable(value) else None, *wrapped
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
 
 
 def _captured(function: FunctionType) -> Iterator[object]:

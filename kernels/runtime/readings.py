@@ -125,11 +125,11 @@ class Readings:
     def _function(self, function: FunctionType) -> bool:
         code = function.__code__
         self._require(f"{self.source.constant(function)}.__code__", code)  # IPython's autoreload replaces it
-        self._names.update(_names_in(code))
+        self._names.update(names_in(code))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not self._are_fixed([function.__defaults__, *(function.__kwdefaults__ or {}).values()]):
             return False
-        if not _UNSEEN_METHODS.isdisjoint(_names_in(code)):
+        if not _UNSEEN_METHODS.isdisjoint(names_in(code)):
             return False
         for opname, name, attributes in _chains_in(code):
             if opname in _SIDE_EFFECTS or (opname == "STORE_DEREF" and name in cells):
@@ -197,8 +197,9 @@ def _chains_in(code: CodeType) -> Iterator[tuple[str, str, list[str]]]:
             yield from _chains_in(constant)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that it uses, in its inner functions too."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

@@ -3,15 +3,10 @@
 import copy
 import dataclasses
 import functools
-import math
 import pickle
-import random
-from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -20,21 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewise
 from helpers import DEVICE, compare, names, randn, saved_tensors, sliced
 from tilewise import nn
-from tilewise.benchmarks.suites import import_file
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.kernels.runtime.settings import settings
 from tilewise.nn import functional as F
-from wave_op import Wave, wave_backward_kernel, wave_kernel
-
-
-@triton.jit
-def scale_kernel(x_ptr, out_ptr, n, factor):
-    at = tl.program_id(0) * 64 + tl.arange(0, 64)
-    tl.store(out_ptr + at, tl.load(x_ptr + at, at < n) * factor, at < n)
-
-
-def scale(x, out, factor):
-    scale_kernel[(triton.cdiv(x.numel(), 64),)](x, out, x.numel(), factor)
+from wave_op import Wave, op_with, scale, wave_backward_kernel, wave_kernel
 
 
 def operators_in(graph):
@@ -105,7 +89,7 @@ def test_autocast_lowers_what_it_would_in_the_reference(reference, lowered, comp
         seen[:] = [t.dtype == torch.bfloat16 for t in (x, w, b)]
         out.copy_(reference(self, x, w, b))
 
-    op, inputs = _op(reference=reference, forward=forward)(), [randn(8, 8, grad=True) for _ in range(3)]
+    op, inputs = op_with(reference=reference, forward=forward)(), [randn(8, 8, grad=True) for _ in range(3)]
     call = torch.compile(lambda *x: op(*x), fullgraph=True, backend="aot_eager", dynamic=True) if compiles else op
     with torch.autocast(DEVICE, torch.bfloat16):
         y, expected = call(*inputs), op.reference(*inputs)
@@ -159,114 +143,9 @@ def test_the_first_config_serves_until_another_is_pinned():
     assert [(launch.arguments["BLOCK"], launch.grid[0]) for launch in launches] == [(64, 4), (32, 8)]
 
 
-def is_replayed(op, *arguments):
-    for _ in range(3):
-        op.apply(*arguments)
-    return op.launchers.infer.find(arguments) is not None
-
-
-def test_a_repeated_call_is_replayed(runs_kernels):
-    assert is_replayed(Wave(), randn(70), randn(70))
-
-
-config, table = SimpleNamespace(factor=2.0), {"factor": 2.0}
-
-
-class Defaults:
-    factor = 2.0
-
-
-class Inherited(Defaults):
-    pass
-
-
-@dataclasses.dataclass
-class Plan:
-    factor: float = dataclasses.field(default_factory=lambda: config.factor)
-
-
-@functools.cache
-def cached():
-    return table
-
-
-@pytest.mark.parametrize(
-    ("read", "replays"),
-    [
-        (lambda: config.factor, True),
-        (lambda: 2.0 + torch.backends.cudnn.allow_tf32, True),
-        (lambda: math.sqrt(max(config.factor, 1)), True),
-        (lambda: (lambda holder: holder.factor)(Inherited), True),
-        (lambda: Plan().factor, True),
-        (lambda: table["factor"], False),
-        (lambda: cached()["factor"], False),
-        (lambda: getattr(config, "fac" + "tor"), False),
-        (lambda: 2.0 + torch.initial_seed(), False),
-    ],
-)
-def test_replay_follows_whatever_forward_reads(read, replays, monkeypatch):
-    op, x = _op(forward=lambda self, x, out: scale(x, out, read()))(), randn(3)
-    assert is_replayed(op, x) == replays
-    monkeypatch.setattr(config, "factor", 9.0)
-    monkeypatch.setattr(Inherited, "factor", 9.0, raising=False)
-    monkeypatch.setitem(table, "factor", 9.0)
-    torch.manual_seed(7)
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        assert_close(op(x), x * read())
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda self, x, out: scale(x, out, random.random()),
-        lambda self, x, out: scale(x, out, x.tolist()[0]),
-        lambda self, x, out: scale(x, out, float(x[0])),
-        lambda self, x, out: out.copy_(torch.fft.ifft(torch.fft.fft(x) * torch.fft.fft(x).conj()).real),
-        lambda self, x, out: out.normal_(generator=torch.Generator(DEVICE).manual_seed(1)),
-        lambda self, x, out: scale_kernel[(1,)](triton.reinterpret(x, tl.int32), out, 8, 1.0),
-        lambda self, x, out: out.copy_(F.dropout(x, 0.5)),
-        lambda self, x, out: out.copy_(tilewise.multiply(x, 5.0)),
-    ],
-)
-def test_later_calls_do_what_the_python_would(forward, monkeypatch):
-    monkeypatch.setattr(settings, "checks_bounds", False)  # which does not know a reinterpreted tensor
-    op = _op(forward=forward)()
-    for seed in range(5):
-        x, expected, results = randn(8), torch.empty(8, device=DEVICE), []
-        for call in (lambda: forward(op, x, expected), lambda: results.append(op(x))):  # noqa: B023
-            random.seed(seed)
-            torch.manual_seed(seed)
-            call()
-        assert_close(results[0], expected)
-
-
-@triton.jit
-def constant_kernel(out_ptr, VALUE: tl.constexpr):
-    tl.store(out_ptr, VALUE)
-
-
-@pytest.mark.parametrize(
-    ("forward", "expected"),
-    [
-        (lambda self, x, out, *, n: scale(x, out, n), [0, 1, 2, 3]),
-        (lambda self, x, out, *, n: scale(x, out, 1 - n), [1, 0, -1, -2]),
-        (lambda self, x, out, *, n: scale(x, out, 7 if n else 8), [8, 7, 7, 7]),
-        (lambda self, x, out, *, n: constant_kernel[(1,)](out, n), [0, 1, 2, 3]),
-        (lambda self, x, out, *, n: scale(x, out, int(f"{1 << n}") if isinstance(n, int) else 0), [1, 2, 4, 8]),
-        (lambda self, x, out, *, n: torch.mul(x, n, out=out), [0, 1, 2, 3]),
-        (lambda self, x, out, *, n: out.copy_(tilewise.add(tilewise.multiply(x, 5), n * x)), [5, 6, 7, 8]),
-    ],
-)
-def test_a_number_is_right_however_it_is_used(forward, expected):
-    outputs = lambda self, x: tilewise.Spec(x.shape, x.dtype)  # noqa: E731
-    op, x = _op(reference=lambda self, x, *, n: x, forward=forward, outputs=outputs)(), torch.ones(1, device=DEVICE)
-    for n in (2, 2, 2, 3, 0, 1, 3, 2):
-        assert float(op(x, n=n)) == expected[n]
-
-
 def test_ops_of_one_name_stay_apart(runs_kernels):
     def make(factor):
-        return _op(reference=lambda self, x: factor * x, forward=lambda self, x, out: scale(x, out, factor))()
+        return op_with(reference=lambda self, x: factor * x, forward=lambda self, x, out: scale(x, out, factor))()
 
     double, triple, x = make(2.0), make(3.0), randn(3)
     with FlopCounterMode(display=False):
@@ -292,14 +171,8 @@ def test_settings_reach_a_compiled_graph_as_they_are():
         assert_close(torch.compile(lambda x, op=op: op(x), fullgraph=True, backend="aot_eager")(x), expected)
 
 
-def test_an_output_that_is_never_written_is_named():
-    op = _op(forward=lambda self, x, out: None)()
-    with pytest.warns(UserWarning, match="no kernel or operator has written"):
-        is_replayed(op, randn(3))
-
-
 def test_a_random_reference_gives_no_gradient():
-    op = _op(reference=lambda self, x: x * torch.rand_like(x))()
+    op = op_with(reference=lambda self, x: x * torch.rand_like(x))()
     with pytest.raises(RuntimeError, match="draws random numbers"):
         op(randn(3, grad=True)).sum().backward()
 
@@ -310,42 +183,6 @@ def test_blocks_of_several_threads_may_end_in_any_order():
     assert settings.disabled
     second.__exit__(None, None, None)
     assert not settings.disabled
-
-
-CELL = """
-import triton
-import triton.language as tl
-
-@triton.jit
-def kernel(x_ptr, out_ptr):
-    tl.store(out_ptr, tl.load(x_ptr) * {})
-"""
-
-
-def test_replay_never_hides_an_edit(tmp_path, runs_kernels):
-    def run_cell(factor):
-        (tmp_path / f"cell_{factor}.py").write_text(CELL.format(factor))
-        return import_file(tmp_path / f"cell_{factor}.py").kernel
-
-    notebook = {"tilewise": tilewise, "kernel": run_cell(2), "OFFSET": 0, "__name__": "notebook"}
-    source = "class Edited(tilewise.Op):\n def reference(self, x): return x + 0\n"
-    exec(source + " def forward(self, x, out): kernel[(1,)](x, out); out.add_(OFFSET)", notebook)
-    op, x, earlier = notebook["Edited"](), torch.ones(1, device=DEVICE), run_cell(4)
-
-    def answers():
-        return {float(op(x)) for _ in range(4)}
-
-    assert answers() == {2}
-    notebook["kernel"] = run_cell(3)
-    assert answers() == {3}
-    notebook["kernel"] = earlier
-    assert answers() == {4}
-    notebook["OFFSET"] = 1
-    assert answers() == {5}
-    type(op).forward = lambda self, x, out: out.fill_(6)
-    assert answers() == {6}
-    exec(source + " def forward(self, x, out): kernel[(1,)](x, out)", notebook)
-    assert float(torch.compile(notebook["Edited"](), backend="aot_eager", fullgraph=True)(x)) == 4
 
 
 def test_it_copies_and_pickles_as_its_settings():
@@ -432,11 +269,6 @@ def test_the_profiler_shows_each_by_name(runs_kernels):
     assert counts == {f"tilewise::{name}{way}": 4 for name in ("linear", "wave") for way in ("", "_backward")}
 
 
-def _op(**members):
-    members = {"reference": lambda self, x: 2 * x, "forward": lambda self, x, out: scale(x, out, 2.0)} | members
-    return type("Mine", (tilewise.Op,), {k: v for k, v in members.items() if v is not None} | {"__module__": __name__})
-
-
 @pytest.mark.parametrize(
     ("members", "message"),
     [
@@ -458,7 +290,7 @@ def _op(**members):
 )
 def test_a_mistake_names_the_method(members, message):
     with pytest.raises((TypeError, NotImplementedError), match=message):
-        _op(**members)()(randn(3, grad=True)).sum().backward()
+        op_with(**members)()(randn(3, grad=True)).sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, finish, names, needs_interpreter, only_kernels, randn
+from helpers import (
+    DEVICE,
+    FLOATS,
+    LAYOUTS,
+    channels_last,
+    compare,
+    finish,
+    names,
+    needs_interpreter,
+    only_kernels,
+    randn,
+)
 from tilewise.kernels.runtime import pinned
 from tilewise.nn import functional as F
 
@@ -20,10 +31,6 @@ ALGORITHMS = ["implicit", "matrix", "direct", "im2col"]
 def _full_precision():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
-
-
-def channels_last(x):
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def function_name(weight, transposed):

@@ -8,14 +8,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, finish, names, only_kernels, randn
+from helpers import DEVICE, FLOATS, LAYOUTS, channels_last, compare, finish, names, only_kernels, randn
 from tilewise import kernels, nn
 from tilewise.kernels.runtime import recording
 from tilewise.nn import functional as F
-
-
-def channels_last(x):
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def check(x, groups, affine=True, residual=False, activation=None):

@@ -14,6 +14,7 @@ from helpers import (
     FLOATS,
     LAYOUTS,
     assert_accurate,
+    channels_last,
     compare,
     finish,
     names,
@@ -27,10 +28,6 @@ from tilewise.kernels.blocks.addressing import hinted
 from tilewise.kernels.blocks.rows import tile_count
 from tilewise.kernels.runtime import launch, pinned, recording
 from tilewise.nn import functional as F
-
-
-def channels_last(x):
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def norm(functional, op, x, w, b, stats=(None, None), **extras):

@@ -11,6 +11,7 @@ import torch
 from launch_cache import LaunchCache
 from tilewise.kernels.runtime import INTERPRETING, recording
 from tilewise.kernels.runtime.internals import Observer
+from tilewise.testing.memory import misaligned
 
 DEVICE = "cpu" if INTERPRETING else "cuda"
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -29,11 +30,6 @@ def randn(*shape, dtype=torch.float32, grad=False):
     return torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(grad)
 
 
-def misaligned(x):
-    """The same values, one element off a 16-byte boundary."""
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-
-
 def sliced(x):
     """The same values, with gaps in every dimension."""
     if x.dim() == 0:
@@ -45,6 +41,10 @@ def reversed_dims(x):
     """The same values, with the first dimension contiguous."""
     order = list(range(x.dim()))[::-1]
     return x.permute(order).contiguous().permute(order)
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 LAYOUTS = [torch.clone, misaligned, sliced, reversed_dims]

@@ -42,3 +42,19 @@ class Wave(tilewise.Op):
 
     def backward(self, dout, x, y, dx, dy):
         wave_backward_kernel[(triton.cdiv(x.numel(), 64),)](dout, x, y, dx, dy, x.numel(), self.rate)
+
+
+@triton.jit
+def scale_kernel(x_ptr, out_ptr, n, factor):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(out_ptr + at, tl.load(x_ptr + at, at < n) * factor, at < n)
+
+
+def scale(x, out, factor):
+    scale_kernel[(triton.cdiv(x.numel(), 64),)](x, out, x.numel(), factor)
+
+
+def op_with(**members):
+    """A class of Op that doubles its input, but for these members. None leaves one out."""
+    members = {"reference": lambda self, x: 2 * x, "forward": lambda self, x, out: scale(x, out, 2.0)} | members
+    return type("Mine", (tilewise.Op,), {k: v for k, v in members.items() if v is not None} | {"__module__": __name__})
