@@ -12,7 +12,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from tilewise.benchmarks.declare import Measure, Metric, Pass
 
-FORMAT = 2  # it only adds to format 1: the wall clock, the code's digests, and more statuses
+# Each only adds. 2: the wall clock, the code's digests, and more statuses. 3: rows that are counted at full size.
+FORMAT = 3
 FILE_NAME = "results.json"
 
 FailedStatus = Literal["failed", "out of memory", "hung", "crashed", "GPU fault"]
@@ -56,10 +57,14 @@ class Row:
     wall_ms: float | None = None
     wall_p20_ms: float | None = None
     wall_p80_ms: float | None = None
-    # Without one.
+    # Without one. Before format 3, small cases had counts, by the interpreter.
+    counted: bool = False  # on meta tensors. It has an error only if it is also small enough to interpret
     launches: int | None = None
-    multiplies: int | None = None
+    multiplies: int | None = None  # of matrix products
     bytes_moved: int | None = None
+    least_multiplies: int | None = None  # that the job needs
+    least_bytes: int | None = None
+    busy_sms: float | None = None  # the share of them that our products keep busy
 
     @property
     def key(self) -> Key:

@@ -146,7 +146,7 @@ def saved(tmp_path):
     [
         (lambda text: text[:200], "is damaged, or is not a result file"),
         (lambda text: "[]", 'no "format" number'),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "has format 3, but this version reads format 2"),
+        (lambda text: text.replace('"format": 3', '"format": 4'), "has format 4, but this version reads format 3"),
         (lambda text: text.replace('"median_ms": 4', '"median_ms": "4"'), r'rows\[1\].median_ms must be .* but is "4"'),
         (lambda text: text.replace('"median_ms": 4', '"median_ms": NaN'), "must be a finite number"),
         (lambda text: text.replace('"median_ms": 4', '"median_ms": 40'), "percentiles out of order"),
@@ -231,7 +231,7 @@ def test_a_run_of_format_1_opens_whole_and_is_drawn_again(tmp_path):
             return all(holds(new[key], value) for key, value in old.items())
         return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
-    assert (then.pop("format"), now["format"]) == (1, 2) and holds(now, then)
+    assert (then.pop("format"), now["format"]) == (1, 3) and holds(now, then)
     assert CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False).exit_code == 0
     assert "| old | 2x eager | device time | met | 2.00x eager in 1 case |" in (tmp_path / "report.md").read_text()
     assert (tmp_path / "plots" / "old.png").read_bytes().startswith(b"\x89PNG")
