@@ -52,11 +52,11 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     page = page_of(source, folder)
     pictures: dict[str, bytes] = {}
 
-    def picture(name: str, text: str, drawn: "plots.Figure | None") -> list[str]:
+    def picture(name: str, text: str, drawn: "plots.Plot | None") -> list[str]:
         if drawn is None:
             return []
         link = f"{page.stem.removesuffix('report')}plots/{name}.png"
-        pictures[link] = plots.png(drawn)
+        pictures[link] = drawn.png()
         return [f"![{escape(text)}]({quote(link)})"]
 
     gpu = results.environment.gpu
@@ -75,8 +75,8 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     for part in sections(results):
         name = part.suite.name
         blocks += [f"## {escape(name)}", escape(part.suite.description)]
-        blocks += picture(_file_name(name), name, plots.suite(part, gpu))
-        blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(part, gpu))
+        blocks += picture(_file_name(name), name, plots.suite(results, part))
+        blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(results, part))
         blocks += [_table(tables.details(part))]
     return _publish(page, blocks, pictures)
 
@@ -90,7 +90,7 @@ def write_comparison(compared: comparison.Comparison, before: Path, after: Path,
     pictures = {}
     blocks = [f"# From {escape(names[0])} to {escape(names[1])}", f"**{escape(comparison.claim(compared))}**"]
     if drawn := plots.changes(compared):
-        pictures[f"{page.stem}.png"] = plots.png(drawn)
+        pictures[f"{page.stem}.png"] = drawn.png()
         blocks += [f"![What changed]({page.stem}.png)"]
     blocks += [_table(comparison.summary(compared)), _COMPARED]
     for title, table, otherwise in (

@@ -35,6 +35,10 @@ def section(**cases):
     return Section(SuiteRecord("s", metric="flops"), rows, Environment("Pretend GPU", ceilings=CEILINGS))
 
 
+def alone(part):
+    return Results(Environment("Pretend GPU", ceilings=part.ceilings), list(part.rows), [part.suite]), part
+
+
 def goal(at_least, against="best", each=False, slack_us=0.0):
     keys = [[case, "float32", "forward"] for case in "ab"]
     return GoalRecord("the goal", at_least, against, "time", each, slack_us, "tilewise", keys)
@@ -85,7 +89,7 @@ def test_the_claim_counts_large_cases_and_every_loss_is_listed():
 
 
 def test_throughput_is_plotted_from_zero_to_the_ceiling_with_its_spread():
-    (axes,) = plots.suite(section(a=(1, 4), b=("wrong", 2)), "Pretend GPU").axes
+    (axes,) = plots.suite(*alone(section(a=(1, 4), b=("wrong", 2)))).axes
     assert [bar.get_width() for bar in axes.patches] == [200, 50, 100]
     assert axes.get_xlim()[0] == 0 and 500 < axes.get_xlim()[1] < 550
     assert list(axes.collections[0].get_segments()[0][:, 0]) == [160, 250]
@@ -95,12 +99,12 @@ def test_throughput_is_plotted_from_zero_to_the_ceiling_with_its_spread():
 def test_the_wall_clock_has_a_panel_of_its_own():
     rows = [timed("a", "tilewise", 1, wall_ms=8), timed("a", "eager", 2, wall_ms=4)]
     part = Section(SuiteRecord("s"), rows, Environment("Pretend GPU"))
-    panels = {axes.get_title(): [bar.get_width() for bar in axes.patches] for axes in plots.suite(part, "GPU").axes}
+    panels = {axes.get_title(): [bar.get_width() for bar in axes.patches] for axes in plots.suite(*alone(part)).axes}
     assert panels == {"forward\ndevice time": [1, 2], "forward\nwall clock": [8, 4]}
 
 
 def test_a_sweep_is_a_line_for_each_provider():
-    (axes,) = plots.sweep(sections(example())[0], "Pretend GPU").axes
+    (axes,) = plots.sweep(example(), sections(example())[0]).axes
     assert [line.get_xydata().tolist() for line in axes.lines] == [[[97, 1], [98, 2]], [[97, 4], [98, 1]], [[97, 2]]]
 
 

@@ -1,0 +1,12 @@
+"""The report's pictures. Each says what it was measured on, since a picture travels without its page.
+
+Importing matplotlib takes a second, so this package is imported only when something is drawn.
+"""
+
+from tilewise.benchmarks.report.plots.changes import changes
+from tilewise.benchmarks.report.plots.overview import overview
+from tilewise.benchmarks.report.plots.roofline import roofline
+from tilewise.benchmarks.report.plots.style import Plot
+from tilewise.benchmarks.report.plots.suites import suite, sweep
+
+__all__ = ["Plot", "changes", "overview", "roofline", "suite", "sweep"]
