@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from tilewise.kernels.runtime.tuning import Family
 class Fields(Hashable, Protocol):
     """A problem or a choice, as its family's NamedTuple."""
 
-    _field_defaults: ClassVar[dict[str, object]]
+    @property
+    def _field_defaults(self) -> Mapping[str, object]: ...
 
     def _asdict(self) -> dict[str, Any]: ...
 

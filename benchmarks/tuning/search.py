@@ -1,7 +1,7 @@
 """One problem's search: prune its alternatives by their machine code, check the rest, and race them.
 
 What is checked and timed is the whole launcher call that the problem belongs to, so an alternative is charged for
-every repacking, split and reduction that it brings.
+every repacking, split and reduction that it brings, on the device and on the host.
 """
 
 import itertools
@@ -24,9 +24,12 @@ from tilewise.benchmarks.run.timing import Entry, Timer
 from tilewise.benchmarks.tuning.calls import Call, Fields
 from tilewise.kernels.runtime import INTERPRETING, Launch, Target, compiling_for, offline, pins
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
-from tilewise.kernels.runtime.tuning import Family, alternatives
+from tilewise.kernels.runtime.table import Entries
+from tilewise.kernels.runtime.tuning import PYTORCH, Family, alternatives
 
 MARGIN = 1.02  # a smaller gain may be noise, and is not worth compiling another kernel for
+_HOST_NOISE = 1.1  # host times that are closer than this count as equal
+_LONG_MS = 1.0  # a call that takes the device longer hides any host time
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Search:
     problem: Fields
     candidates: list[Candidate] = field(default_factory=list)
     winner: Fields | None = None  # None where the rules' choice stands
-    ms: float | None = None  # of the whole call, with the winner
+    ms: float | None = None  # of the whole call, with the winner; see `_compare`
     rules_ms: float | None = None
 
     @property
@@ -56,6 +59,11 @@ class Search:
     def is_complete(self) -> bool:
         return all(candidate.status not in ("listed", "clean") for candidate in self.candidates)
 
+    def entries(self) -> Entries:
+        """What the table keeps of this search."""
+        choice = None if self.winner is None else self.winner._asdict()
+        return {self.key: {"choice": choice, "ms": self.ms, "rules_ms": self.rules_ms, "complete": self.is_complete}}
+
     def name_of(self, candidate: Candidate | None) -> str:
         return f"{self.key}: {describe(candidate.choice) if candidate else 'by the rules'}"
 
@@ -63,6 +71,30 @@ class Search:
         """Answer this problem with `choice`, or with None by the rules, and every other as the table does."""
         asked = self.family, self.problem
         return self.call.answering(lambda family, problem, winner: choice if (family, problem) == asked else winner)
+
+
+@dataclass
+class WholeCall(Search):
+    """PyTorch for all of a call's problems at once, against their own winners: the call's last search.
+
+    Products share a scan or a repacking, which goes only with the last of them. So PyTorch may win all of them
+    together, although it wins none alone.
+    """
+
+    asked: Sequence[tuple[Family, Fields]] = ()
+
+    @property
+    def key(self) -> str:
+        return "the call of " + " and ".join(family.key(problem) for family, problem in self.asked)
+
+    def entries(self) -> Entries:
+        entry = super().entries()[self.key]
+        won = {family.key(problem): entry for family, problem in self.asked if self.winner is not None}
+        return won | {self.key: entry | {"choice": None}}
+
+    def trying(self, choice: Fields | None) -> AbstractContextManager[None]:
+        chosen = dict.fromkeys(self.asked if choice else (), choice)
+        return self.call.answering(lambda family, problem, winner: chosen.get((family, problem), winner))
 
 
 def describe(choice: Fields) -> str:
@@ -86,18 +118,14 @@ class Searcher:
 
     def searches(self, call: Call) -> Iterator[Search]:
         """The problems that `call` looks up with the winners so far, in order, except those of pinned families."""
-        asked: dict[tuple[Family, Fields], None] = {}
-
-        def note(family: Family, problem: Fields, winner: Fields | None) -> Fields | None:
-            if not pins(family.name):
-                asked[family, problem] = None
-            return winner
-
-        with call.answering(note):
-            self._launches(call)
-        for family, problem in asked:
+        winners = self._answers(call, by_pytorch=False)
+        for family, problem in winners:
             if choices := alternatives(family, problem, self.target):
                 yield Search(call, family, problem, [Candidate(choice) for choice in choices])
+        asked = [(family, problem) for family, problem in self._answers(call, by_pytorch=True) if family.races_pytorch]
+        has_been_raced = len(asked) == 1 and not any(winners.values())
+        if not has_been_raced and any(winners.get(each) != PYTORCH for each in asked):
+            yield WholeCall(call, *asked[0], [Candidate(PYTORCH)], asked=asked)
 
     def prune(self, search: Search) -> None:
         """Compile what each candidate launches beyond the rules' choice, which also fills Triton's cache on disk."""
@@ -147,21 +175,34 @@ class Searcher:
                         candidate.status, candidate.why = "wrong", why
                         continue
                     entry = enter(candidate.choice)
-                    theirs, ours = timer.device_ms([rules, entry])
+                    theirs, ours = _compare(rules, entry, timer)
             except Failure as failure:
                 candidate.status = "pruned" if failure.status == "out of memory" else failure.status
                 candidate.why = failure.why
                 continue
-            candidate.status, candidate.speed = "timed", theirs.median / ours.median
-            search.ms = search.rules_ms = theirs.median
+            candidate.status, candidate.speed = "timed", theirs / ours
+            search.ms = search.rules_ms = theirs
             if candidate.speed > (best[0].speed if best else MARGIN):
                 best = candidate, entry
             del entry
         if best is not None:  # the best of many noisy timings is partly luck, so it must win again
             with self.watch.step(search.name_of(best[0]), timer):
-                theirs, ours = timer.device_ms([rules, best[1]])
-            if theirs.median > MARGIN * ours.median:
-                search.winner, search.ms, search.rules_ms = best[0].choice, ours.median, theirs.median
+                theirs, ours = _compare(rules, best[1], timer)
+            if theirs > MARGIN * ours:
+                search.winner, search.ms, search.rules_ms = best[0].choice, ours, theirs
+
+    def _answers(self, call: Call, by_pytorch: bool) -> dict[tuple[Family, Fields], Fields | None]:
+        """What `call` looks up, with the table's answers, or with PyTorch wherever it can be one."""
+        answers: dict[tuple[Family, Fields], Fields | None] = {}
+
+        def note(family: Family, problem: Fields, winner: Fields | None) -> Fields | None:
+            if pins(family.name):
+                return winner
+            return answers.setdefault((family, problem), PYTORCH if by_pytorch and family.races_pytorch else winner)
+
+        with call.answering(note):
+            self._launches(call)
+        return answers
 
     def _launches(self, call: Call) -> list[Launch]:
         with compiling_for(self.target) as launches:
@@ -171,6 +212,19 @@ class Searcher:
     def _variants(self, search: Search, choice: Fields | None) -> dict[Hashable, Launch]:
         with search.trying(choice):
             return {offline.variant(call, self.target): call for call in self._launches(search.call)}
+
+
+def _compare(first: Entry, second: Entry, timer: Timer) -> tuple[float, float]:
+    """The milliseconds that an eager caller waits for each: the longer of its device time and its host time.
+
+    Where the host takes as long for both, the device decides, since a CUDA graph or a full queue hides the host.
+    """
+    device = [spread.median for spread in timer.device_ms([first, second])]
+    if min(device) < _LONG_MS:
+        host = [clocked.host_us.median / 1e3 for clocked in timer.clock([first, second], max(device))]
+        if max(host) > _HOST_NOISE * min(host):
+            return max(device[0], host[0]), max(device[1], host[1])
+    return device[0], device[1]
 
 
 def _results(search: Search, choice: Fields | None, device: str) -> list[Tensor]:

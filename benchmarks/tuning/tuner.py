@@ -25,6 +25,7 @@ from tilewise.benchmarks.tuning.search import Search, Searcher, describe
 from tilewise.benchmarks.tuning.undo import undone
 from tilewise.kernels.runtime import H100, INTERPRETING, Target, table
 from tilewise.kernels.runtime.settings import changed
+from tilewise.kernels.runtime.tuning import PYTORCH
 
 Work = Callable[[], object] | Suite
 
@@ -181,9 +182,7 @@ def _search_all(call: Call, searcher: Searcher, seen: set[str], again: bool, don
         done.is_cut_short |= any(candidate.status in waiting for candidate in search.candidates)
         # Half a search must not replace a winner that it never reached.
         if timer and search.ms and (search.is_complete or search.key not in table.entries(timer.name)):
-            choice = None if search.winner is None else search.winner._asdict()
-            entry = {"choice": choice, "ms": search.ms, "rules_ms": search.rules_ms, "complete": search.is_complete}
-            table.store(timer.name, {search.key: entry})
+            table.store(timer.name, search.entries())
         _show(search, timer is not None)
 
 
@@ -216,8 +215,9 @@ def _show_end(done: Tuning, target: Target) -> None:
         text += "No GPU was used, so nothing was timed or stored."
     else:
         won = sum(search.winner is not None for search in done.searches)
-        text = f"Searched {problems}, and beat the rules in {won}. {done.known} had been searched before. "
-        text += f"Table: {done.path}"
+        lost = sum(search.winner == PYTORCH for search in done.searches)
+        text = f"Searched {problems}, and beat the rules in {won}, {lost} of them with PyTorch's algorithm. "
+        text += f"{done.known} had been searched before. Table: {done.path}"
     shown.print(text, style="bold", soft_wrap=True)
     if done.is_cut_short:
         shown.print("The budget ran out. Repeat the command to go on, or raise the budget.", soft_wrap=True)

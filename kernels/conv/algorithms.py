@@ -15,7 +15,7 @@ from tilewise.kernels.conv.implicit import launcher as implicit
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation
 from tilewise.kernels.runtime import Target, pins, target_of
-from tilewise.kernels.runtime.tuning import Family, lookup
+from tilewise.kernels.runtime.tuning import Family, lookup, may_answer
 
 Algorithm = Literal["implicit", "matrix", "direct", "im2col", "pytorch"]
 _BUILTIN = {"implicit": implicit, "matrix": im2col, "direct": direct, "im2col": im2col, "pytorch": outside.PyTorch()}
@@ -90,7 +90,7 @@ class Choice(NamedTuple):
 
 
 def alternatives(problem: Problem, target: Target) -> list[Choice]:
-    """What the tuner tries. "matrix" is "im2col" by another name."""
+    """What the tuner tries beside PyTorch. "matrix" is "im2col" by another name."""
     out, *_, channels = problem.weight
     if channels == 1 and out == problem.groups:
         return []  # depthwise: the saved mask is packed for the direct kernels
@@ -103,7 +103,7 @@ def alternatives(problem: Problem, target: Target) -> list[Choice]:
     return found if len(found) > 1 else []
 
 
-FAMILY = Family("convolution", alternatives)
+FAMILY = Family("convolution", alternatives, lambda problem: "source", races_pytorch=True)
 
 
 def _best(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> Algorithm:
@@ -112,6 +112,11 @@ def _best(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> Al
     problem = Problem(tuple(source.shape), operation.weight_shape, operation.geometry.groups, source.dtype, tf32, form)
     winner = lookup(FAMILY, problem, source)
     return winner.algorithm if winner else choose(operation, source)
+
+
+def is_left_to_pytorch(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> bool:
+    """Whether the tuner has found PyTorch's convolution faster."""
+    return epilogue is not None and may_answer(source) and _best(operation, source, epilogue) == "pytorch"
 
 
 def _runner(algorithm: str) -> Any:

@@ -99,5 +99,8 @@ def _channels_first(x: Tensor, channels: int) -> Tensor:
 
 
 def _finish(y: Tensor, epilogue: Epilogue, operation: Operation) -> None:
+    if epilogue.bias is epilogue.residual is epilogue.activation is None:  # one pass, whatever the layouts
+        epilogue.out.copy_(y.movedim(1, -1))
+        return
     sums = as_matrix(y.movedim(1, -1), operation.workspace)[:, : y.shape[1]]
     reduce_partials(sums[None], epilogue)

@@ -43,6 +43,8 @@ def backward(
     adjoint = operation._replace(geometry=geometry.adjoint(image.shape[1:-1], operation.kernel))
     to_dx = None if dx is None else Epilogue.into(dx, job.accumulate)
     chosen = algorithms.named(algorithm) or algorithms.choose(adjoint, dy)
+    if chosen == "direct" and not algorithms.named(algorithm) and algorithms.is_left_to_pytorch(adjoint, dy, to_dx):
+        chosen = "pytorch"
     if chosen == "direct" and direct.backward_in_one_pass(adjoint, job, None if dw is None else x, weight, to_dx, dw):
         return
 

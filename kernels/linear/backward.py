@@ -52,7 +52,7 @@ def _multiply(job: EpilogueBackward, dz: Tensor | None, products: list[Product],
     tf32 = tf32_allowed("matmul")
     x = next((product.b for product in products if product.along_k), None)
     weight = next((product.b for product in products if not product.along_k), None)
-    is_ours = bool(products) and products[0].outside_algorithm is None
+    is_ours = bool(products) and all(product.outside_algorithm is None for product in products)
     if is_ours and dz is not None and zero_rows.worth_scanning(dz, x, products[0].sizes[1]):
         copying = any(product.choose_tile(tf32).algorithm == "persistent" for product in products)
         kept = zero_rows.find(job, dz, x, weight, copying, workspace)

@@ -19,8 +19,8 @@ from tilewise.kernels.linear.persistent.kernels import persistent_matmul_kernel
 from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
 from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows, fill_dropped
-from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of
-from tilewise.kernels.runtime.tuning import lookup
+from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of, tf32_allowed
+from tilewise.kernels.runtime.tuning import PYTORCH, lookup, may_answer
 
 
 class Product(NamedTuple):
@@ -45,12 +45,14 @@ class Product(NamedTuple):
     def outside_algorithm(self) -> str | None:
         """The user's or PyTorch's, if that is to run. Where Triton has no tensor cores, it spills a 16-bit tile."""
         is_slow = self.a.element_size() == 2 and not target_of(self.a).has_tensor_cores
+        if not is_slow and self.kept is None and may_answer(self.a):  # PyTorch would read the rows that are skipped
+            is_slow = lookup(FAMILY, self.problem(tf32_allowed("matmul")), self.a) == PYTORCH
         name = pins("matmul").get("algorithm", "pytorch" if is_slow else "")
         return name if algorithms.ALGORITHMS["matmul"].get(name) else None
 
-    def choose_tile(self, tf32: bool) -> Tile:
+    def problem(self, tf32: bool) -> Problem:
         out, residual, saved = self.epilogue.out, self.epilogue.residual, self.epilogue.saved
-        problem = Problem(
+        return Problem(
             *self.sizes,
             self.a.dtype,
             tf32,
@@ -58,11 +60,16 @@ class Product(NamedTuple):
             ragged=(residual is not None or saved is not None) and (out.shape[-1] % 4 != 0 or out.stride(-1) != 1),
             form=form_of(self.epilogue, "".join("t" if is_transposed(x) else "n" for x in (self.a, self.b))),
         )
+
+    def choose_tile(self, tf32: bool) -> Tile:
+        problem = self.problem(tf32)
         # The table is asked as if no rows were skipped. The algorithm decides whether kept rows are copied, so it
         # must be the same before they are found and after.
         sparse = self.kept is not None and not self.along_k
         winner = lookup(FAMILY, problem, self.a)
-        return winner or choose(problem._replace(sparse=sparse), target_of(self.a), pins("matmul"))
+        if isinstance(winner, Tile):
+            return winner
+        return choose(problem._replace(sparse=sparse), target_of(self.a), pins("matmul"))
 
 
 def form_of(epilogue: Epilogue | None, *words: str) -> str:
@@ -102,11 +109,15 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
 
 def _multiply_outside(product: Product, name: str, workspace: Workspace) -> None:
     (M, N, K), epilogue, function = product.sizes, product.epilogue, algorithms.ALGORITHMS["matmul"][name]
-    is_bare = epilogue.bias is epilogue.residual is epilogue.activation is None
+    # cuBLAS adds a bias on its way, which spares our pass.
+    adds_bias = name == "pytorch" and K > 0 and epilogue.bias is not None and epilogue.bias.dtype == product.a.dtype
+    is_bare = (epilogue.bias is None or adds_bias) and epilogue.residual is epilogue.activation is None
     is_final = is_bare and epilogue.out.is_contiguous() and epilogue.out.dtype == product.a.dtype
     sums = epilogue.out.view(M, N) if is_final else workspace.take((M, N), product.a.dtype)
     if not K:
         sums.zero_()
+    elif is_final and epilogue.bias is not None:
+        torch.addmm(epilogue.bias, product.a[:M, :K], product.b[:K, :N], out=sums)
     elif function is None or not algorithms.call(name, function, sums, product.a[:M, :K], product.b[:K, :N], sums):
         raise TypeError(f"the algorithm {name!r} returned NotImplemented, but a product must take every call")
     if not is_final:

@@ -194,7 +194,12 @@ def _neighbours(tile: Tile, problem: Problem) -> Iterator[Tile]:
         yield tile._replace(block_m=128, block_n=64)
 
 
-FAMILY = Family("matmul", alternatives)
+def _batch_field(problem: Problem) -> str:
+    """A weight gradient, whose first operand is transposed, sums over the batch."""
+    return "K" if problem.form.startswith("t") else "M"
+
+
+FAMILY = Family("matmul", alternatives, _batch_field, races_pytorch=True)
 pinnable("matmul", **{name: kind for name, kind in Tile.__annotations__.items() if name != "algorithm"})
 
 

@@ -61,7 +61,7 @@ class Head:
 
     @property
     def writes_ignored_rows(self) -> bool:
-        return Product(self.x, self.weight.T, Epilogue(self.scratch)).outside_algorithm is not None
+        return Product(self.x, self.weight.T, Epilogue(self.scratch), self.kept).outside_algorithm is not None
 
     def add_input_gradient(self, classes: slice, dlogits: Tensor, sums: Tensor) -> None:
         """`sums` has the rows in their new order. The first chunk starts it."""

@@ -19,8 +19,23 @@ FORMAT = 2
 _RENAMED_PRECISIONS = {"six": "bf16x6", "three": "fp16x3"}  # since format 1
 SHIPPED = Path(__file__).with_name("winners")
 
-# By problem: "choice" (its fields, or None where the rules' own choice won), and what the tuner measured.
-Entries = dict[str, dict[str, Any]]
+# "choice" (its fields, or None where the rules' own choice won), and what the tuner measured.
+Entry = dict[str, Any]
+Entries = dict[str, Entry]  # by the problem's key
+
+
+class Table(Entries):
+    """The entries that apply in this process."""
+
+    def __init__(self, found: Entries) -> None:
+        super().__init__(found)
+        self.by_number = cache(self._by_number)
+
+    def _by_number(self, head: str, tail: str) -> dict[int, Entry]:
+        """The entries whose key is `head`, a number and `tail`."""
+        keys = [key for key in self if key.startswith(head) and key.endswith(tail)]
+        middles = {key.removeprefix(head).removesuffix(tail): self[key] for key in keys}
+        return {int(middle): entry for middle, entry in middles.items() if middle.isdecimal()}
 
 
 class TableError(ValueError):
@@ -37,7 +52,7 @@ def path_of(card: str) -> Path | None:
 
 
 @cache
-def entries(card: str) -> Entries:
+def entries(card: str) -> Table:
     """The shipped winners, and over them the user's. They are read once, so a process keeps giving the same bits."""
     found: Entries = {}
     if own := path_of(card):
@@ -46,7 +61,7 @@ def entries(card: str) -> Entries:
                 found |= read(path, card)
             except TableError as error:
                 warnings.warn(f"{error}. It is ignored", stacklevel=1)
-    return found
+    return Table(found)
 
 
 def fingerprint(card: str) -> str:

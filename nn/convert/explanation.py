@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,10 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from tilewise.autograd.op import Op
-from tilewise.kernels.runtime import FLOATS, uses_kernels
+from tilewise.kernels.runtime import FLOATS, H100, table, uses_kernels
 from tilewise.kernels.runtime.hooks import has_global_hooks
+from tilewise.kernels.runtime.settings import changed, settings
+from tilewise.kernels.runtime.tuning import PYTORCH, Family, card_of, stored_winner
 from tilewise.nn import fusion
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.containers import Function
@@ -29,6 +32,7 @@ from tilewise.nn.module import Module
 
 _COMPUTE_NOTHING = (torch.nn.Identity, torch.nn.Flatten, torch.nn.Unflatten)
 _STORES = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList, torch.nn.ParameterDict)
+_SHOWN = 5  # problems
 _FAST_PATH = "in eval mode without gradients, PyTorch's fast path bypasses its layers"
 
 
@@ -48,6 +52,8 @@ class Explanation:
     unfused: list[Entry]  # blocks that run their own forward, so that their layers run one by one
     idle_on: str = ""  # the model's device, if no kernel runs there
     step: StepCount | None = None  # if inputs were given
+    # The products and convolutions that `tilewise tune` has left to PyTorch: the step's, or without inputs all.
+    tuned_to_pytorch: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         sections = {"On Tilewise's kernels": self.ours, "Fused": self.fused, "Left to PyTorch": self.left}
@@ -56,6 +62,12 @@ class Explanation:
         lines = []
         for title, entries in sections.items():
             lines += [f"{title}: {len(entries)}", *_summarise(entries)]
+        if problems := self.tuned_to_pytorch:
+            scope = "in any model" if self.step is None else "in this step"
+            lines.append(
+                f"Left to PyTorch {scope}, where `tilewise tune` found it faster on this card: {len(problems)}"
+            )
+            lines += [f"  {problem}" for problem in problems[:_SHOWN]] + ["  ..."] * (len(problems) > _SHOWN)
         if self.step is not None:
             lines.append(str(self.step))
         if self.idle_on:
@@ -96,8 +108,30 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
                 report.fused.append(Entry(names.get(layers[0], name), kind))
     idle = {x.device.type for x in model.parameters() if _is_served(x) and not is_lazy(x) and not uses_kernels(x)}
     report.idle_on = " and ".join(sorted(idle))
-    report.step = count_step(model, inputs, named) if inputs or named else None
+    card = settings.card or next(filter(None, map(card_of, model.parameters())), None)
+    if inputs or named:
+        with _following_table(card) as report.tuned_to_pytorch:
+            report.step = count_step(model, inputs, named)
+    elif card:
+        entries = table.entries(card)
+        report.tuned_to_pytorch = [key for key in entries if entries[key]["choice"] == PYTORCH._asdict()]
     return report
+
+
+@contextmanager
+def _following_table(card: str | None) -> Iterator[list[str]]:
+    """Inside the block, PyTorch gets the problems that it gets on `card`. The list collects them."""
+    keys: list[str] = []
+
+    def answer(family: Family, problem: object, winner: object) -> object:
+        if card is None or stored_winner(card, family, problem, H100) != PYTORCH:
+            return None
+        if family.key(problem) not in keys:
+            keys.append(family.key(problem))
+        return PYTORCH
+
+    with changed(on_lookup=answer):
+        yield keys
 
 
 def _ops_of(layer: torch.nn.Module) -> list[str]:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -15,19 +16,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import DEVICE, FLOATS, compare, names, randn
-from tilewise import kernels, nn
+from tilewise import explain, kernels, nn
 from tilewise.benchmarks import BenchmarkError, tune
 from tilewise.benchmarks.run.inspection import Finding
 from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
+from tilewise.benchmarks.run.timing import Clocked, Spread
 from tilewise.benchmarks.tuning import search
 from tilewise.benchmarks.tuning.undo import undone
+from tilewise.kernels.conv import outside
+from tilewise.kernels.linear import backward, tiles
 from tilewise.kernels.linear import product as launcher
-from tilewise.kernels.linear import tiles
 from tilewise.kernels.linear.tiles import Problem, Tile
 from tilewise.kernels.runtime import H100, INTERPRETING, TARGETS, pinned, recording, table
 from tilewise.kernels.runtime.settings import changed
-from tilewise.kernels.runtime.tuning import Family, lookup
+from tilewise.kernels.runtime.tuning import PYTORCH, Family, lookup
 from tilewise.nn import functional as F
 
 CARD = "Pretend GPU"
@@ -62,6 +65,27 @@ def three_tiles(monkeypatch, card):
     monkeypatch.setattr(launcher, "choose", by_the_rules)
     monkeypatch.setattr(launcher, "launch", launch)
     monkeypatch.setattr(sys.modules["tilewise.kernels.runtime.replay"], "observers", [[]])  # the clock needs the Python
+
+
+@pytest.fixture
+def racing_pytorch(monkeypatch, card):
+    """Makes PyTorch the only alternative, given the milliseconds that our product and its own take the device."""
+
+    def install(ours, theirs):
+        def multiply(*args, real=launcher._multiply):
+            card.work("ours", ours)
+            real(*args)
+
+        def multiply_outside(*args, real=launcher._multiply_outside):
+            card.work("pytorch", theirs)
+            real(*args)
+
+        monkeypatch.setattr(launcher, "FAMILY", tiles.FAMILY._replace(alternatives=lambda problem, target: []))
+        monkeypatch.setattr(launcher, "_multiply", multiply)
+        monkeypatch.setattr(launcher, "_multiply_outside", multiply_outside)
+        monkeypatch.setattr(sys.modules["tilewise.kernels.runtime.replay"], "observers", [[]])
+
+    return install
 
 
 def step():
@@ -144,6 +168,126 @@ def test_a_candidate_that_spills_is_never_run(three_tiles, timer, monkeypatch):
     (done,) = tune(step, timer=timer).searches
     assert [(c.status, c.why) for c in done.candidates] == [("timed", ""), ("pruned", "spills 8 bytes"), ("timed", "")]
     assert done.winner == DEEP
+
+
+@pretending
+@pytest.mark.parametrize(
+    ("device_us", "host_us", "expected"),
+    [
+        ((40, 30), (10, 10), PYTORCH),
+        ((30, 40), (10, 10), None),
+        ((5, 8), (20, 10), PYTORCH),  # ours is faster only on the device, and the caller waits for the host
+        ((8, 5), (10, 20), None),
+        ((30, 40), (20, 10), None),  # the device hides the host
+        ((5, 8), (21, 20), None),  # the host's times differ by noise
+    ],
+)
+def test_pytorch_is_kept_where_the_caller_waits_less(racing_pytorch, timer, device_us, host_us, expected):
+    racing_pytorch(*(us / 1e3 for us in device_us))
+    timer.clock = lambda *_: [Clocked(Spread.of([us]), None) for us in host_us]
+    assert tune(step, timer=timer).searches[0].winner == winner() == expected
+    with changed(card=CARD), recording() as launches:
+        step()
+    assert len(launches) == (expected is None)
+
+
+@pretending
+def test_pytorch_can_win_a_call_although_it_wins_no_product_alone(racing_pytorch, timer, card, monkeypatch):
+    def multiply_all(products, *args, real=backward.multiply_all):
+        if any(product.outside_algorithm is None for product in products):
+            card.work("shared by our products", 4)
+        real(products, *args)
+
+    def both_gradients():
+        kernels.linear_backward(randn(16, 24), randn(16, 32), randn(24, 32))
+
+    racing_pytorch(2, 3)
+    monkeypatch.setattr(backward, "multiply_all", multiply_all)
+    done = tune(both_gradients, timer=timer)
+    assert [(search.winner, search.ms) for search in done.searches] == [(None, 8), (None, 8), (PYTORCH, 6)]
+    with changed(card=CARD), recording() as launches:
+        both_gradients()
+    assert not any("matmul" in name for name in names(launches))
+    assert not tune(both_gradients, timer=timer).searches
+
+
+def leaving_to_pytorch(is_left):
+    return changed(on_lookup=lambda family, problem, _: PYTORCH if family.races_pytorch and is_left(problem) else None)
+
+
+@pytest.mark.parametrize("form", ["nt", "nn", "tn"])
+def test_any_product_of_a_layer_can_be_pytorch_s(form):
+    x, w, b = (randn(*shape, grad=True) for shape in ((40, 32), (24, 32), (24,)))
+    dy = randn(40, 24) * (torch.arange(40, device=DEVICE) % 4 == 0)[:, None]
+    with leaving_to_pytorch(lambda problem: problem.form == form), pinned("zero_rows", scan=True):
+        with recording() as launches:
+            y = F.linear(x, w, b)
+            found = y, *torch.autograd.grad(y, (x, w, b), dy)
+    y = torch.nn.functional.linear(x, w, b)
+    torch.testing.assert_close(found, (y, *torch.autograd.grad(y, (x, w, b), dy)))
+    assert sum("matmul" in name for name in names(launches)) == 2
+
+
+def test_products_that_skip_ignored_rows_stay_ours():
+    x, w = randn(12, 16, grad=True), randn(40, 16, grad=True)
+    target = torch.tensor([3, -100, 7] * 4, device=DEVICE)
+    with leaving_to_pytorch(lambda problem: True):
+        compare(
+            lambda x, w: F.linear_cross_entropy(x, w, target),
+            lambda x, w: torch.nn.functional.cross_entropy(x @ w.T, target),
+            x,
+            w,
+        )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("groups", [1, 6])
+@pytest.mark.parametrize("role", ["forward", "transposed", "dw"])
+def test_any_part_of_a_convolution_can_be_pytorch_s(role, groups, layout):
+    shapes = (2, 6, 5, 5), (6, 6 // groups, 3, 3)
+    x, w = (randn(*shape).contiguous(memory_format=layout).requires_grad_() for shape in shapes)
+    b, dy = randn(6, grad=True), randn(2, 6, 5, 5).contiguous(memory_format=layout)
+    # A depthwise layer's two gradients are one kernel, until PyTorch takes the input's.
+    roles = (role, "transposed") if groups > 1 and role == "dw" else (role,)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with leaving_to_pytorch(lambda problem: problem.form.startswith(roles)):
+            with mock.patch.object(outside, "_finish", wraps=outside._finish) as by_pytorch:
+                y = F.conv2d(x, w, b, padding=1, groups=groups, activation="relu")
+                found = y, *torch.autograd.grad(y, (x, w, b), dy)
+        y = torch.nn.functional.conv2d(x, w, b, padding=1, groups=groups).relu()
+        torch.testing.assert_close(found, (y, *torch.autograd.grad(y, (x, w, b), dy)))
+    assert by_pytorch.call_count == len(roles)
+
+
+def test_explain_names_what_the_table_leaves_to_pytorch():
+    other = tiles.FAMILY.key(PROBLEM._replace(N=8))
+    table.store(CARD, {KEY: entry(PYTORCH), other: entry(PYTORCH)})
+    model, x = nn.Linear(64, 64).to(DEVICE), randn(48, 64)
+    assert "tilewise tune" not in str(explain(model, x))
+    with changed(card=CARD):
+        alone, with_inputs = explain(model), explain(model, x)
+    assert sorted(alone.tuned_to_pytorch) == sorted([KEY, other])
+    assert with_inputs.tuned_to_pytorch == [KEY.replace("M=64", "M=48")]
+    assert "`tilewise tune` found it faster on this card: 1\n  matmul M=48" in str(with_inputs)
+    assert "addmm" in with_inputs.step.left[0].operators
+
+
+def test_a_winner_serves_the_batch_sizes_that_are_nearest_to_it():
+    tile = tiles.alternatives(PROBLEM, H100)[1]
+    measured = {64: entry(tile), 100: {"choice": None}, 1000: entry(PYTORCH), 5000: entry(tile._replace(stages=99))}
+    table.store(CARD, {tiles.FAMILY.key(PROBLEM._replace(M=M)): value for M, value in measured.items()})
+    expected = {31: None, 60: tile, 79: tile, 81: None, 499: None, 500: PYTORCH, 2000: PYTORCH, 4000: None}
+    assert {M: winner(PROBLEM._replace(M=M)) for M in expected} == expected
+    for change in ({"N": 65}, {"K": 65}, {"dtype": torch.float16}, {"form": "nt+relu"}, {"tf32": True}):
+        assert winner(PROBLEM._replace(M=1000, **change)) is None
+
+
+def test_a_weight_gradient_s_winner_is_cut_anew_for_another_batch():
+    measured, other = (Problem(64, 64, K, torch.bfloat16, form="tn") for K in (4096, 3000))
+    tile = max(tiles.alternatives(measured, H100), key=lambda tile: tile.splits)
+    table.store(CARD, {tiles.FAMILY.key(measured): entry(tile)})
+    assert tile not in tiles.alternatives(other, H100)
+    assert winner(other) in tiles.alternatives(other, H100) and winner(other)._replace(splits=tile.splits) == tile
 
 
 @pretending
@@ -239,7 +383,7 @@ def test_pins_override_the_user_s_winners_and_those_the_shipped_ones(path, tmp_p
     monkeypatch.setattr(table, "SHIPPED", tmp_path / "shipped")
     table.SHIPPED.mkdir()
     table.store(CARD, {KEY: entry(shipped)}).rename(table.SHIPPED / path.name)
-    assert winner() == shipped and winner(PROBLEM._replace(M=65)) is None
+    assert winner() == shipped and winner(PROBLEM._replace(N=65)) is None
     table.store(CARD, {KEY: entry(own)})
     assert winner() == own
     with pinned("matmul", stages=3):

@@ -45,7 +45,8 @@ def test_pytorch_s_product_under_an_mlp(dtype):
     expected = with_gradients(lambda *_: model(x), *model.parameters())
     with pinned("matmul", algorithm="pytorch"), recording() as launches, Operators() as operators:
         found = with_gradients(lambda *_: model(x), *model.parameters())
-    assert operators.computing.count("mm") == 5 and not any("matmul" in name for name in names(launches))
+    assert (operators.computing.count("addmm"), operators.computing.count("mm")) == (1, 4)  # a plain bias is fused
+    assert not any("matmul" in name for name in names(launches))
     assert_close(found, expected, **({"rtol": 0.03, "atol": 0.03} if dtype == torch.bfloat16 else {}))
 
 

@@ -104,7 +104,7 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
     return [t for t in tiles if t.splits <= most_splits and shared_memory(t, problem.dtype) <= target.shared_memory]
 
 
-FAMILY = Family("implicit", alternatives)
+FAMILY = Family("implicit", alternatives, lambda problem: "K" if problem.form.startswith("dw") else "M")
 pinnable("implicit", **Tile.__annotations__)
 
 

@@ -99,7 +99,7 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
     return [*widths, *depths, *(usual._replace(resident=count) for count in (usual.resident - 1, 2 * usual.resident))]
 
 
-FAMILY = Family("sliding", alternatives)
+FAMILY = Family("sliding", alternatives, lambda problem: "shape")
 pinnable("sliding", **Tile.__annotations__, chunk_steps=int)
 
 
