@@ -31,13 +31,8 @@ class BatchNorm(PlainLayer):
         if self.momentum is None and count is not None:  # the plain average of all batches so far
             momentum = 1 / (count + 1).to(torch.promote_types(input.dtype, torch.float32))
         training = self.training or (mean is None and variance is None)
-        weight, bias = self.weight, self.bias
-        output = F.batch_norm(
-            input, mean, variance, weight, bias, training, momentum, self.eps, activation=activation, residual=residual
-        )
-        if count is not None:
-            count.add_(1)
-        return output
+        arguments = input, mean, variance, self.weight, self.bias, training, momentum, self.eps
+        return F.batch_norm(*arguments, activation=activation, residual=residual, num_batches_tracked=count)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):

@@ -41,8 +41,8 @@ CASES = [
     ("conv_weight_gradient", {**CONV, "shape": (2, 2, 2, 2)}, [(3, 2, 4, 4), (3, 2, 7, 5)], {}),
     (
         "batch_norm",
-        {"training": True, "updates": True, "eps": 1e-5, "activation": activations.relu},
-        [IMAGE, (6,), (6,), IMAGE, (6,), variances(6)],
+        {"training": True, "updates": True, "counts": True, "eps": 1e-5, "activation": activations.relu},
+        [IMAGE, (6,), (6,), IMAGE, (6,), variances(6), None, lambda: torch.tensor(3, device=DEVICE)],
         {"momentum": 0.3},
     ),
     ("layer_norm", {"shape": (7,), "eps": 1e-5, "activation": LEARNING}, [(5, 7), (7,), (7,), (5, 7), ()], {}),

@@ -1,5 +1,6 @@
 """BatchNorm: the norm whose rows are the channels, and which keeps running statistics."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
@@ -13,6 +14,7 @@ from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, ActivationLike, channels_apart
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, scalar
 from tilewise.kernels.blocks.bits import MASK_BITS
+from tilewise.kernels.blocks.moments import Parts
 from tilewise.kernels.blocks.rows import runs_across
 from tilewise.kernels.norm import launcher
 from tilewise.kernels.norm.backward_kernels import Flow
@@ -20,34 +22,54 @@ from tilewise.kernels.norm.forward_kernels import Running
 from tilewise.kernels.norm.launcher import Sweep, pair
 from tilewise.kernels.norm.op import Kept, Norm, NormGradients
 from tilewise.kernels.op import Specs, Tensors
-from tilewise.kernels.runtime import Variable, Workspace
+from tilewise.kernels.runtime import Variable, Workspace, uses_kernels
 from tilewise.kernels.spec import Spec, is_channels_last
 
 
 class BatchNorm(Norm):
     """Normalise each channel of input [batch, channels, ...].
 
-    Its results are y and, if it `updates` them, the running statistics. `rate` is a momentum that is on the device.
+    Its results are y, the running statistics if it `updates` them, and `batches` plus one if it `counts` them too.
+    `rate` is a momentum that is on the device.
     """
 
     training: bool  # the statistics are those of the input
     updates: bool
+    counts: bool = dataclasses.field(default=False, kw_only=True)
 
     saves = 2  # and a mask
 
     @classmethod
-    def parse(cls, x: Tensor, running: Tensors, training: bool, eps: float, activation: Activation | None) -> Self:
+    def parse(
+        cls,
+        x: Tensor,
+        running: Tensors,
+        training: bool,
+        eps: float,
+        activation: Activation | None,
+        batches: Tensor | None = None,
+    ) -> Self:
         updates = bool(training) and all(statistic is not None for statistic in running)
         updates = updates and isinstance(x, Tensor) and x.numel() > 0
-        return cls.of(bool(training), updates, eps=float(eps), activation=activation)
+        counts = updates and is_counter(batches, x)
+        return cls.of(bool(training), updates, counts=counts, eps=float(eps), activation=activation)
 
     @property
     def overwrites(self) -> tuple[str | None, ...]:
-        return (None, "running_mean", "running_var") if self.updates else ()
+        if not self.updates:
+            return ()
+        return (
+            (None, "running_mean", "running_var", "batches") if self.counts else (None, "running_mean", "running_var")
+        )
 
     def serves(self, input: Tensor, *others: Tensor | None) -> bool:
         """PyTorch takes the shape (0,), which has no channels, and no empty input changes its statistics."""
-        return super().serves(input, *others) and (input.numel() > 0 or not (self.updates or input.dim() == 1))
+        weight, bias, residual, mean, variance, rate, batches, *parameters = others
+        return (
+            super().serves(input, weight, bias, residual, mean, variance, rate, *parameters)
+            and uses_kernels(batches, dtypes=(torch.int64,))
+            and (input.numel() > 0 or not (self.updates or input.dim() == 1))
+        )
 
     def reference(  # type: ignore[override]
         self,
@@ -58,6 +80,7 @@ class BatchNorm(Norm):
         running_mean: Tensor | None,
         running_var: Tensor | None,
         rate: Tensor | None = None,
+        batches: Tensor | None = None,
         *parameters: Tensor,
         momentum: float = 0.1,
     ) -> Any:
@@ -65,6 +88,8 @@ class BatchNorm(Norm):
         momentum = momentum if rate is None or rate.is_meta else float(rate)
         y = F.batch_norm(input, mean, variance, weight, bias, self.training, momentum, self.eps)
         y = self.finish(y.to(self.dtype or y.dtype), residual, parameters)
+        if self.counts and batches is not None:
+            return y, mean, variance, batches + 1
         return (y, mean, variance) if self.updates else y
 
     def normalized(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Tensor | None) -> Tensor:
@@ -96,7 +121,7 @@ class BatchNorm(Norm):
     def outputs(
         self, input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *rest: Tensor
     ) -> Specs:
-        mean, variance, _rate, *parameters = rest
+        mean, variance, _rate, batches, *parameters = rest
         y, statistics = super().outputs(input, weight, bias, residual, *parameters)
         self.check_parameters(input, running_mean=mean, running_var=variance)
         if not self.training and (mean is None or variance is None):
@@ -108,7 +133,8 @@ class BatchNorm(Norm):
             mask = Spec((channels, cdiv(launcher.positions(input), MASK_BITS)), torch.int32)
             if runs_across(input, [1]):
                 mask = Spec((cdiv(channels, MASK_BITS), launcher.positions(input)), torch.int32, (1, 0))
-        return y, *([Spec.like(mean), Spec.like(variance)] if self.updates else []), statistics, mask
+        state = [mean, variance, batches][: len(self.updated)]
+        return y, *[Spec.like(x) for x in state], statistics, mask
 
     def row_dims(self, x: Tensor) -> Sequence[int]:
         return [1]
@@ -123,21 +149,28 @@ class BatchNorm(Norm):
         momentum: Variable,
         workspace: Workspace,
     ) -> None:
-        mean, variance, rate, *others = rest
+        self.normalize([input, weight, bias, residual, *rest], None, momentum, workspace)
+
+    def normalize(self, tensors: Sequence[Any], parts: Parts | None, momentum: Variable, workspace: Workspace) -> None:
+        """`forward`, for an input whose moments may be known."""
+        input, weight, bias, residual, mean, variance, rate, batches, *others = tensors
         parameters, (out, *new, statistics, mask) = self.split_off(others)
         old, running = (mean, variance), None
         if self.updates:
             share = momentum.map(partial(scalar, dtype=compute_dtype(out.dtype))) if rate is None else rate
             running = Running(pair(old), pair(new), share, tl.constexpr(rate is not None))
         terms = self.terms(Kept(input, weight, bias, residual, statistics, mask), parameters)
-        launcher.normalize(terms, out, None if self.training else old, statistics, running, workspace)
+        given, counter = None if self.training else old, (batches, new[-1]) if self.counts else None
+        launcher.normalize(
+            terms, out, workspace, given=given, parts=parts, saved=statistics, running=running, batches=counter
+        )
 
     def gradients(self, *inputs: Any) -> Specs:
-        dx, dweight, dbias, dresidual, _mean, _variance, _rate, *dparameters = super().gradients(*inputs)
-        return dx, dweight, dbias, dresidual, None, None, None, *dparameters
+        dx, dweight, dbias, dresidual, _mean, _variance, _rate, _batches, *dparameters = super().gradients(*inputs)
+        return dx, dweight, dbias, dresidual, None, None, None, None, *dparameters
 
     def keep(self, wanted: Sequence[bool], input: Tensor, weight: Tensor | None, *rest: Tensor) -> Tensors:
-        bias, residual, _mean, _variance, _rate, *others = rest
+        bias, residual, _mean, _variance, _rate, _batches, *others = rest
         parameters, (*_results, statistics, mask) = self.split_off(others)
         recomputes = self.activation is not None and mask is None
         x = input if self.training or recomputes or wanted[1] else None
@@ -145,6 +178,11 @@ class BatchNorm(Norm):
 
     def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
         launcher.along_rows(sweep, flow, statistics, grads, self.training)
+
+
+def is_counter(batches: Tensor | None, x: Tensor) -> bool:
+    """Whether the kernel that normalises x can add to it."""
+    return batches is not None and batches.dtype == torch.int64 and batches.dim() == 0 and batches.device == x.device
 
 
 def momentum_of(x: Tensor, momentum: Tensor | float) -> tuple[Tensor | None, float]:
@@ -177,7 +215,7 @@ def batch_norm(
     setting, parameters = channels_apart(activation, input)
     op = BatchNorm.parse(input, (running_mean, running_var), training, eps, setting)
     rate, momentum = momentum_of(input, momentum)
-    inputs = input, weight, bias, residual, running_mean, running_var, rate, *parameters
+    inputs = input, weight, bias, residual, running_mean, running_var, rate, None, *parameters
     results = op.run(*inputs, momentum=momentum, out=out, saved=saved, workspace=workspace)
     return results[0] if op.updates else results
 
@@ -203,5 +241,5 @@ def batch_norm_backward(
     residual = op.whole(input, residual, saved)
     checks.check_shape("batch_norm_backward", (2, *input.shape[1:2]), saved=saved)
     running = (None, None) if training else saved.unbind()
-    inputs = input, weight, bias, residual, *running, None, *parameters
+    inputs = input, weight, bias, residual, *running, None, None, *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

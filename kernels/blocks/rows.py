@@ -24,6 +24,7 @@ from tilewise.kernels.blocks.addressing import (
     even_chunks,
     hinted,
     index_type,
+    opaque,
     plain,
     pointers,
     power_of_two,
@@ -131,7 +132,7 @@ class Matrix:
         self.operands = list(map(strided, tensors, [(1,)] * len(tensors) if ragged else strides))
         self.view = View(
             hinted(M) if across and M else plain(M),
-            hinted(N) if N else plain(N),
+            opaque(N) if across else hinted(N) if N else plain(N),
             rows.inner_sizes,
             cols.inner_sizes,
             tl.constexpr(index_type(M, N)),

@@ -75,11 +75,14 @@ class GroupNorm(Norm):
         terms = self.terms(Kept(input, None, None, residual, statistics, None), parameters)
         sweep = Sweep(terms, [out], compute, workspace)
         affine = [None if x is None else x.expand(batch, channels)[..., None] for x in (weight, bias)]
-        matrix = self._by_group([*sweep.moments(), *affine, *statistics[..., None]], batch, sweep)
-        means, squares, pivots, scale, shift, *written = matrix.operands
+        (pivots,) = sweep.partials(1, [batch * channels], sweep.chunks)
+        parts = sweep.moments(pivots)
+        tensors = [parts.means.ptr, parts.squares.ptr, pivots, *affine, *statistics[..., None]]
+        matrix = self._by_group(tensors, batch, sweep)
+        means, squares, origins, scale, shift, *written = matrix.operands
         sizes = sweep.matrix.N, sweep.span, sweep.chunks
-        matrix.launch(group_statistics_kernel, means, squares, pivots, scale, shift, tuple(written), *sizes)
-        launcher.normalize(terms, out, list(statistics), None, None, workspace)
+        matrix.launch(group_statistics_kernel, means, squares, origins, scale, shift, tuple(written), *sizes)
+        launcher.normalize(terms, out, workspace, given=list(statistics))
 
     def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
         rows, batch = sweep.matrix.M, sweep.shape[0]

@@ -53,8 +53,8 @@ def row_gradients_kernel(
     norm: Operands,
     flow: Flow,
     saved: tl.tuple,
-    given: tl.tuple,  # the two sums of each row, or None to compute them
-    sums: tl.tuple,  # receives the chunk's sums: a pair of matrices [M, chunks]
+    given: tl.tuple,  # the two sums of every chunk, as matrices [M, chunks], or None to compute this chunk's
+    sums: tl.tuple,  # receives them likewise, or else the total of those given
     steps: int,
     view: View,
     FORWARD: tl.constexpr,
@@ -89,10 +89,11 @@ def row_gradients_kernel(
             totals += g
         product, total = row_sum(products), row_sum(totals)
         place = per_chunk(view, rows)
-        store(sums[0], place, product, ADD_SUMS)
-        store(sums[1], place, total, ADD_SUMS)
     else:
-        product, total = load_statistics(given, view, rows)
+        product, total = _add_given(given, view, rows, BLOCK_N)
+        place = Place((rows, 0), (rows < unhint(view.M)) & (tl.program_id(1) == 0))
+    store(sums[0], place, product, ADD_SUMS)
+    store(sums[1], place, total, ADD_SUMS)
 
     if TRAINING and flow.dx is not None:
         slope, offset = product / unhint(view.N), total / unhint(view.N)
@@ -165,6 +166,19 @@ def add_chunks_kernel(
             store(gradients[i], locate(view, rows, tile_cols(0, view, 1)), total, ACCUMULATE)
             if totals is not None:
                 store(totals[i], per_row(view, rows), total)
+
+
+@triton.jit
+def _add_given(given: tl.tuple, view: View, rows: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """Every program adds up all chunks' sums for its rows. They come from L2, and it spares a launch."""
+    products = tl.zeros((rows.shape[0], BLOCK_N), view.COMPUTE)
+    totals = tl.zeros_like(products)
+    for step in tl.range(tl.cdiv(tl.num_programs(1), BLOCK_N), num_stages=1):
+        chunks = tile_cols(step, view, BLOCK_N)
+        at = Place((rows, chunks), (rows < unhint(view.M)) & (chunks < tl.num_programs(1)))
+        products += load(given[0], at, view)
+        totals += load(given[1], at, view)
+    return row_sum(products), row_sum(totals)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The norms' forward kernels.
 
 A row that fits a tile is read once. A longer one is read twice, by one program or, where that would leave the
-card idle, by `moments_kernel`, `statistics_kernel` and `normalize_kernel` in turn.
+card idle, by `moments_kernel` and `normalize_kernel` in turn, whose programs each merge the chunks' moments.
 
 Sums are taken about a pivot near the row's values, and squares about the mean, so a large mean cancels nothing.
 """
@@ -14,7 +14,19 @@ from torch import Tensor
 
 from tilewise.kernels.activation.device import apply, mask_of
 from tilewise.kernels.blocks.addressing import Place, Strided, unhint, unscalar
-from tilewise.kernels.blocks.rows import View, load, locate, per_chunk, per_row, row_sum, store, tile_cols, tile_rows
+from tilewise.kernels.blocks.moments import Parts
+from tilewise.kernels.blocks.rows import (
+    View,
+    load,
+    locate,
+    per_chunk,
+    per_row,
+    row_sum,
+    store,
+    tile_cols,
+    tile_count,
+    tile_rows,
+)
 from tilewise.kernels.norm.device import (
     Operands,
     ScaleShift,
@@ -42,8 +54,10 @@ def normalize_kernel(
     norm: Operands,
     y: Strided,
     given: tl.tuple,  # (mean, variance), or None to compute them
+    parts: Parts,  # to compute them from, or None to read x for that
     saved: tl.tuple,  # receives them
     running: Running,
+    batches: tl.tuple,  # pointers to their old count and to the new one
     steps: int,
     view: View,
     FORWARD: tl.constexpr,
@@ -52,7 +66,7 @@ def normalize_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    if view.WHOLE and given is None:
+    if view.WHOLE and given is None and parts is None:
         at = locate(view, rows, tile_cols(0, view, BLOCK_N))
         x = load(norm.x, at, view)
         mean, variance = _tile_statistics(x, at.mask, norm, view)
@@ -62,7 +76,10 @@ def normalize_kernel(
         _finish(xhat, affine, norm, y, view, at, rows, 0, FORWARD, DERIVATIVE)
     else:
         first, count = chunk_steps(view, steps, BLOCK_N)
-        if given is None:
+        if parts is not None:
+            _, mean, squares = _merge_parts(parts, norm, view, rows, 0, tile_count(parts.length, BLOCK_N), BLOCK_N)
+            variance = squares / unhint(view.N)
+        elif given is None:
             mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
             mean, variance = mean + _pivot(norm, view, rows), squares / unhint(view.N)
         else:
@@ -76,42 +93,39 @@ def normalize_kernel(
             terms = affine if norm.PER_ROW else load_affine(norm, view, rows, cols)
             _finish((load(norm.x, at, view) - mean) * rstd, terms, norm, y, view, at, rows, step, FORWARD, DERIVATIVE)
     if tl.program_id(1) == 0:
-        _record(mean, variance, unhint(view.N), saved, running, view, rows)
+        _record(mean, variance, saved, running, view, rows)
+        if batches is not None:
+            if tl.program_id(0) == 0:
+                tl.store(batches[1], tl.load(batches[0]) + 1)
 
 
 @triton.jit(do_not_specialize=["steps"])
 def moments_kernel(
-    norm: Operands, partials: tl.tuple, steps: int, view: View, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-) -> None:
-    """Each chunk's `_moments` and their pivot, into three matrices [M, chunks]."""
-    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    first, count = chunk_steps(view, steps, BLOCK_N)
-    mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
-    at = per_chunk(view, rows)
-    store(partials[0], at, mean)
-    store(partials[1], at, squares)
-    store(partials[2], at, _pivot(norm, view, rows))
-
-
-@triton.jit(do_not_specialize=["length", "span"])
-def statistics_kernel(
-    means: Strided,
-    squares: Strided,
-    pivots: Strided,
-    saved: tl.tuple,
-    running: Running,
-    length: tl.tensor,  # of the rows that were cut into chunks
-    span: tl.tensor,  # of a chunk
+    norm: Operands,
+    parts: Parts,
+    pivots: Strided,  # [M, chunks], if they are wanted
+    steps: int,
     view: View,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Merge the chunks' moments. Here a column is a chunk."""
-    rows, chunks = tile_rows(tl.program_id(0), view, BLOCK_M), tile_cols(0, view, BLOCK_N)
-    at = locate(view, rows, chunks)
-    counts = tl.maximum(tl.minimum(length - chunks.to(tl.int64) * span, span), 0).to(view.COMPUTE)
-    mean, total = _merge(counts, load(means, at, view), load(squares, at, view))
-    _record(mean + load(pivots, per_row(view, rows), view), total / length, length, saved, running, view, rows)
+    """Each chunk is a part."""
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    first, count = chunk_steps(view, steps, BLOCK_N)
+    mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
+    length = tl.minimum(unhint(view.N) - first.to(view.INDEX) * BLOCK_N, count.to(view.INDEX) * BLOCK_N)
+    _store_part(parts, length, mean, squares, view, rows)
+    store(pivots, per_chunk(view, rows), _pivot(norm, view, rows))
+
+
+@triton.jit(do_not_specialize=["steps"])
+def merge_parts_kernel(
+    parts: Parts, merged: Parts, steps: int, view: View, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
+    """Make one part of every `steps` tiles of them, where they are too many for each program to merge."""
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    count, mean, squares = _merge_parts(parts, None, view, rows, tl.program_id(1) * steps, steps, BLOCK_N)
+    _store_part(merged, count, mean, squares, view, rows)
 
 
 @triton.jit
@@ -165,6 +179,42 @@ def _moments(
 
 
 @triton.jit
+def _merge_parts(
+    parts: Parts, norm: Operands, view: View, rows: tl.tensor, first: tl.tensor, steps: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """(count, mean, sum of squared deviations) of `steps` tiles of parts. Each lane merges on its own until the end."""
+    origin = load(parts.means, Place((rows, first * BLOCK_N), rows < unhint(view.M)), view)
+    counts = tl.zeros((1, BLOCK_N), view.COMPUTE)
+    means = tl.zeros((rows.shape[0], BLOCK_N), view.COMPUTE)
+    squares = tl.zeros_like(means)
+    for step in tl.range(first, first + steps, num_stages=1):
+        cols = tile_cols(step, view, BLOCK_N)
+        exists = cols < unhint(parts.length)
+        at = Place((rows, cols), (rows < unhint(view.M)) & exists)
+        added = tl.load(parts.counts_ptr + cols, mask=exists, other=0.0)
+        share = added / tl.maximum(counts + added, 1.0)
+        delta = tl.where(exists, load(parts.means, at, view) - origin - means, 0.0)
+        means += delta * share
+        squares += load(parts.squares, at, view) + delta * delta * (counts * share)
+        counts += added
+    mean, total = _merge(counts, means, squares)
+    mean += origin
+    if parts.PIVOTED:
+        mean += _pivot(norm, view, rows)
+    return row_sum(counts), mean, total
+
+
+@triton.jit
+def _store_part(
+    parts: Parts, count: tl.tensor, mean: tl.tensor, squares: tl.tensor, view: View, rows: tl.tensor
+) -> None:
+    at = per_chunk(view, rows)
+    store(parts.means, at, mean)
+    store(parts.squares, at, squares)
+    tl.store(parts.counts_ptr + tl.program_id(1) + 0 * rows, count, mask=rows == 0)
+
+
+@triton.jit
 def _merge(counts: tl.tensor, means: tl.tensor, squares: tl.tensor) -> tl.tuple:
     """The moments of a row, from those of its parts."""
     mean = row_sum(counts * means) / row_sum(counts)
@@ -194,13 +244,7 @@ def _finish(
 
 @triton.jit
 def _record(
-    mean: tl.tensor,
-    variance: tl.tensor,
-    length: tl.tensor,
-    saved: tl.tuple,
-    running: Running,
-    view: View,
-    rows: tl.tensor,
+    mean: tl.tensor, variance: tl.tensor, saved: tl.tuple, running: Running, view: View, rows: tl.tensor
 ) -> None:
     at = per_row(view, rows)
     if saved is not None:
@@ -212,6 +256,6 @@ def _record(
         else:
             momentum = unscalar(running.momentum, view.COMPUTE)
         old_mean, old_variance = load_statistics(running.old, view, rows)
-        unbiased = variance + variance / (length - 1)
+        unbiased = variance + variance / (unhint(view.N) - 1)
         store(running.new[0], at, (1 - momentum) * old_mean + momentum * mean)
         store(running.new[1], at, (1 - momentum) * old_variance + momentum * unbiased)

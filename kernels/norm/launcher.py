@@ -14,6 +14,7 @@ from tilewise.kernels.activation.device import bind
 from tilewise.kernels.blocks.addressing import Strided, cdiv, compute_dtype, power_of_two, scalar, strided
 from tilewise.kernels.blocks.bits import MASK_BITS, unpack_in_pytorch
 from tilewise.kernels.blocks.broadcast import expanded
+from tilewise.kernels.blocks.moments import Parts
 from tilewise.kernels.blocks.rows import Matrix, RowTile, choose_chunks
 from tilewise.kernels.norm.backward_kernels import (
     Flow,
@@ -22,11 +23,13 @@ from tilewise.kernels.norm.backward_kernels import (
     row_gradients_kernel,
 )
 from tilewise.kernels.norm.device import Operands
-from tilewise.kernels.norm.forward_kernels import Running, moments_kernel, normalize_kernel, statistics_kernel
+from tilewise.kernels.norm.forward_kernels import Running, merge_parts_kernel, moments_kernel, normalize_kernel
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.runtime import Workspace, target_of
 
 Pair = tuple[Strided | None, ...]
+
+_MOST_PARTS = 256  # that every program merges for itself. A launch that merges them once costs about as much
 
 
 class Terms(NamedTuple):
@@ -85,15 +88,29 @@ class Sweep:
         grid = (self.matrix.row_tiles, self.chunks)
         self.matrix.launch(kernel, self.operands, *arguments, self.steps, grid=grid, **named)
 
+    def scratch(self, shape: Sequence[int]) -> Tensor:
+        return self.workspace.take(shape, self.compute)
+
     def partials(self, count: int, shape: Sequence[int], chunks: int) -> Tensor:
         """Scratch [count, *shape, chunks], in which each chunk's sums lie together."""
-        return self.workspace.take((count, chunks, *shape), self.compute).movedim(1, -1)
+        return self.scratch((count, chunks, *shape)).movedim(1, -1)
 
-    def moments(self) -> Tensor:
-        """[3, rows, chunks]: each chunk's mean less a pivot, its sum of squared deviations, and the pivot."""
-        partials = self.partials(3, [self.matrix.M], self.chunks)
-        self.walk(moments_kernel, tuple(map(strided, partials)))
-        return partials
+    def moments(self, pivots: Tensor | None = None) -> Parts:
+        """Of each chunk, about its row's pivot. `pivots`, [rows, chunks], receives those."""
+        parts = Parts.empty(self.matrix.M, self.chunks, self.scratch, pivoted=True)
+        self.walk(moments_kernel, parts, strided(pivots))
+        return parts
+
+    def fewer(self, parts: Parts) -> Parts:
+        """`parts`, merged if they are too many."""
+        if len(parts.counts_ptr) <= _MOST_PARTS:
+            return parts
+        matrix = self.matrix
+        tiles = cdiv(len(parts.counts_ptr), matrix.tile.block_n)
+        steps = cdiv(tiles, _MOST_PARTS // 4)
+        merged = Parts.empty(matrix.M, cdiv(tiles, steps), self.scratch)
+        matrix.launch(merge_parts_kernel, parts, merged, steps, grid=(matrix.row_tiles, cdiv(tiles, steps)))
+        return merged
 
     def sum_rows(self, flow: Flow, statistics: Tensor, given: Pair | None, sums: Tensors, **flags: bool) -> None:
         flags = {"TRAINING": True, "ADD_SUMS": False} | flags
@@ -101,18 +118,27 @@ class Sweep:
 
 
 def normalize(
-    terms: Terms, y: Tensor, given: Tensors | None, saved: Tensor | None, running: Running | None, workspace: Workspace
+    terms: Terms,
+    y: Tensor,
+    workspace: Workspace,
+    *,
+    given: Tensors | None = None,
+    parts: Parts | None = None,
+    saved: Tensor | None = None,
+    running: Running | None = None,
+    batches: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """With the (mean, variance) that are `given`, or else with x's own. `saved` receives them."""
+    """With the (mean, variance) that are `given`, or else with x's own, whose `parts` may be known.
+
+    `saved` receives them. `batches` are the old count of batches and the new one.
+    """
     sweep = Sweep(terms, [y], compute_dtype(y.dtype), workspace)
+    if parts is not None:
+        parts = sweep.fewer(parts)
+    elif given is None and sweep.chunks > 1:
+        parts = sweep.moments()
     known, recorded = None if given is None else pair(given), None if saved is None else pair(saved)
-    if sweep.chunks > 1 and given is None:
-        partials, matrix = sweep.moments(), sweep.matrix
-        known = recorded or pair(workspace.take((2, matrix.M), sweep.compute))
-        merging = _merging(list(partials), sweep.compute)
-        merging.launch(statistics_kernel, *merging.operands, known, running, matrix.N, sweep.span)
-        recorded = running = None
-    sweep.walk(normalize_kernel, *sweep.others, known, recorded, running, **sweep.functions)
+    sweep.walk(normalize_kernel, *sweep.others, known, parts, recorded, running, batches, **sweep.functions)
 
 
 def backward_sweep(
@@ -132,16 +158,16 @@ def backward_sweep(
 def along_rows(sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors, training: bool) -> None:
     """BatchNorm's backward. `grads` are dweight and dbias."""
     accumulate, second_pass = flow.ACCUMULATE.value, training and flow.dx is not None
+    sums = [None if grad is None else grad[:, None] for grad in grads]
     if sweep.chunks == 1 or not (second_pass or any(grad is not None for grad in grads)):
-        sums = [None if grad is None else grad[:, None] for grad in grads]
         sweep.sum_rows(flow, statistics, None, sums, TRAINING=training, ADD_SUMS=accumulate)
         return
     partials = list(sweep.partials(2, [sweep.matrix.M], sweep.chunks))
     sweep.sum_rows(flow._replace(dx=None) if second_pass else flow, statistics, None, partials, TRAINING=training)
-    totals = pair(sweep.workspace.take((2, sweep.matrix.M), sweep.compute)) if second_pass else None
-    _add_chunks(partials, grads, totals, accumulate, sweep.compute)
     if second_pass:
-        sweep.sum_rows(flow._replace(dresidual=None), statistics, totals, [None, None])
+        sweep.sum_rows(flow._replace(dresidual=None), statistics, pair(partials), sums, ADD_SUMS=accumulate)
+    else:
+        _add_chunks(partials, grads, None, accumulate, sweep.compute)
 
 
 def down_columns(sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
@@ -150,7 +176,7 @@ def down_columns(sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -
     if matrix.steps > 1 and flow.dx is not None:
         sums = sweep.partials(2, [matrix.M], sweep.chunks)
         sweep.sum_rows(flow._replace(dx=None, dresidual=None), statistics, None, list(sums))
-        totals = pair(sums[..., 0] if sweep.chunks == 1 else sweep.workspace.take((2, matrix.M), sweep.compute))
+        totals = pair(sums[..., 0] if sweep.chunks == 1 else sweep.scratch((2, matrix.M)))
         if sweep.chunks > 1:
             _add_chunks(list(sums), [None, None], totals, False, sweep.compute)
     chunks = choose_chunks(matrix.steps, matrix.row_tiles, matrix.tile.warps, sweep.target)
@@ -184,16 +210,11 @@ def unpack_mask(mask: Tensor, x: Tensor) -> Tensor:
     return flags.unflatten(1, (x.shape[0], *x.shape[2:])).transpose(0, 1)
 
 
-def _merging(tensors: Tensors, compute: torch.dtype) -> Matrix:
-    """Tensors [..., chunks] with a tile that holds all chunks."""
-    first = next(tensor for tensor in tensors if tensor is not None)
-    block_n = power_of_two(first.shape[-1], 32)
-    return Matrix(tensors, range(first.dim() - 1), compute, tile=RowTile(4096 // block_n, block_n, 8, 1))
-
-
 def _add_chunks(partials: Tensors, grads: Tensors, totals: Pair | None, accumulate: bool, compute: torch.dtype) -> None:
+    """For `partials` [..., chunks], with a tile that holds all chunks."""
     shape = next(partial.shape for partial in partials if partial is not None)
     targets = [None if grad is None else grad[..., None].expand(shape) for grad in grads]
-    matrix = _merging([*partials, *targets], compute)
+    block_n = power_of_two(shape[-1], 32)
+    matrix = Matrix([*partials, *targets], range(len(shape) - 1), compute, tile=RowTile(4096 // block_n, block_n, 8, 1))
     products, sums, dweight, dbias = matrix.operands
     matrix.launch(add_chunks_kernel, (products, sums), (dweight, dbias), totals, ACCUMULATE=accumulate)

@@ -127,7 +127,7 @@ class Norm(Fused):
     ) -> None:
         *parameters, out, statistics = rest
         terms = self.terms(Kept(input, weight, bias, residual, statistics, None), parameters)
-        launcher.normalize(terms, out, None, statistics, None, workspace)
+        launcher.normalize(terms, out, workspace, saved=statistics)
 
     def gradients(
         self, input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *rest: Tensor
@@ -148,7 +148,7 @@ class Norm(Fused):
         terms = self.terms(Kept(x, weight, bias, residual, statistics, mask))
         if self.activation is not None and parameters:
             z = torch.empty_like(dy)
-            launcher.normalize(terms._replace(activation=None), z, list(statistics), None, None, workspace)
+            launcher.normalize(terms._replace(activation=None), z, workspace, given=list(statistics))
             gradients.with_parameters(dy, z, self.activation, parameters, [z, *others[-len(parameters) :]], workspace)
             dy, terms = z, terms._replace(activation=None)
         if terms.activation is None:

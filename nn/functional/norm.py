@@ -26,16 +26,20 @@ def batch_norm(
     *,
     activation: ActivationLike = None,
     residual: Tensor | None = None,
+    num_batches_tracked: Tensor | None = None,
 ) -> Tensor:
     """activation(batch_norm(input) + residual), for input [batch, channels, ...].
 
-    `momentum` may be a one-element tensor, which is read on the device.
+    `momentum` may be a one-element tensor, which is read on the device. `num_batches_tracked` gains 1.
     """
     setting, parameters = channels_apart(activation, input)
-    op = BatchNorm.parse(input, (running_mean, running_var), training, eps, setting)
+    op = BatchNorm.parse(input, (running_mean, running_var), training, eps, setting, num_batches_tracked)
     rate, momentum = momentum_of(input, momentum)
     residual = residual if op.keeps_mask(residual) else _spared(op, residual)
-    results = op(input, weight, bias, residual, running_mean, running_var, rate, *parameters, momentum=momentum)
+    state = running_mean, running_var, rate, num_batches_tracked if op.counts else None
+    results = op(input, weight, bias, residual, *state, *parameters, momentum=momentum)
+    if num_batches_tracked is not None and not op.counts:
+        num_batches_tracked.add_(1)
     return results[0] if op.updates else results
 
 

@@ -74,7 +74,7 @@ def statistics(channels):
 
 
 OPS = ["batch_norm", "layer_norm", "rms_norm"]
-SPLIT = ["moments", "statistics", "normalize", "row_gradients", "add_chunks", "row_gradients"]
+SPLIT = ["moments", "normalize", "row_gradients", "row_gradients"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -122,7 +122,7 @@ def test_widths(op, shape, small_card):
 def test_a_few_long_rows_are_split(op):
     x, w, b = operands(op, 1, 2, 22500)
     launched = check(op, sliced(x + 3), w, b, torch.randn_like(x), "leaky_relu")
-    assert launched == (SPLIT if op == "batch_norm" else [*SPLIT[:-1], "column_gradients", "add_chunks"])
+    assert launched == (SPLIT if op == "batch_norm" else [*SPLIT[:-1], "add_chunks", "column_gradients", "add_chunks"])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])

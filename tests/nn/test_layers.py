@@ -44,7 +44,7 @@ def test_a_layer_follows_its_namesake_through_training_and_evaluation(name, argu
     assert repr(ours) == repr(theirs)
     for training in (True, True, False):
         inputs = [randn(*shape) + 2 for _ in range(2 if "Loss" in name else 1)]
-        with only_kernels(["add", "add_", "reciprocal", "mul"]) as launches:  # BatchNorm's counter
+        with only_kernels(["add", "reciprocal", "mul"]) as launches:  # for momentum=None
             y = ours.train(training)(*inputs)
         assert launches
         torch.testing.assert_close(y, theirs.train(training)(*inputs))
