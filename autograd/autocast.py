@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -12,8 +13,13 @@ from torch import Tensor
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.op import Op, Tensors
 from tilewise.kernels.reference import as_tuple
-from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime import internals, uses_kernels
 from tilewise.kernels.runtime.introspection import tensors_in
+from tilewise.kernels.runtime.launch import local
+
+# By a weight's id.
+_copies: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
+_recurrent: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def dtype_for(inputs: Sequence[object]) -> torch.dtype | None:
@@ -37,13 +43,32 @@ def cast_each(dtypes: Sequence[torch.dtype | None], tensors: Tensors) -> tuple[A
     return tuple([x if dtype is None else cast(dtype, x)[0] for dtype, x in zip(dtypes, tensors, strict=True)])
 
 
-def _through_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast casts a weight once a region, so that a recurrent layer does not save a copy at each step.
+def is_cached(x: Tensor, dtype: torch.dtype) -> bool:
+    """Autocast casts a weight once a region, so that a recurrent layer does not save a copy at each step."""
+    return x.is_cuda and x.requires_grad and dtype.itemsize == 2 and not torch.compiler.is_compiling() and x.is_leaf
 
-    It has no call for that, but on CUDA it casts einsum's operands, and this einsum is only a view.
-    """
-    cached = x.is_cuda and x.requires_grad and dtype.itemsize == 2 and not torch.compiler.is_compiling() and x.is_leaf
-    return (torch.einsum("...", x) if cached else x).to(dtype)
+
+def _through_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch has no call for its cache, but on CUDA it casts einsum's operands, and this einsum is only a view."""
+    if not torch.compiler.is_compiling() and local.watcher is not None:
+        return local.watcher.cast(x, dtype)
+    if not is_cached(x, dtype):
+        return x.to(dtype)
+    copy = torch.einsum("...", x).to(dtype)
+    if torch.is_grad_enabled() and uses_kernels(x):
+        if _copies.get(id(x)) is copy.untyped_storage():
+            _recurrent[id(x)] = x
+        note_copy(x, copy)
+    return copy
+
+
+def note_copy(weight: Tensor, copy: Tensor) -> None:
+    _copies[id(weight)] = copy.untyped_storage()
+
+
+def needs_cache(weight: Tensor) -> bool:
+    """Whether a copy of the weight is still held, or it is known to serve several times a region."""
+    return id(weight) in _copies or id(weight) in _recurrent
 
 
 def activation_dtype(activation: Activation | None, dtype: torch.dtype, like: Tensor) -> torch.dtype:

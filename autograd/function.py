@@ -47,15 +47,19 @@ class OpFunction(torch.autograd.Function):
                 return (None, None) + recording.run(None, arguments)
         if zeros := zero_gradients(ctx, grads):
             return zeros
-        device = next(grad.device for grad in grads if grad is not None)
-        dense = [
-            torch.zeros(spec.shape, dtype=spec.dtype, device=device) if dout is None else for_reading(dout)
-            for dout, (_, spec) in zip(douts, plan.results, strict=True)
-        ]
-        return None, None, *_gradients(plan, [*dense, *through_saved], kept, numbers)
+        return None, None, *gradients_of(plan, [*dense(plan, douts, grads), *through_saved], kept, numbers)
 
 
-def _gradients(plan: Backward, douts: Tensors, kept: Tensors, numbers: tuple[Any, ...]) -> Tensors:
+def dense(plan: Backward, douts: Tensors, others: Tensors = ()) -> Tensors:
+    """The results' gradients as ordinary tensors. One of them, or of the `others`, is present."""
+    device = next(grad.device for grad in (*douts, *others) if grad is not None)
+    return [
+        torch.zeros(spec.shape, dtype=spec.dtype, device=device) if dout is None else for_reading(dout)
+        for dout, (_, spec) in zip(douts, plan.results, strict=True)
+    ]
+
+
+def gradients_of(plan: Backward, douts: Tensors, kept: Tensors, numbers: tuple[Any, ...]) -> Tensors:
     """Under `create_graph`, or for gradients that the kernels do not serve, they come from differentiable calls."""
     op: Any = plan.op
     is_plain = op.defines("backward") and not torch.is_grad_enabled() and len(douts) == len(plan.results)

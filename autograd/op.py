@@ -15,6 +15,7 @@ from tilewise.kernels.launchers import readable
 from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime.launch import local
 
 _registry: dict[str, type["Op"]] = {}
 
@@ -107,13 +108,13 @@ class Op(level_1.Op):
     # For the machinery.
 
     def _apply(self, arguments: tuple[Any, ...]) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or local.watcher is not None:
             return self._decide(arguments)
         if not (torch.is_grad_enabled() and internals.any_requires_grad(*arguments)):
             recording = self.launchers.infer.find(arguments)
             return recording.run(None, arguments) if recording else self._decide(arguments)
         recording = self.launchers.train.find(arguments)
-        return self._train(recording.run, arguments) if recording else self._decide(arguments)
+        return self.attach(recording.run, arguments) if recording else self._decide(arguments)
 
     def _decide(self, arguments: tuple[Any, ...]) -> Any:
         inputs, numbers = self.signature.split(arguments)
@@ -132,13 +133,16 @@ class Op(level_1.Op):
         if internals.is_watched() or any(internals.is_fake(x) for x in tensors):
             return self._overwrite(inputs, self.operators.call(self, tensors, arguments[len(inputs) :]))
         arguments = (*tensors, *numbers.values())
+        if local.watcher is not None:
+            return local.watcher.apply(self, arguments)
         if torch.is_grad_enabled() and internals.any_requires_grad(*tensors):
-            results = self._train(lambda workspace, _: self.launchers.train(workspace, *arguments), arguments)
+            results = self.attach(lambda workspace, _: self.launchers.train(workspace, *arguments), arguments)
         else:
             results = self.launchers.infer(None, *arguments)
         return self._target(inputs, 0) if self.overwrites_first and isinstance(results, Tensor) else results
 
-    def _train(self, run: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
+    def attach(self, run: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
+        """The results of `run`, in the graph."""
         launchers = self.launchers
         if launchers.in_place:
             _check_in_place(self.label, self._target(arguments, 0))

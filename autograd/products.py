@@ -10,6 +10,7 @@ from tilewise.autograd import autocast
 from tilewise.autograd.activation import Activate
 from tilewise.autograd.arithmetic import Uncast, add, sum_to
 from tilewise.autograd.op import Op
+from tilewise.autograd.tape import taped
 from tilewise.kernels import checks
 from tilewise.kernels.conv import op as conv
 from tilewise.kernels.conv.geometry import Geometry
@@ -19,6 +20,7 @@ from tilewise.kernels.runtime.deferred import constant_of
 
 
 class _Affine(Op):
+    @taped
     def autocast(
         self: Any, dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
     ) -> Tensor:
@@ -65,6 +67,7 @@ class Mlp(Op, mlp.Mlp):
     def one_layer(self, x: Tensor, layer: mlp.Layer, residual: Tensor | None) -> Tensor:
         return Linear.of(activation=layer.activation)(x, layer.weight, layer.bias, residual)
 
+    @taped
     def autocast(self, dtype: torch.dtype, input: Tensor, residual: Tensor | None, *parameters: Any) -> Tensor:
         input, *lowered = autocast.cast(dtype, input, *parameters)
         if any(autocast.activation_dtype(f, input.dtype, input) != input.dtype for f in self.activations):

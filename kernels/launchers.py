@@ -77,12 +77,12 @@ class Launchers:
     # For level 2, which has chosen the kernels.
 
     def _infer(self, workspace: Workspace, *arguments: Any) -> Tensor | Tensors:
-        return _results(self.op, self._forward(arguments, workspace, save=False))
+        return _results(self.op, self.forward(arguments, workspace, save=False))
 
     def _train(self, workspace: Workspace, *arguments: Any) -> tuple[Tensors, Tensors, Backward]:
         """The outputs, the tensors to keep, and the plan for backward."""
         inputs, _ = self.op.signature.split(arguments)
-        outputs = self._forward(arguments, workspace, save=True)
+        outputs = self.forward(arguments, workspace, save=True)
         plan, kept = Backward.plan(self.op, inputs, outputs, [x is not None and x.requires_grad for x in inputs])
         return outputs, kept, self.shared(plan)
 
@@ -93,7 +93,8 @@ class Launchers:
         self._fill(inputs, outputs, numbers, workspace)
         return outputs
 
-    def _forward(self, arguments: Sequence[Any], workspace: Workspace, save: bool) -> Tensors:
+    def forward(self, arguments: Sequence[Any], workspace: Workspace, save: bool) -> Tensors:
+        """All outputs, inside a launcher."""
         inputs, numbers = self.op.signature.split(arguments)
         outputs, written = self._destinations(inputs, numbers, (), (), save)
         self._fill(inputs, outputs, numbers, workspace)

@@ -21,7 +21,7 @@ from tilewise.kernels.spec import Spec
 Specs = Sequence[Spec | None]
 
 
-_RESERVED = frozenset(["apply", "autocast", "shortcut", "flops", "operators", "differentiate"])  # by level 2
+_RESERVED = frozenset(["apply", "autocast", "shortcut", "flops", "operators", "differentiate", "attach"])  # level 2's
 
 
 class OnlyInput(NamedTuple):

@@ -17,6 +17,7 @@ from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.module import Module, has_stock_forward
+from tilewise.nn.replay import Replayable, replayed
 from tilewise.nn.shapes import Identity
 
 
@@ -93,7 +94,7 @@ class Join:
 FORK, JOIN = Fork(), Join()
 
 
-class Chain(Module):
+class Chain(Replayable):
     """A module whose `forward` is nothing but its layers in a row."""
 
     def data_flow(self) -> Iterable[object]:
@@ -101,7 +102,11 @@ class Chain(Module):
         raise NotImplementedError(f"{type(self).__name__} must define data_flow()")
 
     def forward(self, input: Any) -> Any:
-        return run(self.data_flow(), input)
+        return replayed(self, (input,), _run_chain, self, input)
+
+
+def _run_chain(chain: Chain, input: Any) -> Any:
+    return run(chain.data_flow(), input)
 
 
 class OwnWork:

@@ -27,7 +27,7 @@ class Guard:
         self.likeness: list[str] = []  # these come first, since only a tensor has an address
         for i, value in enumerate(arguments):
             self._describe(i, value)
-        self.spans = {i: span(x) for i, x in self.tensors.items() if x.numel()}
+        self.spans: dict[int, range] = {}
         self.likeness.append(self.source.call(internals.tensor_guard(list(self.tensors.values())), *self._names()))
 
         state, forward_ad = self.source.expression(settings), self.source.expression(torch.autograd.forward_ad)
@@ -36,6 +36,10 @@ class Guard:
         self.require(torch.get_default_dtype, (), torch.get_default_dtype())
         if device.type == "cuda":
             self.require(internals.gpu_state()[0], (), device.index)
+
+    def watch_addresses(self) -> None:
+        """The tensors must be aligned, and overlap, as they do now."""
+        self.spans = {i: span(x) for i, x in self.tensors.items() if x.numel()}
         for i, mine in self.spans.items():
             self._add(f"p{i} & 15 == {mine.start & 15}")
             # A storage that was freed has the address 0, and no offset into one reaches a terabyte.

@@ -30,6 +30,7 @@ profiler_range = torch._C._profiler._RecordFunctionFast
 unwatched: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 unwatched_by_modes = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
+without_torch_function = torch._C.DisableTorchFunction
 
 
 class Observer(TorchDispatchMode):

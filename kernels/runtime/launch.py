@@ -65,8 +65,8 @@ class Listener(Protocol):
 
 class _Local(threading.local):
     in_launcher = False  # then `kernel[grid](...)` comes to `start`
-    has_variables = False
     recorder: Listener | None = None
+    watcher: Any = None  # level 2's, while it writes a tape
     devices: frozenset[int] = frozenset()  # those that `bind_context` has seen
 
 
@@ -121,9 +121,8 @@ def start(
 
 def execute(call: Launch) -> CompiledKernel | None:
     """Carry out a launch. On a GPU, returns the compiled kernel."""
-    if local.has_variables:
-        arguments = replace_in(call.arguments, Variable, lambda variable: variable.value)
-        call = Launch(call.kernel, call.grid, arguments, call.options)
+    arguments = replace_in(call.arguments, Variable, lambda variable: variable.value)
+    call = Launch(call.kernel, call.grid, arguments, call.options)
     for launches in observers:
         launches.append(call)
     if settings.offline:

@@ -40,6 +40,7 @@ class Recorder(internals.Observer):
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         super().__init__()
         self.source, self.guard, self.device = Source(), Guard(arguments, device), device
+        self.guard.watch_addresses()
         self.buffers = dict(self.guard.tensors)
         self.count = self.arity = len(arguments)
         self.lines: list[str] = []

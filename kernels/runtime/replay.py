@@ -82,7 +82,7 @@ class Replayed:
         scratch.begin(device)
 
         seen = self.seen.get(signature)
-        if seen is None or not seen.attempts or _is_observed():
+        if seen is None or not seen.attempts or is_observed():
             result = self._as_written(scratch, values)
             self.seen.setdefault(signature, _Seen(scratch.needed))
             if workspace is not None and scratch.needed:
@@ -109,13 +109,12 @@ class Replayed:
         return result
 
     def _as_written(self, scratch: Workspace, values: list[Any]) -> Any:
-        before = local.in_launcher, local.has_variables
-        local.in_launcher, local.has_variables = True, local.has_variables or self.numbers > 0
+        before, local.in_launcher = local.in_launcher, True
         try:
             with torch.no_grad(), internals.without_autocast(), internals.profiler_range(self.name):
                 return self.launcher(scratch, *values)
         finally:
-            local.in_launcher, local.has_variables = before
+            local.in_launcher = before
 
 
 def replayed(launcher: Callable[..., Any]) -> Replayed:
@@ -150,7 +149,7 @@ def _variable(slot: int, number: Any) -> Variable:
     return number if isinstance(number, Variable) else Variable(None if local.in_launcher else slot, number)
 
 
-def _is_observed() -> bool:
+def is_observed() -> bool:
     """Whoever watches launches or PyTorch's operators sees the launcher as written, and so does an outer launcher."""
     return bool(observers or local.in_launcher or internals.count_dispatch_modes() or direct.has_launch_hooks())
 

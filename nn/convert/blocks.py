@@ -11,9 +11,12 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.hooks import has_global_hooks
+from tilewise.kernels.runtime.source import Source
+from tilewise.nn.convert.conditions import conditions_of
 from tilewise.nn.convert.flow import Maker, chain_of, make
 from tilewise.nn.convert.tracing import Reading, Trace, UnquietError, UntraceableError, reread
 from tilewise.nn.fusion import Chain, run
+from tilewise.nn.replay import Conditional, replayed
 
 _KEPT = 32  # flows for each class
 
@@ -68,7 +71,7 @@ def flows_of(original: type[torch.nn.Module]) -> Flows:
     return _by_class[original]
 
 
-class Block(Chain):
+class Block(Chain, Conditional):
     """The base of every block whose data flow is learnt."""
 
     _flows: ClassVar[Flows]
@@ -77,6 +80,12 @@ class Block(Chain):
         flows = self._flows
         steps = steps_of(self, flows, ()) if len(flows.inputs) == 1 else None  # no step refers to the first input
         return (lambda x: flows.original.forward(self, x),) if steps is None else steps
+
+    def _conditions(self, source: Source, name: str) -> list[str] | None:
+        flow, found = self._flows.find(self)
+        if flow.refusal or self._flows.calls_unknown_code:
+            return None
+        return conditions_of(flow.readings, found, source, [name, f"{source.constant(self._flows.original)}.forward"])
 
     @internals.assume_constant_result
     def _publish_flow(self) -> str:
@@ -95,11 +104,7 @@ def steps_of(block: Block, flows: Flows, inputs: Sequence[object]) -> list[objec
         flow, found = flows.find(block)
     if flow.refusal or found is None:
         return None
-    for x in inputs[::-1]:
-        if x is None:
-            return None
-        found.append(x)
-    return make(flow.makers, found)
+    return make(flow.makers, [*found, *inputs[::-1]])
 
 
 def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:
@@ -109,10 +114,14 @@ def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:
     @wraps(original.forward, updated=())  # libraries read its signature
     def forward(self: Block, *args: object, **kwargs: object) -> object:
         inputs = (*args, *[kwargs.get(name) for name in flows.inputs[len(args) :]]) if kwargs else args
-        steps = None
-        if len(inputs) == len(flows.inputs) == len(args) + len(kwargs) and not has_global_hooks():
-            steps = steps_of(self, flows, inputs)
-        return original.forward(self, *args, **kwargs) if steps is None else run(steps, inputs[0])
+        is_usual = len(inputs) == len(flows.inputs) == len(args) + len(kwargs) > 0
+        if not is_usual or any(x is None for x in inputs) or has_global_hooks():
+            return original.forward(self, *args, **kwargs)
+        return replayed(self, inputs, as_planned, self, inputs)
+
+    def as_planned(self: Block, inputs: Sequence[object]) -> object:
+        steps = steps_of(self, flows, inputs)
+        return original.forward(self, *inputs) if steps is None else run(steps, inputs[0])
 
     return {"forward": forward, "_flows": flows}
 

@@ -15,7 +15,7 @@ from tilewise.kernels.activation import ActivationLike
 from tilewise.nn import functional as F
 from tilewise.nn.convert.flow import Gate
 from tilewise.nn.convert.registry import register_lookalike
-from tilewise.nn.fusion import Chain, OwnWork, run
+from tilewise.nn.fusion import Chain, OwnWork
 from tilewise.nn.linear import Affine
 from tilewise.nn.module import Module
 
@@ -126,7 +126,7 @@ class BatchNormAct(Chain):
         return OwnBatchNorm(self), self.drop, self.act
 
     def forward(self, x: Tensor) -> Tensor:
-        return run(self.data_flow(), x)
+        return Chain.forward(self, x)
 
 
 class T5Mlp(Chain):
@@ -138,7 +138,7 @@ class T5Mlp(Chain):
         return self.wi, self.act, self.dropout, self._cast, self.wo
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return run(self.data_flow(), hidden_states)
+        return Chain.forward(self, hidden_states)
 
     def _cast(self, x: Tensor) -> Tensor:
         weight = self.wo.weight
@@ -158,7 +158,7 @@ class PackedGatedMlp(Chain):
         return self.gate_up_proj, _halves, gate, self.down_proj
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return run(self.data_flow(), hidden_states)
+        return Chain.forward(self, hidden_states)
 
 
 def _halves(x: Tensor) -> tuple[Tensor, ...]:

@@ -23,6 +23,7 @@ from tilewise import nn
 from tilewise.nn.containers import Function
 from tilewise.nn.fusion import is_watched
 from tilewise.nn.module import has_stock_forward
+from tilewise.nn.replay import is_known
 
 Fetch = Callable[[Any, Any], object]
 
@@ -52,6 +53,15 @@ class Reading:
     kind: type
     exact: bool  # whether the value matters too. That of a child or a function does not, if it is only called
     value: object
+
+    @property
+    def is_child(self) -> bool:
+        return self.fetch is _child
+
+    @property
+    def is_structure(self) -> bool:
+        """Whether the classes, hooks and children of the layers settle it."""
+        return self.fetch in (_child, _names, _truth, _is_quiet, _is_idle)
 
 
 @dataclass(eq=False)
@@ -126,7 +136,7 @@ class Trace:
 
     def calls_unknown_functions(self) -> bool:
         callees = [self.found[index] for index in self._callees]
-        return not all(isinstance(callee, torch.nn.Module) or _is_known(callee) for callee in callees)
+        return not all(isinstance(callee, torch.nn.Module) or is_known(callee) for callee in callees)
 
     def members(self, owner: int) -> list[object]:
         if getattr(type(self.found[owner]), "__iter__", None) not in _IN_ORDER:
@@ -160,7 +170,7 @@ class Trace:
     def _rely_on_quiet(self, what: str) -> None:
         for index in self._callees:
             if not isinstance(self.found[index], torch.nn.Module):
-                if not _is_known(self.rely_on(index)):
+                if not is_known(self.rely_on(index)):
                     raise UntraceableError(f"reads {what} after unknown code that may have changed it")
             elif not self.rely_on(index, _is_quiet):
                 raise UnquietError(f"reads {what} after a hook or an unknown layer that may have changed it")
@@ -387,17 +397,11 @@ def _is_code(value: object) -> bool:
     return callable(value) or isinstance(value, ModuleType)
 
 
-def _is_known(function: object) -> bool:
-    """Whether it is PyTorch's or ours, and so stores nothing."""
-    package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return package in ("torch", "tilewise") and not isinstance(function, MethodType)
-
-
 def _is_quiet(layer: Any, _: None) -> bool:
     cls = type(layer)
-    is_known = has_stock_forward(layer) or cls.__module__.startswith("torch.nn.modules.")
+    is_stock = has_stock_forward(layer) or cls.__module__.startswith("torch.nn.modules.")
     flows = getattr(cls, "_flows", None)  # of a converted block
-    if not is_known or cls is Function or is_watched(layer) or (flows is not None and flows.calls_unknown_code):
+    if not is_stock or cls is Function or is_watched(layer) or (flows is not None and flows.calls_unknown_code):
         return False
     return all(child is None or _is_quiet(child, None) for child in layer._modules.values())
 

@@ -1,0 +1,135 @@
+"""Some consecutive Ops of a tape as one autograd node, with one replay in each direction."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd.function import dense, gradients_of
+from tilewise.autograd.lazy.gradients import zero_gradients
+from tilewise.autograd.tape.calls import Numbers, OpCall, Value
+from tilewise.kernels.backward import Backward
+from tilewise.kernels.launchers import for_reading
+from tilewise.kernels.op import Tensors
+from tilewise.kernels.runtime import Replayed, Variable, Workspace, internals, uses_kernels
+
+# Given a call's plan, its results' gradients, what it kept and its numbers: its inputs' gradients.
+Differentiate = Callable[[Backward, Tensors, Tensors, Numbers], Tensors]
+
+
+class Step(NamedTuple):
+    """A call, as backward sees it."""
+
+    call: OpCall
+    plan: Backward
+    kept: slice  # among the node's
+
+
+class Node:
+    """Its saved tensors are those of the separate calls, in order, and its gradients have the same bits as theirs.
+
+    So checkpointing may take one way in forward and the other when it recomputes.
+    """
+
+    def __init__(self, calls: Sequence[OpCall], values: Sequence[Value], needed: Collection[int | None]) -> None:
+        """`needed` are the slots that are used after it."""
+        self.calls, self.values = calls, values
+        read = [slot for call in calls for slot in call.inputs if slot is not None]
+        made = [slot for call in calls for slot in call.outputs if slot is not None and slot not in call.inputs]
+        self.inputs = [slot for slot in dict.fromkeys(read) if slot not in made]
+        self.kept: list[int | None] = []
+        self.steps: list[Step] = []
+        for call in calls:
+            if call.plan is not None:
+                self.steps.insert(0, Step(call, call.plan, slice(len(self.kept), len(self.kept) + len(call.kept))))
+                self.kept += call.kept
+
+        # Autograd adds up the gradients of an input's uses, in the order in which it would for separate nodes.
+        rows = [row for step in self.steps for row in zip(step.call.inputs, step.plan.wanted, strict=True)]
+        self.uses = [slot for slot, wanted in rows if wanted and slot not in made]
+        # What is kept is a result too, so that second derivatives can flow through it.
+        differentiable = [slot for slot in made if values[slot].requires_grad]
+        self.results = [slot for slot in differentiable if slot in needed]
+        self.seen = len(self.results)
+        self.results += [slot for slot in differentiable if slot in self.kept and slot not in needed]
+        self.constants = [slot for slot in made if slot in needed and slot not in differentiable]
+
+        name = "tilewise::" + "+".join(call.op.name for call in calls)
+        self.forward = Replayed(self._forward, name)
+        self.backward = Replayed(self._backward, f"{name}_backward")
+
+    def _forward(self, workspace: Workspace, *inputs: Tensor) -> tuple[Tensors, Tensors, Tensors]:
+        """The `results`, the `constants`, and what is `kept`."""
+        tensors: dict[int | None, Tensor | None] = {None: None} | dict(zip(self.inputs, inputs, strict=True))
+        groups = self.results, self.constants, self.kept
+        for i, call in enumerate(self.calls):
+            arguments = *[tensors[slot] for slot in call.inputs], *_variables(call.numbers)
+            with workspace.frame():
+                outputs = call.op.launchers.forward(arguments, workspace, save=call.plan is not None)
+            tensors.update(zip(call.outputs, outputs, strict=False))
+            alive = set().union(*groups, *[later.inputs for later in self.calls[i + 1 :]])
+            tensors = {slot: x for slot, x in tensors.items() if slot in alive} | {None: None}
+        results, constants, kept = (tuple([tensors[slot] for slot in group]) for group in groups)
+        return results, constants, kept
+
+    def _backward(self, workspace: Workspace, *arguments: Tensor) -> Tensors:
+        """Given the gradients of the results that others see, and then what was kept."""
+        return self.gradients(arguments[: self.seen], arguments[self.seen :], partial(_by_kernels, workspace))
+
+    def gradients(self, douts: Tensors, kept: Tensors, differentiate: Differentiate) -> Tensors:
+        """One for each of the `uses`."""
+        sums: dict[int | None, Tensor | None] = dict(zip(self.results, douts, strict=False))
+        found = []
+        for call, plan, place in self.steps:
+            douts = [sums.pop(call.outputs[i], None) for i, _ in plan.results]
+            saved = call.outputs[plan.count : plan.count + call.op.differentiates_saved]
+            through_saved = [grad for slot in saved if (grad := sums.pop(slot, None)) is not None]
+            if plan.only_passes or all(dout is None for dout in (*douts, *through_saved)):
+                grads = plan.with_passed([None] * len(call.inputs), douts[0])
+            else:
+                douts = [*dense(plan, douts, through_saved), *through_saved]
+                grads = differentiate(plan, douts, kept[place], call.numbers)
+            for slot, grad, wanted in zip(call.inputs, grads, plan.wanted, strict=True):
+                grad = None if grad is None or slot is None else grad.to(self.values[slot].dtype)
+                if wanted and slot in self.inputs:
+                    found.append(grad)
+                elif grad is not None:
+                    sums[slot] = grad if (earlier := sums.get(slot)) is None else earlier + grad
+        return tuple(found)
+
+
+class Block(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, node: Node, results: Tensors, kept: Tensors, *uses: Tensor) -> Tensors:
+        ctx.node = node
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*kept)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+        node, kept = ctx.node, ctx.saved_tensors
+        douts = grads[: node.seen]
+        is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        is_plain = is_plain and all(grad is None for grad in grads[node.seen :])
+        if is_plain and (recording := node.backward.find(arguments := douts + kept)):
+            return (None, None, None) + recording.run(None, arguments)
+        if zeros := zero_gradients(ctx, grads):
+            return zeros
+        if is_plain and all(dout is not None for dout in douts) and uses_kernels(*douts) and not internals.is_watched():
+            return None, None, None, *node.backward(None, *map(for_reading, douts), *kept)
+        return None, None, None, *node.gradients(grads, kept, gradients_of)
+
+
+attach = internals.direct_apply(Block)
+
+
+def _by_kernels(workspace: Workspace, plan: Backward, douts: Tensors, kept: Tensors, numbers: Numbers) -> Tensors:
+    with workspace.frame():
+        return plan.by_kernels(workspace, *douts, *kept, *_variables(numbers))
+
+
+def _variables(numbers: Numbers) -> list[Variable]:
+    return [Variable(None, number) for number in numbers]

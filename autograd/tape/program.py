@@ -1,0 +1,199 @@
+"""From a tape to a program: a flat function that calls nodes, and PyTorch between them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewise.autograd import autocast
+from tilewise.autograd.op import Op
+from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, variable
+from tilewise.autograd.tape.node import Node, attach
+from tilewise.autograd.tape.watcher import Watcher
+from tilewise.kernels.runtime import internals, uses_kernels
+from tilewise.kernels.runtime.guard import Guard
+from tilewise.kernels.runtime.introspection import tensors_in
+from tilewise.kernels.runtime.launch import local
+from tilewise.kernels.runtime.replay import is_observed
+from tilewise.kernels.runtime.settings import settings
+from tilewise.kernels.runtime.source import Code, Source
+
+R = TypeVar("R")
+
+_CAPACITY = 4096  # shapes; those that never repeat must not leak memory
+_ATTEMPTS = 8  # programs a shape
+# A node ends where one tensor is all that lives on, once it has so many calls or bytes of weights. So it stays about
+# a block: DDP sends its gradients while earlier ones are computed, and its activations are freed as backward goes.
+_ENOUGH_CALLS, _ENOUGH_BYTES, _MOST_CALLS = 6, 25 * 2**20, 32
+
+
+class Program(NamedTuple):
+    matches: Callable[[tuple[Any, ...]], bool]
+    run: Callable[..., Any]
+
+
+class Programs:
+    """For one function, which must be Tilewise's or PyTorch's own code: what it did for each kind of tensors.
+
+    The function runs as written at its first call with a shape, and under a `Watcher` at its second.
+    """
+
+    def __init__(self) -> None:
+        self.generation = settings.generation
+        self.attempts: dict[Hashable, int] = {}
+        self.programs: dict[Hashable, list[Program]] = {}
+
+    def run(self, tensors: tuple[Any, ...], function: Callable[..., R], *arguments: object) -> R:
+        """`function(*arguments)`, which uses no tensors but these, and decides by nothing else that may change."""
+        if local.watcher is not None:
+            return function(*arguments)
+        try:
+            key = tensors[0].shape, torch.is_grad_enabled()
+            programs = self.programs.get(key, ())
+        except (AttributeError, TypeError, RuntimeError):  # no tensor, or one with symbolic sizes or none
+            return function(*arguments)
+        for program in programs:
+            if program.matches(tensors):
+                result = program.run(*tensors)
+                return function(*arguments) if result is NotImplemented else result
+
+        if self.generation != settings.generation or len(self.attempts) >= _CAPACITY:
+            self.generation, self.attempts, self.programs = settings.generation, {}, {}
+        if key not in self.attempts:
+            self.attempts[key] = _ATTEMPTS
+        elif self.attempts[key] and _can_watch(tensors):
+            guard = _guard(tensors)
+            with Watcher(tensors) as watcher:
+                result = function(*arguments)
+            returned = watcher.as_code(result)
+            self.attempts[key] = self.attempts.get(key, 1) - 1
+            run = _Writer(watcher, len(tensors), result).finish(returned) if watcher.repeatable else _as_written
+            self.programs.setdefault(key, []).append(Program(guard, run))
+            return result
+        return function(*arguments)
+
+
+def taped(rule: Callable[..., R]) -> Callable[..., R]:
+    """Decorate an Op's `autocast`, so that its casts and its kernels are one node and one replay."""
+
+    @wraps(rule)
+    def autocast(op: Op, dtype: torch.dtype, *inputs: Tensor | None) -> R:
+        if torch.compiler.is_dynamo_compiling():
+            return rule(op, dtype, *inputs)
+        rules = op.launchers.autocast_rules
+        programs = rules.get(dtype) or rules.setdefault(dtype, Programs())
+        return programs.run(inputs, rule, op, dtype, *inputs)
+
+    return autocast
+
+
+def _as_written(*_: Tensor) -> object:
+    return NotImplemented
+
+
+def _can_watch(inputs: Sequence[Any]) -> bool:
+    tensors = [x for x in inputs if x is not None]
+    if is_observed() or settings.on_call or settings.offline:
+        return False
+    is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
+    return is_plain and uses_kernels(*tensors, dtypes={x.dtype for x in tensors})
+
+
+def _guard(tensors: Sequence[Tensor]) -> Callable[[tuple[Any, ...]], bool]:
+    device = tensors[0].device
+    guard = Guard(tensors, device)
+    if internals.any_autocast():
+        guard.require(torch.get_autocast_dtype, (device.type,), torch.get_autocast_dtype(device.type))
+    return guard.finish()
+
+
+class _Writer:
+    def __init__(self, tape: Watcher, arity: int, result: object) -> None:
+        self.tape, self.arity, self.source = tape, arity, Source()
+        self.checks: list[str] = []
+        self.lines: list[str] = []
+        self.last_use = {slot: i for i, call in enumerate(tape.calls) for slot in call.inputs}
+        self.last_use |= dict.fromkeys(tape.slots(tensors_in(result)), len(tape.calls))
+        self.alive: set[int] = set()  # variables that the program has assigned
+
+    def finish(self, returned: object) -> Callable[..., Any]:
+        waiting: list[OpCall] = []
+        for i, call in enumerate(self.tape.calls):
+            if isinstance(call, OpCall):
+                waiting.append(call)
+                if not self._is_complete(waiting, i):
+                    continue
+            elif _can_overtake(call, waiting):
+                self._write_call(call)
+                continue
+            self._write_node(waiting, i - isinstance(call, TorchCall))
+            waiting = []
+            if isinstance(call, TorchCall):
+                self._write_call(call)
+            self._free(i)
+        self._write_node(waiting, len(self.tape.calls) - 1)
+        parameters = ", ".join(map(variable, range(self.arity)))
+        lines = [*self.checks, *self.lines, f"return {self.source.expression(returned)}"]
+        return self.source.define("program", parameters, lines)
+
+    def _is_complete(self, calls: list[OpCall], turn: int) -> bool:
+        if len(self._needed_after(turn, [*self.alive, *[slot for call in calls for slot in call.outputs]])) > 1:
+            return len(calls) >= _MOST_CALLS
+        weights = {slot for call in calls for slot in call.inputs if slot is not None and 0 < slot < self.arity}
+        size = sum(self.tape.values[slot].nbytes for slot in weights)
+        return not _is_weight_cast(calls[-1], self.arity) and (len(calls) >= _ENOUGH_CALLS or size >= _ENOUGH_BYTES)
+
+    def _needed_after(self, turn: int, slots: Sequence[int | None]) -> set[int]:
+        made = {slot for slot in slots if slot is not None and slot >= self.arity}
+        return {slot for slot in made if self.last_use.get(slot, -1) > turn}
+
+    def _write_call(self, call: TorchCall) -> None:
+        step = self.source.call(call.function, *call.args, **call.kwargs)
+        self.lines.append(
+            f"{self._targets(call.outputs) if call.gives_tuple else self._target(*call.outputs)} = {step}"
+        )
+
+    def _write_node(self, calls: list[OpCall], turn: int) -> None:
+        if not calls:
+            return
+        needed = self._needed_after(turn, [slot for call in calls for slot in call.outputs])
+        node = Node(calls, self.tape.values, needed)
+        step = self.source.call(node.forward, None, *map(variable, node.inputs))
+        self.lines.append(f"results, {self._targets(node.constants)}, kept = {step}")
+        if node.results:
+            step = self.source.call(attach, node, Code("results"), Code("kept"), *map(variable, node.uses))
+            self.lines.append(f"{self._targets(node.results)} = {step}")
+        for weight, copy in self.tape.cached_casts.items():
+            if copy in node.results and weight < self.arity:  # one weight a node stands for all
+                self.checks.append(
+                    f"if {self.source.call(autocast.needs_cache, variable(weight))}: return NotImplemented"
+                )
+                self.lines.append(self.source.call(autocast.note_copy, variable(weight), variable(copy)))
+                break
+        self.lines.append("del results, kept")
+
+    def _free(self, turn: int) -> None:
+        needed = self._needed_after(turn, list(self.alive))
+        self.lines += [f"del {variable(slot)}" for slot in self.alive - needed]
+        self.alive = needed
+
+    def _target(self, slot: int | None) -> str:
+        if slot is None or slot < self.arity:
+            return "_"
+        self.alive.add(slot)
+        return variable(slot)
+
+    def _targets(self, slots: Sequence[int | None]) -> str:
+        return f"[{', '.join(map(self._target, slots))}]"
+
+
+def _is_weight_cast(call: OpCall, arity: int) -> bool:
+    return all(slot is not None and slot < arity for slot in call.inputs) and 0 not in call.inputs
+
+
+def _can_overtake(call: TorchCall, waiting: Sequence[Call]) -> bool:
+    """Whether the call may come before these, as drawing a seed or transposing a weight may."""
+    touched = {slot for other in waiting for slot in (*other.inputs, *other.outputs)}
+    return touched.isdisjoint(call.inputs) and set(call.outputs).isdisjoint(call.inputs)

@@ -1,0 +1,129 @@
+"""Writing down the Ops and the PyTorch functions that some code calls, while it runs as usual."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tilewise.autograd import autocast
+from tilewise.autograd.op import Op
+from tilewise.autograd.tape.calls import Call, OpCall, Slots, TorchCall, Value, variable
+from tilewise.kernels.backward import Backward
+from tilewise.kernels.cast import Cast
+from tilewise.kernels.op import Tensors
+from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime.introspection import tensors_in
+from tilewise.kernels.runtime.launch import local, replace_in
+
+# What these answer follows from the shapes, strides and dtypes, which a program's guard covers.
+_QUERIES = {"__get__", "__len__", "dim", "size", "stride", "numel", "element_size", "promote_types", "result_type"}
+_QUERIES |= {"is_contiguous", "is_floating_point", "is_complex", "is_neg", "is_conj", "_is_zerotensor"}
+_MAY_BE_IDLE = (Tensor.to, Tensor.contiguous)
+
+
+class Watcher(TorchFunctionMode):
+    """It keeps no tensor alive. Anything that a program could not repeat makes `repeatable` false."""
+
+    def __init__(self, inputs: Tensors) -> None:
+        super().__init__()
+        self.values: list[Value] = []
+        self.calls: list[Call] = []
+        self.cached_casts: dict[int, int] = {}  # from a weight's slot to that of its copy, if autocast would keep it
+        self.repeatable = True
+        self._slots, self._modes = WeakIdKeyDictionary(), _modes()
+        for x in inputs:
+            self._new_slot(torch.empty(0, device="meta") if x is None else x)
+
+    def __enter__(self) -> "Watcher":
+        local.watcher = self
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        local.watcher = None
+        super().__exit__(*error)
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        result = func(*args, **(kwargs or {}))
+        is_query = not isinstance(result, Tensor) and getattr(func, "__name__", None) in _QUERIES
+        if not is_query and not (func in _MAY_BE_IDLE and result is args[0]):
+            self._note(func, args, kwargs or {}, result)
+        return result
+
+    def apply(self, op: Op, arguments: tuple[Any, ...]) -> object:
+        """A call of an Op whose kernels are about to run."""
+        inputs, numbers = op.signature.split(arguments)
+        with self._paused():
+            trains = torch.is_grad_enabled() and internals.any_requires_grad(*inputs)
+            if op.overwrites_first or not op.defines("backward"):
+                results = op.apply(*arguments)
+                self._note(op.apply, arguments, {}, results)
+                return results
+            plan, kept, slots = None, (), self.slots(inputs)
+            if trains:
+                outputs, kept, plan = ran = op.launchers.train(None, *arguments)
+                results = op.attach(lambda *_: ran, arguments)
+            else:
+                outputs = as_tuple(results := op.launchers.infer(None, *arguments))
+            self.calls.append(OpCall(op, slots, tuple(numbers.values()), self._made(outputs), plan, self.slots(kept)))
+        return results
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Autocast's cast. Without gradients, its cache saves casting a weight at every call, so that one stays."""
+        with self._paused():
+            (y,), (slot,) = autocast.cast(dtype, x), self.slots([x])
+            if autocast.is_cached(x, dtype) and not torch.is_grad_enabled():
+                self._note(autocast.cast, (dtype, x), {}, [y])
+            elif slot in self.cached_casts:
+                self._slots[y] = self.cached_casts[slot]
+            else:
+                op, copy = Cast.of(dtype), self._new_slot(y)
+                plan = Backward.plan(op, [x], [y], [True])[0] if y.requires_grad else None
+                self.calls.append(OpCall(op, (slot,), (), (copy,), plan))
+                if slot is not None and autocast.is_cached(x, dtype):
+                    self.cached_casts[slot] = copy
+        return y
+
+    def slots(self, tensors: Tensors) -> Slots:
+        self.repeatable &= all(x is None or x in self._slots for x in tensors)
+        return tuple(None if x is None else self._slots.get(x) for x in tensors)
+
+    def as_code(self, value: Any) -> Any:
+        """With the variables in the place of its tensors."""
+        return replace_in(value, Tensor, lambda x: variable(*self.slots([x])))
+
+    def _note(self, function: Callable[..., object], args: Any, kwargs: dict[str, Any], result: object) -> None:
+        results = as_tuple(result)
+        gives_tensors = bool(results) and all(type(x) in (Tensor, torch.nn.Parameter) for x in results)
+        self.repeatable &= gives_tensors and _modes() == self._modes
+        if self.repeatable:
+            inputs, outputs = self.slots(tensors_in((args, kwargs))), self._made(results)
+            args, kwargs = self.as_code((args, kwargs))
+            self.calls.append(TorchCall(function, args, kwargs, inputs, outputs, result is not results[0]))
+
+    def _made(self, tensors: Tensors) -> Slots:
+        """A result that was written over an input keeps its slot."""
+        return tuple(None if x is None else self._slots[x] if x in self._slots else self._new_slot(x) for x in tensors)
+
+    def _new_slot(self, x: Tensor) -> int:
+        self._slots.setdefault(x, len(self.values))
+        self.values.append(Value(x.dtype, x.numel() * x.element_size(), x.requires_grad))
+        return len(self.values) - 1
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self.repeatable &= torch.is_grad_enabled() == self._modes[0]
+        local.watcher = None
+        try:
+            with internals.without_torch_function():
+                yield
+        finally:
+            local.watcher = self
+
+
+def _modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), internals.any_autocast()

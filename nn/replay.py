@@ -1,0 +1,209 @@
+"""Replaying a chain of layers for as long as none of them has changed.
+
+A replay skips the layers' Python, so all of that must be Tilewise's or PyTorch's, and all that it reads is read again
+at each call: the classes, attributes, hooks and children. That takes about a microsecond a layer.
+"""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tilewise.autograd.tape import Programs
+from tilewise.kernels.activation import Activation
+from tilewise.kernels.runtime.dispatch import has_kernels
+from tilewise.kernels.runtime.hooks import has_global_hooks
+from tilewise.kernels.runtime.source import Source
+from tilewise.nn.module import Module
+from tilewise.nn.registration import BOOKKEEPING
+
+R = TypeVar("R")
+Tensors = tuple[Tensor | None, ...]
+
+_STATES = 4  # kept for a chain, such as training and evaluation
+_CALLS_A_STATE = 64  # beyond those. A setting that changes at every step must not cost a new state each time
+_CAPACITY = 256  # states that chains may share
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PLAIN = (type(None), numbers.Number, str, torch.dtype, torch.device, torch.memory_format)
+_PACKAGES = ("tilewise.", "torch.nn.modules.", "builtins")
+_CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
+_WAYS_IN = {"__call__", "_call_impl", "__getattr__", "__getattribute__"}
+
+
+class Replayable(Module):
+    """A module that runs no code but its children's and Tilewise's, and reads only its own attributes."""
+
+
+class Conditional(Replayable):
+    """One that runs other code, and says what that reads."""
+
+    def _conditions(self, source: Source, name: str) -> list[str] | None:
+        """Code that is true while the module of that name does what this one does, given equal children.
+
+        None if that cannot be told.
+        """
+        raise NotImplementedError
+
+
+class State(NamedTuple):
+    """It holds no layer and no tensor, so equal chains share one, with all that was learnt."""
+
+    read: Callable[[torch.nn.Module], Tensors | None]  # the chain's tensors, if it is in this state
+    programs: Programs | None  # None if code of the user's would run
+
+
+@dataclass
+class _History:
+    states: tuple[State, ...] = ()
+    calls: int = 0
+    changes: int = 0
+
+
+_histories = WeakIdKeyDictionary()
+_shared: list[tuple[object, State]] = []
+
+
+def replayed(chain: Replayable, inputs: Sequence[object], function: Callable[..., R], *arguments: object) -> R:
+    """`function(*arguments)`, which is the chain's forward for these inputs."""
+    if not torch.compiler.is_dynamo_compiling() and isinstance(inputs[0], Tensor) and has_kernels(inputs[0]):
+        programs, tensors = _look_up(chain)
+        if programs is not None and not has_global_hooks():
+            return programs.run((*inputs, *tensors), function, *arguments)
+    return function(*arguments)
+
+
+def is_known(function: object) -> bool:
+    """Whether it is PyTorch's or ours, and so stores nothing."""
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return package in ("torch", "tilewise") and not isinstance(function, MethodType)
+
+
+def _look_up(chain: Replayable) -> tuple[Programs | None, Tensors]:
+    history = _histories.get(chain) or _histories.setdefault(chain, _History())
+    history.calls += 1
+    for state in history.states:
+        if (tensors := state.read(chain)) is not None:
+            return state.programs, tensors
+    if history.changes < _STATES + history.calls // _CALLS_A_STATE:
+        state = _Reader(chain).finish()
+        history.states, history.changes = (state, *history.states[: _STATES - 1]), history.changes + 1
+        if (tensors := state.read(chain)) is not None:
+            return state.programs, tensors
+    return None, ()
+
+
+class _Reader:
+    """Writes the function that reads a chain's state. Layer i is `m{i}`, and its attributes are `d{i}`.
+
+    It stops at the first layer that runs unknown code, since the rest then makes no difference.
+    """
+
+    def __init__(self, chain: Replayable) -> None:
+        self.source = Source()
+        self.lines: list[str] = []
+        self.tensors: list[str] = []
+        self.names: dict[int, str] = {}
+        self.classes: set[type] = set()
+        self.is_known = self._visit(chain, "chain")
+
+    def finish(self) -> State:
+        lines = [*self.lines, f"return ({''.join(f'{tensor}, ' for tensor in self.tensors if self.is_known)})"]
+        key = lines, self.is_known, list(self.source.constants.values())
+        state = next((state for known, state in _shared if known == key), None)
+        if state is None:
+            # An attribute is gone, or has become a tensor, which has no truth value.
+            lines = ["try:", *[f"    {line}" for line in lines], "except Exception: return None"]
+            state = State(self.source.define("read", "chain", lines), Programs() if self.is_known else None)
+            _shared[:] = (key, state), *_shared[: _CAPACITY - 1]
+        return state
+
+    def _visit(self, layer: torch.nn.Module | None, expression: str) -> bool:
+        """Whether the layer and its children are known."""
+        if layer is None or id(layer) in self.names:
+            self._require(f"{expression} is {self.names.get(id(layer))}")
+            return True
+        cls: Any = type(layer)
+        is_root, constant = not self.names, self.source.constant
+        m, d = f"m{len(self.names)}", f"d{len(self.names)}"
+        self.names[id(layer)] = m
+        self.lines.append(f"{d} = ({m} := {expression}).__dict__")
+        self._require(f"type({m}) is {constant(cls)} and len({d}) == {len(vars(layer))}")
+        if cls not in self.classes:
+            self.classes.add(cls)
+            self._require(f"{constant(cls)}.forward is {constant(cls.forward)}")
+        if not _runs_known_code(cls, cls.forward):
+            return False
+
+        # The chain's own hooks and wrappers have run by now.
+        own = vars(layer).keys() - BOOKKEEPING - ({"forward", "_compiled_call_impl"} if is_root else set())
+        is_hooked = not is_root and any(getattr(layer, name) for name in _HOOKS)
+        if not is_root:
+            self._require(f"{'' if is_hooked else 'not '}({' or '.join(f'{d}[{name!r}]' for name in _HOOKS)})")
+        children = layer._modules
+        self._require(f"tuple({d}['_modules']) == {tuple(children)}" if children else f"not {d}['_modules']")
+        if is_hooked or (children and not isinstance(layer, (Replayable, *_CONTAINERS))):
+            return False
+        if any(name == "_compiled_call_impl" or callable(getattr(cls, name, None)) for name in own):
+            return False
+
+        if isinstance(layer, Conditional):
+            conditions = layer._conditions(self.source, m)
+            if conditions is None:
+                return False
+            self._require(" and ".join(conditions) or "True")
+        elif not isinstance(layer, _CONTAINERS) and not self._settings(vars(layer), sorted(own), d):
+            return False
+        for group in ("_parameters", "_buffers"):
+            self.tensors += [f"{d}[{group!r}][{name!r}]" for name in vars(layer)[group]]
+        return all(self._visit(child, f"{d}['_modules'][{name!r}]") for name, child in children.items())
+
+    def _settings(self, attributes: dict[str, Any], names: Sequence[str], d: str) -> bool:
+        plain = {"training": attributes["training"]}
+        for name in names:
+            value = attributes[name]
+            if _is_plain(value):
+                plain[name] = value.copy() if type(value) is list else value
+            elif isinstance(value, Tensor):
+                self.tensors.append(f"{d}[{name!r}]")
+            elif callable(value) and is_known(value):
+                plain[name] = value
+            else:  # such as a note that a tool has left. Holding it might keep the model alive
+                self._require(f"id({d}[{name!r}]) == {id(value)}")
+                if callable(value):
+                    return False
+        getter = _getter(*plain)
+        self._require(f"{self.source.constant(getter)}({d}) == {self.source.constant(getter(plain))}")
+        return True
+
+    def _require(self, condition: str) -> None:
+        self.lines.append(f"if not ({condition}): return None")
+
+
+_getter = lru_cache(itemgetter)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) in (tuple, list, torch.Size):
+        return all(_is_plain(item) and type(item) is not list for item in value)  # type: ignore[attr-defined]
+    return _is_plain(value.values) if isinstance(value, Activation) else isinstance(value, _PLAIN)
+
+
+@lru_cache(1024)
+def _runs_known_code(cls: type, forward: object) -> bool:
+    """Whether `forward` is ours or PyTorch's, and a subclass has replaced nothing that it may use."""
+    known = [base for base in cls.__mro__ if base.__module__.startswith(_PACKAGES)]
+    layers = [base for base in known if base not in Module.__mro__]
+    used = _WAYS_IN.union(*[[name for name in vars(base) if not name.startswith("__")] for base in layers])
+    used -= {"forward", "extra_repr", "reset_parameters"}
+    if not issubclass(cls, Conditional):
+        used |= {name for base in cls.__mro__ for name, member in vars(base).items() if isinstance(member, property)}
+    owners = [next(base for base in cls.__mro__ if name in vars(base)) for name in used]
+    # Not `__module__`, which a decorator copies to its wrapper.
+    return getattr(forward, "__globals__", {}).get("__name__", "").startswith(_PACKAGES) and set(owners) <= set(known)

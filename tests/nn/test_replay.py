@@ -1,0 +1,246 @@
+"""A chain of layers as one autograd node. Every test compares it with the same chain, run call by call."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torchvision
+from torch.utils.checkpoint import checkpoint
+
+import tilewise
+from helpers import DEVICE, randn, same_bits
+from tilewise import nn
+from tilewise.kernels.runtime import recording
+from tilewise.kernels.runtime.settings import invalidate
+from tilewise.nn import functional as F
+
+WARM = 4  # calls until the replay: as written, watched, as a node, recorded
+
+
+def mlp():
+    inner = nn.Residual(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Dropout(0.25), nn.Linear(16, 8))
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), inner).to(DEVICE), randn(6, 8, grad=True)
+
+
+def resnet_block():
+    shortcut = torch.nn.Sequential(torch.nn.Conv2d(4, 8, 1, bias=False), torch.nn.BatchNorm2d(8))
+    block = torchvision.models.resnet.BasicBlock(4, 8, downsample=shortcut)
+    return tilewise.convert(block.to(DEVICE)), randn(2, 4, 3, 3, grad=True)
+
+
+def mixed():
+    """With PyTorch's own calls between ours, a frozen layer, a shared one and an activation in place."""
+    shared, frozen = nn.Linear(8, 8), nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect").requires_grad_(False)
+    layers = frozen, torch.nn.Flatten(), shared, nn.LayerNorm(8), nn.Dropout(0.5), nn.ReLU(True), shared, torch.sin
+    return nn.Sequential(*layers).to(DEVICE), randn(3, 2, 4)
+
+
+def nodes(y):
+    """The names of the graph's nodes, apart from the leaves'."""
+    found, ahead = {}, [y.grad_fn]
+    while ahead:
+        if (node := ahead.pop()) is not None and node not in found:
+            found[node] = node.name()
+            ahead += [parent for parent, _ in node.next_functions]
+    return [name for name in found.values() if "AccumulateGrad" not in name]
+
+
+def step(model, x, call=None):
+    torch.manual_seed(1)
+    y = (call or model)(x)
+    leaves = [p for p in (x, *model.parameters()) if p.requires_grad]
+    grads = torch.autograd.grad(y, leaves, torch.randn_like(y)) if y.requires_grad else ()
+    return y, *grads, *[buffer.clone() for buffer in model.buffers()]
+
+
+def as_written(model, x, call=None):
+    with recording():  # whoever watches the launches sees every call
+        return step(model, x, call)
+
+
+def assert_same(ours, theirs):
+    assert len(ours) == len(theirs)
+    assert all(same_bits(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def warmed(build):
+    model, x = build()
+    for _ in range(WARM):
+        step(model, x)
+    return model, x
+
+
+@pytest.mark.parametrize("build", [mlp, resnet_block, mixed])
+@pytest.mark.parametrize("mode", ["training", "evaluation", "inference", "autocast"])
+def test_every_call_gives_the_same_bits(build, mode):
+    model, x = build()
+    twin = copy.deepcopy(model.train(mode != "evaluation"))
+    with torch.inference_mode(mode == "inference"), torch.autocast(DEVICE, torch.bfloat16, enabled=mode == "autocast"):
+        for _ in range(WARM + 1):
+            torch.clear_autocast_cache()
+            assert_same(ours := step(model, x), as_written(twin, x))
+    if mode != "inference":
+        assert "BlockBackward" in nodes(ours[0])
+
+
+@pytest.mark.parametrize("build", [mlp])
+def test_a_block_is_one_node(build):
+    model, x = warmed(build)
+    assert nodes(model(x)) == ["BlockBackward"]
+
+
+def test_a_long_chain_is_cut_so_that_gradients_arrive_as_backward_goes():
+    model = nn.Sequential(*[nn.Residual(nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(9)]).to(DEVICE)
+    x = randn(2, 4)
+    assert [nodes(model(x)) for _ in range(3)][-1] == ["BlockBackward"] * 3
+
+
+def test_under_autocast_a_layer_and_its_casts_are_one_node():
+    layer, x = nn.Linear(8, 4).to(DEVICE), randn(3, 8, grad=True)
+    call = torch.autocast(DEVICE, torch.bfloat16)(layer)
+    for _ in range(WARM + 1):
+        assert_same(ours := step(layer, x, call), as_written(layer, x, call))
+    assert nodes(ours[0]) == ["BlockBackward"]
+
+
+def doubled(module, args, output):
+    return 2 * output
+
+
+CHANGES = {
+    "hook": lambda m: m[2][1].register_forward_hook(doubled),
+    "pre-hook": lambda m: m[2].register_forward_pre_hook(lambda _, args: 2 * args[0]),
+    "backward hook": lambda m: m[2][4].register_full_backward_hook(lambda _, grads, __: (2 * grads[0],)),
+    "wrapper": lambda m: setattr(m[1], "forward", torch.cos),
+    "child": lambda m: m.__setitem__(1, nn.Sigmoid()),
+    "appended child": lambda m: m.append(nn.ReLU()),
+    "evaluation": lambda m: m[2][3].eval(),
+    "rate": lambda m: setattr(m[2][3], "p", 0.5),
+    "epsilon": lambda m: setattr(m[2][0], "eps", 1.0),
+    "activation": lambda m: setattr(m[2][2], "approximate", "tanh"),
+    "new weight": lambda m: setattr(m[0], "weight", torch.nn.Parameter(randn(8, 8))),
+    "new data": lambda m: setattr(m[0].weight, "data", randn(8, 8).T),
+    "no bias": lambda m: setattr(m[0], "bias", None),
+    "frozen": lambda m: m[2][1].requires_grad_(False),
+    "tied": lambda m: setattr(m[2][4], "bias", m[0].bias),
+    "parametrised": lambda m: torch.nn.utils.parametrizations.weight_norm(m[0]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_takes_effect_at_the_next_call(change):
+    model, x = warmed(mlp)
+    CHANGES[change](model)
+    assert_same(step(model, x), as_written(model, x))
+
+
+def test_a_global_hook_takes_effect_at_the_next_call():
+    model, x = warmed(mlp)
+    with torch.nn.modules.module.register_module_forward_hook(doubled):
+        assert_same(step(model, x), as_written(model, x))
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.function, self.scale = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.sin, 2
+
+    def forward(self, x):
+        return self.second(self.function(self.first(x))) * self.scale
+
+
+@pytest.mark.parametrize(("name", "value"), [("scale", 3), ("function", torch.cos)])
+def test_what_a_traced_block_reads_is_read_again(name, value):
+    model, x = warmed(lambda: (tilewise.convert(Scaled().to(DEVICE)), randn(2, 4)))
+    assert "BlockBackward" in nodes(model(x))
+    setattr(model, name, value)
+    torch.testing.assert_close(model(x), Scaled.forward(model, x))
+
+
+def test_code_of_the_users_runs_at_every_call():
+    calls = []
+
+    class Counted(nn.Linear):
+        def operands(self):
+            calls.append("layer")
+            return super().operands()
+
+    def function(x):
+        calls.append("function")
+        return x
+
+    for layer in (Counted(4, 4), function):
+        model = nn.Sequential(nn.LayerNorm(4), layer).to(DEVICE)
+        for _ in range(WARM + 1):
+            calls.clear()
+            model(randn(2, 4))
+            assert len(calls) == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_may_recompute_by_another_way(reentrant):
+    model, x = mlp()
+    with recording():
+        torch.manual_seed(1)
+        expected = torch.autograd.grad(model(x).sum(), x)
+    invalidate()  # so that every way is taken
+    for _ in range(3):
+        x.grad = None
+        torch.manual_seed(1)
+        checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+        assert_same([x.grad], expected)
+
+
+@pytest.mark.parametrize("build", [mlp, resnet_block])
+def test_second_derivatives_flow_through_a_node(build):
+    model, x = warmed(build)
+
+    def penalty(x):
+        (grad,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return grad.square().sum() + model(x).sum()
+
+    twin = copy.deepcopy(model.state_dict())
+    ours = step(model, x, penalty)
+    model.load_state_dict(twin)
+    assert "BlockBackward" in nodes(ours[0])
+    torch.testing.assert_close(ours, as_written(model, x, penalty), rtol=1e-4, atol=1e-4)
+
+
+def test_backward_twice_and_a_write_to_a_saved_tensor():
+    model, x = warmed(mlp)
+    y = model(x)
+    assert_same(*[torch.autograd.grad(y, x, y.detach(), retain_graph=True) for _ in range(2)])
+    with torch.no_grad():
+        model[0].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_lazy_gradients():
+    model, x = warmed(mlp)
+    for fill in (tilewise.zeros_like, tilewise.ones_like):
+        torch.manual_seed(1)
+        y = model(x)
+        ours, dense = (torch.autograd.grad(y, x, dy, retain_graph=True)[0] for dy in (fill(y), fill(y) + 0 * y.data))
+        torch.testing.assert_close(ours + 0 * x.data, dense)
+
+
+def test_a_replayed_model_is_freed_without_the_collector():
+    model, x = warmed(resnet_block)
+    gc.disable()
+    try:
+        references = [weakref.ref(thing) for thing in (model, model.conv1, model.conv1.weight, model(x))]
+        del model
+        assert [reference() for reference in references] == [None] * 4
+    finally:
+        gc.enable()
+
+
+def test_a_bad_input_still_gets_the_layers_error():
+    model, _ = warmed(mlp)
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            model(randn(6, 7))
+    assert F.linear(randn(2, 8), model[0].weight).shape == (2, 8)
