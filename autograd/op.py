@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from tilewise.autograd import autocast
+from tilewise.autograd.fork import ForkFunction, offered
 from tilewise.autograd.function import OpFunction
 from tilewise.autograd.library import Operators
 from tilewise.kernels import op as level_1
@@ -41,6 +42,7 @@ class Op(level_1.Op):
 
     operators: ClassVar[Operators]
     differentiate: ClassVar[Callable[..., Any]]  # its Function's `apply`
+    differentiate_fork: ClassVar[Callable[..., Any]]  # the same, with the first input as one more result
     # In a compiled graph, backward is `reference_backward`, whose steps a pass over the graph can then drop one by one.
     composes_backward: ClassVar[bool] = False
 
@@ -52,6 +54,7 @@ class Op(level_1.Op):
         if earlier is not None and earlier.__module__ != cls.__module__:
             cls.name = f"{cls.__module__.replace('.', '_').strip('_')}_{cls.name}"
         cls.differentiate = staticmethod(internals.direct_apply(type(cls.__name__, (OpFunction,), {})))
+        cls.differentiate_fork = staticmethod(internals.direct_apply(type(cls.__name__, (ForkFunction,), {})))
         cls.operators = Operators(cls, cls.differentiate, applies_autocast=cls.autocast is Op.autocast)
         _registry[cls.name] = cls
 
@@ -146,7 +149,13 @@ class Op(level_1.Op):
         launchers = self.launchers
         if launchers.in_place:
             _check_in_place(self.label, self._target(arguments, 0))
-        results = self.differentiate(run, arguments, *arguments[launchers.inputs])
+        skip = offered.skip
+        if skip is not None and skip.x is arguments[0] and self.signature.takes_skip and not launchers.in_place:
+            offered.skip = None
+            *own, skip.passed = self.differentiate_fork(run, arguments, *arguments[launchers.inputs])
+            results = tuple(own) if len(own) > 1 else own[0]
+        else:
+            results = self.differentiate(run, arguments, *arguments[launchers.inputs])
         if type(results) is tuple and self.differentiates_saved:
             return results[0]
         return (*as_tuple(results), *[arguments[i] for i in launchers.updated]) if launchers.updated else results

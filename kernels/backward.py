@@ -31,6 +31,8 @@ class Backward:
     passed: tuple[bool, ...]  # the gradient is the result's own
     sources: tuple[int | None, ...] | None  # each input's place among the kept tensors, if all were kept
     is_traced: bool = False  # the sizes may be symbolic
+    skipping: int | None = None  # a passed input that is the first one again, as in x + f(x)
+    has_skip: bool = False  # after the kept tensors comes another gradient of the first input, to be added to it
 
     @staticmethod
     def plan(op: Op, inputs: Tensors, outputs: Tensors, wanted: Sequence[bool]) -> tuple[Backward, Tensors]:
@@ -57,7 +59,10 @@ class Backward:
         )
         places = [next((i for i, y in enumerate(kept) if y is x), None) for x in inputs]
         has_all = all(x is None or place is not None for x, place in zip(inputs, places, strict=True))
-        return Backward(op, count, results, specs, wanted, passed, tuple(places) if has_all else None), kept
+        sources = tuple(places) if has_all else None
+        repeats = [i for i, x in enumerate(inputs) if passed[i] and x is inputs[0]]
+        skipping = repeats[0] if repeats and op.signature.takes_skip and not passed[0] else None
+        return Backward(op, count, results, specs, wanted, passed, sources, skipping=skipping), kept
 
     @property
     def specs(self) -> Specs:
@@ -82,16 +87,30 @@ class Backward:
         return replace(self, is_traced=True)
 
     @cached_property
+    def with_skip(self) -> Backward:
+        return replace(self, skipping=None, has_skip=True)
+
+    @cached_property
     def launcher(self) -> Replayed:
         name, numbers = f"tilewise::{self.op.name}_backward", len(self.op.signature.numbers)
         return Replayed(self.by_kernels, name, numbers, self.op)
 
     def by_kernels(self, workspace: Workspace, *arguments: Any) -> Tensors:
         grads = [None if spec is None else spec.empty(arguments[0].device) for spec in self.specs]
-        self.fill(grads, arguments, workspace, accumulate=False)
-        return self.with_passed(grads, arguments[0])
+        rest, skip = list(arguments), None if self.skipping is None else arguments[0]
+        if self.has_skip:
+            skip = rest.pop(-1 - len(self.op.signature.numbers))
+        self.fill(grads, rest, workspace, accumulate=False, skip=skip)
+        return tuple(None if i == self.skipping else x for i, x in enumerate(self.with_passed(grads, arguments[0])))
 
-    def fill(self, grads: Tensors, arguments: Sequence[Any], workspace: Workspace, accumulate: bool) -> None:
+    def fill(
+        self,
+        grads: Tensors,
+        arguments: Sequence[Any],
+        workspace: Workspace,
+        accumulate: bool,
+        skip: Tensor | None = None,
+    ) -> None:
         op, count = self.op, len(self.results)
         tensors, numbers = op.signature.split(arguments)
         groups = {"gradient of a result": count, "kept": len(tensors) - count, "gradients of the inputs": len(grads)}
@@ -102,7 +121,8 @@ class Backward:
                     grad.zero_()
         elif any(grad is not None for grad in grads):
             adds_later = accumulate and "accumulate" not in op.signature.keywords["backward"]
-            offered = {**numbers, "workspace": workspace, "accumulate": accumulate}
+            skip = skip if skip is None or op.strided else skip.contiguous()
+            offered = {"skip": skip, **numbers, "workspace": workspace, "accumulate": accumulate}
             with reference.staged(grads, op.strided, accumulate, adds_later) as targets:
                 call(op, "backward", [*(tensors if op.strided else reference.contiguous(tensors)), *targets], offered)
 

@@ -124,8 +124,10 @@ class Affine(Fused):
     def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
         raise NotImplementedError
 
-    def propagate(self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
-        """Run `job`, and fill (dx, dw) from (x, weight)."""
+    def propagate(
+        self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace, skip: Tensor | None
+    ) -> None:
+        """Run `job`, and fill (dx, dw) from (x, weight). dx includes `skip`."""
         raise NotImplementedError
 
     # The Op.
@@ -191,6 +193,7 @@ class Affine(Fused):
         *rest: Tensor,
         workspace: Workspace,
         accumulate: bool,
+        skip: Tensor | None,
     ) -> None:
         parameters, (dx, dw, db, dresidual, *dparameters) = self.split_off(rest)
         activation = self.activation
@@ -200,7 +203,7 @@ class Affine(Fused):
             dy, activation = dz, None
         with self.whole_residual(dresidual, dy, activation is not None, workspace, accumulate) as whole:
             job = EpilogueBackward(dy, activation, None if activation is None else saved, None, whole, db, accumulate)
-            self.propagate(job, (x, weight), (dx, dw), workspace)
+            self.propagate(job, (x, weight), (dx, dw), workspace, skip)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
         """A second one of `douts` is the gradient of the saved tensor, in a second derivative."""

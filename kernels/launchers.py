@@ -220,7 +220,7 @@ class Launchers:
 
         wanted = [i < len(fields) and (not out or out[i] is not None) for i in range(len(inputs))]
         plan, kept = Backward.plan(op, inputs, outputs, wanted)
-        plan = dataclasses.replace(plan, passed=(False,) * len(inputs))
+        plan = dataclasses.replace(plan, passed=(False,) * len(inputs), skipping=None)
         if any(x is not None and x is stand_in for x in kept for stand_in in absent):
             raise ValueError(f"{label}() needs result=, the forward call's")
         if len(douts) != len(plan.results):

@@ -73,8 +73,9 @@ class Op:
     def backward(self, *tensors: Any, **named: Any) -> None:
         """Given each floating-point result's gradient, what `keep` chose, and a gradient for each input: fill those.
 
-        A gradient that is not wanted is None. It may ask for `workspace`, and for `accumulate` if it can add to the
-        gradients. Without this method, PyTorch differentiates the reference.
+        A gradient that is not wanted is None. It may ask for `workspace`; for `accumulate` if it can add to the
+        gradients; and for `skip`, which is None or a skip connection's gradient, to be added to the first input's.
+        Without this method, PyTorch differentiates the reference.
         """
 
     # What a subclass may write.

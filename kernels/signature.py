@@ -14,7 +14,7 @@ from tilewise.kernels import checks
 from tilewise.kernels.runtime import Variable
 
 _NUMBERS = (int, float, complex, Variable, torch.SymInt, torch.SymFloat)
-_SERVICES = {"forward": ("workspace",), "backward": ("workspace", "accumulate")}
+_SERVICES = {"forward": ("workspace",), "backward": ("workspace", "accumulate", "skip")}
 
 
 class Labelled(Protocol):
@@ -40,6 +40,7 @@ class Signature:
         self.Gradients: Any = cls.Gradients or namedtuple("Gradients", self.inputs, rename=True)
         methods = ("forward", "backward", "outputs", "reference_backward")
         self.keywords = {method: self._keywords_of(method, getattr(cls, method)) for method in methods}
+        self.takes_skip = "skip" in self.keywords["backward"] and "skip" not in self.numbers
 
     def bind(self, op: Labelled, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         """The inputs and then the numbers, in order. It consumes `named`."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tilewise.autograd.arithmetic import add
+from tilewise.autograd.fork import Skip, can_skip
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
@@ -74,6 +75,11 @@ class Fork:
 
     def __init__(self, shortcut: Any = None) -> None:
         self.shortcut = shortcut
+
+    def keep(self, x: Tensor, skip: Skip | None) -> Tensor | Skip:
+        if self.shortcut is None:
+            return skip or x
+        return self.shortcut(x) if skip is None else skip.past(self.shortcut, x)
 
 
 class Join:
@@ -200,24 +206,39 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
 
 def run(layers: Iterable[object], x: Any) -> Any:
     """Pass x through the layers."""
-    kept: list[Tensor] = []  # by the forks that are still open
+    kept: list[Tensor | Skip] = []  # by the forks that are still open
     waiting: list[Step] = []  # the first layers of an `mlp`
+    skip: Skip | None = None  # of a fork, until the step after it has run
     ahead = list(layers)[::-1]
     while ahead:
         for step in _next_steps(ahead):
-            layer = step.layer
             if step.leads_on:
                 waiting.append(step)
-            elif step.fuses:
-                x = _run_fused(step, waiting, x, None if step.join is None else kept.pop())
-                waiting = []
-            elif isinstance(layer, Fork):
-                kept.append(x if layer.shortcut is None else layer.shortcut(x))
-            elif isinstance(layer, Join):
-                x = layer.add(x, kept.pop())
+            elif isinstance(step.layer, Fork):
+                skip = Skip(x) if can_skip(x) else None
+                kept.append(step.layer.keep(x, skip))
             else:
-                x = layer(x)
+                x = _run_step(step, waiting, x, kept) if skip is None else _run_branch(step, waiting, skip, kept)
+                waiting, skip = [], None
     return x
+
+
+def _run_branch(step: Step, waiting: list[Step], skip: Skip, kept: list[Tensor | Skip]) -> Any:
+    """The first step after a fork. The fork's two gradients add up in its backward, or in that of the shortcut."""
+    if kept[-1] is skip and step.join is None:
+        return skip.past(_run_step, step, waiting, skip.x, kept)
+    return _run_step(step, waiting, skip.tensor() if step.fuses else skip.x, kept)
+
+
+def _run_step(step: Step, waiting: list[Step], x: Any, kept: list[Tensor | Skip]) -> Any:
+    if step.fuses:
+        return _run_fused(step, waiting, x, None if step.join is None else _take(kept))
+    return step.layer.add(x, _take(kept)) if isinstance(step.layer, Join) else step.layer(x)
+
+
+def _take(kept: list[Tensor | Skip]) -> Tensor:
+    last = kept.pop()
+    return last.tensor() if isinstance(last, Skip) else last
 
 
 def _run_fused(step: Step, waiting: list[Step], x: Tensor, residual: Tensor | None) -> Tensor:

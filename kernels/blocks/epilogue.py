@@ -33,9 +33,9 @@ class Epilogue(NamedTuple):
     parameters: Sequence[Tensor] = ()  # forward only: the activation's tensors, which broadcast to `out`
 
     @staticmethod
-    def into(out: Tensor, accumulate: bool) -> "Epilogue":
-        """Only store the sums, or add them to `out`."""
-        return Epilogue(out, residual=out if accumulate else None)
+    def into(out: Tensor, accumulate: bool, skip: Tensor | None = None) -> "Epilogue":
+        """Only store the sums, or add them to `out`, or else to `skip`."""
+        return Epilogue(out, residual=out if accumulate else skip)
 
     def seen_as(self, view: Callable[[Tensor], Tensor]) -> "Epilogue":
         """With `view` of each tensor that has `out`'s rows."""

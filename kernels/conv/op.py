@@ -120,8 +120,10 @@ class Conv(Windowed, Affine):
     def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
         passes.forward(self.geometry, self.algorithm, x, weight, epilogue, workspace)
 
-    def propagate(self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
-        passes.backward(self.geometry, self.algorithm, job, operands, grads, workspace)
+    def propagate(
+        self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace, skip: Tensor | None
+    ) -> None:
+        passes.backward(self.geometry, self.algorithm, job, operands, grads, workspace, skip)
 
     def _checked_shape(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, ...]:
         shape = result_shape(input.shape, weight.shape, self.geometry)

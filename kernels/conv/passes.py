@@ -29,8 +29,9 @@ def backward(
     operands: Tensors,
     grads: Tensors,
     workspace: Workspace,
+    skip: Tensor | None = None,
 ) -> None:
-    """Run `job`, and fill (dx, dw) from (x, weight). dx needs only the weight, and dw only x."""
+    """Run `job`, and fill (dx, dw) from (x, weight). dx needs only the weight and includes `skip`; dw needs only x."""
     x, weight, dx, dw = (_view(tensor, geometry) for tensor in (*operands, *grads))
     dy = _view(job.dy, geometry)
     job = job._replace(dy=dy, saved=_view(job.saved, geometry), dresidual=_view(job.dresidual, geometry))
@@ -41,7 +42,7 @@ def backward(
     image, filters = (x, dw) if dx is None else (dx, weight)
     operation = Operation(geometry, tuple(filters.shape), tf32_allowed("conv"), workspace)
     adjoint = operation._replace(geometry=geometry.adjoint(image.shape[1:-1], operation.kernel))
-    to_dx = None if dx is None else Epilogue.into(dx, job.accumulate)
+    to_dx = None if dx is None else Epilogue.into(dx, job.accumulate, _view(skip, geometry))
     chosen = algorithms.named(algorithm) or algorithms.choose(adjoint, dy)
     if chosen == "direct" and not algorithms.named(algorithm) and algorithms.is_left_to_pytorch(adjoint, dy, to_dx):
         chosen = "pytorch"

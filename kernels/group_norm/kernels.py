@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Place, Strided, unhint
 from tilewise.kernels.blocks.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
-from tilewise.kernels.norm.backward_kernels import Flow, recompute
+from tilewise.kernels.norm.backward_kernels import Flow, recompute, store_dx
 from tilewise.kernels.norm.device import Operands, chunk_steps, inverse_deviation, load_affine, load_statistics
 
 
@@ -95,7 +95,7 @@ def group_gradient_kernel(
         step = first + count - 1 - done  # what was read last is still in the cache
         at = locate(view, rows, tile_cols(step, view, BLOCK_N))
         xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
-        store(flow.dx, at, (dz * affine.weight - offset - xhat * slope) * rstd, flow.ACCUMULATE)
+        store_dx(flow, view, at, (dz * affine.weight - offset - xhat * slope) * rstd)
 
 
 @triton.jit

@@ -96,7 +96,15 @@ class Mlp(Op):
         saved = out if outer is not None and outer.saves == "output" else saved
         return input, None if outer is None else residual, *rest[:count], saved, *hidden
 
-    def backward(self, dy: Tensor, input: Tensor, residual: Tensor | None, *rest: Tensor, workspace: Workspace) -> None:
+    def backward(
+        self,
+        dy: Tensor,
+        input: Tensor,
+        residual: Tensor | None,
+        *rest: Tensor,
+        workspace: Workspace,
+        skip: Tensor | None,
+    ) -> None:
         count, layers = 2 * len(self.activations), self.layers(rest)
         saved, *hidden = rest[count : 2 * count - 1]
         dx, dresidual, *dparameters = rest[2 * count - 1 :]
@@ -115,7 +123,8 @@ class Mlp(Op):
                 )
                 gradients(job, x, layers[i].weight, to_dz, dparameters[2 * i], workspace)
             job = EpilogueBackward(dz, dbias=dparameters[2 * i - 1])
-        gradients(job, input, layers[0].weight, None if dx is None else Epilogue(dx), dparameters[0], workspace)
+        to_dx = None if dx is None else Epilogue(dx, residual=skip)
+        gradients(job, input, layers[0].weight, to_dx, dparameters[0], workspace)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
         """The hidden tensors are in no graph, so they are made again."""

@@ -55,9 +55,11 @@ class Linear(Affine):
     def multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue, workspace: Workspace) -> None:
         multiply(x, weight, epilogue, workspace)
 
-    def propagate(self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace) -> None:
+    def propagate(
+        self, job: EpilogueBackward, operands: Tensors, grads: Tensors, workspace: Workspace, skip: Tensor | None
+    ) -> None:
         (x, weight), (dx, dw) = operands, grads
-        to_dx = None if dx is None else Epilogue.into(dx, job.accumulate)
+        to_dx = None if dx is None else Epilogue.into(dx, job.accumulate, skip)
         gradients(job, x, weight, to_dx, dw, workspace)
 
 

@@ -45,6 +45,7 @@ class Flow(NamedTuple):
     dy: Strided | None
     dx: Strided | None
     dresidual: Strided | None
+    skip: Strided | None  # another gradient of x, which dx includes
     ACCUMULATE: tl.constexpr
 
 
@@ -83,7 +84,7 @@ def row_gradients_kernel(
             xhat, dz = recompute(mean, rstd, terms, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
             store(flow.dresidual, at, dz, flow.ACCUMULATE)
             if not TRAINING:  # the statistics do not depend on x, so one pass does it all
-                store(flow.dx, at, dz * (affine.weight * rstd), flow.ACCUMULATE)
+                store_dx(flow, view, at, dz * (affine.weight * rstd))
             g = dz if norm.PER_ROW else dz * terms.weight
             products += g * xhat
             totals += g
@@ -101,7 +102,7 @@ def row_gradients_kernel(
             back = first + count - 1 - done  # what was read last is still in the cache
             at = locate(view, rows, tile_cols(back, view, BLOCK_N))
             xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, back, FORWARD, DERIVATIVE)
-            store(flow.dx, at, (dz - offset - xhat * slope) * (affine.weight * rstd), flow.ACCUMULATE)
+            store_dx(flow, view, at, (dz - offset - xhat * slope) * (affine.weight * rstd))
 
 
 @triton.jit
@@ -139,7 +140,7 @@ def column_gradients_kernel(
             g -= xhat * (product / unhint(view.N))
             if norm.CENTER:
                 g -= total / unhint(view.N)
-            store(flow.dx, at, g * rstd, flow.ACCUMULATE)
+            store_dx(flow, view, at, g * rstd)
         dweight += dz * xhat
         dbias += dz
     place = Place((cols, chunk), cols < unhint(view.N))
@@ -179,6 +180,13 @@ def _add_given(given: tl.tuple, view: View, rows: tl.tensor, BLOCK_N: tl.constex
         products += load(given[0], at, view)
         totals += load(given[1], at, view)
     return row_sum(products), row_sum(totals)
+
+
+@triton.jit
+def store_dx(flow: Flow, view: View, at: Place, dx: tl.tensor) -> None:
+    if flow.skip is not None:
+        dx += load(flow.skip, at, view)
+    store(flow.dx, at, dx, flow.ACCUMULATE)
 
 
 @triton.jit

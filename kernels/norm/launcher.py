@@ -144,15 +144,15 @@ def normalize(
 def backward_sweep(
     terms: Terms, streams: Tensors, compute: torch.dtype, workspace: Workspace, accumulate: bool
 ) -> tuple[Sweep, Flow]:
-    """For the `streams` dy, dx and dresidual.
+    """For the `streams` dy, dx, dresidual and skip.
 
     Walking along the rows reads them twice even if a tile holds them, so smaller tiles serve. Walking down the columns
     holds the weight and both its sums: with an activation, 16 elements a thread pass 128 registers.
     """
     options = {"longest": 4096} if terms.per_row else {"per_thread": 16 if terms.activation is None else 8}
     sweep = Sweep(terms, streams, compute, workspace, **options)
-    dy, dx, dresidual = sweep.others
-    return sweep, Flow(dy, dx, dresidual, tl.constexpr(accumulate))
+    dy, dx, dresidual, skip = sweep.others
+    return sweep, Flow(dy, dx, dresidual, skip, tl.constexpr(accumulate))
 
 
 def along_rows(sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors, training: bool) -> None:

@@ -141,7 +141,9 @@ class Norm(Fused):
         added = (None, None) if self.activation is None else (bias, residual)
         return input, weight, *added, statistics, None, *parameters
 
-    def backward(self, dy: Tensor, *tensors: Tensor, workspace: Workspace, accumulate: bool) -> None:
+    def backward(
+        self, dy: Tensor, *tensors: Tensor, workspace: Workspace, accumulate: bool, skip: Tensor | None
+    ) -> None:
         x, weight, bias, residual, statistics, mask, *rest = tensors
         parameters, (dx, dweight, dbias, dresidual, *others) = self.split_off(rest)
         x = dy if x is None else x  # then only its shape counts
@@ -155,7 +157,8 @@ class Norm(Fused):
             terms = terms._replace(bias=None, residual=None)
         with self.whole_residual(dresidual, dy, terms.activation is not None, workspace, accumulate) as whole:
             if any(grad is not None for grad in (dx, dweight, dbias, whole)):
-                sweep, flow = launcher.backward_sweep(terms, [dy, dx, whole], statistics.dtype, workspace, accumulate)
+                streams = [dy, dx, whole, skip]
+                sweep, flow = launcher.backward_sweep(terms, streams, statistics.dtype, workspace, accumulate)
                 self.sweep_back(sweep, flow, statistics, [dweight, dbias])
 
     def reference_saved(self, input: Tensor, *_: Tensor) -> Tensors:
