@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.autograd.function import OpFunction, Run
+from tilewise.autograd.function import OpFunction, Run, gradients_of, plus_skip
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
-from tilewise.kernels.runtime import internals, uses_kernels
 
 
 class Skip:
@@ -63,13 +62,7 @@ class ForkFunction(OpFunction):
         if all(grad is None for grad in own):
             return None, None, skip, *[None] * (len(plan.inputs) - 1)
         douts = [own[i] for i, _ in plan.results]
-        if _kernels_take(*douts, skip) and not plan.only_passes and all(grad is None for grad in own[plan.count :]):
-            return None, None, *plan.with_skip.launcher(None, *douts, *ctx.saved_tensors, skip, *numbers)
-        _, _, dx, *others = OpFunction.backward(ctx, *own)
-        return None, None, dx if skip is None else skip if dx is None else dx + skip, *others
-
-
-def _kernels_take(*grads: Any) -> bool:
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or internals.is_watched():
-        return False
-    return all(type(grad) is Tensor and grad.numel() for grad in grads) and uses_kernels(*grads)
+        is_plain = all(type(grad) is Tensor for grad in (*douts, skip)) and not plan.only_passes
+        if is_plain and all(grad is None for grad in own[plan.count :]):
+            return None, None, *gradients_of(plan, douts, ctx.saved_tensors, numbers, skip)
+        return None, None, *plus_skip(OpFunction.backward(ctx, *own)[2:], skip)

@@ -59,13 +59,25 @@ def dense(plan: Backward, douts: Tensors, others: Tensors = ()) -> Tensors:
     ]
 
 
-def gradients_of(plan: Backward, douts: Tensors, kept: Tensors, numbers: tuple[Any, ...]) -> Tensors:
+def gradients_of(
+    plan: Backward, douts: Tensors, kept: Tensors, numbers: tuple[Any, ...], skip: Tensor | None = None
+) -> Tensors:
     """Under `create_graph`, or for gradients that the kernels do not serve, they come from differentiable calls."""
     op: Any = plan.op
     is_plain = op.defines("backward") and not torch.is_grad_enabled() and len(douts) == len(plan.results)
     if not (is_plain and uses_kernels(*douts)) or (plan.is_traced and op.composes_backward):
         with internals.without_autocast():  # as in PyTorch, the forward call has settled the precision
-            return plan.by_reference(douts, kept, dict(zip(op.signature.numbers, numbers, strict=True)))
+            return plus_skip(
+                plan.by_reference(douts, kept, dict(zip(op.signature.numbers, numbers, strict=True))), skip
+            )
     if plan.is_traced or torch.compiler.is_compiling() or internals.is_watched():
-        return plan.with_passed(op.operators.call_backward(plan, [*douts, *kept], numbers), douts[0])
-    return plan.launcher(None, *douts, *kept, *numbers)
+        return plus_skip(plan.with_passed(op.operators.call_backward(plan, [*douts, *kept], numbers), douts[0]), skip)
+    if type(skip) is Tensor and uses_kernels(skip):
+        return plan.with_skip.launcher(None, *douts, *kept, skip, *numbers)
+    return plus_skip(plan.launcher(None, *douts, *kept, *numbers), skip)
+
+
+def plus_skip(grads: Tensors, skip: Tensor | None) -> Tensors:
+    """With a skip connection's gradient added to the first input's, by PyTorch."""
+    first, *others = grads
+    return grads if skip is None else (skip if first is None else first + skip, *others)

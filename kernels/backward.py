@@ -119,6 +119,8 @@ class Backward:
             for grad in grads:
                 if grad is not None and not accumulate:
                     grad.zero_()
+            if skip is not None:
+                reference.deliver([skip], grads[:1])
         elif any(grad is not None for grad in grads):
             adds_later = accumulate and "accumulate" not in op.signature.keywords["backward"]
             skip = skip if skip is None or op.strided else skip.contiguous()

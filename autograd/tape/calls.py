@@ -27,6 +27,7 @@ class OpCall(NamedTuple):
     outputs: Slots
     plan: Backward | None = None  # if a gradient is wanted
     kept: Slots = ()
+    forks: bool = False  # the last of the outputs is the first input again, for a skip connection
 
 
 class TorchCall(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.autograd.function import dense, gradients_of
+from tilewise.autograd.function import dense, gradients_of, plus_skip
 from tilewise.autograd.lazy.gradients import zero_gradients
 from tilewise.autograd.tape.calls import Numbers, OpCall, Value
 from tilewise.kernels.backward import Backward
@@ -15,8 +15,8 @@ from tilewise.kernels.launchers import for_reading
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.runtime import Replayed, Variable, Workspace, internals, uses_kernels
 
-# Given a call's plan, its results' gradients, what it kept and its numbers: its inputs' gradients.
-Differentiate = Callable[[Backward, Tensors, Tensors, Numbers], Tensors]
+# Given a call's plan, its results' gradients, what it kept, its numbers and `skip`: its inputs' gradients.
+Differentiate = Callable[[Backward, Tensors, Tensors, Numbers, Tensor | None], Tensors]
 
 
 class Step(NamedTuple):
@@ -55,6 +55,8 @@ class Node:
         self.seen = len(self.results)
         self.results += [slot for slot in differentiable if slot in self.kept and slot not in needed]
         self.constants = [slot for slot in made if slot in needed and slot not in differentiable]
+        passed = [call.outputs[-1] for call in calls if call.forks]
+        self.aliases = [i for i, slot in enumerate(self.results) if slot in passed]
 
         name = "tilewise::" + "+".join(call.op.name for call in calls)
         self.forward = Replayed(self._forward, name)
@@ -69,6 +71,8 @@ class Node:
             with workspace.frame():
                 outputs = call.op.launchers.forward(arguments, workspace, save=call.plan is not None)
             tensors.update(zip(call.outputs, outputs, strict=False))
+            if call.forks:
+                tensors[call.outputs[-1]] = arguments[0]
             alive = set().union(*groups, *[later.inputs for later in self.calls[i + 1 :]])
             tensors = {slot: x for slot, x in tensors.items() if slot in alive} | {None: None}
         results, constants, kept = (tuple([tensors[slot] for slot in group]) for group in groups)
@@ -86,11 +90,12 @@ class Node:
             douts = [sums.pop(call.outputs[i], None) for i, _ in plan.results]
             saved = call.outputs[plan.count : plan.count + call.op.differentiates_saved]
             through_saved = [grad for slot in saved if (grad := sums.pop(slot, None)) is not None]
+            skip = sums.pop(call.outputs[-1], None) if call.forks else None
             if plan.only_passes or all(dout is None for dout in (*douts, *through_saved)):
-                grads = plan.with_passed([None] * len(call.inputs), douts[0])
+                grads = plus_skip(plan.with_passed([None] * len(call.inputs), douts[0]), skip)
             else:
                 douts = [*dense(plan, douts, through_saved), *through_saved]
-                grads = differentiate(plan, douts, kept[place], call.numbers)
+                grads = differentiate(plan, douts, kept[place], call.numbers, skip)
             for slot, grad, wanted in zip(call.inputs, grads, plan.wanted, strict=True):
                 grad = None if grad is None or slot is None else grad.to(self.values[slot].dtype)
                 if wanted and slot in self.inputs:
@@ -106,6 +111,8 @@ class Block(torch.autograd.Function):
         ctx.node = node
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
+        if node.aliases:
+            return tuple([y.detach() if y is not None and i in node.aliases else y for i, y in enumerate(results)])
         return results
 
     @staticmethod
@@ -126,9 +133,13 @@ class Block(torch.autograd.Function):
 attach = internals.direct_apply(Block)
 
 
-def _by_kernels(workspace: Workspace, plan: Backward, douts: Tensors, kept: Tensors, numbers: Numbers) -> Tensors:
+def _by_kernels(
+    workspace: Workspace, plan: Backward, douts: Tensors, kept: Tensors, numbers: Numbers, skip: Tensor | None
+) -> Tensors:
     with workspace.frame():
-        return plan.by_kernels(workspace, *douts, *kept, *_variables(numbers))
+        if skip is None:
+            return plan.by_kernels(workspace, *douts, *kept, *_variables(numbers))
+        return plan.with_skip.by_kernels(workspace, *douts, *kept, skip, *_variables(numbers))
 
 
 def _variables(numbers: Numbers) -> list[Variable]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd import autocast
+from tilewise.autograd.fork import Skip, offered
 from tilewise.autograd.op import Op
 from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, variable
 from tilewise.autograd.tape.node import Node, attach
@@ -49,8 +50,13 @@ class Programs:
         """`function(*arguments)`, which uses no tensors but these, and decides by nothing else that may change."""
         if local.watcher is not None:
             return function(*arguments)
+        skip = offered.skip
+        if skip is not None and skip.x is tensors[0] and function is not _forking:
+            result, skip.passed = self.run(tensors, _forking, skip, function, *arguments)
+            offered.skip = skip if skip.passed is None else None
+            return result
         try:
-            key = tensors[0].shape, torch.is_grad_enabled()
+            key = tensors[0].shape, torch.is_grad_enabled(), function is _forking
             programs = self.programs.get(key, ())
         except (AttributeError, TypeError, RuntimeError):  # no tensor, or one with symbolic sizes or none
             return function(*arguments)
@@ -87,6 +93,11 @@ def taped(rule: Callable[..., R]) -> Callable[..., R]:
         return programs.run(inputs, rule, op, dtype, *inputs)
 
     return autocast
+
+
+def _forking(skip: Skip, function: Callable[..., R], *arguments: object) -> tuple[R, Tensor | None]:
+    """For a program that starts a branch. What it passes on to the skip connection is one more result."""
+    return function(*arguments), skip.passed
 
 
 def _as_written(*_: Tensor) -> object:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewise.autograd import autocast
+from tilewise.autograd.fork import offered
 from tilewise.autograd.op import Op
 from tilewise.autograd.tape.calls import Call, OpCall, Slots, TorchCall, Value, variable
 from tilewise.kernels.backward import Backward
@@ -63,13 +64,15 @@ class Watcher(TorchFunctionMode):
                 results = op.apply(*arguments)
                 self._note(op.apply, arguments, {}, results)
                 return results
-            plan, kept, slots = None, (), self.slots(inputs)
+            plan, kept, slots, skip = None, (), self.slots(inputs), offered.skip
             if trains:
                 outputs, kept, plan = ran = op.launchers.train(None, *arguments)
                 results = op.attach(lambda *_: ran, arguments)
             else:
                 outputs = as_tuple(results := op.launchers.infer(None, *arguments))
-            self.calls.append(OpCall(op, slots, tuple(numbers.values()), self._made(outputs), plan, self.slots(kept)))
+            passed = [] if skip is None or offered.skip is skip else [skip.passed]
+            made = self._made([*outputs, *passed])
+            self.calls.append(OpCall(op, slots, tuple(numbers.values()), made, plan, self.slots(kept), bool(passed)))
         return results
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
-from helpers import DEVICE, compare, randn
+from helpers import DEVICE, compare, randn, same_bits
 from tilewise import nn
 from tilewise.nn.fusion import FORK, JOIN, Fork, run
 
@@ -80,3 +80,21 @@ def test_a_branch_may_drop_its_result_or_write_to_its_input(branch):
     steps = [FORK, lambda x: branch(layer, x), JOIN]
     found, expected = (torch.autograd.grad(f(steps, x.clone()).sum(), x) for f in (run, in_pytorch))
     torch.testing.assert_close(found, expected)
+
+
+def hooked_branch():
+    """Only the inner chain is replayed, and the skip connection lies outside it."""
+    inner = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))
+    inner.register_forward_hook(lambda *_: None)
+    return [inner]
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [BRANCHES["layer norm"][0], hooked_branch, lambda: [nn.LayerNorm(8), torch.nn.Softsign(), nn.Linear(8, 8)]],
+)
+def test_a_replay_adds_in_the_same_kernel(layers):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Residual(*layers())).to(DEVICE, torch.bfloat16)
+    x = randn(*FLAT, dtype=torch.bfloat16, grad=True)
+    first, *later = (torch.autograd.grad(model(x), [x, *model.parameters()], x.detach()) for _ in range(5))
+    assert all(all(map(same_bits, grads, first)) for grads in later)
