@@ -12,7 +12,7 @@ from torch import Tensor
 # "forward" runs without gradients. "backward" is timed alone, on a graph built beforehand.
 Pass = Literal["forward", "backward", "forward+backward"]
 # "report" and "tune" are full-size sets, kept apart so that tiles are not judged on the shapes that chose them.
-# "small" cases run in the interpreter, where there is no GPU.
+# Where there is no GPU, "report" cases are counted on meta tensors, and "small" ones checked in the interpreter.
 Role = Literal["report", "tune", "small"]
 Metric = Literal["flops", "bytes", "time", "host"]
 # "time" is the device's, by graph replay. "wall" is the clock's around ordinary calls, and "host" the host's share.
@@ -164,6 +164,8 @@ class Suite:
     metric: Metric | None = None  # what is plotted: by default FLOP/s, else bytes/s, else time
     sweep: str = ""  # a numeric parameter: cases that differ only in it are plotted as a line
     grad_output: Callable[[Case, Tensor], Tensor] | None = None  # from a random one, such as with rows zeroed
+    # For counting, which sees no values: the share of a gradient's rows that are not zero.
+    nonzero_rows: Callable[[Case], float] = lambda case: 1.0
     context: Callable[[Case], AbstractContextManager[object]] = lambda case: nullcontext()  # for every provider
     reference: Callable[..., object] | Provider | None = None
     # The case that providers are built for in the check, on the same inputs: such as this one without its dropout.

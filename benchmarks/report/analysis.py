@@ -15,6 +15,7 @@ _FIELDS = {
     "peak": "peak_bytes",
     "error": "error",
 }
+_LEAST = {"bytes_moved": "least_bytes", "multiplies": "least_multiplies"}
 _IN_A_MICROSECOND = {"time": 1e-3, "wall": 1e-3, "host": 1.0}
 
 Providers = dict[str, Row]
@@ -23,6 +24,11 @@ Providers = dict[str, Row]
 class Ratio(NamedTuple):
     value: float
     against: str
+
+
+class Counts(NamedTuple):
+    ours: float
+    theirs: float
 
 
 class Verdict(NamedTuple):
@@ -88,12 +94,28 @@ class Section:
         ratios = [self.ratio(key, against, of or self.speed) for key in keys]
         return [ratio.value for ratio in ratios if ratio and ratio.against == against]
 
+    @property
+    def counted_keys(self) -> list[Key]:
+        """The last pass of the large cases that have counts, or of all that have them if none is large."""
+        keys = [key for key in self.leading if any(row.launches is not None for row in self.groups[key].values())]
+        return [key for key in keys if any(row.large for row in self.groups[key].values())] or keys
+
+    def pair(self, key: Key, name: str, against: str = "eager") -> Counts | None:
+        """Our figure with eager's, or with the "least" that the job needs."""
+        row, eager = (self.groups[key].get(provider) for provider in (self.suite.subject, "eager"))
+        ours, theirs = figure(row, name), figure(row, _LEAST[name]) if against == "least" else figure(eager, name)
+        return None if ours is None or theirs is None else Counts(ours, theirs)
+
+    def shares(self, name: str, against: str = "eager") -> dict[Key, float]:
+        """Ours over theirs, so less is better. Where either has none of it, there is no share."""
+        pairs = {key: self.pair(key, name, against) for key in self.counted_keys}
+        return {key: pair.ours / pair.theirs for key, pair in pairs.items() if pair and pair.ours and pair.theirs}
+
     def total(self, name: str) -> tuple[float, float] | None:
         """Ours and eager's, summed over the leading passes that have both."""
-        pairs = [[figure(self.groups[key].get(p), name) for p in (self.suite.subject, "eager")] for key in self.leading]
-        both = [(ours, eager) for ours, eager in pairs if ours is not None and eager is not None]
+        both = [pair for key in self.leading if (pair := self.pair(key, name))]
         combine = max if name == "error" else sum
-        return (combine(pair[0] for pair in both), combine(pair[1] for pair in both)) if both else None
+        return (combine(pair.ours for pair in both), combine(pair.theirs for pair in both)) if both else None
 
     def judge(self, goal: GoalRecord) -> Verdict:
         if goal.of in _IN_A_MICROSECOND and not self.timed:

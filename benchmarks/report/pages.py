@@ -16,7 +16,25 @@ _TIMED = (
     "times ordinary calls until the device has finished them, which is what an eager program waits for. Throughput "
     "counts useful work only. Dashed lines are the measured ceilings, and a short one is what memory allows that case."
 )
-_COUNTED = (
+_COUNTED = """## How this was counted
+
+Full-size cases ran on meta tensors, which have shapes and no values. None of these figures is a speed.
+
+- **Ours** are the launches that an H100 would get, with its tiles. Where a case has zero rows, it states their share.
+- **Eager** is PyTorch's operators as CUDA runs them. Attention, dropout and RMSNorm are fused. A convolution is \
+cuDNN's: one launch for each gradient, another for the bias, and transposes unless it is channels-last. Norms, pooling \
+and losses take the passes of their CUDA kernels. Any other operator is one launch. Memsets and scratch memory are free.
+- **Bytes moved** are each operand of each launch once, on both sides, as if the cache served every second read within \
+a launch and none between launches.
+- **Multiplies** are those of matrix products, attention and all but depthwise convolutions. Ours include the padding \
+of tiles, and a float32 product counts as its three or six 16-bit ones, which run on far faster units. Eager's have no \
+padding, since cuBLAS and cuDNN do not show their tiles.
+- **The least** is the work that the suite declares. Where it declares none, as for whole models, it is that of \
+eager's products, convolutions and attention, with everything else fused into them.
+- **Busy SMs** is the share of an H100's 132 that have a tile to work on, over the waves of our products.
+- **Peak memory** is the most that a pass holds at once, beyond its inputs. **Saved** is what autograd keeps for \
+backward, except parameters."""
+_INTERPRETED = (  # a result file of format 1 or 2
     "Our kernels ran with the tiles that an H100 would get, and eager is PyTorch on the CPU. Each of its operators "
     "counts as one launch that moves each operand once, which is the least that a GPU could do. Our bytes count every "
     "load, also of tiles that a cache would serve, and our multiplies every tile product with its padding, also the "
@@ -63,7 +81,8 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     blocks = ["# Benchmark report", f"**{escape(tables.claim(results))}**", escape(_setup(results.environment))]
     blocks += [*picture("_overview", "Every suite against eager", plots.overview(results))]
     blocks += [_table(tables.summary(results)), tables.summary_note(results)]
-    blocks += [f"{_TIMED if gpu else _COUNTED} {_ERROR}"]
+    is_counted = any(row.counted for row in results.rows)
+    blocks += [_TIMED if gpu else "" if is_counted else _INTERPRETED, _ERROR]
     if roofline := picture("_roofline", "Roofline", plots.roofline(results)):
         blocks += ["## Roofline", *roofline, _ROOFLINE]
     if (failures := tables.failures(results)).rows:
@@ -72,6 +91,7 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
         blocks += ["## Goals", _table(goals)]
     losses = tables.losses(results)
     blocks += ["## Where we lose", _table(losses) if losses.rows else "In none of the cases that were measured."]
+    blocks += [_COUNTED] if is_counted else []
     for part in sections(results):
         name = part.suite.name
         blocks += [f"## {escape(name)}", escape(part.suite.description)]

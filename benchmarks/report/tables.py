@@ -1,11 +1,11 @@
 """The tables and sentences that the terminal and the Markdown report share, as plain text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from tilewise.benchmarks.report.analysis import Section, counted, figure, problems, sections
-from tilewise.benchmarks.report.results import Results, Row
+from tilewise.benchmarks.report.results import Key, Results, Row
 
 NOT_TIMED = "Speed was not measured: no GPU was used."
 MEASURES = {
@@ -15,6 +15,13 @@ MEASURES = {
     "saved": "saved for backward",
     "peak": "peak memory",
     "error": "error",
+}
+COUNTS = {
+    "launches": "launches",
+    "bytes_moved": "bytes moved",
+    "multiplies": "multiplies",
+    "peak": "peak memory",
+    "saved": "saved for backward",
 }
 
 
@@ -51,6 +58,14 @@ def error(value: float | None) -> str:
     return "-" if value is None else f"{value:.1e}" if value else "0"
 
 
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def times(ours: float | None, theirs: float | None) -> str:
+    return f"{ours / theirs:.2f}x" if ours is not None and theirs else "-"
+
+
 def throughput(row: Row, metric: str, ms: float | None) -> float | None:
     """TFLOP/s or GB/s."""
     amount = row.flops if metric == "flops" else row.bytes
@@ -61,9 +76,17 @@ def claim(results: Results) -> str:
     """What the run shows, in a sentence or two."""
     found = sections(results)
     ours = [row for part in found for row in part.rows if part.is_ours(row.provider) and row.status != "not run"]
-    right = f"Our results agree with float64 in {sum(row.status == 'ok' for row in ours)} of {len(ours)} checks."
+    checks = [row for row in ours if row.status != "ok" or row.error is not None or not row.counted]
+    right = f"Our results agree with float64 in {sum(row.status == 'ok' for row in checks)} of {len(checks)} checks."
+    right = right if checks else "No result was checked."
     if results.environment.gpu is None:
-        text = f"{NOT_TIMED} Small cases ran in Triton's interpreter. {right}"
+        cases = {row.identity[:3] for row in ours if row.counted and row.launches is not None}
+        sentences = [NOT_TIMED]
+        sentences += (
+            [f"The work of {counted(len(cases), 'case')} was counted, as an H100 would run it."] if cases else []
+        )
+        sentences += ["Small cases ran in Triton's interpreter."] if checks else []
+        text = " ".join([*sentences, right])
     else:
         speed = "no large case was timed"
         if speeds := _speeds(found, ""):
@@ -94,27 +117,51 @@ def summary(results: Results) -> Table:
     def pair(part: Section, name: str, show: Callable[[float], str]) -> str:
         return " / ".join(map(show, total)) if (total := part.total(name)) else "-"
 
-    timed = results.environment.gpu is not None
+    if results.environment.gpu is None:
+        rows = [[part.suite.name, *_counts(part), pair(part, "error", error)] for part in sections(results)]
+        work = ["launches", "bytes moved", "bytes over least", "multiplies", "multiplies over least", "busy SMs"]
+        return Table(["suite", "cases", *work, "peak memory", "saved for backward", "largest error"], rows, 1)
     rows = []
     for part in sections(results):
         speeds = [mean(part.headline(against, of)) for of in ("", "wall") for against in ("eager", "best")]
-        work = [pair(part, "launches", number), pair(part, "multiplies", scaled)]
         shared = [pair(part, "error", error), pair(part, "peak", size), pair(part, "saved", size)]
-        rows.append([part.suite.name, str(len(part.leading)), *(speeds if timed else work), *shared])
-    first = (
-        ["against eager", "against best", "wall against eager", "wall against best"]
-        if timed
-        else ["launches", "multiplies"]
-    )
-    return Table(["suite", "cases", *first, "largest error", "peak memory", "saved for backward"], rows, 1)
+        rows.append([part.suite.name, str(len(part.leading)), *speeds, *shared])
+    against = ["against eager", "against best", "wall against eager", "wall against best"]
+    return Table(["suite", "cases", *against, "largest error", "peak memory", "saved for backward"], rows, 1)
+
+
+def _counts(part: Section) -> list[str]:
+    def mean(name: str, against: str = "eager") -> str:
+        shares = part.shares(name, against).values()
+        return f"{geometric_mean(shares):.2f}x" if shares else "-"
+
+    busy = _busy(part).values()
+    return [
+        str(len(part.counted_keys)),
+        mean("launches"),
+        *(mean(name, against) for name in ("bytes_moved", "multiplies") for against in ("eager", "least")),
+        percent(geometric_mean(busy) if busy else None),
+        mean("peak"),
+        mean("saved"),
+    ]
+
+
+def _busy(part: Section) -> dict[Key, float]:
+    rows = {key: part.groups[key].get(part.suite.subject) for key in part.counted_keys}
+    return {key: share for key, row in rows.items() if (share := figure(row, "busy_sms"))}
 
 
 def summary_note(results: Results) -> str:
-    speeds = (
+    if results.environment.gpu is None:
+        return (
+            "Each ratio is ours over eager's, or over the least that the job needs, so less is better. It is a "
+            "geometric mean over the last pass of the large cases. Errors are ours / eager's."
+        )
+    return (
         "Speeds are geometric means over the stated number of large cases: by the suite's own clock, which is graph "
         "replay or host time, and by the wall clock. Best is the faster of eager and torch.compile with max-autotune. "
+        "Pairs are ours / eager's, over each case's last pass."
     )
-    return speeds * (results.environment.gpu is not None) + "Pairs are ours / eager's, over each case's last pass."
 
 
 def goals(results: Results) -> Table:
@@ -123,8 +170,7 @@ def goals(results: Results) -> Table:
         for part in sections(results)
         for goal in part.suite.goals
     ]
-    evidence = "evidence" if results.environment.gpu else "on the small cases"
-    return Table(["suite", "goal", "by", "verdict", evidence], rows, 5)
+    return Table(["suite", "goal", "by", "verdict", "evidence"], rows, 5)
 
 
 def failures(results: Results) -> Table:
@@ -144,24 +190,23 @@ def losses(results: Results) -> Table:
             for key, ratio in part.losses(of)
         ]
         return Table(["suite", "case", "pass", "by", "to", "our speed"], rows, 5)
-    rows = []
-    for part in sections(results):
-        for key in part.leading:
-            worse = []
-            for name, margin, show in _COSTS:
-                ours, eager = (figure(part.groups[key].get(p), name) for p in (part.suite.subject, "eager"))
-                if ours is not None and eager is not None and ours > margin * eager:
-                    worse.append(f"{name} {show(ours)} against {show(eager)}")
-            rows += [[part.suite.name, part.label(key), key[2], "; ".join(worse)]] * bool(worse)
-    return Table(["suite", "case", "pass", "more than eager"], rows, 4)
+    rows = [[part.suite.name, *loss] for part in sections(results) for loss in _counted_losses(part)]
+    return Table(["suite", "in", "worst case", "ours", "eager's", "cases lost"], rows, 3)
 
 
-_COSTS = (
-    ("launches", 1.0, number),
-    ("peak", 1.1, size),
-    ("saved", 1.1, size),
-    ("error", 2.0, error),
-)
+def _counted_losses(part: Section) -> Iterator[list[str]]:
+    """A line for each count in which some case takes over 10% more than eager, or leaves over 15% of the SMs idle."""
+    for name, title in (COUNTS | {"error": "error"}).items():
+        show = {"launches": number, "multiplies": scaled, "error": error}.get(name, size)
+        keys, margin = (part.leading, 2.0) if name == "error" else (part.counted_keys, 1.1)
+        pairs = {key: pair for key in keys if (pair := part.pair(key, name))}
+        if lost := [key for key, pair in pairs.items() if pair.ours > margin * pair.theirs]:
+            worst = min(lost, key=lambda key: pairs[key].theirs / pairs[key].ours)
+            yield [title, part.label(worst), *map(show, pairs[worst]), f"{len(lost)} of {len(pairs)}"]
+    busy = _busy(part)
+    if lost := [key for key, share in busy.items() if share < 0.85]:
+        worst = min(lost, key=busy.__getitem__)
+        yield ["busy SMs", part.label(worst), percent(busy[worst]), "-", f"{len(lost)} of {len(busy)}"]
 
 
 def details(part: Section) -> Table:
@@ -170,7 +215,8 @@ def details(part: Section) -> Table:
     rate = {"flops": ["TFLOP/s"], "bytes": ["GB/s"]}.get(metric, [])
     speed = "host speed" if metric == "host" else "speed"
     first = ["ms", "20th to 80th", *rate, "host us", "wall ms", f"{speed} against eager", "wall against eager"]
-    first = first if timed else ["launches", "multiplies", "bytes moved"]
+    if not timed:
+        first = ["launches", "bytes moved", "bytes over least", "multiplies", "multiplies over least", "busy SMs"]
     rows = []
     for key, group in part.groups.items():
         for i, row in enumerate(group.values()):
@@ -189,7 +235,14 @@ def details(part: Section) -> Table:
                     *(f"{ratio.value:.2f}x" if ratio else "-" for ratio in ratios),
                 ]
             else:
-                figures = [number(row.launches), scaled(row.multiplies), size(row.bytes_moved)]
+                figures = [
+                    number(row.launches),
+                    size(row.bytes_moved),
+                    times(row.bytes_moved, row.least_bytes),
+                    scaled(row.multiplies),
+                    times(row.multiplies, row.least_multiplies),
+                    percent(row.busy_sms),
+                ]
             names = ["", "", row.provider] if i else [part.label(key), row.pass_, row.provider]
             rows.append([*names, *figures, size(row.peak_bytes), size(row.saved_bytes), error(row.error)])
     return Table(["case", "pass", "provider", *first, "peak", "saved", "error"], rows, 3)

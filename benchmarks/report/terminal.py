@@ -16,7 +16,17 @@ from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.report.results import Results
 
 # In a narrow terminal these columns give way, in this order. The report has them all.
-_LEAST_NEEDED = ("20th to 80th", "bytes moved", "multiplies", "saved", "saved for backward", "peak", "peak memory")
+_LEAST_NEEDED = (
+    "20th to 80th",
+    "multiplies over least",
+    "busy SMs",
+    "bytes over least",
+    "saved",
+    "saved for backward",
+    "multiplies",
+    "peak",
+    "peak memory",
+)
 
 
 def console() -> Console:

@@ -1,98 +1,84 @@
-"""What can be known of a call without timing it: its memory, its launches and its work."""
+"""What can be known of a full-size case without a GPU: its launches, its work and its memory."""
 
-import gc
-import math
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from tilewise.benchmarks.run.workload import Inputs
-from tilewise.kernels.runtime import Launch
-from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, is_plain, tensors_in
-from tilewise.kernels.runtime.traffic import bytes_moved, only_renames
+from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
+from tilewise.benchmarks.report.results import Row
+from tilewise.benchmarks.run.timing import no_collection
+from tilewise.benchmarks.run.workload import Contender, Inputs
+from tilewise.kernels.costs import Tally, as_on_h100
+from tilewise.kernels.costs.cost import bytes_of
+from tilewise.kernels.runtime.introspection import is_plain, tensors_in
+
+# Up to these, the interpreter checks a case in about a second.
+_FEW_BYTES = 2**20
+_FEW_MULTIPLIES = 2**25
 
 
 @contextmanager
-def saved_storages(inputs: Inputs) -> Iterator[dict[int, int]]:
-    """The bytes, by address, of what autograd keeps for backward. `Parameter`s are held anyway, and left out."""
-    parameters = {x.untyped_storage().data_ptr() for x in tensors_in(inputs) if type(x) is torch.nn.Parameter}
-    saved: dict[int, int] = {}
+def saved_sizes(inputs: Inputs) -> Iterator[list[int]]:
+    """The bytes of each storage that autograd keeps for backward. `Parameter`s are held anyway, and left out."""
+    seen = WeakSet(x.untyped_storage() for x in tensors_in(inputs) if type(x) is torch.nn.Parameter)
+    sizes: list[int] = []
 
     def pack(x: Tensor) -> Tensor:
-        if is_plain(x) and (storage := x.untyped_storage()).data_ptr() not in parameters:
-            saved[storage.data_ptr()] = storage.nbytes()
+        if is_plain(x) and (storage := x.untyped_storage()) not in seen:
+            seen.add(storage)
+            sizes.append(storage.nbytes())
         return x.detach()  # a saved result would otherwise keep its own graph alive
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-        yield saved
+        yield sizes
 
 
-class Tally(OperatorMode):
-    """Follows PyTorch's operators on the CPU. Each counts as one launch that moves each operand once.
+class Count:
+    """One pass of one case on meta tensors, with the tiles that an H100 would get."""
 
-    The interpreter leaves a launch's tensors in reference cycles. Keep the collector off meanwhile: they then stay
-    in its youngest generation, which takes no time to sweep after each launch.
-    """
+    def __init__(self, suite: Suite, case: Case, pass_: Pass) -> None:
+        self.suite, self.case, self.pass_ = suite, case, pass_
+        with as_on_h100():
+            self.inputs = Contender(suite, case, suite.provider("eager"), "meta").make_inputs()
+        self.least_bytes = self.least_multiplies = 0
 
-    def __init__(self, launches: list[Launch]) -> None:
-        super().__init__()
-        self.recorded = launches
-        self.launches = self.multiplies = self.bytes_moved = self.live_bytes = self.peak_bytes = 0
-        self.missed_a_kernel = False
+    def fill(self, row: Row) -> None:
+        provider = self.suite.provider(row.provider)
+        tally, saved, found = self._run(provider)
+        row.launches, row.bytes_moved, row.peak_bytes = tally.total.launches, tally.total.bytes, tally.peak_bytes
+        row.multiplies = tally.total.multiplies or None  # a kernel that multiplies element by element must not show 0
+        row.busy_sms = tally.busy_sms and round(tally.busy_sms, 4)
+        if self.pass_ != "forward" and not provider.by_hand:
+            row.saved_bytes = saved
+        if row.provider == "eager":
+            self.least_multiplies = tally.total.multiplies
+            self.least_bytes = tally.product_bytes or min(bytes_of(self.inputs, found), tally.total.bytes)
 
-    def totals(self) -> tuple[int | None, int | None, int | None]:
-        """Launches, multiplies and bytes moved, with those of our kernels."""
-        self._collect()
-        if self.missed_a_kernel:
-            return None, None, None
-        # Only matrix products are counted, so a kernel that multiplies element by element must not show 0.
-        return self.launches, self.multiplies or None, self.bytes_moved
+    def add_least(self, row: Row) -> None:
+        """What the suite declares. Otherwise eager's products with all else fused into them, or each tensor once."""
+        row.least_bytes = round(self.least_bytes if row.bytes is None else row.bytes) or None
+        if self.least_multiplies:
+            backward = {"forward": 0.0, "backward": 1.0, "forward+backward": 2 / 3}[self.pass_]
+            needed = self.least_multiplies * (1 - backward * (1 - self.suite.nonzero_rows(self.case)))
+            row.least_multiplies = round(needed if row.flops is None else row.flops / 2)
 
-    def _collect(self) -> None:
-        """Count finished launches and let them go, since they keep their tensors alive."""
-        while self.recorded and (work := self.recorded[0].work) is not None:
-            del self.recorded[0]
-            gc.collect(0)
-            self.launches += 1
-            self.multiplies += work.multiplies
-            self.bytes_moved += work.bytes_loaded + work.bytes_stored
-
-    def handle(self, call: OperatorCall) -> object:
-        self._collect()
-        name, result = call.name, call.run()
-        if only_renames(call):
-            return result
-        read, written = ([x for x in tensors_in(tree) if is_plain(x) and x.is_cpu] for tree in (call.arguments, result))
-        if name == "copy_" and call.arguments["self"].data_ptr() == call.arguments["src"].data_ptr():
-            # The interpreter copies each argument onto itself. Outside `launch`, nobody counted that kernel.
-            self.missed_a_kernel |= not self.recorded
-            return result
-        known = {x.untyped_storage().data_ptr() for x in read}
-        for storage in (y.untyped_storage() for y in written):
-            if storage.data_ptr() not in known:
-                self._change(storage.nbytes())
-                weakref.finalize(storage, self._change, -storage.nbytes())
-        if (moved := bytes_moved(call, result, "cpu")) is not None:
-            self.launches += 1
-            self.multiplies += _multiplies(call, written[0])
-            self.bytes_moved += moved
-        return result
-
-    def _change(self, nbytes: int) -> None:
-        self.live_bytes += nbytes
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+    def _run(self, provider: Provider) -> tuple[Tally, int, object]:
+        with as_on_h100():
+            contender, inputs = Contender(self.suite, self.case, provider, "meta"), self.inputs.copy()
+            with contender.active(self.pass_), saved_sizes(inputs) as saved:
+                call = contender.prepare(self.pass_, inputs)
+                with no_collection(), Tally(self.suite.nonzero_rows(self.case)) as tally:
+                    found = call()
+        return tally, sum(saved), found
 
 
-def _multiplies(call: OperatorCall, result: Tensor) -> int:
-    """Of products and convolutions. PyTorch's own counter takes a grouped weight gradient for a dense one."""
-    given = call.arguments
-    if call.name in ("mm", "bmm", "addmm", "baddbmm"):
-        return result.numel() * given["batch2" if call.name == "baddbmm" else "mat2"].shape[-2]
-    if call.name in ("convolution", "convolution_backward"):
-        positions = given["input"] if given["transposed"] else given.get("grad_output", result)
-        products = sum(given["output_mask"][:2]) if "output_mask" in given else 1
-        return positions.numel() * math.prod(given["weight"].shape[1:]) * products
-    return 0
+def is_small(rows: Sequence[Row]) -> bool:
+    """Whether the counts show that the interpreter can check the case too."""
+    counted = [row for row in rows if row.bytes_moved is not None]
+    return bool(counted) and all(
+        max(row.bytes_moved or 0, row.saved_bytes or 0) <= _FEW_BYTES and (row.multiplies or 0) <= _FEW_MULTIPLIES
+        for row in counted
+    )

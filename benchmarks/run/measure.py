@@ -1,5 +1,9 @@
-"""Measuring one pass of one case: check every provider against float64, then time those that are right."""
+"""Measuring one pass of one case: check every provider against float64, then time those that are right.
 
+Without a GPU, a full-size case is counted instead, and only a small one is checked.
+"""
+
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -15,9 +19,9 @@ from tilewise.benchmarks.run.checking import Judge
 from tilewise.benchmarks.run.plan import Task
 from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
-from tilewise.benchmarks.run.timing import WARM_UP, Call, Entry, Timer, no_collection
+from tilewise.benchmarks.run.timing import WARM_UP, Call, Entry, Timer
 from tilewise.benchmarks.run.workload import Contender, Inputs, Outputs, flatten
-from tilewise.kernels.runtime import introspection, recording
+from tilewise.kernels.runtime import INTERPRETING, introspection
 
 _COMPILING = 5  # times the timeout, for torch.compile, which shows no progress for minutes
 
@@ -63,6 +67,33 @@ class Measurement:
         self.right: list[tuple[Row, Contender]] = []
 
     def run(self) -> None:
+        if not any(row.counted for row in self.rows):
+            self._check_and_time()
+        else:
+            self._count()
+            if INTERPRETING and (self.case.role == "small" or counting.is_small(self.rows)):
+                self._check_and_time()
+        for row in self.rows:
+            if row.status == "not run":
+                row.status = "ok"
+
+    def _count(self) -> None:
+        try:
+            with self._step(None):
+                count = counting.Count(self.suite, self.case, self.pass_)
+        except Failure as failure:
+            _not_counted(self.rows, failure, "the inputs or the reference: ")
+            return
+        for row in self.rows:
+            try:
+                with self._step(row.provider):
+                    count.fill(row)
+            except Failure as failure:
+                _not_counted([row], failure)
+        for row in self.rows:
+            count.add_least(row)
+
+    def _check_and_time(self) -> None:
         try:
             with self._step(None):
                 eager = Contender(self.suite, self.suite.checked(self.case), self.suite.provider("eager"), self.device)
@@ -76,9 +107,6 @@ class Measurement:
         del judge  # the float64 results are the largest tensors here
         if self.timer is not None:
             self._time(inputs, self.timer)
-        for row in self.rows:
-            if row.status == "not run":
-                row.status = "ok"
 
     def _check(self, row: Row, judge: Judge, inputs: Inputs) -> None:
         suite, checked = self.suite, self.suite.checked(self.case)
@@ -95,25 +123,20 @@ class Measurement:
         self.right.append((row, contender))
 
     def _observe(self, row: Row, contender: Contender, inputs: Inputs) -> Outputs:
-        """Run the pass, note its memory and work in `row`, and return its results and gradients."""
+        """Run the pass and return its results and gradients. On a GPU, note its memory in `row`."""
         pass_, inputs = self.pass_, inputs.copy()
         # Autograd's own thread lets go of a call's tensors late, which would hide as much of the next one's peak.
         with contender.active(pass_), torch.autograd.set_multithreading_enabled(False):
             if self.timer is None:
-                with counting.saved_storages(inputs) as saved:
-                    call = contender.prepare(pass_, inputs)
-                    with no_collection(), recording() as launches, counting.Tally(launches) as tally:
-                        found = call()
-                row.peak_bytes, (row.launches, row.multiplies, row.bytes_moved) = tally.peak_bytes, tally.totals()
-            else:
-                # Early calls compile, search and record, with memory and code that later ones do not use. What is
-                # checked must be what is timed.
-                for _ in range(WARM_UP - 1):
-                    contender.prepare(pass_, inputs.copy())()
-                with counting.saved_storages(inputs) as saved:
-                    found, row.peak_bytes = self.timer.with_peak_bytes(contender.prepare(pass_, inputs))
+                return flatten(contender.prepare(pass_, inputs)())
+            # Early calls compile, search and record, with memory and code that later ones do not use. What is
+            # checked must be what is timed.
+            for _ in range(WARM_UP - 1):
+                contender.prepare(pass_, inputs.copy())()
+            with counting.saved_sizes(inputs) as saved:
+                found, row.peak_bytes = self.timer.with_peak_bytes(contender.prepare(pass_, inputs))
         if pass_ != "forward" and not contender.provider.by_hand:
-            row.saved_bytes = sum(saved.values())
+            row.saved_bytes = sum(saved)
         return flatten(found)
 
     def _time(self, inputs: Inputs, timer: Timer) -> None:
@@ -163,3 +186,12 @@ class Measurement:
 def _fail(rows: Sequence[Row], failure: Failure, prefix: str = "") -> None:
     for row in rows:
         row.status, row.message = failure.status, prefix + failure.why
+
+
+def _not_counted(rows: Sequence[Row], failure: Failure, prefix: str = "") -> None:
+    """Code that reads values cannot run on meta tensors, and is none the worse for it."""
+    if failure.status == "failed" and re.search(r"\bmeta\b|^NotImplementedError", failure.why, re.IGNORECASE):
+        for row in rows:
+            row.message = f"not counted: {prefix}{failure.why}"
+    else:
+        _fail(rows, failure, prefix)

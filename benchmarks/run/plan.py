@@ -55,32 +55,36 @@ class Task(NamedTuple):
 
 
 def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[list[Task], list[SuiteRecord]]:
-    role = "small" if not on_gpu else "tune" if selection.tuning else "report"
-    if selection.tuning and not on_gpu:
-        raise BenchmarkError("the tuning set is full-size, and needs a GPU")
+    role = "tune" if selection.tuning else "report"
     tasks, records = [], []
     if selection.tuning:  # not every suite has tiles of its own to tune
         suites = [suite for suite in suites if any(case.role == role for case in suite.cases)] or suites
     for suite in suites:
         declared = [case for case in suite.cases if case.role == role]
-        if not declared and not selection.shapes:
-            reason = "" if on_gpu else ", and without a GPU only those run"
-            raise BenchmarkError(f"suite {suite.name!r} has no case with role={role!r}{reason}")
-        sample = quick_sample(suite, declared, on_gpu) if selection.quick else None
-        goals = [record for goal in suite.goals for record in _records(goal, suite, declared, sample, on_gpu)]
+        small = [] if on_gpu else _small_cases(suite, declared)
+        if not (declared or small or selection.shapes):
+            raise BenchmarkError(f"suite {suite.name!r} has no case with role={role!r}")
+        sample = quick_sample(suite, declared, on_gpu) + quick_sample(suite, small, on_gpu) if selection.quick else None
+        goals = []
+        for goal in suite.goals:  # without a GPU, only the small cases have an error
+            goals += _records(goal, suite, small if goal.of == "error" and small else declared or small, sample, on_gpu)
         records.append(
             SuiteRecord(
                 suite.name, suite.subject, suite.description, suite.plotted, suite.sweep, goals, digest_of(suite)
             )
         )
-        for case in _cases(suite, declared, selection, sample):
+        cases = _cases(suite, declared or small, selection, sample)
+        if declared and not selection.shapes:
+            cases += _cases(suite, small, selection, sample)
+        for case in cases:
             passes = suite.passes_of(case)
             if sample is not None:
                 passes = tuple(pass_ for pass_ in passes if pass_ == passes[-1] or (case, pass_) in sample)
             for pass_ in passes:
                 compiles = on_gpu and _compiles(suite, case, pass_, selection, sample)
                 names = _providers(suite, case, pass_, selection, on_gpu) + ["compile"] * compiles
-                tasks.append(Task(suite, case, pass_, [_row(suite, case, pass_, name) for name in names]))
+                counted = not on_gpu and (case.role != "small" or not declared)
+                tasks.append(Task(suite, case, pass_, [_row(suite, case, pass_, name, counted) for name in names]))
     if not tasks:
         raise BenchmarkError(f"no case's name holds {' or '.join(map(repr, selection.cases))}")
     present = {row.provider for task in tasks for row in task.rows}
@@ -90,6 +94,13 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
             raise BenchmarkError(f"provider {name!r} cannot run here: it needs a GPU, a package or other cases")
         raise BenchmarkError(f"there is no provider {name!r}: choose among {', '.join(known)}")
     return tasks, records
+
+
+def _small_cases(suite: Suite, others: Sequence[Case]) -> list[Case]:
+    """With names of their own, since they share a run with the `others`."""
+    taken = {case.name for case in others}
+    small = [case for case in suite.cases if case.role == "small"]
+    return [case.with_(f"small {case.name}") if case.name in taken else case for case in small]
 
 
 def quick_sample(suite: Suite, cases: Sequence[Case], on_gpu: bool = True) -> list[Work]:
@@ -111,7 +122,7 @@ def _cases(suite: Suite, cases: list[Case], selection: Selection, sample: Sequen
             return []
         cases = [_reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
     elif sample is not None and not selection.cases:
-        cases = [case for case, _ in sample]
+        cases = [case for case, _ in sample if case in cases]
     if selection.dtypes:
         cases = [
             case
@@ -142,7 +153,7 @@ def _reshaped(suite: Suite, base: Case, shape: str) -> Case:
             raise problem
         if isinstance(value, int | float) and value < 0 <= (base.parameters[name] or 0):
             raise problem
-    return base.with_("", large=True, autotune=False, **changes)
+    return base.with_("", role="report", large=True, autotune=False, **changes)
 
 
 def _providers(suite: Suite, case: Case, pass_: Pass, selection: Selection, on_gpu: bool) -> list[str]:
@@ -165,12 +176,13 @@ def _compiles(suite: Suite, case: Case, pass_: Pass, selection: Selection, sampl
     return case.autotune and [(case, pass_)] == judged[:1]
 
 
-def _row(suite: Suite, case: Case, pass_: Pass, provider: str) -> Row:
+def _row(suite: Suite, case: Case, pass_: Pass, provider: str, counted: bool) -> Row:
     flops, nbytes = (_share(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
     parameters = json.loads(json.dumps(case.parameters, default=lambda value: getattr(value, "__name__", str(value))))
     comparable = provider not in suite.providers or not suite.provider(provider).tolerance
     declared = {
-        "large": case.large,
+        "large": case.large and (counted or case.role != "small"),
+        "counted": counted,
         "comparable": comparable,
         "parameters": parameters,
         "flops": flops,
@@ -190,7 +202,7 @@ def _covered(goal: Goal, suite: Suite, cases: Sequence[Case], on_gpu: bool) -> l
     found = []
     for case in cases:
         pass_ = goal.pass_ or suite.passes_of(case)[-1]
-        if (case.large or not on_gpu) and pass_ in suite.passes_of(case) and goal.where(case):
+        if (case.large or case.role == "small") and pass_ in suite.passes_of(case) and goal.where(case):
             if all(takes_part(suite.provider(name), case, pass_, on_gpu) for name in names):
                 found.append((case, pass_))
     return found

@@ -37,7 +37,7 @@ def environment(timer: Timer | None, quick: bool, tuning: bool) -> Environment:
         "python": platform.python_version(),
     }
     flags = {
-        "cases": "small" if timer is None else "tuning" if tuning else "reporting",
+        "cases": "tuning" if tuning else "reporting" if timer else "reporting and small",
         "quick": quick,
         "matmul_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
         "conv_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]

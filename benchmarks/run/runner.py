@@ -48,14 +48,14 @@ def run(
     chosen, watch = Selection(**selection), watch or Watch()
     if not suites or len({suite.name for suite in suites}) < len(suites):
         raise BenchmarkError("give at least one suite, and no two of the same name")
-    if timer is None and not INTERPRETING:
-        if not torch.cuda.is_available():
-            raise BenchmarkError(
-                "there is no GPU, so kernels must be interpreted: set TRITON_INTERPRET=1 before importing tilewise "
-                "or triton, or use `tilewise bench FILE.py`, which does"
-            )
+    if timer is None and not INTERPRETING and torch.cuda.is_available():
         timer = Timer(seconds=0.05 if chosen.quick else 0.2)
     tasks, records = plan(suites, chosen, on_gpu=timer is not None)
+    if not INTERPRETING and any(task.case.role == "small" for task in tasks):
+        raise BenchmarkError(
+            "there is no GPU, so the small cases must be interpreted: set TRITON_INTERPRET=1 before importing "
+            "tilewise or triton, or use `tilewise bench FILE.py`, which does"
+        )
     rows = [row for task in tasks for row in task.rows]
     results = Results(provenance.environment(timer, chosen.quick, chosen.tuning), rows, records)
 
@@ -131,5 +131,6 @@ def _measure_all(
             bar.update(progress, completed=done, description=f"{suite.name}: {case.name}, {pass_}", refresh=True)
             sound = [row for row in rows if row.status in ("not run", "ok")]
             Measurement(Task(suite, case, pass_, sound), timer, watch).run()
-            save()
+            if not rows[0].counted:  # counting again takes less time than saving
+                save()
             longest[kind] = max(longest.get(kind, 0.0), time.monotonic() - start)

@@ -102,6 +102,7 @@ suite = Suite(
     ],
     passes=("forward", "forward+backward"),
     flops=linear.flops,
+    bytes=linear.traffic,
     metric="host",
     goals=[
         Goal(f"{level}: {text}", at_least, against=theirs, of="host", pass_=pass_, provider=ours)

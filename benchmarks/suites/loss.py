@@ -41,6 +41,12 @@ def flops(case: Case) -> tuple[float, float]:
     return product, 2 * product
 
 
+def traffic(case: Case) -> tuple[int, int]:
+    """The logits need not leave the chip."""
+    operands = (case.rows + case.classes) * case.width * case.dtype.itemsize
+    return operands, 2 * operands
+
+
 def _case(model: str, rows: int, width: int, classes: int, ignored: float = 0.0, **settings: object) -> Case:
     name = f"{model} {rows}x{width}x{classes}, {ignored:.0%} ignored"
     return Case(name, rows=rows, width=width, classes=classes, ignored=ignored).with_(None, **settings)
@@ -69,6 +75,8 @@ suite = Suite(
     ],
     passes=("forward", "forward+backward"),
     flops=flops,
+    bytes=traffic,
+    nonzero_rows=lambda case: 1 - case.ignored,
     goals=[
         Goal("at most half of eager's peak", 2.0, against="eager", of="peak", each=True),
         Goal("as fast as the best baseline", 1.0),

@@ -184,6 +184,7 @@ FULL_SIZE = [
 ]
 SMALL = [
     case.with_(
+        f"small {case.name.partition(',')[0]}",
         role="small",
         dtype=torch.float32,
         autotune=False,
@@ -210,6 +211,7 @@ suite = Suite(
     cases=[*FULL_SIZE, *SMALL],
     passes=("forward+backward",),
     needs=("torchvision", "transformers"),
+    nonzero_rows=lambda case: 1 - case.parameters.get("padding", 0),
     context=precision_of,
     goals=[
         Goal("padded BERT-base in float32: 2.5x eager", 2.5, against="eager", where=lambda c: c.dtype == torch.float32),

@@ -30,6 +30,13 @@ def with_zero_rows(case: Case, grad: Tensor) -> Tensor:
     return grad.index_fill(0, torch.randperm(case.rows, device=grad.device)[: zero_count(case)], 0)
 
 
+def traffic(case: Case) -> tuple[int, int]:
+    """Backward reads dy, the weight and the kept rows of x, and writes dx and dw."""
+    x, weight, y = case.rows * case.features, case.out * case.features, case.rows * case.out
+    kept = (case.rows - zero_count(case)) * case.features
+    return (x + weight + y) * case.dtype.itemsize, (y + kept + x + 2 * weight) * case.dtype.itemsize
+
+
 def gathering(case: Case) -> Callable[..., Tensor]:
     """PyTorch, with the rows gathered by hand. It is told how many there are, which spares it a wait for the host."""
     count = case.rows - zero_count(case)
@@ -87,8 +94,11 @@ suite = Suite(
         for percent in (0, *TARGETS)
     ],
     passes=("backward",),
+    bytes=traffic,
+    metric="time",
     sweep="percent_zero",
     grad_output=with_zero_rows,
+    nonzero_rows=lambda case: 1 - case.percent_zero / 100,
     context=lambda case: pinned("zero_rows", **({"scan": True} if case.role == "small" else {})),
     goals=[
         *(goal for percent in TARGETS for goal in goals(percent)),

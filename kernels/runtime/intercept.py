@@ -1,6 +1,6 @@
 """Ordinary Triton inside an Op. There, `kernel[grid](...)` comes to our launch, and `@triton.autotune` never searches.
 
-Anywhere else, Triton behaves as it always does.
+So it is while launches are only counted or collected. Anywhere else, Triton behaves as it always does.
 """
 
 from collections import namedtuple
@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tilewise.kernels.runtime.launch import local, start
 from tilewise.kernels.runtime.patching import wraps
-from tilewise.kernels.runtime.settings import invalidate, pinnable, pins
+from tilewise.kernels.runtime.settings import invalidate, pinnable, pins, settings
 from tilewise.kernels.runtime.target import Target
 from tilewise.kernels.runtime.tuning import Family, lookup
 from tilewise.kernels.runtime.variable import fixed
@@ -58,7 +58,7 @@ class Menu:
 def _run(
     run: Callable[..., object], kernel: JITFunction, *args: object, grid: Any, warmup: bool, **named: Any
 ) -> object:
-    if warmup or not local.in_launcher:
+    if warmup or not (local.in_launcher or settings.offline):
         return run(kernel, *args, grid=grid, warmup=warmup, **named)
     return start(kernel, grid, args, named)
 
@@ -74,7 +74,7 @@ def _define_tuner(define: Callable[..., None], tuner: Autotuner, *args: object, 
 
 
 def _run_tuned(run: Callable[..., object], tuner: Autotuner, *args: object, **named: Any) -> object:
-    if not local.in_launcher:
+    if not (local.in_launcher or settings.offline):
         return run(tuner, *args, **named)
     if "tilewise_menu" not in vars(tuner):
         tuner.tilewise_menu = Menu(tuner)

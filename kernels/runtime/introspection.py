@@ -77,6 +77,17 @@ class OperatorMode(Observer):
         return self.handle(OperatorCall(func, args, kwargs or {}))
 
 
+def newest_node() -> int:
+    """The number of the autograd node that this thread made last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_node() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def keeping_versions(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 

@@ -5,20 +5,17 @@ import traceback
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 
 import torch
 from torch import Tensor
 
-from tilewise.kernels.linear.zero_rows.kernels import compact_kernel, fill_kernel
-from tilewise.kernels.op import Op
-from tilewise.kernels.runtime import Launch, traffic
-from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in, uncompiled
+from tilewise.kernels.costs import Cost, Tally, as_on_h100
+from tilewise.kernels.runtime import Launch
+from tilewise.kernels.runtime.introspection import OperatorCall, newest_node, running_node, tensors_in, uncompiled
 from tilewise.nn.convert.hollow import Values, hollow_copy
 from tilewise.nn.convert.probe import in_isolation
 
 _SHOWN = 5  # parts
-_MOSTLY_IDLE = (compact_kernel, fill_kernel)  # they touch their matrices only if a gradient has rows of zeros
 
 
 @dataclass
@@ -30,10 +27,10 @@ class Part:
     bytes: int = 0
     operators: Counter[str] = field(default_factory=Counter)  # the bytes of each
 
-    def add(self, operator: str, moved: int) -> None:
-        self.launches += 1
-        self.bytes += moved
-        self.operators[operator] += moved
+    def add(self, operator: str, cost: Cost) -> None:
+        self.launches += cost.launches
+        self.bytes += cost.bytes
+        self.operators[operator] += cost.bytes
 
 
 @dataclass(repr=False)
@@ -67,13 +64,9 @@ def count_step(model: torch.nn.Module, inputs: Sequence[object], named: Mapping[
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         model = model.module
     device = next((x.device for x in model.parameters() if x.is_cuda), torch.device("cpu"))
-    ours, values = Part(), Values()
-
-    def count(launch: Launch, moved: int) -> None:
-        ours.add(launch.name, 0 if launch.kernel in _MOSTLY_IDLE else moved)
-
+    values = Values()
     try:
-        with in_isolation(device), uncompiled(), traffic.fused_as_on_cuda(), traffic.counting_launches(count):
+        with in_isolation(device), uncompiled(), as_on_h100():
             twin, (inputs, named) = hollow_copy(model, (inputs, named), values)
             with _Counter(model, twin, values) as counter:
                 roots = _roots(twin(*inputs, **named))
@@ -84,7 +77,7 @@ def count_step(model: torch.nn.Module, inputs: Sequence[object], named: Mapping[
             f"explain(): a step could not run on meta tensors ({type(error).__name__}: {first_line}). Check the "
             "inputs; a model that branches on its activations, or names a device, can be explained only without them"
         ) from error
-    return StepCount(ours, sorted(counter.parts.values(), key=lambda part: -part.bytes))
+    return StepCount(counter.ours, sorted(counter.parts.values(), key=lambda part: -part.bytes))
 
 
 def _roots(result: object) -> list[Tensor]:
@@ -92,8 +85,8 @@ def _roots(result: object) -> list[Tensor]:
     return [y for y in tensors_in(result if loss is None else loss) if y.requires_grad]
 
 
-class _Counter(OperatorMode):
-    """PyTorch's operators. One in the backward pass belongs to the layer whose forward made its autograd node."""
+class _Counter(Tally):
+    """One of PyTorch's operators in the backward pass belongs to the layer whose forward made its autograd node."""
 
     def __init__(self, model: torch.nn.Module, twin: torch.nn.Module, values: Values) -> None:
         super().__init__()
@@ -101,28 +94,29 @@ class _Counter(OperatorMode):
         self.originals = {id(x) for x in (*model.parameters(), *model.buffers())}
         self.kinds = {id(layer): type(layer).__name__ for layer in twin.modules()}
         self.makers: dict[int | None, str] = {}
+        self.ours = Part()
         self.parts: dict[str, Part] = {}
 
-    def handle(self, call: OperatorCall) -> object:
+    def run(self, call: OperatorCall) -> object:
         if any(id(x) in self.originals for x in tensors_in(call.arguments)):
             raise RuntimeError("a wrapper or a closure in the copy calls the model itself")
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-        if any(frame.f_code is Op.outputs.__code__ for frame in frames):  # it runs a reference only for its shapes
-            return call.run()
-        if kind := self._running_layer(frames):
-            self.makers.setdefault(traffic.newest_node(), kind)
-        elif call.name in ("add", "add_"):
-            kind = "autograd's sums of gradients"
-        else:
-            kind = self.makers.get(traffic.running_node(), "autograd")
-        result = self.values.run(call)
-        if (moved := traffic.bytes_moved(call, result, "meta")) is not None:
-            self.parts.setdefault(kind, Part(kind)).add(call.name, moved)
-        return result
+        if kind := self._running_layer():
+            self.makers.setdefault(newest_node(), kind)
+        return self.values.run(call)
 
-    def _running_layer(self, frames: list[FrameType]) -> str | None:
+    def add(self, source: Launch | OperatorCall, cost: Cost) -> None:
+        if isinstance(source, Launch):
+            self.ours.add(source.name, cost)
+            return
+        kind = self._running_layer()
+        if kind is None:
+            is_sum = source.name in ("add", "add_")
+            kind = "autograd's sums of gradients" if is_sum else self.makers.get(running_node(), "autograd")
+        self.parts.setdefault(kind, Part(kind)).add(source.name, cost)
+
+    def _running_layer(self) -> str | None:
         """From the stack, since a hook would keep layers from fusing."""
-        for frame in frames:
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
             if frame.f_code.co_varnames[:1] == ("self",) and (kind := self.kinds.get(id(frame.f_locals.get("self")))):
                 return kind
         return None

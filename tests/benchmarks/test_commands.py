@@ -84,10 +84,10 @@ def test_bench_fails_if_our_result_is_wrong(tmp_path, no_plots, in_this_process)
 def test_bench_runs_a_user_s_file_whatever_the_environment(tmp_path):
     done = tilewise("bench", EXAMPLE, "--out", tmp_path, "--quick", interpret="0")
     assert done.returncode == 0, done.stdout + done.stderr
-    mine, eager = load(tmp_path / "results.json").rows
+    mine, eager = load(tmp_path / "results.json").rows[:2]
     assert (mine.provider, mine.status, eager.status) == ("mine", "ok", "ok")
     if not torch.cuda.is_available():
-        assert (mine.launches, eager.launches, mine.bytes_moved) == (1, 2, 3 * 2 * 5000)
+        assert (mine.launches, eager.launches, mine.bytes_moved) == (1, 2, 3 * 2 * 2**22)
         assert "Speed was not measured" in done.stdout
     assert (tmp_path / "plots" / "squared-distance.png").read_bytes().startswith(b"\x89PNG")
 

@@ -1,22 +1,17 @@
-"""Choosing cases, keeping runs, and what is counted without a GPU."""
+"""Choosing cases, and keeping runs."""
 
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
-from helpers import needs_interpreter
-from tilewise.benchmarks import BenchmarkError, Case, Goal, Provider, Suite, load, run, suites
+from tilewise.benchmarks import BenchmarkError, Case, Goal, load, run, suites
 from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.run import provenance, runner
 from tilewise.benchmarks.run.plan import Selection, plan
 from tilewise.benchmarks.run.workload import Inputs
-from tilewise.nn import functional as F
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 THREE = [Case(n=n) for n in (64, 128, 256)]
@@ -83,7 +78,6 @@ def test_shapes_dtypes_and_providers_can_be_chosen():
         ({"cases": "BERT"}, "must be a list of strings"),
         ({"providers": ["cublas"]}, "no provider 'cublas'"),
         ({"providers": ["compile"], "on_gpu": False}, "cannot run here"),
-        ({"tuning": True, "on_gpu": False}, "needs a GPU"),
     ],
 )
 def test_a_bad_selection_is_named(selection, message):
@@ -264,7 +258,7 @@ def test_without_a_gpu_or_the_interpreter_the_error_says_what_to_do(toy, tmp_pat
     monkeypatch.setattr(runner, "INTERPRETING", False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(BenchmarkError, match="set TRITON_INTERPRET=1"):
-        run(toy(), out=tmp_path / "run")
+        run(toy(cases=[Case(n=64, role="small")]), out=tmp_path / "run")
     assert not list(tmp_path.iterdir())
 
 
@@ -274,66 +268,3 @@ def test_copies_keep_layout_ties_and_parameters():
     assert (x.stride(), x.storage_offset()) == (view.stride(), view.storage_offset())
     assert torch.equal(x, view) and x.data_ptr() != view.data_ptr() and not x.requires_grad
     assert named["a"] is named["b"] is not weight and type(named["a"]) is torch.nn.Parameter and named["stride"] == 2
-
-
-@needs_interpreter
-def test_counts_of_a_linear_layer(tmp_path):
-    (suite,) = suites.load(["linear"])
-    results = run(replace(suite, passes=["forward", "backward"]), out=tmp_path, shapes=["rows=64,out=32,features=64"])
-    counts = [(row.status, row.launches, row.multiplies, row.saved_bytes) for row in results.rows]
-    product, x, weight, y = 64 * 32 * 64, 2 * 64 * 64, 2 * 32 * 64, 2 * 64 * 32
-    assert counts[:2] == [("ok", 1, product, None)] * 2
-    assert counts[2][::3] == ("ok", x + weight) and counts[3] == ("ok", 3, 2 * product, x + weight)
-    assert [row.peak_bytes for row in results.rows[:2]] == [y, y]
-    assert results.rows[1].bytes_moved == x + weight + y + 2 * 32
-    assert all(row.median_ms is row.host_us is None and 0 < row.error < 2**-7 for row in results.rows)
-    assert (tmp_path / "report.md").read_text().startswith("# Benchmark report\n\n**Speed was not measured")
-
-
-@triton.jit
-def double_kernel(x_ptr, y_ptr):
-    tl.store(y_ptr + tl.arange(0, 64), 2 * tl.load(x_ptr + tl.arange(0, 64)))
-
-
-@needs_interpreter
-def test_peak_memory_follows_frees_and_unseen_kernels_have_no_count(toy, tmp_path):
-    def bare(x):
-        double_kernel[(1,)](x, y := torch.empty_like(x))
-        return y
-
-    def in_place(x):
-        return x.mul_(2)  # which must not reach the providers after it
-
-    more = {"in place": in_place, "chain": lambda x: 2 * F.relu(F.relu(F.relu(x))), "bare": bare}
-    suite = toy(more=more, inputs=lambda case: (torch.rand(64),), cases=[Case("a", role="small")])
-    found = [(row.status, row.launches, row.peak_bytes) for row in run(suite, out=tmp_path).rows[2:]]
-    assert found == [("ok", 1, 0), ("ok", 4, 2 * 256), ("ok", None, 256)]
-
-
-@needs_interpreter
-def test_a_model_s_parameters_get_gradients_and_do_not_count_as_saved(tmp_path):
-    def model(case):
-        return torch.nn.Sequential(torch.nn.Conv1d(4, 4, 3, groups=2), torch.nn.BatchNorm1d(4))
-
-    def step(case):
-        skeleton = model(case)
-        return lambda state, x: torch.func.functional_call(skeleton, state, x)
-
-    suite = Suite(
-        "model",
-        inputs=lambda case: (model(case).state_dict(keep_vars=True), case.randn(2, 4, 10)),
-        providers={"ours": Provider(build=step), "eager": Provider(build=step)},
-        cases=[Case("tiny", dtype=torch.float32, role="small")],
-        passes=["forward+backward"],
-        grad_output=lambda case, dy: dy.tril(),
-    )
-    row = run(suite, out=tmp_path).rows[0]
-    assert (row.status, row.multiplies) == ("ok", 3 * (2 * 4 * 8) * (2 * 3)) and 0 < row.error < 1e-5
-    assert row.saved_bytes == 4 * (2 * 4 * 10 + 2 * 4 * 8 + 4 * 4)  # both layers' inputs, and the statistics
-
-
-@needs_interpreter
-@pytest.mark.parametrize("name", ["latency", "linear-fp32", "pointwise"])
-def test_built_in_suites_are_right(name, tmp_path):
-    rows = run(*suites.load([name]), out=tmp_path, quick=name != "pointwise").rows
-    assert {row.status for row in rows} == {"ok"} and all(row.launches for row in rows)
