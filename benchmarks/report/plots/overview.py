@@ -1,9 +1,8 @@
 """Every suite against eager, in one picture."""
 
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -16,10 +15,13 @@ from tilewise.benchmarks.report.results import Key, Results
 from tilewise.benchmarks.report.tables import COUNTS
 
 _BY_CASE = "models"  # the suite whose cases are too unlike to share a mean
-_TICKS = {1 / 16: "1/16", 1 / 4: "1/4", 1: "1", 4: "4"}
-_LESS, _MORE = {"facecolor": OURS.colour, "alpha": 0.55}, {"facecolor": WORSE, "alpha": 0.75}
-_CASE = {"marker": ".", "markersize": 2.5, "color": "#222222", "linestyle": ""}
-_LEAST = {"marker": "|", "markersize": 9, "markeredgewidth": 1.3, "color": "#009e73", "linestyle": ""}
+_REACH = 8  # of every panel, each way from 1. A point beyond it lies on the edge
+_TICKS = {1 / 4: "1/4", 1 / 2: "1/2", 1: "1", 2: "2", 4: "4"}
+_TITLES = COUNTS | {"multiplies": "multiplies, with padding\n(float32 as 16-bit ones)"}
+_LESS: dict[str, Any] = {"facecolor": OURS.colour, "alpha": 0.55}
+_MORE: dict[str, Any] = {"facecolor": WORSE, "alpha": 0.75}
+_CASE: dict[str, Any] = {"marker": ".", "markersize": 2.5, "color": "#222222", "linestyle": ""}
+_LEAST: dict[str, Any] = {"marker": "|", "markersize": 9, "markeredgewidth": 1.4, "color": "#009e73", "linestyle": ""}
 
 
 class _Line(NamedTuple):
@@ -58,47 +60,48 @@ def _speeds(parts: list[Section], gpu: str) -> Plot:
 
 
 def _counts(parts: list[Section]) -> Plot | None:
-    cases = [
-        _Line(part.label(key), part, [key])
-        for part in parts
-        if part.suite.name == _BY_CASE
-        for key in part.counted_keys
-    ]
-    suites = [_Line(p.suite.name, p, p.counted_keys) for p in parts if p.suite.name != _BY_CASE and p.counted_keys]
-    lines = cases + suites
+    models, suites = [], []
+    for part in parts:
+        if part.suite.name == _BY_CASE:
+            models += [_Line(part.label(key).removesuffix(", bfloat16"), part, [key]) for key in part.counted_keys]
+        elif part.counted_keys:
+            suites.append(_Line(part.suite.name, part, part.counted_keys))
+    lines = models + suites
     names = [name for name in COUNTS if any(line.shares(name) for line in lines)]
     if len(lines) < 2 or not names:
         return None
-    title = "What Tilewise takes, over what eager PyTorch takes: counted for an H100, and less is better"
+    title = "Ours over eager PyTorch's, counted for an H100: less is better"
     drawn, panels = frame(title, None, len(names), 0.21 * len(lines))
     name_rows(panels[0], [line.name for line in lines])
     for axes, name in zip(panels, names, strict=True):
         _panel(axes, lines, name)
-        if cases and suites:
-            axes.axhline(len(cases) - 0.5, color="#bbbbbb", linewidth=0.8)
-    handles: dict[str, Artist] = {"less than eager": Patch(**_LESS), "more than eager": Patch(**_MORE)}  # type: ignore[arg-type]
-    handles["one case of a suite"] = Line2D([], [], **_CASE)  # type: ignore[arg-type]
-    handles["the least that the job needs"] = Line2D([], [], **_LEAST)  # type: ignore[arg-type]
-    legend(drawn, handles)
+        if models and suites:
+            axes.axhline(len(models) - 0.5, color="#bbbbbb", linewidth=0.8)
+    bars = {"less than eager": Patch(**_LESS), "more than eager": Patch(**_MORE)}
+    marks = {"one case of a suite": Line2D([], [], **_CASE), "the least that the job needs": Line2D([], [], **_LEAST)}
+    legend(drawn, {**bars, **marks})
     return drawn
 
 
 def _panel(axes: Axes, lines: list[_Line], name: str) -> None:
-    """A bar from 1 to each line's geometric mean, on a logarithmic axis, with the means in a column beside it."""
+    """A bar from 1 to each line's geometric mean, with the means in a column beside it."""
     for y, line in enumerate(lines):
         if not (shares := line.shares(name)):
             continue
         mean = geometric_mean(shares)
-        axes.barh(y, mean - 1, 0.66, left=1, **(_MORE if mean > 1 else _LESS))  # type: ignore[arg-type]
+        is_more = round(mean, 2) > 1
+        axes.barh(y, _within(mean) - 1, 0.66, left=1, **(_MORE if is_more else _LESS))
         if len(shares) > 1:
-            axes.plot(shares, [y] * len(shares), **_CASE)  # type: ignore[arg-type]
+            axes.plot([_within(share) for share in shares], [y] * len(shares), **_CASE)
         if name in ("bytes_moved", "multiplies") and (over := line.shares(name, "least")):
-            axes.plot(mean / geometric_mean(over), y, **_LEAST)  # type: ignore[arg-type]
-        colour = WORSE if round(mean, 2) > 1 else "#333333"
-        axes.text(1, y, f"{mean:.2f}", transform=axes.get_yaxis_transform(), va="center", fontsize=7.5, color=colour)
-    axes.set(title=COUNTS[name], xscale="log")
-    low, high = axes.get_xlim()
+            axes.plot(_within(mean / geometric_mean(over)), y, **_LEAST)
+        beside = axes.get_yaxis_transform()
+        axes.text(1.02, y, f"{mean:.2f}", transform=beside, va="center", color=WORSE if is_more else OURS.colour)
+    axes.set(title=_TITLES[name], xscale="log", xlim=(1 / (1.1 * _REACH), 1.1 * _REACH))
     axes.set_xticks(list(_TICKS), list(_TICKS.values()))
-    axes.set_xlim(min(low, 1 / 4.5), max(high, 2))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.axvline(1, color="#555555", linewidth=0.8)
+
+
+def _within(share: float) -> float:
+    return min(max(share, 1 / _REACH), _REACH)
