@@ -1,8 +1,21 @@
 """Declare a benchmark, measure it against PyTorch, and draw the report."""
 
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
-from tilewise.benchmarks.report.results import BenchmarkError, Results, load
+from tilewise.benchmarks.report.report import Report, load
+from tilewise.benchmarks.report.results import BenchmarkError, Results
 from tilewise.benchmarks.run.runner import run
 from tilewise.benchmarks.tuning import tune
 
-__all__ = ["BenchmarkError", "Case", "Goal", "Provider", "Results", "Suite", "flag_gems", "load", "run", "tune"]
+__all__ = [
+    "BenchmarkError",
+    "Case",
+    "Goal",
+    "Provider",
+    "Report",
+    "Results",
+    "Suite",
+    "flag_gems",
+    "load",
+    "run",
+    "tune",
+]

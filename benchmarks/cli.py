@@ -13,7 +13,7 @@ import torch
 import typer
 
 from tilewise.benchmarks import suites, tuning
-from tilewise.benchmarks.report import comparison, pages, terminal
+from tilewise.benchmarks.report import comparison, export, figures, pages, readings, terminal
 from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Results, load
 from tilewise.benchmarks.run import inspection
@@ -40,6 +40,18 @@ SuiteNames = Annotated[
 Options = dict[str, Any]  # the keywords of the function that a command calls in its child process
 Cases = Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")]
 Jobs = Annotated[int, typer.Option(min=1, help="Compilers to run at once.")]
+Formats = Annotated[
+    list[str] | None,
+    typer.Option("--format", help=f"Write figures for a paper, as any of {','.join(export.FORMATS)}."),
+]
+Plots = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--plot",
+        help=f"A figure, with a panel for each of speedup,peak or the like. Repeatable. There are: "
+        f"{', '.join(readings.PLOTTABLE)}, and ratios such as peak/eager.",
+    ),
+]
 _TIMEOUT_HELP = "Give up a case or candidate that makes no progress for this long."
 
 
@@ -57,6 +69,15 @@ def bench(
     shape: Annotated[
         list[str] | None, typer.Option(help="A case of your own, such as rows=512,out=64,features=96. Repeatable.")
     ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Vary a parameter or a pin: rows=128:16384:x2, out=64:256:+64, matmul.algorithm=pointer,persistent. "
+            "Twice for a grid or a heat map."
+        ),
+    ] = None,
+    formats: Formats = None,
+    plots: Plots = None,
     dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16, fp32 or fp64. Repeatable.")] = None,
     provider: Annotated[list[str] | None, typer.Option(help="Only this competitor, beside eager. Repeatable.")] = None,
     compile: Annotated[
@@ -81,6 +102,7 @@ def bench(
     Exits with 1 if one of our results is wrong or failed.
     """
     lists = {"cases": case, "shapes": shape, "dtypes": dtype, "providers": provider}
+    lists |= {"sweeps": sweep, "formats": formats, "plots": plots}
     options: Options = {name: values or () for name, values in lists.items()}
     options |= {"quick": quick, "tuning": tuning_set, "compile": compile, "out": out, "resume": resume, "jobs": jobs}
     job = partial(_bench, names or [], _deadline(budget), options)
@@ -100,12 +122,16 @@ def redraw(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A result file, or the folder of a run.")],
     after: Annotated[Path | None, typer.Argument(metavar="[AFTER]", help="A later run, to compare with FILE.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default beside the last file.")] = None,
+    formats: Formats = None,
+    plots: Plots = None,
 ) -> None:
     """Draw the report and the plots again, from the result file alone. Given two, show what changed."""
     file = file / FILE_NAME if file.is_dir() else file
     if after is not None:
         after = after / FILE_NAME if after.is_dir() else after
         with _plain_errors():
+            if formats or plots:
+                raise BenchmarkError("--format and --plot draw one run: give one")
             compared = comparison.compare(load(file), load(after))
             page = pages.write_comparison(compared, file, after, out)
         terminal.show_comparison(compared)
@@ -113,11 +139,13 @@ def redraw(
         return
     with _plain_errors():
         results = load(file)
+        request = figures.Request.of(formats or (), plots or (), is_timed=results.environment.gpu is not None)
         if out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
             raise BenchmarkError(f"{out} holds another run, whose report this would replace: choose another folder")
         page = pages.write(results, file, out)
-    terminal.show_results(results, file)
-    terminal.console().print(f"Report: {page}", soft_wrap=True)
+        terminal.show_results(results, file)
+        terminal.console().print(f"Report: {page}", soft_wrap=True)
+        figures.write(results, page, request)
 
 
 @app.command()

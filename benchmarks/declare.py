@@ -1,6 +1,8 @@
 """What a benchmark declares: inputs, cases, competitors, work and goals. It holds no measuring code."""
 
 import importlib.util
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
@@ -183,8 +185,8 @@ class Suite:
         _check_choices("metric", [self.plotted], Metric)
         for name in self.providers:
             self.provider(name)
-        keys = [(case.name, case.dtype, case.role) for case in self.cases]
-        if repeated := {key[0] for key in keys if keys.count(key) > 1}:
+        counts = Counter((case.name, case.dtype, case.role) for case in self.cases)
+        if repeated := {name for (name, _, _), count in counts.items() if count > 1}:
             raise ValueError(f"suite {self.name!r}: cases of one dtype and role share the name {min(repeated)!r}")
         if self.sweep and not any(self.sweep in case.parameters for case in self.cases):
             raise ValueError(f"suite {self.name!r}: no case has the parameter {self.sweep!r} to sweep")
@@ -222,6 +224,11 @@ class Suite:
 
 def is_variant(provider: str, subject: str) -> bool:
     return f"{provider}-".startswith(f"{subject}-")
+
+
+def is_pin(name: str) -> bool:
+    """A row's parameters include the pins that were swept, as FAMILY.FIELD."""
+    return re.fullmatch(r"\w+\.\w+", name) is not None
 
 
 def _check_choices(what: str, values: Sequence[object], kind: object) -> None:

@@ -95,8 +95,8 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     for part in sections(results):
         name = part.suite.name
         blocks += [f"## {escape(name)}", escape(part.suite.description)]
-        blocks += picture(_file_name(name), name, plots.suite(results, part))
-        blocks += picture(f"{_file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(results, part))
+        blocks += picture(file_name(name), name, plots.suite(results, part))
+        blocks += picture(f"{file_name(name)}.sweep", f"{name} by {part.suite.sweep}", plots.sweep(results, part))
         blocks += [_table(tables.details(part))]
     return _publish(page, blocks, pictures)
 
@@ -106,7 +106,7 @@ def write_comparison(compared: comparison.Comparison, before: Path, after: Path,
     from tilewise.benchmarks.report import plots
 
     names = [path.resolve().parent.name if path.name == FILE_NAME else path.stem for path in (before, after)]
-    page = (folder or after.parent) / f"{_file_name(names[0])}-to-{_file_name(names[1])}.md"
+    page = (folder or after.parent) / f"{file_name(names[0])}-to-{file_name(names[1])}.md"
     pictures = {}
     blocks = [f"# From {escape(names[0])} to {escape(names[1])}", f"**{escape(comparison.claim(compared))}**"]
     if drawn := plots.changes(compared):
@@ -156,7 +156,7 @@ def escape(text: str) -> str:
     return re.sub(r"^(\d*)([-+.)])(?=[ -]|$)", r"\1\\\2", line)  # the start of a list or a rule
 
 
-def _file_name(text: str) -> str:
+def file_name(text: str) -> str:
     """Safe anywhere, and different for different texts."""
     safe = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
     return safe if safe == text else f"{safe or 'suite'}-{zlib.crc32(ascii(text).encode()):08x}"

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import Counter
-from dataclasses import KW_ONLY, MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import UnionType
@@ -112,6 +112,7 @@ class SuiteRecord:
     sweep: str = ""
     goals: list[GoalRecord] = field(default_factory=list)
     code: str = ""  # a digest of its functions
+    second_sweep: str = ""
 
 
 @dataclass
@@ -137,12 +138,12 @@ class Results:
     rows: list[Row]
     suites: list[SuiteRecord] = field(default_factory=list)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path | str) -> None:
         """A row is a line."""
-        data = asdict(self, dict_factory=lambda pairs: {name.removesuffix("_"): value for name, value in pairs})
-        suites, rows = (",\n".join(map(json.dumps, data[name])) for name in ("suites", "rows"))
-        head = f'"format": {FORMAT},\n"environment": {json.dumps(data["environment"])}'
-        replace_file(path, f'{{{head},\n"suites": [\n{suites}\n],\n"rows": [\n{rows}\n]}}\n'.encode())
+        encoder = json.JSONEncoder(default=lambda record: {k.removesuffix("_"): v for k, v in vars(record).items()})
+        suites, rows = (",\n".join(map(encoder.encode, records)) for records in (self.suites, self.rows))
+        head = f'"format": {FORMAT},\n"environment": {encoder.encode(self.environment)}'
+        replace_file(Path(path), f'{{{head},\n"suites": [\n{suites}\n],\n"rows": [\n{rows}\n]}}\n'.encode())
 
 
 def replace_file(path: Path, content: bytes) -> None:

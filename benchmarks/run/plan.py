@@ -1,16 +1,17 @@
 """From what the user asked for to the rows of a run, before anything is measured."""
 
-import ast
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import torch
 
 from tilewise.benchmarks.declare import Amount, Case, Goal, Measure, Pass, Suite
 from tilewise.benchmarks.report.results import BenchmarkError, GoalRecord, Row, SuiteRecord
+from tilewise.benchmarks.run import sweeps
 from tilewise.benchmarks.run.provenance import digest_of
+from tilewise.benchmarks.run.sweeps import Point, Sweep, Sweeps
 from tilewise.benchmarks.run.workload import takes_part
 
 DTYPES = {
@@ -30,6 +31,7 @@ class Selection:
     tuning: bool = False
     cases: Sequence[str] = ()
     shapes: Sequence[str] = ()
+    sweeps: Sweeps = ()
     dtypes: Sequence[str] = ()
     providers: Sequence[str] = ()
     compile: Literal["named", "all", "none"] = "named"
@@ -56,7 +58,7 @@ class Task(NamedTuple):
 
 def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[list[Task], list[SuiteRecord]]:
     role = "tune" if selection.tuning else "report"
-    tasks, records = [], []
+    tasks, records, swept = [], [], sweeps.parse(selection.sweeps)
     if selection.tuning:  # not every suite has tiles of its own to tune
         suites = [suite for suite in suites if any(case.role == role for case in suite.cases)] or suites
     for suite in suites:
@@ -68,15 +70,12 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
         goals = []
         for goal in suite.goals:  # without a GPU, only the small cases have an error
             goals += _records(goal, suite, small if goal.of == "error" and small else declared or small, sample, on_gpu)
-        records.append(
-            SuiteRecord(
-                suite.name, suite.subject, suite.description, suite.plotted, suite.sweep, goals, digest_of(suite)
-            )
-        )
-        cases = _cases(suite, declared or small, selection, sample)
-        if declared and not selection.shapes:
-            cases += _cases(suite, small, selection, sample)
-        for case in cases:
+        records.append(_record(suite, goals, swept))
+        cases = _cases(suite, declared or small, selection, sample, swept)
+        if declared and not (selection.shapes or swept):
+            cases += _cases(suite, small, selection, sample, swept)
+        for point in sweeps.points(suite, cases, swept):
+            case = point.case
             passes = suite.passes_of(case)
             if sample is not None:
                 passes = tuple(pass_ for pass_ in passes if pass_ == passes[-1] or (case, pass_) in sample)
@@ -84,7 +83,7 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
                 compiles = on_gpu and _compiles(suite, case, pass_, selection, sample)
                 names = _providers(suite, case, pass_, selection, on_gpu) + ["compile"] * compiles
                 counted = not on_gpu and (case.role != "small" or not declared)
-                tasks.append(Task(suite, case, pass_, [_row(suite, case, pass_, name, counted) for name in names]))
+                tasks.append(Task(point.suite, case, pass_, [_row(point, pass_, name, counted) for name in names]))
     if not tasks:
         raise BenchmarkError(f"no case's name holds {' or '.join(map(repr, selection.cases))}")
     present = {row.provider for task in tasks for row in task.rows}
@@ -114,13 +113,24 @@ def quick_sample(suite: Suite, cases: Sequence[Case], on_gpu: bool = True) -> li
     return sample
 
 
-def _cases(suite: Suite, cases: list[Case], selection: Selection, sample: Sequence[Work] | None) -> list[Case]:
+def _record(suite: Suite, goals: list[GoalRecord], swept: Sequence[Sweep]) -> SuiteRecord:
+    axes = [sweep.names[0] for sweep in swept] or [suite.sweep]
+    record = SuiteRecord(suite.name, suite.subject, suite.description, suite.plotted, axes[0], goals, digest_of(suite))
+    record.second_sweep = axes[1] if len(axes) > 1 else ""
+    return record
+
+
+def _cases(
+    suite: Suite, cases: list[Case], selection: Selection, sample: Sequence[Work] | None, swept: Sequence[Sweep]
+) -> list[Case]:
     if selection.cases:
         cases = [case for case in cases if any(text.lower() in case.name.lower() for text in selection.cases)]
     if selection.shapes:
         if selection.cases and not cases:
             return []
-        cases = [_reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
+        cases = [sweeps.reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
+    elif swept and not selection.cases:
+        cases = [sweeps.base_of(cases or suite.cases, swept)]
     elif sample is not None and not selection.cases:
         cases = [case for case, _ in sample if case in cases]
     if selection.dtypes:
@@ -130,30 +140,6 @@ def _cases(suite: Suite, cases: list[Case], selection: Selection, sample: Sequen
             for case in [case for case in cases if case.dtype == dtype] or [case.with_(dtype=dtype) for case in cases]
         ]
     return list({(case.name, case.dtype): case for case in cases}.values())
-
-
-def _reshaped(suite: Suite, base: Case, shape: str) -> Case:
-    """`base` with the parameters of `shape`, such as "rows=64,out=10", changed."""
-    example = ",".join(f"{name}={value!r}" for name, value in base.parameters.items())
-    problem = BenchmarkError(f"cannot use the shape {shape!r} for suite {suite.name!r}, whose shapes read {example}")
-    try:
-        call = cast(ast.Call, ast.parse(f"case({shape})", mode="eval").body)
-        words = {str(k.arg): ast.unparse(k.value) for k in call.keywords}
-        changes = {
-            name: word.strip("'") if isinstance(base.parameters[name], str) else ast.literal_eval(word)
-            for name, word in words.items()
-        }
-    except (SyntaxError, ValueError, KeyError, AttributeError):
-        raise problem from None
-    if call.args or not changes:
-        raise problem
-    for name, value in changes.items():
-        kinds = (type(base.parameters[name]), type(value))
-        if kinds[0] is not kinds[1] and kinds != (float, int) and type(None) not in kinds:
-            raise problem
-        if isinstance(value, int | float) and value < 0 <= (base.parameters[name] or 0):
-            raise problem
-    return base.with_("", role="report", large=True, autotune=False, **changes)
 
 
 def _providers(suite: Suite, case: Case, pass_: Pass, selection: Selection, on_gpu: bool) -> list[str]:
@@ -176,9 +162,10 @@ def _compiles(suite: Suite, case: Case, pass_: Pass, selection: Selection, sampl
     return case.autotune and [(case, pass_)] == judged[:1]
 
 
-def _row(suite: Suite, case: Case, pass_: Pass, provider: str, counted: bool) -> Row:
+def _row(point: Point, pass_: Pass, provider: str, counted: bool) -> Row:
+    suite, case, pins = point
     flops, nbytes = (_share(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
-    parameters = json.loads(json.dumps(case.parameters, default=lambda value: getattr(value, "__name__", str(value))))
+    parameters = json.loads(json.dumps(case.parameters | pins, default=lambda x: getattr(x, "__name__", str(x))))
     comparable = provider not in suite.providers or not suite.provider(provider).tolerance
     declared = {
         "large": case.large and (counted or case.role != "small"),

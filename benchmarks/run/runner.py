@@ -12,15 +12,18 @@ from typing import Any
 import torch
 
 from tilewise.benchmarks.declare import Suite
-from tilewise.benchmarks.report import pages, terminal
+from tilewise.benchmarks.report import figures, pages, terminal
+from tilewise.benchmarks.report.report import Report
 from tilewise.benchmarks.report.results import BenchmarkError, Results
 from tilewise.benchmarks.run import folder, provenance
 from tilewise.benchmarks.run.ahead import compile_ahead
+from tilewise.benchmarks.run.interpreted import interpreted
 from tilewise.benchmarks.run.measure import Measurement, Step
 from tilewise.benchmarks.run.plan import Selection, Task, plan
 from tilewise.benchmarks.run.processes import CORES, Failure
 from tilewise.benchmarks.run.supervisor import DeviceLostError, Watch
 from tilewise.benchmarks.run.timing import Timer
+from tilewise.benchmarks.suites import load_usable
 from tilewise.kernels.runtime import INTERPRETING, introspection
 
 _CEILINGS = Step("", "the ceilings", "", "", None)
@@ -28,36 +31,43 @@ _FIRST_COMPILE = 30.0  # seconds that torch.compile is expected to take, until i
 
 
 def run(
-    *suites: Suite,
+    *wanted: Suite | Path | str,
     out: Path | str | None = None,
     resume: bool = False,
     budget: float | None = None,
     jobs: int = CORES,
+    formats: str | Sequence[str] = (),
+    plots: str | Sequence[str] = (),
     timer: Timer | None = None,
     watch: Watch[Step, Path] | None = None,
     **selection: Any,
-) -> Results:
+) -> Report:
     """Measure the suites, print the closing table, and write the result file, the report and the plots.
 
-    `out` is a folder without a run in it, by default a new one under results/. No case starts that is likely to
-    end more than `budget` seconds in, and `resume` continues the run in `out`. On a GPU, `jobs` processes compile
-    the kernels first. Other keywords are a `Selection`'s. Without a GPU, TRITON_INTERPRET=1 must have been set
-    before Triton was imported.
+    A suite may be given by its name or its file, as on the command line. `out` is a folder without a run in it, by
+    default a new one under results/. No case starts that is likely to end more than `budget` seconds in, and `resume`
+    continues the run in `out`. On a GPU, `jobs` processes compile the kernels first. `formats` and `plots` ask for
+    figures. Other keywords are a `Selection`'s.
     """
     deadline = math.inf if budget is None else time.monotonic() + budget
     chosen, watch = Selection(**selection), watch or Watch()
+    suites = [suite for one in wanted for suite in ([one] if isinstance(one, Suite) else load_usable([str(one)]))]
     if not suites or len({suite.name for suite in suites}) < len(suites):
         raise BenchmarkError("give at least one suite, and no two of the same name")
     if timer is None and not INTERPRETING and torch.cuda.is_available():
         timer = Timer(seconds=0.05 if chosen.quick else 0.2)
+    request = figures.Request.of(formats, plots, is_timed=timer is not None)
     tasks, records = plan(suites, chosen, on_gpu=timer is not None)
     if not INTERPRETING and any(task.case.role == "small" for task in tasks):
-        raise BenchmarkError(
-            "there is no GPU, so the small cases must be interpreted: set TRITON_INTERPRET=1 before importing "
-            "tilewise or triton, or use `tilewise bench FILE.py`, which does"
-        )
+        if any(isinstance(one, Suite) for one in wanted):
+            raise BenchmarkError(
+                "there is no GPU, so small cases must be interpreted: set TRITON_INTERPRET=1 before importing "
+                "tilewise or triton, or give the suite's file, as in `tilewise bench FILE.py` or run('FILE.py')"
+            )
+        again = partial(run, *wanted, out=out, resume=resume, budget=budget, formats=formats, plots=plots, **selection)
+        return interpreted(again)
     rows = [row for task in tasks for row in task.rows]
-    results = Results(provenance.environment(timer, chosen.quick, chosen.tuning), rows, records)
+    results = Report(provenance.environment(timer, chosen.quick, chosen.tuning), rows, records)
 
     is_restart = watch.state is not None
     with folder.opened(results, watch.state or out, resume or is_restart) as path, introspection.cudnn_benchmark():
@@ -78,7 +88,9 @@ def run(
         finally:
             save()
         terminal.show_results(results, path)
-        terminal.console().print(f"Report: {pages.write(results, path)}", soft_wrap=True)
+        page = pages.write(results, path)
+        terminal.console().print(f"Report: {page}", soft_wrap=True)
+        figures.write(results, page, request)
     return results
 
 

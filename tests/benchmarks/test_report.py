@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
-from tilewise.benchmarks import BenchmarkError, load
+from tilewise.benchmarks import BenchmarkError, Report, load
 from tilewise.benchmarks.cli import app
 from tilewise.benchmarks.report import pages, plots, tables
-from tilewise.benchmarks.report.analysis import Section, sections
+from tilewise.benchmarks.report.analysis import Section
 from tilewise.benchmarks.report.results import Ceilings, Environment, GoalRecord, Results, Row, SuiteRecord
 
 CEILINGS = Ceilings(copy_gb_per_s=1000.0, bf16_tflop_per_s=500.0)
@@ -104,7 +104,7 @@ def test_the_wall_clock_has_a_panel_of_its_own():
 
 
 def test_a_sweep_is_a_line_for_each_provider():
-    (axes,) = plots.sweep(example(), sections(example())[0]).axes
+    (axes,) = Report(**vars(example())).plot(y="time").axes
     assert [line.get_xydata().tolist() for line in axes.lines] == [[[97, 1], [98, 2]], [[97, 4], [98, 1]], [[97, 2]]]
 
 
@@ -127,7 +127,7 @@ def test_names_stay_text_in_tables_plots_and_file_names(tmp_path, gpu):
     assert sum([(span.type, span.content) for span in found] == [("text", AWKWARD)] for found in spans) >= 12
     linked = {span.attrs["src"].replace("%20", " ") for found in spans for span in found if span.type == "image"}
     assert linked == {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.png")}
-    assert len(linked) == (5 if gpu else 3) and all(re.fullmatch(r"my run-plots/[\w.-]+", path) for path in linked)
+    assert len(linked) == 5 and all(re.fullmatch(r"my run-plots/[\w.-]+", path) for path in linked)
 
 
 @settings(max_examples=200)
@@ -191,7 +191,7 @@ def test_any_one_changed_value_is_refused_or_reported(saved, no_plots):
 def test_a_file_saved_by_another_tool_reads_the_same(saved):
     data = json.loads(saved.read_text()) | {"note": "unknown fields are ignored"}
     saved.write_text(json.dumps(data, indent=2), encoding="utf-16", newline="\r\n")
-    assert load(saved) == example()
+    assert vars(load(saved)) == vars(example())
 
 
 def test_redrawing_spares_another_run_s_report(saved, tmp_path, no_plots):

@@ -1,0 +1,164 @@
+"""What a figure shows, before it is drawn: which rows, and the panel, line and place of each."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilewise.benchmarks.declare import is_pin
+from tilewise.benchmarks.report import readings
+from tilewise.benchmarks.report.analysis import Section, counted
+from tilewise.benchmarks.report.readings import Plottable
+from tilewise.benchmarks.report.results import BenchmarkError, Row
+
+_MOST_LINES = 4  # of a second sweep's numbers. More make a heat map
+
+Facts = dict[str, object]
+
+
+class Mark(NamedTuple):
+    row: Row
+    panel: str  # what sets its panel apart from the others
+    series: str  # the provider, with its pins
+    x: object
+    by: object  # in a heat map, its place on the other axis
+
+
+class Chart(NamedTuple):
+    part: Section
+    x: str
+    by: str  # the other axis of a heat map, or empty
+    ys: list[Plottable]
+    marks: list[Mark]
+    caption: str  # what the marks have in common
+    is_scatter: bool  # the cases differ in more than x, so no line joins them
+
+    def series(self, y: Plottable) -> list[str]:
+        """Ours first. A ratio has none for eager, which is 1."""
+        is_theirs = {mark.series: not self.part.is_ours(mark.row.provider) for mark in self.marks}
+        return [name for name in sorted(is_theirs, key=is_theirs.__getitem__) if name != "eager" or not y.is_ratio]
+
+
+def chart_of(
+    part: Section,
+    x: str | None = None,
+    y: str | Sequence[str] | None = None,
+    *,
+    by: str | None = None,
+    where: Mapping[str, object] | None = None,
+    heat_map: bool | None = None,
+) -> Chart:
+    """The arguments are those of `Report.plot`."""
+    suite, where = part.suite, where or {}
+    x = x or suite.sweep or "case"
+    by = by or {suite.sweep: suite.second_sweep, suite.second_sweep: suite.sweep}.get(x, "")
+    names = readings.usual(part) if y is None else [y] if isinstance(y, str) else list(y)
+    ys = [readings.plottable(name, part.timed) for name in names]
+    rows = _rows(part, [name for name in (x, by) if name], where, counts=names != ["error"])
+    for name, its in zip(names, ys, strict=True):
+        if not any(its.read(part, row) for row in rows):
+            others = ", ".join(readings.available(part)) or "nothing"
+            raise BenchmarkError(f"no row to plot of suite {suite.name!r} has {name!r}. The suite has: {others}")
+    if not ys:
+        raise BenchmarkError(f"suite {suite.name!r} has nothing to plot")
+
+    facts = [facts_of(row) for row in rows]
+    if heat_map and (not by or by == x or x == "case"):
+        raise BenchmarkError("a heat map needs two parameters: give x and by")
+    if heat_map is None and by and x != "case":
+        values = {its[by] for its in facts}
+        is_plane = are_numbers([*values, *(its[x] for its in facts)])
+        heat_map = is_plane and (len(values) > _MOST_LINES or (is_pin(x) and is_pin(by)))
+    by = by if heat_map else ""
+    if x == "case":
+        marks = [Mark(r, r.pass_ if "pass" in where else "", r.provider, part.label(r.key), None) for r in rows]
+        dtypes, passes = ({its[name]: None for its in facts} for name in ("dtype", "pass"))
+        common = [*(dtypes if len(dtypes) == 1 else ()), " or ".join(map(str, passes))]
+    else:
+        marks, common = _placed(part, rows, facts, x, by)
+    marks, is_scatter = (marks, False) if by else _joined(marks, is_declared=x == suite.sweep)
+    caption = ", ".join(map(str, [suite.name, *common]))
+    if missing := Counter(mark.row.status for mark in marks if mark.row.status != "ok"):
+        caption += ". Missing: " + ", ".join(f"{counted(count, 'row')} {why}" for why, count in missing.items())
+    return Chart(part, x, by, ys, marks, caption, is_scatter)
+
+
+def facts_of(row: Row) -> Facts:
+    """What can serve as an axis, or pick rows. A tuple is there whole, and element by element, as shape[0]."""
+    facts: Facts = {"case": row.case, "dtype": row.dtype, "pass": row.pass_, "provider": row.provider}
+    for name, value in row.parameters.items():
+        facts[name] = _hashable(value)
+        if isinstance(value, list):
+            facts |= {f"{name}[{i}]": _hashable(element) for i, element in enumerate(value)}
+    return facts
+
+
+def are_numbers(values: Sequence[object]) -> bool:
+    return all(type(value) in (int, float) for value in values)
+
+
+def _hashable(value: object) -> object:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else str(value) if isinstance(value, dict) else value
+
+
+def _rows(part: Section, axes: Sequence[str], where: Mapping[str, object], counts: bool) -> list[Row]:
+    """By default, each case's last pass. Without a GPU, full-size cases have the counts, and small ones the errors."""
+    keys = part.groups if "pass" in (*where, *axes) else part.leading
+    found = [(row, facts_of(row)) for key in keys for row in part.groups[key].values()]
+    known = dict.fromkeys(name for _, facts in found for name in facts)
+    for name in (*axes, *where):
+        if name not in known:
+            raise BenchmarkError(f"suite {part.suite.name!r} has no {name!r}: choose among {', '.join(known)}")
+    for name, wanted in where.items():
+        values = dict.fromkeys(facts[name] for _, facts in found if name in facts)
+        allowed = list(wanted) if isinstance(wanted, list | set | range) else [wanted]
+        found = [(row, facts) for row, facts in found if name in facts and facts[name] in allowed]
+        if not found:
+            raise BenchmarkError(f"no row has {name}={wanted!r}: choose among {', '.join(map(repr, values))}")
+    rows = [row for row, facts in found if all(name in facts for name in axes)]
+    is_kept = (lambda row: row.counted) if counts else (lambda row: row.error is not None or row.is_broken)
+    return list(filter(is_kept, rows)) or rows
+
+
+def _placed(
+    part: Section, rows: Sequence[Row], facts: Sequence[Facts], x: str, by: str
+) -> tuple[list[Mark], list[str]]:
+    """The marks, and the settings that all share. Other pins tell our lines apart, and other parameters the panels."""
+    on_axes = {x, by}
+    for axis in filter(None, (x, by)):  # parameters that were swept together
+        if len({its[axis] for its in facts}) > 1:
+            on_axes |= {name for name in facts[0] if all(its.get(name) == its[axis] for its in facts)}
+    others = [_settings(row, its, on_axes) for row, its in zip(rows, facts, strict=True)]
+    common = [text for name, text in others[0].items() if all(its.get(name) == text for its in others)]
+    ours = len({row.provider for row in rows if part.is_ours(row.provider)})
+    marks: dict[tuple[object, ...], Mark] = {}
+    for row, its, settings in zip(rows, facts, others, strict=True):
+        differing = {name: text for name, text in settings.items() if text not in common}
+        pins = [text.partition(".")[2] for name, text in differing.items() if is_pin(name)]
+        panel = ", ".join(text for name, text in differing.items() if not is_pin(name))
+        is_ours = part.is_ours(row.provider)
+        if is_ours or not (by and (is_pin(x) or is_pin(by))):  # pins do nothing to the others
+            words = [row.provider] * (ours > 1) + pins if is_ours and pins else [row.provider]
+            series = ", ".join(words)
+            marks.setdefault((panel, series, its[x], its.get(by)), Mark(row, panel, series, its[x], its.get(by)))
+    return list(marks.values()), common
+
+
+def _settings(row: Row, facts: Facts, on_axes: set[str]) -> dict[str, str]:
+    """In words, with a star for an element that lies on an axis."""
+    words: dict[str, str] = {"dtype": row.dtype, "pass": row.pass_}
+    for name, value in row.parameters.items():
+        if isinstance(value, list):
+            elements = ("*" if f"{name}[{i}]" in on_axes else str(element) for i, element in enumerate(value))
+            words[name] = f"{name}=({', '.join(elements)})"
+        else:
+            words[name] = f"{name}={facts[name]}"
+    return {name: text for name, text in words.items() if name not in on_axes}
+
+
+def _joined(marks: list[Mark], is_declared: bool) -> tuple[list[Mark], bool]:
+    """Cases that differ in more than x would have a panel each. They become a scatter, or give way to a sweep."""
+    places = Counter(panel for panel, _ in {(mark.panel, mark.x) for mark in marks})
+    lines = [mark for mark in marks if places[mark.panel] > 1]
+    if len(lines) == len(marks) or len(places) == 1 or not are_numbers([mark.x for mark in marks]):
+        return marks, False
+    return (lines, False) if lines and is_declared else ([mark._replace(panel="") for mark in marks], True)

@@ -1,0 +1,145 @@
+"""A chart as a figure for a paper, and the files that it is saved as."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+
+from tilewise.benchmarks.report import export, tables
+from tilewise.benchmarks.report.charts import Chart, Mark, are_numbers
+from tilewise.benchmarks.report.plots.bars import MOST_GROUPS, Group, draw_bars, height_of
+from tilewise.benchmarks.report.plots.heat_map import draw_heat_map
+from tilewise.benchmarks.report.plots.lines import draw_lines
+from tilewise.benchmarks.report.plots.looks import Look, looks_of
+from tilewise.benchmarks.report.plots.style import COLUMN, PAGE, Plot, grid_of, legend, name_rows, short, styled
+from tilewise.benchmarks.report.readings import Plottable
+from tilewise.benchmarks.report.results import BenchmarkError, Results, Row, replace_file
+
+_MOST_PANELS = 12  # of one quantity
+_NARROWEST = 2.0  # inches of a panel
+_LETTERS = 16  # to the inch
+# Without a date, the same results give the same bytes.
+_METADATA = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+
+
+class PaperFigure(Plot):
+    """A matplotlib Figure that knows its numbers."""
+
+    chart: Chart
+    source: str  # the card, or that there was none
+
+    def save(self, stem: Path | str, formats: str | Sequence[str] = export.FORMATS) -> list[Path]:
+        """Write STEM.pdf, .svg and .png, and its numbers as STEM.csv and .tex. With a suffix, only that file."""
+        stem = Path(stem)
+        if stem.suffix[1:] in export.FORMATS:
+            stem, formats = stem.with_suffix(""), stem.suffix[1:]
+        files = {Path(f"{stem}.{name}"): self.content(name) for name in export.formats_of(formats)}
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        for path, content in files.items():
+            replace_file(path, content)
+        return list(files)
+
+    def content(self, format: str) -> bytes:
+        if format == "csv":
+            rows = export.rows_of((self.chart.part, mark.row) for mark in self.chart.marks)
+            return rows.csv().encode(errors="replace")
+        if format == "tex":
+            return export.latex(self.chart, self.source).encode(errors="replace")
+        file = io.BytesIO()
+        self.savefig(file, format=format, metadata=_METADATA[format])
+        return file.getvalue()
+
+
+class _Panel(NamedTuple):
+    title: str
+    marks: list[Mark]
+    y: Plottable
+
+
+@styled
+def draw(results: Results, chart: Chart, width: float | None = None, title: str | None = None) -> PaperFigure:
+    """Lines where x is a number, and otherwise bars; or a heat map for each provider."""
+    if width is not None and not (isinstance(width, int | float) and _NARROWEST <= width <= 50):
+        raise BenchmarkError(f"width must be from {_NARROWEST:g} to 50 inches, but got {width!r}")
+    panels, left_out = _panels(chart)
+    is_bars = not chart.by and not are_numbers([mark.x for mark in chart.marks])
+    columns = len(chart.ys) if len(chart.ys) > 1 else grid_of(len(panels))[1]
+    width = width or (COLUMN if columns == 1 else PAGE)
+    columns = min(columns, int(width / (COLUMN if chart.by else _NARROWEST)) or 1)
+    lines, inches = math.ceil(len(panels) / columns), width / columns
+    places = list(dict.fromkeys(mark.x for mark in chart.marks))
+    height = min(0.68 * inches, 2.3) + 0.35
+    if is_bars:
+        left_out += [f"The first {MOST_GROUPS} of {len(places)} cases"] * (len(places) > MOST_GROUPS)
+        places = places[:MOST_GROUPS]
+        height = max(height_of(_groups(chart, panel, places)) for panel in panels) + 0.55
+
+    drawn = PaperFigure(figsize=(width, lines * height + 0.2), layout="constrained")
+    drawn.chart, drawn.source = chart, results.environment.gpu or tables.NOT_TIMED
+    grid = list(drawn.subplots(lines, columns, sharey="row" if is_bars else False, squeeze=False).flat)
+    series = list(dict.fromkeys(name for y in chart.ys for name in chart.series(y)))
+    looks = looks_of(results, series)
+    for axes, panel in zip(grid, panels, strict=False):
+        if chart.by:
+            draw_heat_map(axes, chart, panel.marks, panel.y, inches)
+        elif is_bars:
+            draw_bars(axes, chart.part, _groups(chart, panel, places), panel.y, looks, room=0.28)
+            _label_bars(axes, chart, panel, places, width)
+        else:
+            draw_lines(axes, chart, panel.marks, panel.y, looks, inches)
+        axes.set_title(textwrap.fill(short(panel.title, 120), int(_LETTERS * (inches - 0.5))))
+    for axes in grid[len(panels) :]:
+        axes.remove()
+    if series and not chart.by:
+        legend(drawn, {name: _handle(looks[name], is_bars, chart.is_scatter) for name in series})
+    _caption(
+        drawn, ". ".join([short(chart.caption, 300), *left_out, short(drawn.source, 60)]) if title is None else title
+    )
+    for text in drawn.findobj(Text):  # so that a label which the user sets later may hold mathematics
+        text.set_parse_math("$" not in text.get_text())
+    return drawn
+
+
+def _panels(chart: Chart) -> tuple[list[_Panel], list[str]]:
+    """And a sentence, if some are left out."""
+    found: dict[tuple[str, str], list[Mark]] = {}
+    for mark in chart.marks:
+        found.setdefault((mark.series if chart.by else "", mark.panel), []).append(mark)
+    panels = [
+        _Panel(", ".join(filter(None, (series, title))), marks, y)
+        for (series, title), marks in list(found.items())[:_MOST_PANELS]
+        for y in chart.ys
+        if not series or series in chart.series(y)
+    ]
+    return panels, [f"The first {_MOST_PANELS} of {len(found)} panels"] * (len(found) > _MOST_PANELS)
+
+
+def _groups(chart: Chart, panel: _Panel, places: Sequence[object]) -> list[Group]:
+    rows: dict[tuple[object, str], Row] = {(mark.x, mark.series): mark.row for mark in panel.marks}
+    series = chart.series(panel.y)
+    return [{name: rows[x, name] for name in series if (x, name) in rows} for x in places]
+
+
+def _label_bars(axes: Axes, chart: Chart, panel: _Panel, places: Sequence[object], width: float) -> None:
+    names = [str(x) if chart.x == "case" else f"{chart.x.rpartition('.')[2]}={x}" for x in places]
+    name_rows(axes, names, min(int(0.4 * _LETTERS * width), 38))
+    axes.set_xlabel(panel.y.title)
+    axes.grid(axis="x")
+
+
+def _handle(look: Look, is_bar: bool, is_scatter: bool) -> Artist:
+    return Patch(**look.bar) if is_bar else Line2D([], [], **look.line, linewidth=0 if is_scatter else None)
+
+
+def _caption(drawn: Plot, text: str) -> None:
+    if lines := textwrap.wrap(text, int((_LETTERS + 2) * drawn.get_figwidth())):
+        drawn.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=7, color="#444444")
+        drawn.set_figheight(drawn.get_figheight() + 0.12 * len(lines))
