@@ -9,7 +9,7 @@ RUN := $(VENV)/bin/python -P
 READY := $(VENV)/.ready
 endif
 
-.PHONY: bench test lint inspect tune gpu
+.PHONY: bench test lint inspect tune gpu docs
 
 # The main job: train on real data through the kernels, then benchmark them and plot.
 bench: $(READY)
@@ -33,6 +33,10 @@ tune: $(READY)
 # The tests and a pass over every suite, on a GPU and within eight minutes.
 gpu: $(READY)
 	$(RUN) .ci/gpu.py $(ARGS)
+
+# The table in docs/pins.md, from the code.
+docs: $(READY)
+	$(RUN) docs/pins.py docs/pins.md
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -3,10 +3,12 @@
 import os
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
 
+from helpers import run_python
 from tilewise.kernels.activation import definition
 
 ROOT = Path(__file__).parents[1]
@@ -32,3 +34,11 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", PAGES[page], flags=re.S)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (folder / target).exists()] == []
+
+
+def test_the_page_of_pins_is_current(tmp_path):
+    """In a process of its own, since other tests add families and algorithms."""
+    page = Path(shutil.copy(ROOT / "docs" / "pins.md", tmp_path))
+    run_python(ROOT / "docs" / "pins.py", page)
+    assert page.read_text() == PAGES["pins.md"], "run `make docs`"
+    assert "| ? |" not in PAGES["pins.md"], "say in docs/pins.md what the new field means"
