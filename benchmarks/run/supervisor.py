@@ -7,7 +7,6 @@ that a later run knows it too.
 
 import faulthandler
 import math
-import os
 import signal
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -90,10 +89,11 @@ class Watch(Generic[Name, State]):
 
 def supervise(job: Callable[[Watch], Result], timeout: float = TIMEOUT, *, interpreting: bool) -> Result:
     """What `job` returns in the first child process that survives it. The job and its result are pickled."""
-    os.environ["TRITON_INTERPRET"] = str(int(interpreting))  # Triton reads it once, when it is imported
     watch: Watch = Watch(timeout)
     while True:
-        child, status = Child("spawn", partial(_serve, job, watch)), _Status(watch.state)
+        with triton.knobs.runtime.scope():
+            triton.knobs.runtime.interpret = interpreting  # it sets TRITON_INTERPRET, for the child alone
+            child, status = Child("spawn", partial(_serve, job, watch)), _Status(watch.state)
         try:
             while isinstance(message := child.receive(status.seconds_left), _Status):
                 status = message

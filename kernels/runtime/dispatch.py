@@ -6,7 +6,7 @@ import torch
 
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.deferred import Deferred
-from tilewise.kernels.runtime.settings import INTERPRETING, settings
+from tilewise.kernels.runtime.settings import INTERPRETING, check_interpreter, settings
 
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 
@@ -16,6 +16,8 @@ def uses_kernels(*tensors: torch.Tensor | None, dtypes: Collection[torch.dtype] 
     if settings.disabled or internals.is_transforming():
         return False
     is_traced = torch.compiler.is_dynamo_compiling()
+    if not (is_traced or INTERPRETING):
+        check_interpreter()
     for tensor in tensors:
         if tensor is None:
             continue

@@ -11,7 +11,20 @@ from typing import Any
 
 import triton
 
-INTERPRETING: bool = triton.knobs.runtime.interpret
+# Triton reads TRITON_INTERPRET whenever it defines a kernel, first for the functions of its own language.
+INTERPRETING: bool = triton.knobs.runtime.interpret and not isinstance(triton.language.cdiv, triton.JITFunction)
+
+
+def check_interpreter() -> None:
+    """Otherwise kernels would fail inside `tl.sum`, or CPU tensors would silently run PyTorch's operators."""
+    if triton.knobs.runtime.interpret and not INTERPRETING:
+        raise RuntimeError(
+            "TRITON_INTERPRET was set too late: Triton reads it when it is imported, which tilewise, torch.compile "
+            "and transformers all do. Set it in the shell or at the top of the program, and restart any notebook"
+        )
+
+
+check_interpreter()
 
 
 class Settings:

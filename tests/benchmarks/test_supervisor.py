@@ -65,7 +65,6 @@ def test_a_hang_or_a_crash_costs_one_provider_s_case_and_is_not_met_again(tmp_pa
 
 
 def test_a_step_that_outlasts_the_deadline_is_stopped_and_not_blamed(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", os.environ.get("TRITON_INTERPRET", "0"))  # which supervise sets
     (tmp_path / "slow.py").write_text(SLOW)
     monkeypatch.syspath_prepend(tmp_path)
     assert supervise(importlib.import_module("slow").job, interpreting=True) == ("started", {})

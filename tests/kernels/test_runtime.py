@@ -62,3 +62,30 @@ def test_a_replayed_launcher_repeats_a_plain_triton_launch():
 
 def test_direct_and_replayed_launches_pass_what_triton_would():
     assert run_python(Path(__file__).parents[1] / "support" / "stand_in_launch.py", interpret=False) == "same\n"
+
+
+TOO_LATE = """
+import os, pytest, torch, triton
+
+late = lambda: pytest.raises(RuntimeError, match="TRITON_INTERPRET was set too late")
+os.environ["TRITON_INTERPRET"] = "1"
+with late():  # after Triton
+    import tilewise
+
+del os.environ["TRITON_INTERPRET"]
+from tilewise.benchmarks.run import supervisor
+from tilewise.nn import functional as F
+
+supervisor.Child = lambda *_: print("the child gets", os.environ["TRITON_INTERPRET"]) or 1 / 0
+with pytest.raises(ZeroDivisionError):
+    supervisor.supervise(print, interpreting=True)
+F.relu(torch.ones(4))  # a benchmark's process leaves this one as it was
+
+os.environ["TRITON_INTERPRET"] = "1"
+with late():  # after Tilewise
+    F.relu(torch.ones(4))
+"""
+
+
+def test_the_interpreter_switched_on_too_late_says_so():
+    assert "the child gets 1" in run_python("-c", TOO_LATE, interpret=False)
