@@ -158,6 +158,8 @@ def widen(x: tl.tensor) -> tl.tensor:
     """`x` in its compute dtype."""
     if x.dtype == tl.float64:
         return x
+    elif x.dtype == tl.bfloat16:  # the cast takes two instructions for the upper half of a register, and this one
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         return x.to(tl.float32)
 

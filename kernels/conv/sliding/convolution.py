@@ -12,28 +12,60 @@ from tilewise.kernels.conv.window import offset
 
 
 @triton.jit
-def load_weights(weight: Strided, channel: tl.tensor, mask: tl.tensor, pattern: Pattern) -> tl.tuple:
+def load_weights(weight: Strided, channel: tl.tensor, extent: Extent, pattern: Pattern) -> tl.tuple:
+    """Lanes beyond the last channel repeat it, so that the loads need no mask, and share one address."""
+    first = weight.ptr + offset(weight, (tl.minimum(channel, unhint(extent.channels) - 1),), 0)
     weights: tl.tuple = ()
     for ky in tl.static_range(pattern.KERNEL_ROWS):
         for kx in tl.static_range(pattern.KERNEL_COLUMNS):
-            tap = tl.load(weight.ptr + offset(weight, (channel, ky, kx), 0), mask=mask, other=0.0)
-            weights = weights + (widen(tap),)
+            weights = weights + (widen(tl.load(first + offset(weight, (ky, kx), 1))),)
     return weights
 
 
 @triton.jit
 def add_row(window: tl.tuple, row: tl.tuple, weights: tl.tuple, ROW: tl.constexpr, pattern: Pattern) -> tl.tuple:
-    """The window, with the terms that one source row gives to each of its rows."""
+    """The window, with the terms that one source row gives to each of its rows. With SKIPS, only to the first."""
     result: tl.tuple = ()
     for slot in tl.static_range(pattern.WINDOW):
-        for x in tl.static_range(pattern.WIDTH):
-            acc = window[slot * pattern.WIDTH + x]
-            if pattern.ROWS_IN == 1 and pattern.TAP[ROW][slot] < 0:
-                acc += 0.0  # between the rows of a dilated filter; see `next_x_window`
-            for tap in tl.static_range(pattern.KERNEL_COLUMNS):
-                if pattern.TAP[ROW][slot] >= 0 and pattern.COLUMN[x][tap] >= 0:
-                    acc += row[pattern.COLUMN[x][tap]] * weights[pattern.TAP[ROW][slot] * pattern.KERNEL_COLUMNS + tap]
-            result = result + (acc,)
+        sums = window[slot * pattern.WIDTH : (slot + 1) * pattern.WIDTH]
+        if slot == 0 or not pattern.SKIPS:
+            sums = _add_terms(sums, row, weights, pattern.TAP[ROW][slot], pattern)
+        result = result + sums
+    return result
+
+
+@triton.jit
+def add_to_waiting(
+    window: tl.tuple, row: tl.tuple, weights: tl.tuple, first: tl.tensor, end: tl.tensor, pattern: Pattern
+) -> tl.tuple:
+    """The window's other rows with their terms, for SKIPS. Only those from `first` up to `end` will be stored.
+
+    The others belong to another chunk or lie beyond the image: a fifth of all for 7 x 7, and more on small images.
+    """
+    wanted = (1 << tl.minimum(end, pattern.WINDOW).to(tl.int32)) - (1 << tl.maximum(first, 0).to(tl.int32))
+    result: tl.tuple = ()
+    for slot in tl.static_range(1, pattern.WINDOW):
+        # If the row is not wanted, anything will do, and the row before lies in the right registers already.
+        sums = window[(slot - 1) * pattern.WIDTH : slot * pattern.WIDTH]
+        if wanted & (1 << slot):
+            own = window[slot * pattern.WIDTH : (slot + 1) * pattern.WIDTH]
+            sums = _add_terms(own, row, weights, pattern.TAP[0][slot], pattern)
+        result = result + sums
+    return result
+
+
+@triton.jit
+def _add_terms(sums: tl.tuple, row: tl.tuple, weights: tl.tuple, KY: tl.constexpr, pattern: Pattern) -> tl.tuple:
+    """One row of the window, with the terms of the filter's row KY, which may be -1 for none."""
+    result: tl.tuple = ()
+    for x in tl.static_range(pattern.WIDTH):
+        acc = sums[x]
+        if pattern.ROWS_IN == 1 and KY < 0:
+            acc += 0.0  # between the rows of a dilated filter; see `next_x_window`
+        for tap in tl.static_range(pattern.KERNEL_COLUMNS):
+            if KY >= 0 and pattern.COLUMN[x][tap] >= 0:
+                acc += row[pattern.COLUMN[x][tap]] * weights[KY * pattern.KERNEL_COLUMNS + tap]
+        result = result + (acc,)
     return result
 
 

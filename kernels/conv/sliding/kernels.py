@@ -55,7 +55,7 @@ def sliding_kernel(
     initial = convolution.initial_sums(source, bias, own_strip, channel, channel_mask)
     dw_sums, db_sum = repeat(zero, pattern.KERNEL_ROWS * pattern.KERNEL_COLUMNS), zero
     if weight is not None:
-        weights = convolution.load_weights(weight, channel, channel_mask, pattern)
+        weights = convolution.load_weights(weight, channel, extent, pattern)
         window_serves = convolution.all_finite(weights) if pattern.TRANSPOSED else True
     if weight is not None and pattern.TRANSPOSED:
         if not window_serves:  # the loops below then store only dw and db
@@ -92,11 +92,11 @@ def sliding_kernel(
         )
         waiting, waiting_x = repeat(initial, WAITING), repeat(zero, WAITING)
 
-        start = begin - pattern.WARM_UP
+        start, end = begin - pattern.WARM_UP, tl.minimum(begin + chunk_steps, end_step)
         if x is None:  # the padding above the image adds nothing
             start = tl.maximum(start, -pattern.SOURCE_SHIFT // pattern.ROWS_IN)
         # With STAGES, the rows ahead travel to shared memory while this one is multiplied, and take no registers.
-        for index in tl.range(start, tl.minimum(begin + chunk_steps, end_step), num_stages=STAGES):
+        for index in tl.range(start, end, num_stages=STAGES):
             step = tl.cast(index, INDEX)
             top = step * pattern.ROWS_OUT + pattern.TARGET_SHIFT
             window = waiting + repeat(initial, NEW)
@@ -124,7 +124,10 @@ def sliding_kernel(
                         convolution.store_tile(
                             done, these, mask & window_serves, block_c, extent, pattern, epilogue, FORWARD, DERIVATIVE
                         )
-                waiting = window[NEW:]
+                if pattern.SKIPS:
+                    waiting = convolution.add_to_waiting(window, row, weights, begin - step, end - step, pattern)
+                else:
+                    waiting = window[NEW:]
 
     channels = block_c * BLOCK_C + tl.arange(0, BLOCK_C)
     if x is not None:

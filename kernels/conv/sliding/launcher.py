@@ -65,9 +65,9 @@ def slide(
     if transposed:
         first_step, end_step = down.padding // down.stride, cdiv(height + down.padding, down.stride)
     blocks_s, blocks_c = cdiv(strips, tile.block_s), cdiv(channels, tile.block_c)
-    has_sums = dw is not None or db is not None
+    stays = dw is not None or db is not None or not is_small
     steps, slots = end_step - first_step, tile.resident * target_of(source).sm_count
-    chunk_steps, slices = sliding_tiles.divide(steps, pattern.WARM_UP.value, blocks_s, blocks_c, has_sums, slots)
+    chunk_steps, slices = sliding_tiles.divide(steps, pattern.WARM_UP.value, blocks_s, blocks_c, stays, slots)
     chunk_steps = pins("sliding").get("chunk_steps", chunk_steps)
 
     is_final = slices == 1 and not accumulate
@@ -88,7 +88,7 @@ def slide(
         (slices * blocks_c,),
         source=_operand(source, planes),
         saved=_operand(saved, planes),
-        weight=strided(None if weight is None else _as_images(weight, 1)[..., 0]),
+        weight=None if weight is None else _filters(weight),
         bias=strided(bias),
         x=_operand(x, planes),
         dw=strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel)),
@@ -148,6 +148,12 @@ def _operand(x: Tensor | None, planes: bool) -> Strided | None:
     elif x.stride(-2) == x.shape[-1]:  # a constant of the layer, which is compiled into the loads
         strides[2] = tl.constexpr(x.shape[-1]), tl.constexpr(1)
     return operand._replace(strides=tuple(strides))
+
+
+def _filters(weight: Tensor) -> Strided:
+    """As [channels, rows, columns]. The strides are constants of the layer, which are compiled into the loads."""
+    taps = _as_images(weight, 1)[..., 0]
+    return Strided(taps, tuple((tl.constexpr(stride), tl.constexpr(1)) for stride in taps.stride()))
 
 
 def _as_elements(epilogue: Epilogue) -> Epilogue:

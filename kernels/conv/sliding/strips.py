@@ -38,6 +38,7 @@ class Pattern(NamedTuple):
     ROWS_OUT: tl.constexpr  # target rows a step
     TAP: tl.constexpr  # [source row of the step][row of the window]: the filter's row, or -1
     WARM_UP: tl.constexpr  # steps before the window's first row has all its terms
+    SKIPS: tl.constexpr  # it pays to test whether a row of the window belongs to the chunk
     SOURCE_SHIFT: tl.constexpr  # step s reads from row s * ROWS_IN + SOURCE_SHIFT
     TARGET_SHIFT: tl.constexpr  # and completes from row s * ROWS_OUT + TARGET_SHIFT
 

@@ -117,17 +117,18 @@ def fitted(tile: Tile, pattern: Pattern, source_bytes: int, x_bytes: int, target
     return tile._replace(stages=max(min(tile.stages, (target.shared_memory // 2 - epilogue) // stage), 1))
 
 
-def divide(steps: int, warm_up: int, blocks_s: int, blocks_c: int, has_sums: bool, slots: int) -> tuple[int, int]:
+def divide(steps: int, warm_up: int, blocks_s: int, blocks_c: int, stays: bool, slots: int) -> tuple[int, int]:
     """(steps in a chunk of rows, programs for each block of channels), on a card that runs `slots` programs.
 
-    Cutting strips into chunks evens out the waves, but each chunk fills the pipeline and warms up anew. Programs
-    with sums take several work items each, since adding up across the lanes costs as much as several rows.
+    Cutting strips into chunks evens out the waves, but each chunk fills the pipeline and warms up anew. A program
+    that `stays` takes several work items, since adding up across the lanes, or loading a large filter, costs as much
+    as several rows.
     """
 
     def plan(chunks: int) -> tuple[int, int, int]:
         chunk_steps = cdiv(steps, chunks)
         items = blocks_s * cdiv(steps, chunk_steps)
-        turns = cdiv(items, max(slots // blocks_c, 1)) if has_sums else 1
+        turns = cdiv(items, max(slots // blocks_c, 1)) if stays else 1
         slices = cdiv(items, turns)
         return cdiv(slices * blocks_c, slots) * turns * (chunk_steps + warm_up + 2), chunk_steps, slices
 
@@ -176,6 +177,7 @@ def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: 
         "ROWS_OUT": rows_out,
         "TAP": tuple(tuple(filter_row(row, slot) for slot in range(window)) for row in range(rows_in)),
         "WARM_UP": warm_up,
+        "SKIPS": down.stride == 1 and down.kernel > 3,
         "SOURCE_SHIFT": 0 if transposed else down.reach - down.padding - (down.stride - 1),
         "TARGET_SHIFT": -down.padding if transposed else 0,
     }
