@@ -9,8 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Place, Strided, pointers, unravel
+from tilewise.kernels.blocks.addressing import Hinted, Strided, unhint, widen
 from tilewise.kernels.blocks.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
+from tilewise.kernels.conv.window import offset, unravel_quickly
+
+LOWEST = tl.constexpr(float("-inf"))
 
 
 class PoolAxis(NamedTuple):
@@ -22,47 +25,67 @@ class PoolAxis(NamedTuple):
     STRIDE: tl.constexpr
     PADDING: tl.constexpr
     DILATION: tl.constexpr
-    TAPS: tl.constexpr  # the most elements that one written element gathers
+    TAPS: tl.constexpr  # the most that one position gathers: elements forward, and windows backward
+    UNROLL: tl.constexpr
+    OVERHANGS: tl.constexpr  # some window has fewer elements at its end than TAPS
+
+
+class Tiling(NamedTuple):
+    """What the programs share out. Backward, a position is a cell of 2 x 2 elements."""
+
+    channels: Hinted
+    images: Hinted
+    sizes: tl.tuple  # from `divisors`: an image's positions, down and across
+    blocks_m: tl.tuple  # likewise
+    BLOCK_M: tl.constexpr  # channels
+    BLOCK_N: tl.constexpr  # positions
+    EVEN: tl.constexpr  # BLOCK_M divides the channels, so that they all share a mask
+    INDEX: tl.constexpr
 
 
 @triton.jit
 def pool_kernel(
-    x: Strided,
+    x: Strided,  # like every tensor here, [batch, height, width, channels]
     y: Strided,
     saved: Strided,
     down: PoolAxis,
     across: PoolAxis,
     divisor: tl.tensor,
-    view: View,
+    tiling: Tiling,
     MAX: tl.constexpr,
     COUNT_PADDING: tl.constexpr,
-    UNROLL: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> None:
-    channels, at, image, i, j = _tile(view, down.outputs, across.outputs, BLOCK_M, BLOCK_N)
+    image, i, j, channel, mask = _tile(tiling)
     top, bottom, height = _window(down, i, COUNT_PADDING)
     left, right, width = _window(across, j, COUNT_PADDING)
-    acc = tl.full((BLOCK_M, BLOCK_N), float("-inf") if MAX else 0.0, view.COMPUTE)
-    best = tl.full((BLOCK_M, BLOCK_N), -1, tl.int32)
-    for tap in tl.range(down.TAPS * across.TAPS, loop_unroll_factor=UNROLL):
-        h, w = _tap_position(tl.cast(tap, tl.int32), top, left, down, across)
-        inside = at.mask & ((h >= 0) & (h < bottom) & (w >= 0) & (w < right))
-        value = load(x, Place((image, h, w, channels), inside), view)
-        if MAX:  # the first of equals and the last NaN, as in PyTorch
-            wins = inside & ((value > acc) | (value != value) | (best < 0))
-            acc, best = tl.where(wins, value, acc), tl.where(wins, tap, best)
-        else:
-            acc += value
+    bottom, right = tl.minimum(bottom, down.inputs), tl.minimum(right, across.inputs)
+    acc = widen(tl.full((tiling.BLOCK_M, tiling.BLOCK_N), LOWEST if MAX else 0.0, x.ptr.dtype.element_ty))
+    # If nothing exceeds -inf, the maximum is the first element that is no padding.
+    best_y, best_x = tl.cdiv(tl.maximum(-top, 0), down.DILATION), tl.cdiv(tl.maximum(-left, 0), across.DILATION)
+    is_empty = (top + best_y * down.DILATION >= bottom) | (left + best_x * across.DILATION >= right)
+    best = tl.broadcast_to(tl.where(is_empty, -1, best_y * across.TAPS + best_x).to(tl.int32), acc.shape)
+    for ky in tl.range(down.TAPS, loop_unroll_factor=down.UNROLL):
+        for kx in tl.range(across.TAPS, loop_unroll_factor=across.UNROLL):
+            inside = _is_inside(down, top, ky, bottom) & _is_inside(across, left, kx, right)
+            if not tiling.EVEN:
+                inside &= mask
+            ptrs = _pointers(x, image, top + ky * down.DILATION, left, channel, kx * across.DILATION)
+            value = widen(tl.load(ptrs, mask=inside, other=LOWEST if MAX else 0.0))
+            if MAX:  # the first of equals and the last NaN, as in PyTorch
+                wins = (value > acc) | (value != value)
+                acc, best = tl.where(wins, value, acc), tl.where(wins, ky * across.TAPS + kx, best)
+            else:
+                acc += value
     if not MAX:
         acc /= height * width if divisor is None else divisor
-    store(y, at, acc)
-    if saved is not None:
+    if saved is not None:  # before y, or ptxas keeps every comparison's result until y is stored
         if saved.ptr.dtype.element_ty == tl.int64:
-            row, col = _tap_position(best, top, left, down, across)
-            store(saved, at, tl.where(best < 0, -1, row.to(tl.int64) * across.inputs + col))
+            row, col = top + best // across.TAPS * down.DILATION, left + best % across.TAPS * across.DILATION
+            where = tl.where(best < 0, -1, row.to(tl.int64) * across.inputs + col)
         else:
-            store(saved, at, best)
+            where = best
+        tl.store(_pointers(saved, image, i, j, channel), where, mask=mask)
+    tl.store(_pointers(y, image, i, j, channel), acc, mask=mask)
 
 
 @triton.jit
@@ -73,34 +96,48 @@ def pool_backward_kernel(
     down: PoolAxis,
     across: PoolAxis,
     divisor: tl.tensor,
-    view: View,
+    dx_width: tl.tuple,
+    tiling: Tiling,
     COUNT_PADDING: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    UNROLL: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> None:
-    channels, at, image, h, w = _tile(view, down.inputs, across.inputs, BLOCK_M, BLOCK_N)
-    last_i, last_j = _last_window(down, h), _last_window(across, w)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
-    for tap in tl.range(down.TAPS * across.TAPS, loop_unroll_factor=UNROLL):
-        back = tl.cast(tap, tl.int32)
-        i, j = last_i - back // across.TAPS, last_j - back % across.TAPS
-        top, bottom, height = _window(down, i, COUNT_PADDING)
-        left, right, width = _window(across, j, COUNT_PADDING)
-        covers = (i >= 0) & (h < bottom) & ((h - top) % down.DILATION == 0)
-        covers &= (j >= 0) & (w < right) & ((w - left) % across.DILATION == 0)
-        window = Place((image, i, j, channels), at.mask & covers)
-        grad = load(dy, window, view)
-        if saved is None:
-            acc += grad / (tl.where(covers, height * width, 1) if divisor is None else divisor)
-        else:
-            if saved.ptr.dtype.element_ty == tl.int64:
-                here = h.to(tl.int64) * across.inputs + w
+    """A cell's four elements share their windows' loads. At stride 1 or 2, which window holds which is a constant."""
+    image, cell_y, cell_x, channel, mask = _tile(tiling)
+    last_i, last_j = _last_window(down, cell_y), _last_window(across, cell_x)
+    zero = widen(tl.zeros((tiling.BLOCK_M, tiling.BLOCK_N), dy.ptr.dtype.element_ty))
+    sums = (zero, zero, zero, zero)
+    for up in tl.range(down.TAPS, loop_unroll_factor=down.UNROLL):
+        for back in tl.range(across.TAPS, loop_unroll_factor=across.UNROLL):
+            i, j = last_i - up, last_j - back
+            top, bottom, height = _window(down, i, COUNT_PADDING)
+            left, right, width = _window(across, j, COUNT_PADDING)
+            exists = (i >= 0) & (i < down.outputs) & (j >= 0) & (j < across.outputs)
+            grad = widen(tl.load(_pointers(dy, image, i, last_j, channel, -back), mask=mask & exists, other=0.0))
+            if saved is None:
+                grad /= tl.where(exists, height * width, 1) if divisor is None else divisor
             else:
-                here = (h - top) // down.DILATION * across.SIZE + (w - left) // across.DILATION
-            acc += tl.where(tl.load(pointers(saved, window.coords), mask=window.mask, other=0) == here, grad, 0.0)
-    store(dx, at, acc, ACCUMULATE)
+                where = tl.load(_pointers(saved, image, i, last_j, channel, -back), mask=mask & exists, other=0)
+            added: tl.tuple = ()
+            for k in tl.static_range(4):
+                y, x = _distance(down, cell_y, top, up) + k // 2, _distance(across, cell_x, left, back) + k % 2
+                takes = _holds(down, y, bottom - top) & _holds(across, x, right - left)
+                if saved is not None:
+                    if where.dtype == tl.int64:
+                        takes &= where == (top + y).to(tl.int64) * across.inputs + left + x
+                    else:
+                        takes &= where == y // down.DILATION * across.SIZE + x // across.DILATION
+                added = added + (tl.where(takes, sums[k] + grad, sums[k]),)
+            sums = added
+
+    columns = 2 * cell_x[:, :, None] + tl.arange(0, 2)[None, None, :]
+    for k in tl.static_range(2):
+        row = 2 * cell_y[:, :, None] + k
+        inside = mask[:, :, None] & (row < down.inputs) & (columns < unhint(dx_width))
+        ptrs = _pointers(dx, image[:, :, None], row, columns, channel[:, :, None])
+        pair = tl.join(sums[2 * k], sums[2 * k + 1])
+        if ACCUMULATE:
+            pair += widen(tl.load(ptrs, mask=inside, other=0.0))
+        tl.store(ptrs, pair, mask=inside)
 
 
 @triton.jit
@@ -116,20 +153,52 @@ def mean_kernel(
 
 
 @triton.jit
-def _tile(view: View, height: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """This program's channels, its place in the tensor that is written, and its positions (image, row, column)."""
-    row_tiles = tile_count(view.M, BLOCK_M)
-    channels = tile_rows(tl.program_id(0) % row_tiles, view, BLOCK_M)
+def mean_backward_kernel(
+    dx: Strided,
+    dy: Strided,
+    divisor: tl.tensor,
+    view: View,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    steps = 1 if view.WHOLE else tile_count(view.N, BLOCK_N)
+    rows = tile_rows(tl.program_id(0) // steps, view, BLOCK_M)
+    grad = load(dy, locate(view, rows, tile_cols(0, view, 1)), view) * (1 / tl.cast(divisor, view.COMPUTE))
+    at = locate(view, rows, tile_cols(tl.program_id(0) % steps, view, BLOCK_N))
+    store(dx, at, tl.broadcast_to(grad, (BLOCK_M, BLOCK_N)), ACCUMULATE)
+
+
+@triton.jit
+def _tile(tiling: Tiling) -> tl.tuple:
+    """This program's (image, row, column) as [1, BLOCK_N], its channels as [BLOCK_M, 1], and the mask for stores.
+
+    Beyond the last image, it repeats that one. So with EVEN, a load needs no mask but for the padding.
+    """
+    block_n, block_m = unravel_quickly(tl.program_id(0).to(tiling.INDEX), tiling.blocks_m)
+    channel = (block_m * tiling.BLOCK_M + tl.arange(0, tiling.BLOCK_M))[:, None]
     # Left to itself, the compiler would give each thread eight neighbours for the sake of the one store, and
     # scatter a warp's many loads over eight times as many cache lines.
-    positions = tl.cast(tl.program_id(0) // row_tiles, view.INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
-    positions = tl.max_contiguous(positions, 1)[None, :]
-    return (channels, locate(view, channels, positions)) + unravel(positions, ((height, 1), (width, 1)))
+    position = tl.max_contiguous(block_n * tiling.BLOCK_N + tl.arange(0, tiling.BLOCK_N), 1)[None, :]
+    image, row, column = unravel_quickly(position, tiling.sizes)
+    mask = image < unhint(tiling.images)
+    if not tiling.EVEN:
+        mask &= channel < unhint(tiling.channels)
+    return tl.minimum(image, unhint(tiling.images) - 1), row, column, channel, mask
+
+
+@triton.jit
+def _pointers(
+    x: Strided, image: tl.tensor, row: tl.tensor, column: tl.tensor, channel: tl.tensor, shift: tl.tensor = 0
+) -> tl.tensor:
+    """A row's loads share one address a channel. In planes, the `shift` across becomes a constant in each."""
+    position = x.ptr + offset(x, (image, row, column), 0)
+    return position + offset(x, (channel,), 3) + tl.cast(shift, tl.int64) * unhint(x.strides[2])
 
 
 @triton.jit
 def _window(axis: PoolAxis, index: tl.tensor, COUNT_PADDING: tl.constexpr) -> tl.tuple:
-    """Where window `index` starts (perhaps in the padding), where its elements stop, and what an average counts."""
+    """Where window `index` starts and stops, perhaps in the padding, and what an average counts."""
     if axis.SIZE == 0:
         wide = index.to(tl.int64)
         start = (wide * axis.inputs // axis.outputs).to(index.dtype)
@@ -137,21 +206,42 @@ def _window(axis: PoolAxis, index: tl.tensor, COUNT_PADDING: tl.constexpr) -> tl
         return start, stop, stop - start
     else:
         start = index * axis.STRIDE - axis.PADDING
-        padded_stop = tl.minimum(start + (axis.SIZE - 1) * axis.DILATION + 1, axis.inputs + axis.PADDING)
-        stop = tl.minimum(padded_stop, axis.inputs)
-        return start, stop, padded_stop - start if COUNT_PADDING else stop - tl.maximum(start, 0)
+        stop = start + ((axis.SIZE - 1) * axis.DILATION + 1)
+        if COUNT_PADDING:
+            return start, stop, tl.minimum(stop, axis.inputs + axis.PADDING) - start
+        else:
+            return start, stop, tl.minimum(stop, axis.inputs) - tl.maximum(start, 0)
 
 
 @triton.jit
-def _last_window(axis: PoolAxis, position: tl.tensor) -> tl.tensor:
-    """The last window that starts at or before `position`."""
-    if axis.SIZE == 0:
-        return (((position.to(tl.int64) + 1) * axis.outputs - 1) // axis.inputs).to(position.dtype)
+def _is_inside(axis: PoolAxis, start: tl.tensor, tap: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Whether a window's element is no padding. For most, the compiler knows that."""
+    distance = tl.cast(tap, start.dtype) * axis.DILATION
+    inside = (distance >= axis.PADDING) | (start + distance >= 0)
+    if axis.OVERHANGS:
+        inside &= start + distance < stop
+    return inside
+
+
+@triton.jit
+def _distance(axis: PoolAxis, cell: tl.tensor, start: tl.tensor, back: tl.tensor) -> tl.tensor:
+    """From the `start` of the window that lies `back` before the cell's last, to the cell."""
+    if axis.STRIDE == 1 or axis.STRIDE == 2:
+        return tl.cast(back, cell.dtype) * axis.STRIDE + ((1 + axis.PADDING) % axis.STRIDE - 1)
     else:
-        return tl.minimum((position + axis.PADDING) // axis.STRIDE, axis.outputs - 1)
+        return 2 * cell - start
 
 
 @triton.jit
-def _tap_position(tap: tl.tensor, top: tl.tensor, left: tl.tensor, down: PoolAxis, across: PoolAxis) -> tl.tuple:
-    """The row and column of a window's element number `tap`."""
-    return top + tap // across.TAPS * down.DILATION, left + tap % across.TAPS * across.DILATION
+def _holds(axis: PoolAxis, distance: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Whether a window that spans `length` has an element at `distance` from its start."""
+    return (distance >= 0) & (distance < length) & (distance % axis.DILATION == 0)
+
+
+@triton.jit
+def _last_window(axis: PoolAxis, cell: tl.tensor) -> tl.tensor:
+    """The last window that starts at or before the cell's second element. It may lie beyond the result."""
+    if axis.SIZE == 0:
+        return (((2 * cell.to(tl.int64) + 2) * axis.outputs - 1) // axis.inputs).to(cell.dtype)
+    else:
+        return (2 * cell + (1 + axis.PADDING)) // axis.STRIDE

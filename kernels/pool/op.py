@@ -8,17 +8,25 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels import checks, reference
-from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, strided
+from tilewise.kernels.blocks.addressing import Strided, cdiv, compute_dtype, hinted, opaque, strided
 from tilewise.kernels.blocks.rows import Matrix, runs_across
 from tilewise.kernels.checks import Sizes
+from tilewise.kernels.conv.window import divisors, offset_type
 from tilewise.kernels.op import Op, Specs, Tensors
-from tilewise.kernels.pool.kernels import PoolAxis, mean_kernel, pool_backward_kernel, pool_kernel
-from tilewise.kernels.pool.tiles import choose_tile, choose_unroll
+from tilewise.kernels.pool.kernels import (
+    PoolAxis,
+    Tiling,
+    mean_backward_kernel,
+    mean_kernel,
+    pool_backward_kernel,
+    pool_kernel,
+)
+from tilewise.kernels.pool.tiles import choose_mean_tile, choose_tile, choose_unroll
+from tilewise.kernels.runtime import launch
 from tilewise.kernels.runtime.memo import memoised
 from tilewise.kernels.spec import Spec, is_channels_last
 
@@ -46,12 +54,16 @@ class Pool(Op):
 
     def forward(self, input: Tensor, out: Tensor, *where: Tensor | None) -> None:
         x, y, saved = _batched(input, out, next((x for x in where if x is not None), None))
-        is_max = isinstance(self, MaxPool2d)
-        if not is_max and y.shape[2:] == (1, 1) and self.covers(x.shape[2:]):
-            matrix = Matrix([x, y.expand(x.shape)], [0, 1], compute_dtype(x.dtype))
-            matrix.launch(mean_kernel, *matrix.operands, self.divisor_override or x.shape[2] * x.shape[3])
-        else:
-            self._launch(pool_kernel, [x], [y, saved], self._axes(x, y, backward=False), MAX=is_max)
+        if self._is_global_mean(x, y):
+            area = x.shape[2] * x.shape[3]
+            tile = choose_mean_tile(area, runs_across(x, [1]))
+            matrix = Matrix([x, y.expand(x.shape)], [0, 1], compute_dtype(x.dtype), tile=tile)
+            matrix.launch(mean_kernel, *matrix.operands, self.divisor_override or area)
+            return
+        grid, tiling = _tiling(y, y.shape[2], y.shape[3], offset_type(x, y, saved))
+        axes = [self._axis(dim, x, y, backward=False) for dim in (0, 1)]
+        flags = {"MAX": isinstance(self, MaxPool2d), "COUNT_PADDING": self.count_include_pad}
+        launch(pool_kernel, grid, *_operands(x, y, saved), *axes, self.divisor_override, tiling, **flags)
 
     def gradients(self, input: Tensor) -> Specs:
         return [Spec.image(input.shape, input.dtype, input.dim() == 4 and runs_across(input, [1]))]
@@ -61,7 +73,16 @@ class Pool(Op):
 
     def backward(self, dy: Tensor, where: Tensor | None, dx: Tensor, *, accumulate: bool) -> None:
         dy, saved, dx = _batched(dy, where, dx)
-        self._launch(pool_backward_kernel, [dy, saved], [dx], self._axes(dx, dy, backward=True), ACCUMULATE=accumulate)
+        height, width = dx.shape[2:]
+        if self._is_global_mean(dx, dy):
+            matrix = Matrix([dx, dy.expand(dx.shape)], [0, 1], compute_dtype(dx.dtype))
+            grid, divisor = (matrix.row_tiles * matrix.steps,), self.divisor_override or height * width
+            matrix.launch(mean_backward_kernel, *matrix.operands, divisor, grid=grid, ACCUMULATE=accumulate)
+            return
+        grid, tiling = _tiling(dx, cdiv(height, 2), cdiv(width, 2), offset_type(dy, saved, dx))
+        axes = [self._axis(dim, dx, dy, backward=True) for dim in (0, 1)]
+        arguments = *_operands(dy, saved, dx), *axes, self.divisor_override, hinted(width), tiling
+        launch(pool_backward_kernel, grid, *arguments, COUNT_PADDING=self.count_include_pad, ACCUMULATE=accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Sequence[Spec]) -> Tensors:
         return reference.vjp(self.reference, [douts[0].new_zeros(specs[0].shape)], douts)
@@ -96,37 +117,22 @@ class Pool(Op):
                 f"but got: {list(shape)}"
             )
 
-    def _axes(self, x: Tensor, y: Tensor, backward: bool) -> list[PoolAxis]:
-        axes = []
-        for dim, (inputs, outputs) in enumerate(zip(x.shape[2:], y.shape[2:], strict=True)):
-            size, stride = self.window(dim, inputs, outputs)
-            if size:
-                taps = cdiv((size - 1) * self.dilation[dim] + 1, stride) if backward else size
-            else:
-                taps = 1 + (cdiv(outputs, inputs) if backward else cdiv(inputs, outputs))
-            constants = map(tl.constexpr, (size, stride, self.padding[dim], self.dilation[dim], taps))
-            axes.append(PoolAxis(inputs, outputs, *constants))
-        return axes
+    def _is_global_mean(self, x: Tensor, y: Tensor) -> bool:
+        return not isinstance(self, MaxPool2d) and y.shape[2:] == (1, 1) and self.covers(x.shape[2:])
 
-    def _launch(
-        self, kernel: triton.JITFunction, read: Tensors, written: list[Tensor], axes: list[PoolAxis], **flags: bool
-    ) -> None:
-        first = written[0]
-        tile = choose_tile(first.shape[1], runs_across(first, [1]))
-        matrix = Matrix(written, [1], compute_dtype(first.dtype), tile=tile)
-        # With the channel as the last coordinate, a position's address is worked out once for all channels.
-        gathered = [None if x is None else strided(x.movedim(1, -1)) for x in read]
-        matrix.launch(
-            kernel,
-            *gathered,
-            *matrix.operands,
-            *axes,
-            self.divisor_override,
-            grid=(matrix.row_tiles * matrix.steps,),
-            COUNT_PADDING=self.count_include_pad,
-            UNROLL=choose_unroll(axes[0].TAPS.value * axes[1].TAPS.value, kernel is pool_backward_kernel),
-            **flags,
-        )
+    def _axis(self, dim: int, x: Tensor, y: Tensor, backward: bool) -> PoolAxis:
+        inputs, outputs, padding, dilation = x.shape[2 + dim], y.shape[2 + dim], self.padding[dim], self.dilation[dim]
+        size, stride = self.window(dim, inputs, outputs)
+        if not size:
+            taps = 1 + (cdiv(2 * outputs, inputs) if backward else cdiv(inputs, outputs))
+        elif backward:  # the windows that reach a cell, for each place that it can have between two of their starts
+            reach, places = (size - 1) * dilation, range(padding, padding + 2 * stride, 2)
+            taps = max((place + 1) // stride - cdiv(place - reach, stride) + 1 for place in places)
+        else:
+            taps = size
+        overhangs = not size or (outputs - 1) * stride - padding + (size - 1) * dilation >= inputs
+        constants = size, stride, padding, dilation, taps, choose_unroll(taps), overhangs
+        return PoolAxis(inputs, outputs, *map(tl.constexpr, constants))
 
 
 class MaxPool2d(Pool):
@@ -249,6 +255,23 @@ def _window(
 
 def _batched(*tensors: Tensor | None) -> list[Any]:
     return [tensor if tensor is None or tensor.dim() == 4 else tensor[None] for tensor in tensors]
+
+
+def _operands(*tensors: Tensor | None) -> list[Strided | None]:
+    """With the channel as the last coordinate, a position's address is worked out once for all channels."""
+    return [None if x is None else strided(x.movedim(1, -1)) for x in tensors]
+
+
+def _tiling(written: Tensor, height: int, width: int, index: tl.dtype) -> tuple[tuple[int], Tiling]:
+    """The grid and the kernel's argument, for images of `height` x `width` positions."""
+    images, channels = written.shape[:2]
+    block_m, block_n = choose_tile(channels, runs_across(written, [1]), written.element_size())
+    blocks_m = cdiv(channels, block_m)
+    constants = map(tl.constexpr, (block_m, block_n, channels % block_m == 0, index))
+    tiling = Tiling(
+        hinted(channels), opaque(images), divisors((height, width), index), divisors((blocks_m,), index), *constants
+    )
+    return (blocks_m * cdiv(images * height * width, block_n),), tiling
 
 
 def max_pool2d(

@@ -74,6 +74,19 @@ def test_adaptive_windows(size, output):
     check("adaptive_avg_pool2d", randn(1, *size), output)
 
 
+@given(st.tuples(*[st.integers(1, 9)] * 4))
+def test_any_adaptive_windows(sizes):
+    check("adaptive_avg_pool2d", randn(1, *sizes[:2]), sizes[2:])
+
+
+@pytest.mark.core(dtype=torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
+def test_whole_tiles_of_channels_and_aligned_rows(name, layout, dtype):
+    check(name, layout(randn(3, 16, 5, 8, dtype=dtype)), 3, 2, 1)
+
+
 @pytest.mark.parametrize("window", [(2, 1, 1, 2), (16,)])
 def test_indices_with_nan_and_inf(window, runs_kernels):
     x = randn(2, 16, 17)
