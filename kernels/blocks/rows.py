@@ -32,6 +32,7 @@ from tilewise.kernels.blocks.addressing import (
     strided,
     unhint,
     unravel,
+    widen,
 )
 from tilewise.kernels.runtime import Target, launch, pinnable, pins
 
@@ -183,7 +184,7 @@ def locate(view: View, rows: tl.tensor, cols: tl.tensor) -> Place:
 @triton.jit
 def load(tensor: Strided, at: Place, view: View, other: tl.constexpr = 0.0) -> tl.tensor:
     coords, mask = at
-    return tl.load(pointers(tensor, coords), mask=mask, other=other).to(view.COMPUTE)
+    return widen(tl.load(pointers(tensor, coords), mask=mask, other=other)).to(view.COMPUTE)
 
 
 @triton.jit
@@ -213,7 +214,7 @@ def row_sum(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def piece_count(view: View, EDGES: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
-    if EDGES:
+    if EDGES or view.WHOLE:
         return 1
     else:
         return tile_count(view.N, BLOCK_N)

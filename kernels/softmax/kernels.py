@@ -21,7 +21,13 @@ def online_softmax(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
     """Extend each row's maximum, and its sum of exp(x - maximum), by one more piece."""
     new_top = tl.maximum(top, tl.max(x, axis=1, keep_dims=True))
     shift = shift_for(new_top)
-    return new_top, total * tl.exp(top - shift) + row_sum(tl.exp(x - shift))
+    return new_top, total * tl.exp(top - shift) + row_sum(_term(x - shift))
+
+
+@triton.jit
+def _term(x: tl.tensor) -> tl.tensor:
+    """exp(x), for a sum that is 1 or more. `tl.exp` spends three more instructions on subnormal results."""
+    return tl.exp(x) if x.dtype == tl.float64 else tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit

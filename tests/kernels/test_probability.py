@@ -115,6 +115,13 @@ def test_cross_entropy_dtypes(dtype):
     assert names(launches) == ["cross_entropy", "total_loss", "cross_entropy_backward"]
 
 
+@pytest.mark.parametrize(("classes", "smoothing"), [(257, 0.0), (1000, 0.1), (2500, 0.0)])
+def test_cross_entropy_with_a_program_a_row(classes, smoothing):
+    target = torch.tensor([0, -100, classes - 1], device=DEVICE)
+    ours, theirs = (lambda x, f=f: f.cross_entropy(x, target, label_smoothing=smoothing) for f in (F, TF))
+    assert compare(ours, theirs, randn(3, classes, dtype=torch.bfloat16))[0].grid == (3, 1, 1)
+
+
 def test_cross_entropy_at_width_50257():
     check_loss(randn(2, 50257, dtype=torch.bfloat16), labels(50257, 2))
 
