@@ -9,7 +9,9 @@ from torch import Tensor
 from tilewise.autograd import autocast
 from tilewise.autograd.arithmetic import Uncast
 from tilewise.autograd.op import Op
+from tilewise.autograd.products import Conv
 from tilewise.kernels import checks
+from tilewise.kernels.batch_norm import after_conv
 from tilewise.kernels.batch_norm import op as batch_norm
 from tilewise.kernels.blocks.addressing import compute_dtype
 from tilewise.kernels.cross_entropy import op as cross_entropy
@@ -37,6 +39,20 @@ class _Norm(Op):
 
 class BatchNorm(_Norm, batch_norm.BatchNorm):
     pass
+
+
+class ConvBatchNorm(_Norm, after_conv.ConvBatchNorm):
+    @property
+    def conv(self) -> Conv:
+        return Conv.of(*self.geometry, self.algorithm)
+
+    def convolved(self, input: Tensor, filters: Tensor, offsets: Tensor | None) -> Tensor:
+        return self.conv(input, filters, offsets, None)
+
+    def autocast(self, dtype: torch.dtype, input: Tensor, *others: Any, **numbers: Any) -> Any:
+        *norm_inputs, filters, offsets = others
+        input, filters, offsets = autocast.cast(dtype, input, filters, offsets)
+        return _Norm.autocast(self, dtype, input, *norm_inputs, filters, offsets, **numbers)
 
 
 class LayerNorm(_Norm, layer_norm.LayerNorm):

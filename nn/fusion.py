@@ -47,6 +47,10 @@ class FusesActivation(Module):
     def result_shape(self, input: Tensor) -> Sequence[int]:
         return input.shape
 
+    def after(self, layer: object) -> Any:
+        """If one Op can run `layer` and then this one: what has `fused` and `result_shape` for the two."""
+        return None
+
     def __setattr__(self, name: str, value: Any) -> None:
         # Unchecked, a layer assigned here would become a child that the class's default hides, and never run.
         super().__setattr__(name, as_activation(value) if name == "activation" else value)
@@ -132,6 +136,9 @@ class OwnWork:
     def result_shape(self, input: Tensor) -> Sequence[int]:
         return input.shape
 
+    def after(self, layer: object) -> Any:
+        return None
+
 
 class Step:
     """A layer, with the neighbours whose work its kernel takes over."""
@@ -141,7 +148,8 @@ class Step:
         self.activation: Activation | None = layer.activation if fuses else None
         self.follower: ActivationLayer | None = None
         self.join: Join | None = None
-        self.leads_on = False  # it and the next step are layers of one `mlp`
+        self.leads_on = False  # it and the next step are layers of one `mlp`, or a `pair`
+        self.pair: Any = None  # runs the step before and this one
 
     @property
     def learns(self) -> bool:
@@ -190,11 +198,11 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
         elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
             continue
         elif not can_bypass(layer):
-            steps.append(Step(layer, isinstance(layer, OwnWork)))
+            steps.append(_paired(last, layer) if isinstance(layer, OwnWork) else Step(layer, False))
         elif isinstance(layer, FusesActivation):
             if last is not None and last.activation is not None and last.join is None and not last.learns:
                 last.leads_on = type(last.layer).fused is Affine.fused and type(layer).fused is Affine.fused
-            steps.append(Step(layer, True))
+            steps.append(_paired(last, layer))
         elif isinstance(layer, ActivationLayer) and last is not None and last.activation is None:
             last.activation, last.follower = layer.activation, layer
         elif isinstance(layer, Chain):
@@ -202,6 +210,15 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
         elif not (isinstance(layer, torch.nn.Dropout) and (layer.p == 0 or not layer.training)):
             steps.append(Step(layer, False))
     return steps
+
+
+def _paired(last: Step | None, layer: FusesActivation | OwnWork) -> Step:
+    """The layer's step, which takes over the one before if it can, as BatchNorm does a convolution."""
+    step = Step(layer, True)
+    if last is not None and last.activation is None and last.join is None:
+        step.pair = layer.after(last.layer)
+        last.leads_on = step.pair is not None
+    return step
 
 
 def run(layers: Iterable[object], x: Any) -> Any:
@@ -243,6 +260,8 @@ def _take(kept: list[Tensor | Skip]) -> Tensor:
 
 def _run_fused(step: Step, waiting: list[Step], x: Tensor, residual: Tensor | None) -> Tensor:
     layer, join, follower = step.layer, step.join, step.follower
+    if step.pair is not None:
+        layer, waiting = step.pair, []
     adds = join is None or residual is None or join.fits(layer, x, residual)
     if adds and (follower is None or not step.learns or follower.fuses_along(layer.channel_dim, x.dim())):
         y = _call(layer, waiting, x, step.activation, residual)

@@ -45,6 +45,12 @@ CASES = [
         [IMAGE, (6,), (6,), IMAGE, (6,), variances(6), None, lambda: torch.tensor(3, device=DEVICE)],
         {"momentum": 0.3},
     ),
+    (
+        "conv_batch_norm",
+        {**CONV, "training": True, "updates": True, "eps": 1e-5, "activation": activations.relu},
+        [IMAGE, (4,), (4,), (3, 4, 4, 4), (4,), variances(4), None, None, (4, 6, 2, 2), None],
+        {"momentum": 0.3},
+    ),
     ("layer_norm", {"shape": (7,), "eps": 1e-5, "activation": LEARNING}, [(5, 7), (7,), (7,), (5, 7), ()], {}),
     ("rms_norm", {"shape": (7,), "eps": 1e-5}, [(5, 7), (7,)], {}),
     ("group_norm", {"groups": 2, "eps": 1e-5, "activation": activations.silu}, [IMAGE, (6,), (6,), IMAGE], {}),

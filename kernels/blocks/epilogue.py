@@ -16,6 +16,7 @@ from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import Act, apply, backpropagate, bind, mask_of
 from tilewise.kernels.blocks.addressing import Hinted, Place, Strided, cdiv, collapse, pointers, strided, unravel
 from tilewise.kernels.blocks.bits import MASK_BITS, bit_of, pack
+from tilewise.kernels.blocks.moments import Moments, Parts, store_moments
 from tilewise.kernels.spec import Spec
 
 
@@ -31,6 +32,7 @@ class Epilogue(NamedTuple):
     backward: bool = False
     recomputed: Tensor | None = None  # backward only: receives activation(saved)
     parameters: Sequence[Tensor] = ()  # forward only: the activation's tensors, which broadcast to `out`
+    moments: Moments | None = None  # forward only: asks for those of `out`'s columns
 
     @staticmethod
     def into(out: Tensor, accumulate: bool, skip: Tensor | None = None) -> "Epilogue":
@@ -50,8 +52,11 @@ class Epilogue(NamedTuple):
             parameters=[broadcast(x) for x in self.parameters],
         )
 
-    def arguments(self) -> dict[str, Any]:
-        """The kernel arguments `epilogue`, `FORWARD` and `DERIVATIVE`."""
+    def arguments(self, row_tiles: int = 0) -> dict[str, Any]:
+        """The kernel arguments `epilogue`, `FORWARD` and `DERIVATIVE`.
+
+        A kernel that tells `finish` which of its `row_tiles` it has, and finishes each once, gives the moments.
+        """
         out = self.out
         residual = None if self.residual is None else self.residual.expand(out.shape)
         tensors = [out, residual, self.saved, self.recomputed, *(x.expand(out.shape) for x in self.parameters)]
@@ -60,7 +65,9 @@ class Epilogue(NamedTuple):
         bias = None if self.bias is None else strided(self.bias.expand(out.shape[-1]))
         assert to is not None
         act, backward = bound.pop("act"), tl.constexpr(self.backward)
-        return {"epilogue": EpilogueArguments(to, added, saved, recomputed, bias, row_sizes, act, backward), **bound}
+        parts = None if self.moments is None else self.moments.offer(out, row_tiles)
+        arguments = EpilogueArguments(to, added, saved, recomputed, bias, parts, row_sizes, act, backward)
+        return {"epilogue": arguments, **bound}
 
 
 class EpilogueArguments(NamedTuple):
@@ -69,6 +76,7 @@ class EpilogueArguments(NamedTuple):
     saved: Strided | None
     recomputed: Strided | None
     bias: Strided | None
+    parts: Parts | None
     row_sizes: tuple[Hinted, ...]
     act: Act
     BACKWARD: tl.constexpr
@@ -113,6 +121,7 @@ def finish(
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     PIECES: tl.constexpr = 1,
+    row_tile: tl.tensor = None,
 ) -> None:
     """Finish and store `acc`, whose rows are the flat indices `rows` and whose columns start at `first_col`.
 
@@ -122,8 +131,8 @@ def finish(
     if PIECES > 1:
         half: tl.constexpr = acc.shape[1] // 2
         left, right = tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, half)), (0, 2, 1)))
-        finish(left, rows, row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
-        finish(right, rows, row_mask, first_col + half, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2)
+        finish(left, rows, row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2, row_tile)
+        finish(right, rows, row_mask, first_col + half, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2, row_tile)
     else:
         if epilogue.out.ptr.dtype.element_ty == tl.float64:  # also where only the residual is float64
             acc = acc.to(tl.float64)
@@ -159,6 +168,9 @@ def finish(
                     tl.store(pointers(epilogue.saved, coords), kept, mask=mask)
             acc = apply(FORWARD, acc, epilogue.act, Place(coords, mask))
         tl.store(pointers(epilogue.out, coords), acc, mask=mask)
+        if row_tile is not None and epilogue.parts is not None:
+            stored = acc.to(epilogue.out.ptr.dtype.element_ty).to(tl.float32)
+            store_moments(stored, row_mask, cols, cols < end_col, epilogue.parts, row_tile)
 
 
 @triton.jit

@@ -139,7 +139,7 @@ def _multiply(product: Product, tile: Tile, workspace: Workspace) -> None:
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,
-        **epilogue.arguments(),
+        **epilogue.arguments(cdiv(M, tile.block_m)),
     }
     if tile.algorithm == "persistent":
         _launch_persistent(product, tile, work, shared)

@@ -18,6 +18,7 @@ from tilewise.nn.convert.registry import register_lookalike
 from tilewise.nn.fusion import Chain, OwnWork
 from tilewise.nn.linear import Affine
 from tilewise.nn.module import Module
+from tilewise.nn.normalization import NormAfterConv, after_conv
 
 ACTIVATIONS = {
     "transformers.activations.GELUActivation": "gelu",
@@ -117,6 +118,9 @@ class OwnBatchNorm(OwnWork):
 
     def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
         return nn.BatchNorm2d.fused(self.module, input, activation, residual)  # type: ignore[arg-type]
+
+    def after(self, layer: object) -> NormAfterConv | None:
+        return after_conv(layer, self.module)  # type: ignore[arg-type]
 
 
 class BatchNormAct(Chain):

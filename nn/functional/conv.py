@@ -133,9 +133,11 @@ def _convolve(
     """`window` is PyTorch's stride, padding, dilation and groups, and for a transposed convolution the rest."""
     setting, parameters = apart(activation, rank)
     kernel = getattr(inputs[1], "shape", ())[2:] if isinstance(window[1], str) else ()
-    return _op(rank, kernel, setting, algorithm, *window)(*inputs, *parameters)
+    return conv_op(rank, kernel, setting, algorithm, *window)(*inputs, *parameters)
 
 
 @memoised
-def _op(rank: int, kernel: Sequence[int], activation: Activation | None, algorithm: str | None, *window: Any) -> Conv:
+def conv_op(
+    rank: int, kernel: Sequence[int], activation: Activation | None, algorithm: str | None, *window: Any
+) -> Conv:
     return Conv(*parse(rank, kernel, *window), algorithm, activation=activation)

@@ -1,17 +1,38 @@
 """The norms, with the signatures of `torch.nn.functional`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewise.autograd.ops import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from tilewise.autograd.ops import BatchNorm, ConvBatchNorm, GroupNorm, LayerNorm, RMSNorm
+from tilewise.autograd.products import Conv
 from tilewise.kernels.activation import ActivationLike, apart, channels_apart
 from tilewise.kernels.batch_norm.op import momentum_of
 from tilewise.kernels.layer_norm.op import default_eps
 from tilewise.kernels.norm.op import Norm
 from tilewise.kernels.runtime import uses_kernels
 from tilewise.kernels.runtime.deferred import constant_of
+
+
+class BatchNormState(NamedTuple):
+    """`batch_norm`'s arguments that a layer holds."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    training: bool
+    momentum: Tensor | float
+    eps: float
+    batches: Tensor | None
+
+
+class Convolution(NamedTuple):
+    op: Conv
+    weight: Tensor
+    bias: Tensor | None
 
 
 def batch_norm(
@@ -32,15 +53,41 @@ def batch_norm(
 
     `momentum` may be a one-element tensor, which is read on the device. `num_batches_tracked` gains 1.
     """
+    state = BatchNormState(running_mean, running_var, weight, bias, training, momentum, eps, num_batches_tracked)
+    return normalize_batch(input, state, activation, residual)
+
+
+def normalize_batch(
+    input: Tensor,
+    state: BatchNormState,
+    activation: ActivationLike,
+    residual: Tensor | None,
+    conv: Convolution | None = None,
+) -> Tensor:
+    """`batch_norm` of the input, or of its convolution."""
     setting, parameters = channels_apart(activation, input)
-    op = BatchNorm.parse(input, (running_mean, running_var), training, eps, setting, num_batches_tracked)
-    rate, momentum = momentum_of(input, momentum)
+    if conv is not None and (parameters or not _can_share_an_op(input, conv)):
+        input, conv = conv.op(input, conv.weight, conv.bias, None), None
+    running = state.running_mean, state.running_var
+    op = BatchNorm.parse(input, running, state.training, state.eps, setting, state.batches)
+    rate, momentum = momentum_of(input, state.momentum)
     residual = residual if op.keeps_mask(residual) else _spared(op, residual)
-    state = running_mean, running_var, rate, num_batches_tracked if op.counts else None
-    results = op(input, weight, bias, residual, *state, *parameters, momentum=momentum)
-    if num_batches_tracked is not None and not op.counts:
-        num_batches_tracked.add_(1)
+    inputs = input, state.weight, state.bias, residual, *running, rate, state.batches if op.counts else None
+    if conv is None:
+        results = op(*inputs, *parameters, momentum=momentum)
+    else:
+        settings = op.training, op.updates, *conv.op.geometry, conv.op.algorithm
+        both = ConvBatchNorm.of(*settings, counts=op.counts, eps=op.eps, activation=setting)
+        results = both(*inputs, conv.weight, conv.bias, momentum=momentum)
+    if state.batches is not None and not op.counts:
+        state.batches.add_(1)
     return results[0] if op.updates else results
+
+
+def _can_share_an_op(input: Tensor, conv: Convolution) -> bool:
+    """That Op always saves the input, which a frozen convolution does not. Without a batch, their channels differ."""
+    trains = conv.weight.requires_grad or not torch.is_grad_enabled()
+    return trains and input.dim() == conv.weight.dim() and input.numel() > 0
 
 
 def layer_norm(

@@ -20,8 +20,11 @@ OTHERS = {"relu", "relu_", "hardtanh_", "gelu", "silu", "tanh", "max_pool2d_with
 
 # For each model, fusions that it must have, and which of those operators PyTorch still runs.
 EXPECTED = {
-    "resnet18": ({"BatchNorm2d + ReLU", "BatchNorm2d + sum + ReLU"}, set()),
-    "mobilenet_v2": ({"BatchNorm2d + ReLU6", "BatchNorm2d + sum"}, {"mean"}),  # it pools with a function
+    "resnet18": ({"Conv2d + BatchNorm2d", "Conv2d + BatchNorm2d + ReLU", "Conv2d + BatchNorm2d + sum + ReLU"}, set()),
+    "mobilenet_v2": (
+        {"Conv2d + BatchNorm2d", "Conv2d + BatchNorm2d + ReLU6", "Conv2d + BatchNorm2d + sum"},
+        {"mean"},
+    ),  # it pools with a function
     "convnext_tiny": ({"Linear + GELU + Linear"}, set()),
     "vit_b_16": ({"Linear + GELU + Linear"}, set()),
     "bert_base": ({"Linear + GELUActivation", "Linear + sum", "Linear + Tanh"}, set()),
@@ -115,9 +118,9 @@ def from_transformers(name):
 
 
 TODAY = [
-    (from_timm, "efficientnet", {"BatchNormAct2d + SiLU", "BatchNormAct2d + sum"}),
-    (from_timm, "mobilenet_v3", {"BatchNormAct2d + Hardswish", "BatchNormAct2d + sum"}),
-    (from_timm, "regnet", {"BatchNormAct2d + ReLU", "BatchNormAct2d + sum + ReLU"}),
+    (from_timm, "efficientnet", {"Conv2d + BatchNormAct2d + SiLU", "Conv2d + BatchNormAct2d + sum"}),
+    (from_timm, "mobilenet_v3", {"Conv2d + BatchNormAct2d + Hardswish", "Conv2d + BatchNormAct2d + sum"}),
+    (from_timm, "regnet", {"Conv2d + BatchNormAct2d + ReLU", "Conv2d + BatchNormAct2d + sum + ReLU"}),
     (from_timm, "convnext", {"Linear + GELU + Linear"}),
     (from_transformers, "convnext", {"Linear + GELUActivation + Linear"}),
     (from_transformers, "vit", {"Linear + GELUActivation + Linear"}),

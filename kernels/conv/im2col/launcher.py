@@ -109,7 +109,7 @@ def _boxes(shape: Sequence[int], pixel_bytes: int) -> Iterator[Box]:
 
 
 def _part(epilogue: Epilogue, box: Box) -> Epilogue:
-    return epilogue.seen_as(lambda x: x[box])
+    return epilogue._replace(moments=None).seen_as(lambda x: x[box])
 
 
 def _taps_are_innermost(weight: Tensor) -> bool:

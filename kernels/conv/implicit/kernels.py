@@ -77,7 +77,8 @@ def implicit_gemm_kernel(
     first_col, end_col = group * filter.WIDTH + pid_n * BLOCK_N, (group + 1) * filter.WIDTH
     if accepted:
         rows = tile.rows + split * split_rows
-        finish(acc, rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, (BLOCK_N + 63) // 64)
+        PIECES: tl.constexpr = (BLOCK_N + 63) // 64
+        finish(acc, rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
     else:
         # Rare, so 8 rows and one term at a time, which takes no registers from the usual path. It is one loop,
         # because ptxas would favour a nested one over the tensor cores' loop.

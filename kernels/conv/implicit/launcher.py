@@ -56,7 +56,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         cdiv(cdiv(K, tile.block_k), tile.splits),
         axes_of(source.shape[1:-1], sizes, filters.shape[2:-1], geometry),
         filter_of(groups, operation.taps, depth, width, phases, geometry.transposed),
-        **stored.arguments(),
+        **stored.arguments(0 if geometry.transposed else cdiv(M, tile.block_m)),
         INDEX=offset_type(source, filters, stored.out),
         **tile.arguments,
     )

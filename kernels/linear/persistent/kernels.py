@@ -47,7 +47,7 @@ def persistent_matmul_kernel(
             acc = tl.dot(a, b, acc)
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
         rows = split * M + kept_index(kept, offs_m, height, False)
-        finish(acc, rows, offs_m < height, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, PIECES)
+        finish(acc, rows, offs_m < height, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
 
 
 @triton.jit

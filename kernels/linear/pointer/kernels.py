@@ -46,7 +46,7 @@ def pointer_matmul_kernel(
         rows = kept_index(kept, offs_m, height, False)
         acc = tile_product(a, b, kept, rows, offs_n, split * steps, steps, terms, PRECISION, BLOCK_K)
         # With several slices, the epilogue's rows are those of a stack of partial results.
-        finish(acc, split * M + rows, offs_m < height, pid_n * BLOCK_N, width, epilogue, FORWARD, DERIVATIVE)
+        finish(acc, split * M + rows, offs_m < height, pid_n * BLOCK_N, width, epilogue, FORWARD, DERIVATIVE, 1, pid_m)
 
 
 @triton.jit
