@@ -12,15 +12,16 @@ R = TypeVar("R")
 
 def memoised(function: Callable[P, R]) -> Callable[P, R]:
     """As `functools.lru_cache`, but it also takes lists, and `torch.compile` traces the function itself."""
-    cached = functools.lru_cache(1024, typed=True)(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **named: P.kwargs) -> R:
         if not torch.compiler.is_dynamo_compiling():
             try:
-                return cached(*args, **named)  # type: ignore[arg-type]
+                return call.cached(*args, **named)  # type: ignore[attr-defined]
             except TypeError:  # an argument has no hash, or else the function raises it again
                 pass
         return function(*args, **named)
 
+    # Not in the closure, where Dynamo in torch 2.11 refuses it if this is a method of an object that the trace made.
+    call.cached = functools.lru_cache(1024, typed=True)(function)  # type: ignore[attr-defined]
     return call
