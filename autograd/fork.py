@@ -63,6 +63,6 @@ class ForkFunction(OpFunction):
             return None, None, skip, *[None] * (len(plan.inputs) - 1)
         douts = [own[i] for i, _ in plan.results]
         is_plain = all(type(grad) is Tensor for grad in (*douts, skip)) and not plan.only_passes
-        if is_plain and all(grad is None for grad in own[plan.count :]):
+        if is_plain and all(grad is None for grad in own[plan.seen :]):
             return None, None, *gradients_of(plan, douts, ctx.saved_tensors, numbers, skip)
         return None, None, *plus_skip(OpFunction.backward(ctx, *own)[2:], skip)

@@ -26,10 +26,10 @@ class OpFunction(torch.autograd.Function):
         ctx.save_for_backward(*kept)
         if plan.is_simple:
             return outputs[0]
-        if plan.in_place and any(outputs[0] is x for x in inputs):
+        if plan.op.overwrites_first and any(outputs[0] is x for x in inputs):
             ctx.mark_dirty(outputs[0])
         # A saved tensor that is also a result stays in the graph, so that second derivatives can flow through it.
-        results = tuple(outputs[: plan.count + plan.op.differentiates_saved])
+        results = tuple(outputs[: plan.seen + plan.op.differentiates_saved])
         return results if len(results) > 1 else results[0]
 
     @staticmethod
@@ -40,10 +40,10 @@ class OpFunction(torch.autograd.Function):
         douts, through_saved = grads, []
         if len(grads) > 1:
             douts = tuple([grads[i] for i, _ in plan.results])
-            through_saved = [grad for grad in grads[plan.count :] if grad is not None]
+            through_saved = [grad for grad in grads[plan.seen :] if grad is not None]
         if not (through_saved or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or plan.is_traced):
-            arguments = douts + kept + numbers
-            if recording := plan.launcher.find(arguments):
+            arguments = (*douts, *kept, None, plan, *numbers)
+            if recording := plan.op.launchers.backward.find(arguments):
                 return (None, None) + recording.run(None, arguments)
         if zeros := zero_gradients(ctx, grads):
             return zeros
@@ -73,8 +73,8 @@ def gradients_of(
     if plan.is_traced or torch.compiler.is_compiling() or internals.is_watched():
         return plus_skip(plan.with_passed(op.operators.call_backward(plan, [*douts, *kept], numbers), douts[0]), skip)
     if type(skip) is Tensor and uses_kernels(skip):
-        return plan.with_skip.launcher(None, *douts, *kept, skip, *numbers)
-    return plus_skip(plan.launcher(None, *douts, *kept, *numbers), skip)
+        return op.launchers.backward(None, *douts, *kept, skip, plan, *numbers)
+    return plus_skip(op.launchers.backward(None, *douts, *kept, None, plan, *numbers), skip)
 
 
 def plus_skip(grads: Tensors, skip: Tensor | None) -> Tensors:

@@ -131,9 +131,9 @@ class Operators:
             outputs.extend(None if x.dim() == len(_ABSENT) and x.shape == _ABSENT else x for x in listed)
             plan, kept = Backward.plan(op, inputs, outputs, [x is not None and x.requires_grad for x in inputs])
             if not any(internals.is_fake(x) for x in inputs):
-                return outputs, kept, op.launchers.shared(plan)
+                return outputs, kept, plan
             # The copies let the graph write to these tensors later on. The compiler drops them where nothing does.
-            return outputs, [None if x is None else x.clone() for x in kept], plan.traced()
+            return outputs, [None if x is None else x.clone() for x in kept], plan._replace(is_traced=True)
 
         results = reference.as_tuple(self.differentiate(run, (*inputs, *numbers.values()), *inputs))
         count = len(results) - op.differentiates_saved
@@ -158,7 +158,7 @@ class Operators:
 
     def _backward(self, tensors: Tensors, *flat: Any) -> list[Tensor]:
         plan, numbers = self._decode_backward(tensors, *flat)
-        grads = plan.op.launchers.shared(plan).launcher(None, *tensors, *numbers.values())
+        grads = plan.op.launchers.backward(None, *tensors, None, plan, *numbers.values())
         return [grad for grad in grads if grad is not None]
 
     def _fake_backward(self, tensors: Sequence[Tensor], *flat: Any) -> list[Tensor]:

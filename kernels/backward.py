@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels import reference
-from tilewise.kernels.runtime import Replayed, Workspace, internals
+from tilewise.kernels.runtime import Workspace, internals
 from tilewise.kernels.spec import Spec
 
 if TYPE_CHECKING:
     from tilewise.kernels.op import Op, Specs, Tensors
 
 
-@dataclass(frozen=True)
-class Backward:
+class Backward(NamedTuple):
     """It holds no tensor. Its methods' `arguments` are the results' gradients, the kept tensors and the numbers."""
 
     op: Op
-    count: int  # of the results that autograd sees
+    seen: int  # results, by autograd
     results: tuple[tuple[int, Spec], ...]  # those that have a gradient, by position
     inputs: tuple[Spec | None, ...]  # the layout of each input's gradient
     wanted: tuple[bool, ...]
@@ -32,7 +29,8 @@ class Backward:
     sources: tuple[int | None, ...] | None  # each input's place among the kept tensors, if all were kept
     is_traced: bool = False  # the sizes may be symbolic
     skipping: int | None = None  # a passed input that is the first one again, as in x + f(x)
-    has_skip: bool = False  # after the kept tensors comes another gradient of the first input, to be added to it
+    only_passes: bool = False  # no gradient is to be computed
+    is_simple: bool = False  # autograd sees one new tensor
 
     @staticmethod
     def plan(op: Op, inputs: Tensors, outputs: Tensors, wanted: Sequence[bool]) -> tuple[Backward, Tensors]:
@@ -62,7 +60,9 @@ class Backward:
         sources = tuple(places) if has_all else None
         repeats = [i for i, x in enumerate(inputs) if passed[i] and x is inputs[0]]
         skipping = repeats[0] if repeats and op.signature.takes_skip and not passed[0] else None
-        return Backward(op, count, results, specs, wanted, passed, sources, skipping=skipping), kept
+        is_simple = count == 1 and not op.overwrites_first and not op.differentiates_saved
+        plan = Backward(op, count, results, specs, wanted, passed, sources, skipping=skipping, is_simple=is_simple)
+        return plan._replace(only_passes=not any(plan.specs)), kept
 
     @property
     def specs(self) -> Specs:
@@ -70,38 +70,12 @@ class Backward:
         rows = zip(self.inputs, self.wanted, self.passed, strict=True)
         return [spec if wanted and not passed else None for spec, wanted, passed in rows]
 
-    @cached_property
-    def only_passes(self) -> bool:
-        return not any(self.specs)
-
-    @cached_property
-    def in_place(self) -> bool:
-        return self.op.overwrites_first
-
-    @cached_property
-    def is_simple(self) -> bool:
-        """Whether autograd sees one new tensor."""
-        return self.count == 1 and not self.in_place and not self.op.differentiates_saved
-
-    def traced(self) -> Backward:
-        return replace(self, is_traced=True)
-
-    @cached_property
-    def with_skip(self) -> Backward:
-        return replace(self, skipping=None, has_skip=True)
-
-    @cached_property
-    def launcher(self) -> Replayed:
-        name, numbers = f"tilewise::{self.op.name}_backward", len(self.op.signature.numbers)
-        return Replayed(self.by_kernels, name, numbers, self.op)
-
-    def by_kernels(self, workspace: Workspace, *arguments: Any) -> Tensors:
+    def by_kernels(self, workspace: Workspace, arguments: Sequence[Any], skip: Tensor | None) -> Tensors:
+        """`skip` is another gradient of the first input, to be added to it."""
         grads = [None if spec is None else spec.empty(arguments[0].device) for spec in self.specs]
-        rest, skip = list(arguments), None if self.skipping is None else arguments[0]
-        if self.has_skip:
-            skip = rest.pop(-1 - len(self.op.signature.numbers))
-        self.fill(grads, rest, workspace, accumulate=False, skip=skip)
-        return tuple(None if i == self.skipping else x for i, x in enumerate(self.with_passed(grads, arguments[0])))
+        skipping = self.skipping if skip is None else None
+        self.fill(grads, arguments, workspace, accumulate=False, skip=skip if skipping is None else arguments[0])
+        return tuple(None if i == skipping else x for i, x in enumerate(self.with_passed(grads, arguments[0])))
 
     def fill(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,23 +55,18 @@ class Launchers:
     """One Op's launch sequences. Their `arguments` are its inputs and then its numbers."""
 
     def __init__(self, op: Op) -> None:
-        self.op, self.plans = op, dict[Backward, Backward]()
+        self.op = op
         self.is_deterministic = False  # its reference has been seen to draw no random numbers
         self.autocast_rules: dict[object, Any] = {}
         name, numbers = f"tilewise::{op.name}", len(op.signature.numbers)
         self.inputs = slice(-numbers or None)  # among the arguments
         self.in_place, self.updated = op.overwrites_first, [op.signature.inputs.index(name) for name in op.updated]
-        self.infer = Replayed(self._infer, name, numbers, op)
-        self.train = Replayed(self._train, name, numbers, op)
-        self.functional = Replayed(self._functional, name, numbers, op)
+        self.infer = Replayed(self._infer, name, numbers, op, generalises=True)
+        self.train = Replayed(self._train, name, numbers, op, generalises=True)
+        self.backward = Replayed(self._backward, f"{name}_backward", numbers, op, generalises=True)
+        self.functional = Replayed(self._functional, name, numbers, op, generalises=True)
         self.into = Replayed(self._into, name, numbers, op)
         self.backward_into = Replayed(self._backward_into, f"{name}_backward", numbers, op)
-
-    def shared(self, plan: Backward) -> Backward:
-        """Equal plans share their recordings."""
-        if len(self.plans) >= _CAPACITY:
-            self.plans.clear()
-        return self.plans.setdefault(plan, plan)
 
     # For level 2, which has chosen the kernels.
 
@@ -84,7 +78,13 @@ class Launchers:
         inputs, _ = self.op.signature.split(arguments)
         outputs = self.forward(arguments, workspace, save=True)
         plan, kept = Backward.plan(self.op, inputs, outputs, [x is not None and x.requires_grad for x in inputs])
-        return outputs, kept, self.shared(plan)
+        return outputs, kept, plan
+
+    def _backward(self, workspace: Workspace, *arguments: Any) -> Tensors:
+        """Given the results' gradients, the kept tensors, `skip`, the plan and the numbers."""
+        count = len(arguments) - len(self.op.signature.numbers)
+        *tensors, skip, plan = arguments[:count]
+        return plan.by_kernels(workspace, (*tensors, *arguments[count:]), skip)
 
     def _functional(self, workspace: Workspace, first: Tensor | None, save: bool, *rest: Any) -> Tensors:
         """All outputs as new tensors, since a graph's operators change nothing."""
@@ -220,7 +220,7 @@ class Launchers:
 
         wanted = [i < len(fields) and (not out or out[i] is not None) for i in range(len(inputs))]
         plan, kept = Backward.plan(op, inputs, outputs, wanted)
-        plan = dataclasses.replace(plan, passed=(False,) * len(inputs), skipping=None)
+        plan = plan._replace(passed=(False,) * len(inputs), skipping=None)
         if any(x is not None and x is stand_in for x in kept for stand_in in absent):
             raise ValueError(f"{label}() needs result=, the forward call's")
         if len(douts) != len(plan.results):

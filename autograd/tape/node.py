@@ -72,7 +72,7 @@ class Node:
                 outputs = call.op.launchers.forward(arguments, workspace, save=call.plan is not None)
             tensors.update(zip(call.outputs, outputs, strict=False))
             if call.forks:
-                tensors[call.outputs[-1]] = arguments[0]
+                tensors[call.outputs[-1]] = tensors[call.inputs[0]]
             alive = set().union(*groups, *[later.inputs for later in self.calls[i + 1 :]])
             tensors = {slot: x for slot, x in tensors.items() if slot in alive} | {None: None}
         results, constants, kept = (tuple([tensors[slot] for slot in group]) for group in groups)
@@ -88,7 +88,7 @@ class Node:
         found = []
         for call, plan, place in self.steps:
             douts = [sums.pop(call.outputs[i], None) for i, _ in plan.results]
-            saved = call.outputs[plan.count : plan.count + call.op.differentiates_saved]
+            saved = call.outputs[plan.seen : plan.seen + call.op.differentiates_saved]
             through_saved = [grad for slot in saved if (grad := sums.pop(slot, None)) is not None]
             skip = sums.pop(call.outputs[-1], None) if call.forks else None
             if plan.only_passes or all(dout is None for dout in (*douts, *through_saved)):
@@ -137,9 +137,7 @@ def _by_kernels(
     workspace: Workspace, plan: Backward, douts: Tensors, kept: Tensors, numbers: Numbers, skip: Tensor | None
 ) -> Tensors:
     with workspace.frame():
-        if skip is None:
-            return plan.by_kernels(workspace, *douts, *kept, *_variables(numbers))
-        return plan.with_skip.by_kernels(workspace, *douts, *kept, skip, *_variables(numbers))
+        return plan.by_kernels(workspace, (*douts, *kept, *_variables(numbers)), skip)
 
 
 def _variables(numbers: Numbers) -> list[Variable]:

@@ -1,5 +1,6 @@
 """From a tape to a program: a flat function that calls nodes, and PyTorch between them."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, variable
 from tilewise.autograd.tape.node import Node, attach
 from tilewise.autograd.tape.watcher import Watcher
 from tilewise.kernels.runtime import internals, uses_kernels
+from tilewise.kernels.runtime.general.shapes import OFTEN
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local
@@ -25,6 +27,7 @@ R = TypeVar("R")
 
 _CAPACITY = 4096  # shapes; those that never repeat must not leak memory
 _ATTEMPTS = 8  # programs a shape
+_STEADY_SHAPES = 8  # of one rank and width. Beyond those, a shape must come often to pay for its program
 # A node ends where one tensor is all that lives on, once it has so many calls or bytes of weights. So it stays about
 # a block: DDP sends its gradients while earlier ones are computed, and its activations are freed as backward goes.
 _ENOUGH_CALLS, _ENOUGH_BYTES, _MOST_CALLS = 6, 25 * 2**20, 32
@@ -43,7 +46,8 @@ class Programs:
 
     def __init__(self) -> None:
         self.generation = settings.generation
-        self.attempts: dict[Hashable, int] = {}
+        self.waits: dict[Hashable, int] = {}  # the calls that a shape has still to make before it is watched
+        self.shapes: Counter[Hashable] = Counter()
         self.programs: dict[Hashable, list[Program]] = {}
 
     def run(self, tensors: tuple[Any, ...], function: Callable[..., R], *arguments: object) -> R:
@@ -56,7 +60,7 @@ class Programs:
             offered.skip = skip if skip.passed is None else None
             return result
         try:
-            key = tensors[0].shape, torch.is_grad_enabled(), function is _forking
+            key = (shape := tensors[0].shape), torch.is_grad_enabled(), function is _forking
             programs = self.programs.get(key, ())
         except (AttributeError, TypeError, RuntimeError):  # no tensor, or one with symbolic sizes or none
             return function(*arguments)
@@ -65,16 +69,18 @@ class Programs:
                 result = program.run(*tensors)
                 return function(*arguments) if result is NotImplemented else result
 
-        if self.generation != settings.generation or len(self.attempts) >= _CAPACITY:
-            self.generation, self.attempts, self.programs = settings.generation, {}, {}
-        if key not in self.attempts:
-            self.attempts[key] = _ATTEMPTS
-        elif self.attempts[key] and _can_watch(tensors):
+        if self.generation != settings.generation or len(self.waits) >= _CAPACITY:
+            self.generation, self.waits, self.shapes, self.programs = settings.generation, {}, Counter(), {}
+        if key not in self.waits:
+            group = len(shape), shape[-1:], *key[1:]
+            self.shapes[group] += 1
+            self.waits[key] = 1 if self.shapes[group] <= _STEADY_SHAPES else OFTEN
+        self.waits[key] -= 1
+        if self.waits[key] < 0 and len(self.programs.get(key, ())) < _ATTEMPTS and _can_watch(tensors):
             guard = _guard(tensors)
             with Watcher(tensors) as watcher:
                 result = function(*arguments)
             returned = watcher.as_code(result)
-            self.attempts[key] = self.attempts.get(key, 1) - 1
             run = _Writer(watcher, len(tensors), result).finish(returned) if watcher.repeatable else _as_written
             self.programs.setdefault(key, []).append(Program(guard, run))
             return result

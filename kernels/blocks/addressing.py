@@ -2,12 +2,13 @@
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+
+from tilewise.kernels.runtime.memo import memoised
 
 Hinted = tuple[Any, ...]
 _ONE = tl.constexpr(1)
@@ -37,7 +38,7 @@ def index_type(*sizes: int, overhang: int = 2**30) -> tl.dtype:
     return tl.int64 if max(sizes) + overhang >= 2**31 else tl.int32
 
 
-@lru_cache(maxsize=4096)
+@memoised
 def hinted(n: int) -> Hinted:
     """A size or stride as (run-time factor, compile-time factor), which `unhint` multiplies in the kernel.
 

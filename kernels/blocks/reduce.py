@@ -13,7 +13,7 @@ from tilewise.kernels.runtime import launch
 
 def add_up(partials: Tensor, out: Tensor, accumulate: bool) -> None:
     """Store the sum of `partials` [slices, *out.shape], or add it to `out`."""
-    rows = partials.view(len(partials), math.prod(out.shape[:-1]), out.shape[-1])
+    rows = partials.view(partials.shape[0], math.prod(out.shape[:-1]), out.shape[-1])
     reduce_partials(rows, Epilogue.into(out, accumulate))
 
 

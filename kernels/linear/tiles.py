@@ -11,6 +11,7 @@ import torch
 from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.runtime import Target, pinnable
+from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
 
 Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
@@ -56,6 +57,7 @@ class Tile(NamedTuple):
     repack: bool = False  # copy unaligned operands to padded rows first
 
 
+@choice
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """The candidate with the least estimated time. `pins` overrides any of its fields."""
     pins = checked_pins(pins)

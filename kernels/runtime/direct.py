@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,17 +20,17 @@ class Descriptor(NamedTuple):
     """What Triton's launcher reads of a tensor descriptor, without the constructor's checks."""
 
     address: int | Code
-    shape: list[int]
-    strides: list[int]
+    shape: Sequence[int]
+    strides: Sequence[int]
 
 
 class _Filled:
     padding = "zero"
     round_f32_to_tf32 = False
 
-    def __init__(self, device: int, address: int, shape: list[int], strides: list[int]) -> None:
+    def __init__(self, device: int, address: int, shape: Sequence[int], strides: Sequence[int]) -> None:
         bind_context(device)
-        self.address, self.shape, self.strides = address, shape, strides
+        self.address, self.shape, self.strides = address, list(shape), list(strides)
 
     @property
     def base(self) -> "_Filled":
@@ -61,8 +61,8 @@ def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], argument
         return source.call(launcher, *head, *filled)
 
     # The order in which the C launcher takes its arguments differs between versions, so Triton is made to show it.
-    encoders = iter([_encoder(x, layout, device) for x, layout in zip(descriptors, layouts, strict=True)])
-    spliced = [Code("*" + source.call(next(encoders), x.address)) if type(x) is Descriptor else x for x in arguments]
+    encoders = iter([_encoder(layout, device) for layout in layouts])
+    spliced = [Code("*" + source.call(next(encoders), *x)) if type(x) is Descriptor else x for x in arguments]
     shown: list[object] = []
     spy = copy.copy(launcher)
     spy.launch = lambda *passed: shown.extend(passed)
@@ -82,13 +82,13 @@ def _is_plain(launcher: object) -> bool:
     return type(launcher).__name__ == "CudaLauncher" and not any(getattr(launcher, need, 0) for need in needs)
 
 
-def _encoder(descriptor: Descriptor, layout: object, device: int) -> Callable[[int], list[object]]:
-    """From an address to an encoded descriptor. The allocator hands out the same addresses at every step."""
+def _encoder(layout: object, device: int) -> Callable[..., list[object]]:
+    """From a `Descriptor`'s fields to its encoding. The allocator hands out the same addresses at every step."""
     encode = sys.modules["triton.backends.nvidia.driver"].make_tensordesc_arg
     unused = [None] * (len(inspect.signature(encode).parameters) - 2)
 
     @lru_cache(256)
-    def encoded(address: int) -> list[object]:
-        return encode(_Filled(device, address, descriptor.shape, descriptor.strides), layout, *unused)
+    def encoded(address: int, shape: Sequence[int], strides: Sequence[int]) -> list[object]:
+        return encode(_Filled(device, address, shape, strides), layout, *unused)
 
     return encoded

@@ -14,6 +14,8 @@ from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.source import Code, Source
 from tilewise.kernels.runtime.variable import Number, Variable
 
+Dims = Sequence[int | None]
+
 
 class Guard:
     """Collects conditions while a launcher is recorded. Argument i is `b{i}`, and its address `p{i}`."""
@@ -24,11 +26,11 @@ class Guard:
         self.readings = Readings(self.source)
         self.required: set[object] = set()
         self.tensors: dict[int, Tensor] = {}
-        self.likeness: list[str] = []  # these come first, since only a tensor has an address
+        self.likeness: dict[int, str] = {}  # these come first, since only a tensor has an address
+        self.layouts: dict[int, tuple[Dims, Dims]] = {}
         for i, value in enumerate(arguments):
             self._describe(i, value)
         self.spans: dict[int, range] = {}
-        self.likeness.append(self.source.call(internals.tensor_guard(list(self.tensors.values())), *self._names()))
 
         state, forward_ad = self.source.expression(settings), self.source.expression(torch.autograd.forward_ad)
         self._add(f"{state}.generation == {settings.generation} and {forward_ad}._current_level < 0")
@@ -47,6 +49,13 @@ class Guard:
         for i, j in itertools.combinations(self.spans, 2):
             if self._overlap(i, j):  # a view of one is then known by its place in the other
                 self._add(f"p{j} - p{i} == {self.spans[j].start - self.spans[i].start}")
+
+    def loosen(self, i: int, shape: Dims = (), strides: Dims = ()) -> None:
+        """An argument is the caller's to check: of a tensor, the numbers that are None here."""
+        if i in self.tensors:
+            self.layouts[i] = shape, strides
+        else:
+            self.likeness[i] = f"type(b{i}) is {self.source.expression(type(self.arguments[i]))}"
 
     def require(self, function: Callable[..., object], arguments: tuple[object, ...], value: object) -> None:
         """`function(*arguments)` must give `value` again."""
@@ -67,16 +76,21 @@ class Guard:
         same = f"{number} == {self.source.expression(variable.number)}"
         self._add(f"({same} or {self.source.call(_kind, value)} == {self.source.expression(_kind(variable.value))})")
 
-    def finish(self) -> Callable[[tuple[object, ...]], bool]:
+    def finish(self, checks: Sequence[str] = ()) -> Callable[[tuple[object, ...]], bool]:
+        """`checks` are more lines, which may return False."""
+        alike = internals.tensor_guard(list(self.tensors.values()), list(self.layouts.values()))
+        likeness = [*self.likeness.values(), self.source.call(alike, *self._names())]
         for value in self.arguments:
             if isinstance(value, Variable) and value.is_fixed:
                 self._add(f"repr(b{value.slot}) == {repr(value.number)!r}")  # 0.0 equals -0.0, and NaN nothing
         lines = [
             f"if len(arguments) != {len(self.arguments)}: return False",
             "".join(f"b{i}, " for i in range(len(self.arguments))) + "= arguments",
-            f"if not ({' and '.join(self.likeness)}): return False",
+            f"if not ({' and '.join(likeness)}): return False",
             *(f"p{i} = b{i}.data_ptr()" for i in self.spans),
-            f"try: return {' and '.join(self.conditions | self.readings.conditions)}",
+            "try:",
+            f"    if not ({' and '.join(self.conditions | self.readings.conditions)}): return False",
+            *(f"    {line}" for line in [*checks, "return True"]),
             "except (LookupError, AttributeError, ValueError): return False",  # a name is gone
         ]
         return self.source.define("matches", "arguments", lines)
@@ -86,15 +100,15 @@ class Guard:
         if isinstance(value, Tensor):
             first = next((j for j, earlier in self.tensors.items() if earlier is value), None)
             if first is None:
-                self.tensors[i] = value
+                self.tensors[i], self.layouts[i] = value, (value.shape, value.stride())
             else:
-                self.likeness.append(f"{name} is b{first}")
+                self.likeness[i] = f"{name} is b{first}"
         elif value is None:
-            self.likeness.append(f"{name} is None")
+            self.likeness[i] = f"{name} is None"
         elif isinstance(value, Variable):
-            self.likeness.append(f"type({name}) is {constant(type(value.number))}")
+            self.likeness[i] = f"type({name}) is {constant(type(value.number))}"
         else:
-            self.likeness.append(f"type({name}) is {constant(type(value))} and {name} == {constant(value)}")
+            self.likeness[i] = f"type({name}) is {constant(type(value))} and {name} == {constant(value)}"
 
     def _names(self) -> list[Code]:
         return [Code(f"b{i}") for i in self.tensors]

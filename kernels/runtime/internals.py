@@ -101,13 +101,13 @@ def autocasts_on_cuda(operator: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "AutocastCUDA")
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """One C call that tells whether other tensors are like these, and distinct.
+def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Sequence[Sequence[int | None]]]) -> Callable[..., bool]:
+    """One C call that tells whether other tensors are like these, and distinct. In a layout, None is any number.
 
     It compares their types, dtypes, devices, shapes, strides and `requires_grad`, and their dispatch keys under
     this thread's state: so it also notices autocast, inference mode, dispatch modes, tracers and `torch.func`.
     """
-    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    sizes, strides = [list(shape) for shape, _ in layouts], [list(steps) for _, steps in layouts]
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[attr-defined, arg-type]
 
 

@@ -143,6 +143,14 @@ def execute(call: Launch) -> CompiledKernel | None:
         local.in_launcher = before
 
 
+def compiled_for(call: Launch) -> CompiledKernel | None:
+    """The kernel that `execute` would start on the current device."""
+    if INTERPRETING:
+        return None
+    values = replace_in(call.triton_arguments(), Variable, lambda variable: variable.value)
+    return call.kernel.run(*values, grid=call.grid, warmup=True, **call.options)
+
+
 def bind_context(device: int) -> None:
     """Give this thread the current device's CUDA context.
 

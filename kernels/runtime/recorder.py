@@ -17,7 +17,7 @@ from tilewise.kernels.runtime import direct, internals
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.launch import Launch, Tiles, execute, local, replace_in
 from tilewise.kernels.runtime.memory import span
-from tilewise.kernels.runtime.source import Code, Source
+from tilewise.kernels.runtime.source import Code
 from tilewise.kernels.runtime.variable import Variable
 from tilewise.kernels.runtime.workspace import Workspace
 
@@ -39,7 +39,8 @@ class Recorder(internals.Observer):
 
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         super().__init__()
-        self.source, self.guard, self.device = Source(), Guard(arguments, device), device
+        self.guard, self.device = Guard(arguments, device), device
+        self.source = self.guard.source
         self.guard.watch_addresses()
         self.buffers = dict(self.guard.tensors)
         self.count = self.arity = len(arguments)
@@ -75,19 +76,22 @@ class Recorder(internals.Observer):
     def launch(self, call: Launch) -> CompiledKernel | None:
         with internals.unwatched():
             compiled = execute(call)
+        self._write_launch(call, compiled)
+        return compiled
+
+    def _write_launch(self, call: Launch, compiled: CompiledKernel | None) -> None:
         values = [self._as_tiles(value) for value in call.arguments.values()]
         self.repeatable &= not any(map(self._hides_memory, values))
-        unspecialised, constants = _unspecialised(call.kernel), _constexprs(call.kernel)
+        plain, constants = unspecialised(call.kernel), constexprs(call.kernel)
         for i, name in enumerate(call.arguments):
-            as_code = self._number if name in unspecialised else self._specialised
+            as_code = self._number if name in plain else self._specialised
             values[i] = replace_in(values[i], Variable, Variable.fixed if name in constants else as_code)
         if compiled is None or not runs_directly(self.device):
             views = replace_in(values, Tensor, self._view)
-            self.lines.append(self.source.call(partial(_execute, call.kernel, call.grid, call.options), views))
+            self.lines.append(self.source.call(partial(_execute, call.kernel, call.options), call.grid, views))
         else:
             values = replace_in(replace_in(values, Tiles, self._descriptor), Tensor, self._address)
             self.lines.append(direct.call(self.source, compiled, call.grid, values, call.tensors[0].get_device()))
-        return compiled
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -128,8 +132,17 @@ class Recorder(internals.Observer):
         if any("stream" in line for line in self.lines):
             lines.append(f"stream = {self.source.call(internals.gpu_state()[1], self.device.index)}")
         lines += self._with_lifetimes([*self.lines, f"return {returned}"])
-        body = self.source.define("replay", "workspace, arguments", lines)
-        return Recording(self.guard.finish(), partial(_profiled, body, name))
+        body = self.source.define("replay", "workspace, arguments", self._completed(lines))
+        return Recording(self._matches(), partial(_profiled, body, name))
+
+    def _completed(self, lines: list[str]) -> list[str]:
+        return lines
+
+    def _matches(self) -> Callable[[tuple[object, ...]], bool]:
+        return self.guard.finish()
+
+    def _layout(self, tensor: Tensor) -> tuple[Sequence[int], Sequence[int]]:
+        return tuple(tensor.shape), tensor.stride()
 
     def _with_lifetimes(self, steps: list[str]) -> list[str]:
         """Each address is read before its first use, and each allocation freed after its last."""
@@ -185,10 +198,10 @@ class Recorder(internals.Observer):
         slot, offset = self._place(tensor)
         if self._same(tensor) is not None:
             return Code(f"b{slot}")
-        return self.source.call(_view, Code(f"b{slot}"), offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return self.source.call(_view, Code(f"b{slot}"), offset, *self._layout(tensor), tensor.dtype)
 
     def _descriptor(self, tiles: Tiles) -> direct.Descriptor:
-        return direct.Descriptor(self._address(tiles.tensor), list(tiles.tensor.shape), list(tiles.tensor.stride()))
+        return direct.Descriptor(self._address(tiles.tensor), *map(tuple, self._layout(tiles.tensor)))
 
     def _as_tiles(self, value: object) -> object:
         if not isinstance(value, TensorDescriptor):
@@ -226,13 +239,13 @@ class Recorder(internals.Observer):
         return Code(f"b{slot}")
 
 
-def _unspecialised(kernel: JITFunction) -> list[str]:
+def unspecialised(kernel: JITFunction) -> list[str]:
     """The parameters for which one compiled kernel takes any integer."""
     options = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter keeps them apart
     return [name for name in options.get("do_not_specialize") or () if kernel.fn.__annotations__.get(name) == tl.int64]
 
 
-def _constexprs(kernel: JITFunction) -> list[str]:
+def constexprs(kernel: JITFunction) -> list[str]:
     return [name for name, annotation in kernel.fn.__annotations__.items() if "constexpr" in str(annotation)]
 
 
@@ -262,7 +275,7 @@ def _view(buffer: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[in
     return torch.empty(0, dtype=dtype, device=buffer.device).set_(buffer.untyped_storage(), start, shape, strides)
 
 
-def _execute(kernel: JITFunction, grid: tuple[int, int, int], options: dict[str, Any], values: list[object]) -> None:
+def _execute(kernel: JITFunction, options: dict[str, Any], grid: tuple[int, int, int], values: list[object]) -> None:
     execute(Launch(kernel, grid, dict(zip(kernel.arg_names, values, strict=True)), options))
 
 

@@ -8,12 +8,14 @@ kernels with new addresses.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels.runtime import direct, internals
+from tilewise.kernels.runtime.general.shapes import General
 from tilewise.kernels.runtime.launch import local, observers, replace_in
 from tilewise.kernels.runtime.recorder import Recorder, Recording
 from tilewise.kernels.runtime.settings import settings
@@ -38,28 +40,38 @@ class Replayed:
     It returns tensors and constants, in any nest of tuples.
 
     The last `numbers` arguments may change at every call, and reach it as `Variable`s. `code` is the function or
-    object whose Python it runs, so that a recording can depend on all else that this reads.
+    object whose Python it runs, so that a recording can depend on all else that this reads. If it `generalises`,
+    it gets no caller's workspace, and once its shapes keep changing it is recorded for shapes never seen.
     """
 
-    def __init__(self, launcher: Callable[..., Any], name: str = "", numbers: int = 0, code: object = None) -> None:
+    def __init__(
+        self,
+        launcher: Callable[..., Any],
+        name: str = "",
+        numbers: int = 0,
+        code: object = None,
+        generalises: bool = False,
+    ) -> None:
         self.launcher, self.numbers, self.code = launcher, numbers, code or launcher
         self.name = name or launcher.__name__
         self.generation = settings.generation
         self.seen: dict[Hashable, _Seen] = {}
         self.recordings: dict[Hashable, list[Recording]] = {}  # by the first argument's size
+        self.general = General() if generalises else None
 
     def find(self, arguments: tuple[Any, ...]) -> Recording | None:
         """The recording that holds for these arguments, which may be anything."""
         try:
-            candidates = self.recordings[arguments[0].numel()]
+            size = arguments[0].numel()
+            candidates = self.recordings.get(size, ())
         except AttributeError:
-            candidates = self.recordings.get(None, [])
+            size, candidates = None, self.recordings.get(None, ())
         except (LookupError, TypeError):  # a symbolic size has no hash
             return None
         for recording in candidates:
             if recording.matches(arguments):
                 return recording
-        return None
+        return self.general.find(arguments) if self.general and self.general.recordings and size else None
 
     def __call__(self, workspace: Workspace | None, /, *arguments: Any) -> Any:
         if recording := self.find(arguments):
@@ -75,6 +87,7 @@ class Replayed:
             settings.on_call(self, arguments)
         if self.generation != settings.generation or len(self.seen) >= _CAPACITY:
             self.generation, self.seen, self.recordings = settings.generation, {}, {}
+            self.general = self.general and General()
         count = len(arguments) - self.numbers
         values = [*arguments[:count], *(_variable(i, arguments[i]) for i in range(count, len(arguments)))]
         signature = tuple(map(_signature_of, values))
@@ -85,6 +98,9 @@ class Replayed:
         if seen is None or not seen.attempts or is_observed():
             result = self._as_written(scratch, values)
             self.seen.setdefault(signature, _Seen(scratch.needed))
+            if self.general and seen is None and type(values[0]) is Tensor and not (is_observed() or settings.offline):
+                scratch.begin(device)
+                self.general.learn(partial(self._as_written, scratch), values, self.code, self.name)
             if workspace is not None and scratch.needed:
                 workspace.reserve(scratch.needed, device)
         else:

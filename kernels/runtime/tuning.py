@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise.kernels.runtime import table
+from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.settings import INTERPRETING, pins, settings
 from tilewise.kernels.runtime.target import Target, target_of
 
@@ -57,6 +58,7 @@ def may_answer(tensor: torch.Tensor) -> bool:
     return bool(settings.on_lookup or (card and table.entries(card)))
 
 
+@choice
 def stored_winner(card: str, family: Family, problem: Any, target: Target) -> Any:
     """From the problem's own entry in the card's table, or else from that of the nearest batch size."""
     entries, key = table.entries(card), family.key(problem)

@@ -30,9 +30,8 @@ def test_it_is_replayed():
     inputs = tuple(randn(*shape, grad=True) for shape in op.cases[0])
     for _ in range(3):
         y = op(*inputs)
-        plan, _ = y.grad_fn.call
         y.backward(torch.ones_like(y))
-    assert op.launchers.train.find(inputs) and plan.launcher.recordings
+    assert op.launchers.train.find(inputs) and op.launchers.backward.recordings
 
 
 def test_bench_takes_its_file(tmp_path):

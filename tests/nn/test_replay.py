@@ -19,6 +19,11 @@ from tilewise.nn import functional as F
 WARM = 4  # calls until the replay: as written, watched, as a node, recorded
 
 
+@pytest.fixture(autouse=True)
+def nothing_learnt():
+    invalidate()
+
+
 def mlp():
     inner = nn.Residual(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Dropout(0.25), nn.Linear(16, 8))
     return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), inner).to(DEVICE), randn(6, 8, grad=True)
@@ -85,7 +90,7 @@ def test_every_call_gives_the_same_bits(build, mode):
         assert "BlockBackward" in nodes(ours[0])
 
 
-@pytest.mark.parametrize("build", [mlp])
+@pytest.mark.parametrize("build", [mlp, resnet_block])
 def test_a_block_is_one_node(build):
     model, x = warmed(build)
     assert nodes(model(x)) == ["BlockBackward"]
@@ -185,7 +190,6 @@ def test_checkpointing_may_recompute_by_another_way(reentrant):
     with recording():
         torch.manual_seed(1)
         expected = torch.autograd.grad(model(x).sum(), x)
-    invalidate()  # so that every way is taken
     for _ in range(3):
         x.grad = None
         torch.manual_seed(1)

@@ -9,6 +9,7 @@ The host never learns how many rows are left, so nothing waits for the device an
 The result is the dense one up to the order of summation, with inf and NaN in the same places.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -59,7 +60,7 @@ def most_rows(M: int, N: int, K: int, copying: bool) -> int:
     if not copying:
         return M - cdiv(M, 32)
     # In the time that an H100 copies one 16-bit element, it does about 400 multiplies. The cap bounds the scratch.
-    return int(M * min(0.75, N * K / (N * K + 200 * (N + K))))
+    return math.floor(M * min(0.75, N * K / (N * K + 200 * (N + K))))
 
 
 def find(
@@ -115,7 +116,7 @@ def find(
 
 
 def fill_dropped(kept: KeptRows, epilogue: Epilogue) -> None:
-    M, N = len(kept.live), epilogue.out.shape[-1]
+    M, N = kept.live.shape[0], epilogue.out.shape[-1]
     block_m, block_n = 32, 128
     programs = min(cdiv(M, block_m) * cdiv(N, block_n), 8 * target_of(kept.live).sm_count)
     flags = (kept.total, kept.live, kept.poisoned)

@@ -1,0 +1,177 @@
+"""Recording a launcher whose tensors report `Size`s. It launches nothing, so it may give up at any point."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from triton.compiler import CompiledKernel
+
+from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime.general.sizes import Arithmetic, Size, concrete, map_sizes, tracing
+from tilewise.kernels.runtime.general.views import VIEWS, Layout, listed
+from tilewise.kernels.runtime.launch import Launch, Tiles, compiled_for, local, replace_in
+from tilewise.kernels.runtime.recorder import Recorder, Recording, constexprs, unspecialised
+from tilewise.kernels.runtime.variable import Variable
+
+# What these answer does not depend on a tensor's sizes.
+_STEADY = {"dtype", "device", "ndim", "dim", "requires_grad", "element_size", "get_device"}
+_STEADY |= {"promote_types", "can_cast", "_set_grad_enabled"}
+_STEADY |= {f"is_{what}" for what in ("cuda", "cpu", "meta", "nested", "floating_point", "complex", "conj", "neg")}
+_QUERIES: dict[str, Callable[..., object]] = {
+    "shape": lambda x: x.shape,
+    "size": Layout.size,
+    "stride": Layout.stride,
+    "numel": lambda x: math.prod(x.shape),
+    "__len__": lambda x: x.shape[0],
+    "is_contiguous": Layout.is_contiguous,
+}
+
+
+class Placed(NamedTuple):
+    tensor: Tensor  # held, so that its id stays its own
+    slot: int  # of the buffer that it lies in
+    layout: Layout
+
+
+class GeneralRecorder(Recorder):
+    """What it cannot follow raises NotImplementedError."""
+
+    def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
+        super().__init__(arguments, device)
+        self.arithmetic = Arithmetic(self.guard.source)
+        self.placed: dict[int, Placed] = {}
+
+    def run(self, launcher: Callable[..., object], name: str) -> Recording | None:
+        local.recorder = self
+        try:
+            with _Mode(self), tracing():
+                result = launcher()
+        finally:
+            local.recorder = None
+        return None if self.arithmetic.is_fixed else self.finish(self.arithmetic.code(result), name)
+
+    def place(self, tensor: Tensor, slot: int, layout: Layout) -> Tensor:
+        """PyTorch's own answer checks ours. The stride of a dimension of one element has no meaning."""
+        shape, strides, offset = concrete(layout)
+        rows = zip(shape, strides, tensor.stride(), strict=True)
+        if shape != tensor.shape or any(size > 1 and ours != theirs for size, ours, theirs in rows):
+            raise NotImplementedError
+        if offset * tensor.element_size() != tensor.data_ptr() - self.buffers[slot].data_ptr():
+            raise NotImplementedError
+        self.placed.setdefault(id(tensor), Placed(tensor, slot, layout))
+        return tensor
+
+    def allocate(self, layout: Layout, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty_strided(*concrete((layout.shape, layout.strides)), dtype=dtype, device=self.device)
+        shape, strides = self.arithmetic.code((layout.shape, layout.strides))
+        self.lines.append(f"{self._new_buffer(tensor)} = {self._allocation(shape, strides, dtype)}")
+        return self.place(tensor, self.count - 1, layout)
+
+    def address(self, tensor: Tensor) -> int:
+        """A new buffer's differs from call to call, but is always aligned and apart from all others."""
+        _, slot, layout = self.placed[id(tensor)]
+        start = self.buffers[slot].data_ptr()
+        start = self.arithmetic.size(f"p{slot}", start) if slot < self.arity else start
+        return start + layout.offset * tensor.element_size()
+
+    def wrote(self, tensors: list[Tensor]) -> None:
+        raise NotImplementedError  # whether arguments overlap depends on their sizes
+
+    def launch(self, call: Launch) -> CompiledKernel | None:
+        fixed, plain = constexprs(call.kernel), unspecialised(call.kernel)
+        arguments = {
+            name: _fixed(value) if name in fixed else self._as_compiled(value, name not in plain)
+            for name, value in call.arguments.items()
+        }
+        call = Launch(call.kernel, call.grid, arguments, _fixed(call.options))
+        with internals.without_torch_function():
+            compiled = compiled_for(Launch(call.kernel, concrete(call.grid), concrete(arguments), call.options))
+            grid, arguments = self.arithmetic.code((call.grid, arguments))
+            self._write_launch(Launch(call.kernel, grid, arguments, call.options), compiled)
+        return compiled
+
+    def _as_compiled(self, value: Any, is_specialised: bool) -> Any:
+        """An argument, under the conditions that make one compiled kernel serve."""
+        if type(value) is Size:
+            if isinstance(value, int):  # each comparison is a condition
+                _ = is_specialised and (value == 1 or value % 16 == 0), -(2**31) <= value < 2**31
+            if isinstance(value, int) and not -(2**31) <= value < 2**31:
+                _ = value % 16 == 0, value < 2**63
+            return value
+        if type(value) is Tiles:
+            value = Tiles(value.tensor, _fixed(value.block))
+        if isinstance(value, Tensor):
+            _ = value.data_ptr() % 16 == 0
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)([self._as_compiled(item, True) for item in value])
+        if type(value) is tl.constexpr:
+            return _fixed(value)
+        if hasattr(value, "base"):  # a descriptor that a user's launcher has built
+            raise NotImplementedError
+        return value
+
+    def _place(self, tensor: Tensor) -> tuple[int, Any]:
+        _, slot, layout = self.placed[id(tensor)]
+        self.used.add(slot)
+        return slot, self.arithmetic.code(layout.offset * tensor.element_size())
+
+    def _layout(self, tensor: Tensor) -> tuple[Any, Any]:
+        _, _, layout = self.placed[id(tensor)]
+        return self.arithmetic.code((layout.shape, layout.strides))
+
+    def _same(self, tensor: Tensor) -> int | None:
+        return next((i for i, buffer in self.buffers.items() if buffer is tensor), None)
+
+    def _completed(self, lines: list[str]) -> list[str]:
+        return self.arithmetic.with_definitions(lines)
+
+    def _matches(self) -> Callable[[tuple[object, ...]], bool]:
+        checks = [f"if not ({condition}): return False" for condition in self.arithmetic.conditions]
+        return self.guard.finish(self.arithmetic.with_definitions(checks))
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, recorder: GeneralRecorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        recorder, kwargs = self.recorder, kwargs or {}
+        if name in _STEADY:
+            return func(*args, **kwargs)
+        if name in ("empty", "empty_permuted"):
+            if kwargs.keys() != {"dtype", "device"} or torch.device(kwargs["device"]) != recorder.device:
+                raise NotImplementedError
+            layout = Layout.dense(listed(args)) if name == "empty" else Layout.dense(*args)
+            return recorder.allocate(layout, kwargs["dtype"])
+
+        if name == "result_type":  # of tensors, and of numbers that the guard knows the types of
+            return func(*replace_in(args, Variable, lambda variable: variable.value))
+
+        x, slot, layout = recorder.placed[id(args[0])]
+        if name == "data_ptr":
+            return recorder.address(x)
+        if name in _QUERIES:
+            return _QUERIES[name](layout, *args[1:], **kwargs)
+        if name == "contiguous" and not kwargs and layout.is_contiguous():
+            return x
+        if name == "unbind" and args[1:] in ((), (0,)) and not kwargs:
+            return tuple(recorder.place(x[i], slot, layout.subscript(i)) for i in range(layout.shape[0]))
+        if name == "empty_like" and kwargs.keys() <= {"dtype"} and layout.is_contiguous():
+            return recorder.allocate(Layout.dense(layout.shape), kwargs.get("dtype", x.dtype))
+        if name == "new_empty" and kwargs.keys() <= {"dtype"}:
+            return recorder.allocate(Layout.dense(listed(args[1:])), kwargs.get("dtype", x.dtype))
+        if name not in VIEWS:
+            raise NotImplementedError(name)
+        return recorder.place(func(*concrete(args)), slot, VIEWS[name](layout, *args[1:], **kwargs))
+
+
+def _fixed(value: Any) -> Any:
+    """For what is compiled into a kernel."""
+    value = replace_in(value, tl.constexpr, lambda x: tl.constexpr(_fixed(x.value)))
+    return map_sizes(value, int)

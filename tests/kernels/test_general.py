@@ -1,0 +1,120 @@
+"""Recordings for shapes never seen give the bits that the launcher gives as written."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewise
+from helpers import DEVICE, randn, same_bits
+from tilewise.kernels.launchers import Launchers
+from tilewise.kernels.runtime import recording
+from tilewise.kernels.runtime.general.sizes import Arithmetic, concrete
+from tilewise.kernels.runtime.general.views import Layout
+from tilewise.kernels.runtime.settings import invalidate
+from tilewise.kernels.runtime.source import Source
+from tilewise.nn import functional as F
+
+
+@triton.jit
+def scale_kernel(x_ptr, out_ptr, count, factor, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + i, tl.load(x_ptr + i, mask=i < count, other=0) * factor, mask=i < count)
+
+
+class ByRows(tilewise.Op):
+    """Its launcher decides by a size, computes with it, and compiles it in."""
+
+    def reference(self, x):
+        return x * (len(x) if len(x) % 2 else -1)
+
+    def outputs(self, x):
+        return tilewise.Spec(x.shape, x.dtype)
+
+    def forward(self, x, out):
+        rows = x.shape[0]
+        scale_kernel[(triton.cdiv(x.numel(), 64),)](x, out, x.numel(), rows if rows % 2 else -1, BLOCK=64)
+
+    def backward(self, dout, x, dx):
+        self.forward(dout, dx)
+
+
+def parameters(*shapes):
+    return [torch.nn.Parameter(randn(*shape)) for shape in shapes]
+
+
+CASES = {
+    "linear": (lambda x, w, b: F.linear(x, w, b, activation="gelu"), [(24, 16), (24,)]),
+    "mlp": (lambda x, a, b: F.mlp(x, [(a, None, "silu"), (b, None, None)], residual=x), [(32, 16), (16, 32)]),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, (16,), w, b), [(16,), (16,)]),
+    "softmax": (lambda x: F.softmax(x, -1), []),
+    "dropout": (lambda x: F.dropout(x, 0.5), []),
+    "gated": (lambda x: F.gated(*x.chunk(2, -1)), []),
+    "transposed": (lambda x: F.gelu(x.transpose(0, 1)), []),
+    "cross_entropy": (lambda x: F.cross_entropy(x.flatten(0, 1), x.flatten(0, 1).argmin(1)), []),
+    "user": (ByRows(), []),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shapes_never_seen(name, monkeypatch):
+    function, shapes = CASES[name]
+    weights, written = parameters(*shapes), []
+    fill = Launchers._fill
+    monkeypatch.setattr(Launchers, "_fill", lambda *args: written.append(None) or fill(*args))
+    invalidate()
+    sizes = random.Random(0).sample([(batch, length) for batch in (2, 3, 4) for length in range(2, 12)], 13)
+    replayed = 0
+    for batch, length in [*sizes, (1, 5), (3, 1), (0, 4)]:
+        x, results = randn(batch, length, 16, grad=True), []
+        for watcher in (recording(), contextlib.nullcontext())[::-1]:
+            written.clear()
+            torch.manual_seed(1)
+            with watcher as launches:
+                y = function(x, *weights)
+                results.append([y, *torch.autograd.grad(y, [x, *weights], y.detach())])
+            replayed += launches is None and not written
+        assert all(same_bits(ours, theirs) for ours, theirs in zip(*results, strict=True))
+    assert replayed >= 3
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.data())
+def test_a_view_is_right_for_all_sizes_that_meet_its_conditions(data):
+    recorded, other = (data.draw(st.lists(st.integers(2, 5), min_size=3, max_size=3)) for _ in range(2))
+    bound = st.none() | st.integers(-4, 4)
+    item = st.integers(-2, 1) | st.none() | st.builds(slice, bound, bound)
+    steps = st.one_of(
+        st.tuples(st.just("subscript"), st.tuples(st.tuples(item) | st.tuples(st.just(...), item))),
+        st.tuples(st.sampled_from(["transpose", "movedim"]), st.tuples(st.integers(-1, 0), st.integers(-1, 0))),
+        st.sampled_from([("flatten", (0, -2)), ("view", (-1,)), ("view", (2, -1)), ("view", (1, -1, 1))]),
+    )
+    arithmetic = Arithmetic(Source())
+    layout = Layout.dense([arithmetic.size(f"shape[{dim}]", size) for dim, size in enumerate(recorded)])
+    taken = []
+    for name, args in data.draw(st.lists(steps, max_size=3)):
+        with contextlib.suppress(NotImplementedError, IndexError, StopIteration, RuntimeError, ZeroDivisionError):
+            viewed(torch.empty(recorded), [*taken, (name, args)])
+            layout = getattr(layout, name)(*args)
+            taken.append((name, args))
+    lines = [f"if not ({condition}): return None" for condition in arithmetic.conditions]
+    lines.append(f"return {arithmetic.source.expression(arithmetic.code(layout))}")
+    evaluate = arithmetic.source.define("evaluate", "shape", arithmetic.with_definitions(lines))
+    assert evaluate(recorded) == concrete(layout)
+    for shape in (recorded, other):
+        if (found := evaluate(shape)) is not None:
+            x = torch.arange(torch.Size(shape).numel(), device=DEVICE).view(shape)
+            expected = viewed(x, taken)
+            assert found.shape == expected.shape
+            assert not expected.numel() or torch.equal(x.as_strided(*found), expected)
+
+
+def viewed(x, steps):
+    for name, args in steps:
+        x = x[args[0]] if name == "subscript" else getattr(x, name)(*args)
+    return x
