@@ -16,6 +16,7 @@ from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import internals, uses_kernels
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local
+from tilewise.kernels.runtime.settings import settings
 
 # By a weight's id.
 _copies: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
@@ -26,9 +27,13 @@ def dtype_for(inputs: Sequence[object]) -> torch.dtype | None:
     """The dtype that autocast gives products on the inputs' device, or None while it is off there."""
     for x in inputs:
         if isinstance(x, Tensor):
-            is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-            return torch.get_autocast_dtype(x.device.type) if is_on else None
+            device = _device_type(x)
+            return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     return None
+
+
+def _device_type(x: Tensor) -> str:
+    return settings.meta_as if x.is_meta else x.device.type
 
 
 def cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
@@ -99,7 +104,10 @@ def rule_of(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]
     rules = op.launchers.autocast_rules
     if key not in rules:
         with internals.as_fresh_thread(), internals.FakeTensorMode():
-            fakes = [None if x is None else internals.fake_like(x) for x in inputs]
+            fakes = [
+                None if x is None else internals.fake_like(x, _device_type(x) if x.is_meta else x.device)
+                for x in inputs
+            ]
             rules[key] = _probe(op, lower, fakes, {name: internals.hint_of(n) for name, n in numbers.items()})
     return rules[key]
 

@@ -3,6 +3,7 @@
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
 from tilewise.benchmarks.report.report import Report, load
 from tilewise.benchmarks.report.results import BenchmarkError, Results
+from tilewise.benchmarks.run.ahead import precompile
 from tilewise.benchmarks.run.runner import run
 from tilewise.benchmarks.tuning import tune
 
@@ -16,6 +17,7 @@ __all__ = [
     "Suite",
     "flag_gems",
     "load",
+    "precompile",
     "run",
     "tune",
 ]

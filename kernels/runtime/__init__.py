@@ -1,6 +1,6 @@
 """Everything between a launcher and the device. Only this package names private API of Triton or PyTorch."""
 
-from tilewise.kernels.runtime import intercept
+from tilewise.kernels.runtime import ahead, intercept
 from tilewise.kernels.runtime.dispatch import FLOATS, uses_kernels
 from tilewise.kernels.runtime.launch import Launch, Tiles, launch, recording
 from tilewise.kernels.runtime.offline import compiling_for
@@ -11,6 +11,7 @@ from tilewise.kernels.runtime.variable import Number, Variable
 from tilewise.kernels.runtime.workspace import Workspace
 
 intercept.install()
+ahead.explain_waiting()
 
 __all__ = [
     "FLOATS",

@@ -56,9 +56,9 @@ def hint_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
-def fake_like(x: Tensor) -> Tensor:
+def fake_like(x: Tensor, device: torch.device | str) -> Tensor:
     """Under a `FakeTensorMode`."""
-    return torch.empty([hint_of(size) for size in x.shape], dtype=x.dtype, device=x.device)
+    return torch.empty([hint_of(size) for size in x.shape], dtype=x.dtype, device=device)
 
 
 @contextmanager

@@ -125,7 +125,7 @@ def execute(call: Launch) -> CompiledKernel | None:
     call = Launch(call.kernel, call.grid, arguments, call.options)
     for launches in observers:
         launches.append(call)
-    if settings.offline:
+    if settings.offline and not any(x.is_cuda for x in call.tensors):  # those are another thread's real work
         return None
     before = local.in_launcher
     local.in_launcher = False

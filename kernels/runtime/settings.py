@@ -31,6 +31,7 @@ class Settings:
     target: Any = None  # a Target that stands in for the device's own
     disabled = False  # every operator runs its PyTorch reference
     offline = False  # launches are recorded for compiling, and do not run
+    meta_as = "meta"  # the type of device whose autocast our operators apply to meta tensors
     # In the interpreter, an access outside the kernel's tensors raises, and a masked load without `other=` gives NaN,
     # where a GPU gives whatever the register held.
     checks_bounds = os.environ.get("TILEWISE_CHECK_BOUNDS") == "1"

@@ -3,7 +3,8 @@
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -59,8 +60,16 @@ class StepCount:
         return f"  {launches:4.0%} of launches, {moved:4.0%} of bytes"
 
 
-def count_step(model: torch.nn.Module, inputs: Sequence[object], named: Mapping[str, object]) -> StepCount:
-    """Forward, and backward from the result's `loss`, or without one from all its tensors."""
+def count_step(
+    model: torch.nn.Module,
+    inputs: Sequence[object],
+    named: Mapping[str, object],
+    modes: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> StepCount:
+    """Forward, and backward from the result's `loss`, or without one from all its tensors.
+
+    The caller's modes do not reach the step, which runs inside `modes()`.
+    """
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         model = model.module
     device = next((x.device for x in model.parameters() if x.is_cuda), torch.device("cpu"))
@@ -68,7 +77,7 @@ def count_step(model: torch.nn.Module, inputs: Sequence[object], named: Mapping[
     try:
         with in_isolation(device), uncompiled(), as_on_h100():
             twin, (inputs, named) = hollow_copy(model, (inputs, named), values)
-            with _Counter(model, twin, values) as counter:
+            with modes(), _Counter(model, twin, values) as counter:
                 roots = _roots(twin(*inputs, **named))
                 torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
     except Exception as error:
