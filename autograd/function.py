@@ -47,7 +47,8 @@ class OpFunction(torch.autograd.Function):
                 return (None, None) + recording.run(None, arguments)
         if zeros := zero_gradients(ctx, grads):
             return zeros
-        return None, None, *gradients_of(plan, [*dense(plan, douts, grads), *through_saved], kept, numbers)
+        found = gradients_of(plan, [*dense(plan, douts, grads), *through_saved], kept, numbers)
+        return None, None, *plan.reached(found, douts)
 
 
 def dense(plan: Backward, douts: Tensors, others: Tensors = ()) -> Tensors:

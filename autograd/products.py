@@ -14,7 +14,6 @@ from tilewise.autograd.tape import taped
 from tilewise.kernels import checks
 from tilewise.kernels.conv import op as conv
 from tilewise.kernels.conv.geometry import Geometry
-from tilewise.kernels.linear import mlp
 from tilewise.kernels.linear import op as linear
 from tilewise.kernels.runtime.deferred import constant_of
 
@@ -61,27 +60,6 @@ class Linear(_Affine, linear.Linear):
             checks.check_dtype("linear", input.dtype, bias=bias)
             return self.apply(input, weight, None, bias if residual is None else add(bias, residual), *parameters)
         return super().shortcut(input, weight, bias, *rest)
-
-
-class Mlp(Op, mlp.Mlp):
-    def one_layer(self, x: Tensor, layer: mlp.Layer, residual: Tensor | None) -> Tensor:
-        return Linear.of(activation=layer.activation)(x, layer.weight, layer.bias, residual)
-
-    @taped
-    def autocast(self, dtype: torch.dtype, input: Tensor, residual: Tensor | None, *parameters: Any) -> Tensor:
-        input, *lowered = autocast.cast(dtype, input, *parameters)
-        if any(autocast.activation_dtype(f, input.dtype, input) != input.dtype for f in self.activations):
-            return self.layer_by_layer(input, residual, *lowered)
-        return self.apply(input, residual, *lowered)
-
-    def shortcut(self, input: Tensor, residual: Tensor | None, *parameters: Any) -> Tensor | None:
-        """Without a weight gradient to compute, separate layers already keep only what the activation needs."""
-        layers = self.layers(parameters)
-        usual = all(w.dim() == 2 and (b is None or b.shape == w.shape[:1]) for w, b, _ in layers)
-        usual = usual and (residual is None or residual.shape == (*input.shape[:-1], len(layers[-1].weight)))
-        trains = all(layer.weight.requires_grad for layer in layers) or not torch.is_grad_enabled()
-        has_zero = any(constant_of(x) == 0 for x in (input, *parameters))
-        return None if usual and trains and not has_zero else self.layer_by_layer(input, residual, *parameters)
 
 
 class _Windowed:

@@ -125,6 +125,11 @@ class Backward(NamedTuple):
 
         return reference.vjp(function, inputs, douts, [spec is not None for spec in self.specs])
 
+    def reached(self, grads: Tensors, douts: Tensors) -> Tensors:
+        """Without the zeros of inputs that only feed results whose gradient is absent. Optimisers tell them apart."""
+        absent = [i for (i, _), dout in zip(self.results, douts, strict=True) if dout is None]
+        return [None if self.op.feeds(i) in absent else grad for i, grad in enumerate(grads)] if absent else grads
+
     def with_passed(self, grads: Tensors, dout: Tensor | None) -> Tensors:
         rows = zip(grads, self.wanted, self.passed, strict=True)
         return tuple(dout if passed else grad if wanted else None for grad, wanted, passed in rows)

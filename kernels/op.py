@@ -140,6 +140,10 @@ class Op:
         """The inputs whose gradient is the result's, if they have its shape. `backward` is not asked for those."""
         return ()
 
+    def feeds(self, input: int) -> int | None:
+        """The one result that depends on an input, by their positions. If that gets no gradient, the input has none."""
+        return None
+
     @property
     def differentiates_saved(self) -> bool:
         """Whether `reference_backward` differentiates the one saved tensor, and takes its gradient second."""

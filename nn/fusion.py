@@ -13,7 +13,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from tilewise.autograd.arithmetic import add
 from tilewise.autograd.fork import Skip, can_skip
+from tilewise.autograd.mlp import Mlp, Projections
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
+from tilewise.kernels.dropout.op import as_probability, draw_seed
+from tilewise.kernels.runtime import uses_kernels
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
@@ -140,6 +143,14 @@ class OwnWork:
         return None
 
 
+class Gating:
+    """In a chain: activation(gate(x)) * up(x)."""
+
+    def as_step(self) -> "Step | None":
+        """The gate's, with `up` in it, if the three are layers that can fuse."""
+        raise NotImplementedError
+
+
 class Step:
     """A layer, with the neighbours whose work its kernel takes over."""
 
@@ -147,6 +158,8 @@ class Step:
         self.layer, self.fuses = layer, fuses
         self.activation: Activation | None = layer.activation if fuses else None
         self.follower: ActivationLayer | None = None
+        self.up: Affine | None = None  # a layer that reads the same input, and whose result multiplies this one's
+        self.dropout: torch.nn.Dropout | None = None  # before the sum
         self.join: Join | None = None
         self.leads_on = False  # it and the next step are layers of one `mlp`, or a `pair`
         self.pair: Any = None  # runs the step before and this one
@@ -154,6 +167,20 @@ class Step:
     @property
     def learns(self) -> bool:
         return self.activation is not None and self.activation.learns
+
+    @property
+    def is_bare(self) -> bool:
+        return self.activation is None and self.dropout is None and self.join is None
+
+    @property
+    def can_lead_on(self) -> bool:
+        if self.activation is None or self.join is not None or self.learns or not is_affine(self.layer):
+            return False
+        return self.up is None or self.activation.saves == "input"
+
+
+def is_affine(layer: object) -> bool:
+    return getattr(type(layer), "fused", None) is Affine.fused
 
 
 def is_watched(layer: torch.nn.Module) -> bool:
@@ -174,6 +201,11 @@ def can_bypass(layer: Any) -> bool:
     if not has_stock_forward(layer) or is_watched(layer):
         return False
     return isinstance(layer, Chain) or not layer._modules
+
+
+def is_plain_affine(layer: Any) -> bool:
+    """Whether `project` may do its work."""
+    return is_affine(layer) and can_bypass(layer) and layer.activation is None
 
 
 def plan(layers: Iterable[object]) -> list[Step]:
@@ -197,17 +229,25 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
             last.join = layer
         elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
             continue
+        elif isinstance(layer, Gating):
+            steps.append(layer.as_step() or Step(layer, False))
         elif not can_bypass(layer):
             steps.append(_paired(last, layer) if isinstance(layer, OwnWork) else Step(layer, False))
         elif isinstance(layer, FusesActivation):
-            if last is not None and last.activation is not None and last.join is None and not last.learns:
-                last.leads_on = type(last.layer).fused is Affine.fused and type(layer).fused is Affine.fused
+            if last is not None and is_affine(layer):
+                last.leads_on = last.can_lead_on
             steps.append(_paired(last, layer))
-        elif isinstance(layer, ActivationLayer) and last is not None and last.activation is None:
+        elif isinstance(layer, ActivationLayer) and last is not None and last.activation is last.dropout is None:
             last.activation, last.follower = layer.activation, layer
         elif isinstance(layer, Chain):
             ahead.extend(list(layer.data_flow())[::-1])
-        elif not (isinstance(layer, torch.nn.Dropout) and (layer.p == 0 or not layer.training)):
+        elif not isinstance(layer, torch.nn.Dropout):
+            steps.append(Step(layer, False))
+        elif layer.p == 0 or not layer.training:
+            continue
+        elif last is not None and last.is_bare and is_affine(last.layer):
+            last.dropout = layer
+        else:
             steps.append(Step(layer, False))
     return steps
 
@@ -215,7 +255,7 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
 def _paired(last: Step | None, layer: FusesActivation | OwnWork) -> Step:
     """The layer's step, which takes over the one before if it can, as BatchNorm does a convolution."""
     step = Step(layer, True)
-    if last is not None and last.activation is None and last.join is None:
+    if last is not None and last.is_bare:
         step.pair = layer.after(last.layer)
         last.leads_on = step.pair is not None
     return step
@@ -259,20 +299,46 @@ def _take(kept: list[Tensor | Skip]) -> Tensor:
 
 
 def _run_fused(step: Step, waiting: list[Step], x: Tensor, residual: Tensor | None) -> Tensor:
-    layer, join, follower = step.layer, step.join, step.follower
-    if step.pair is not None:
-        layer, waiting = step.pair, []
+    layer, join, follower = step.pair or step.layer, step.join, step.follower
+    if step.up is not None:
+        return F.gated(*project(x, [layer, step.up]), step.activation)  # type: ignore[arg-type, call-arg]
     adds = join is None or residual is None or join.fits(layer, x, residual)
     if adds and (follower is None or not step.learns or follower.fuses_along(layer.channel_dim, x.dim())):
-        y = _call(layer, waiting, x, step.activation, residual)
+        y = _call(step, waiting, x, step.activation, residual)
         return y if join is None or residual is None else join.lay_out(y, residual)
-    y = _call(layer, waiting, x, None, None)
+    y = _call(step, waiting, x, None, None)
     y = y if join is None or residual is None else join.add(y, residual)
     return F.activate(y, step.activation) if follower is None else follower.forward(y)
 
 
-def _call(layer: Affine, waiting: list[Step], x: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
-    if not waiting:
-        return layer.fused(x, activation, residual)
-    layers = [(*step.layer.operands(), step.activation) for step in waiting]
-    return F.mlp(x, [*layers, (*layer.operands(), activation)], residual=residual)  # type: ignore[list-item]
+def _call(step: Step, waiting: list[Step], x: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
+    layer, dropout = step.layer, step.dropout
+    if step.pair is not None:
+        return step.pair.fused(x, activation, residual)
+    if dropout is None:
+        return _mlp(waiting, layer, x, activation, residual) if waiting else layer.fused(x, activation, residual)
+    if isinstance(x, Tensor) and uses_kernels(x, residual, *layer.operands()):
+        return _mlp(waiting, layer, x, None, residual, as_probability(dropout.p))
+    y = dropout.forward(_mlp(waiting, layer, x, None, None) if waiting else layer.fused(x, None, None))
+    return y if residual is None or step.join is None else step.join.add(y, residual)
+
+
+def _mlp(
+    waiting: list[Step], last: Affine, x: Tensor, activation: ActivationLike, residual: Tensor | None, p: float = 0.0
+) -> Tensor:
+    outer = as_activation(activation)
+    if outer is not None and outer.learns:
+        *before, step = waiting
+        return last.fused(_run_fused(step, before, x, None), outer, residual)
+    up = waiting[0].up if waiting else None
+    layers = [*([] if up is None else [up]), *[step.layer for step in waiting], last]
+    op = Mlp.of((*[step.activation for step in waiting], outer), up is not None, p)
+    return op(x, residual, draw_seed(x) if p else None, *[tensor for layer in layers for tensor in layer.operands()])
+
+
+def project(x: Tensor, layers: Sequence[Affine]) -> tuple[Tensor, ...]:
+    """Each layer's result for x, by one Op."""
+    return _PROJECTIONS(x, *[tensor for layer in layers for tensor in layer.operands()])
+
+
+_PROJECTIONS = Projections()

@@ -36,7 +36,14 @@ CASES = [
     ("glu", {"activation": activations.sigmoid, "dim": 0}, [(6, 7)], {}),
     ("linear", {"activation": activations.gelu}, [(5, 7), (9, 7), (9,), (5, 9)], {}),
     ("linear", {"activation": LEARNING}, [(5, 7), (9, 7), None, None, (9,)], {}),
-    ("mlp", {"activations": (activations.gelu, None)}, [(5, 7), None, (9, 7), (9,), (4, 9), None], {}),
+    ("mlp", {"activations": (activations.gelu, None)}, [(5, 7), None, None, (9, 7), (9,), (4, 9), None], {}),
+    (
+        "mlp",
+        {"activations": (activations.silu, None), "gated": True, "dropout": 0.3},
+        [(5, 7), (5, 4), labels(1, 2**62), (9, 7), None, (9, 7), (9,), (4, 9), (4,)],
+        {},
+    ),
+    ("projections", {}, [(40, 7), (3, 7), (3,), (4, 7), None], {}),
     ("conv", {**CONV, "activation": activations.relu}, [IMAGE, (4, 6, 2, 2), (4,), None], {}),
     ("conv_weight_gradient", {**CONV, "shape": (2, 2, 2, 2)}, [(3, 2, 4, 4), (3, 2, 7, 5)], {}),
     (

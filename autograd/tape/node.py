@@ -94,8 +94,8 @@ class Node:
             if plan.only_passes or all(dout is None for dout in (*douts, *through_saved)):
                 grads = plus_skip(plan.with_passed([None] * len(call.inputs), douts[0]), skip)
             else:
-                douts = [*dense(plan, douts, through_saved), *through_saved]
-                grads = differentiate(plan, douts, kept[place], call.numbers, skip)
+                present = [*dense(plan, douts, through_saved), *through_saved]
+                grads = plan.reached(differentiate(plan, present, kept[place], call.numbers, skip), douts)
             for slot, grad, wanted in zip(call.inputs, grads, plan.wanted, strict=True):
                 grad = None if grad is None or slot is None else grad.to(self.values[slot].dtype)
                 if wanted and slot in self.inputs:

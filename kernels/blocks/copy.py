@@ -4,7 +4,7 @@ So one pass over the incoming gradient gives the bias gradient, and leaves align
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -28,6 +28,7 @@ from tilewise.kernels.blocks.addressing import (
     unravel,
     widen,
 )
+from tilewise.kernels.blocks.dropping import Dropping, DroppingArgument, drop_tile
 from tilewise.kernels.blocks.epilogue import as_rows, load_saved
 from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.runtime import Target, Workspace, launch, target_of
@@ -46,6 +47,15 @@ class EpilogueBackward(NamedTuple):
     dresidual: Tensor | None = None
     dbias: Tensor | None = None
     accumulate: bool = False  # add to `dbias`
+    dropping: Dropping | None = None  # the forward epilogue's, which comes after `dresidual`
+
+    @property
+    def changes_dy(self) -> bool:
+        return self.activation is not None or self.dropping is not None
+
+    def functions(self) -> dict[str, Any]:
+        """The kernel arguments `act`, `dropping`, `FORWARD` and `DERIVATIVE`."""
+        return {**bind(self.activation, self.dy.dtype), "dropping": self.dropping and self.dropping.argument(self.dy)}
 
     def run(self, workspace: Workspace) -> None:
         dy, dz, dbias = self.dy, self.dz, self.dbias
@@ -63,7 +73,7 @@ class EpilogueBackward(NamedTuple):
             sizes = row_sizes, hinted(M) if along_rows and M else opaque(M), hinted(N), hinted(width)
             tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index_type(M, width), "num_warps": 8}
             grid = (cdiv(width, block_n), chunks)
-            launch(copy_kernel, grid, *operands, sums, *sizes, **bind(self.activation, dy.dtype), **tile)
+            launch(copy_kernel, grid, *operands, sums, *sizes, **self.functions(), **tile)
             if sums is not None and dbias is not None and sums is not dbias and N:
                 add_up(sums, dbias[None], self.accumulate)
 
@@ -108,18 +118,22 @@ def copy_kernel(
     N: tl.tuple,
     width: tl.tuple,  # of dz
     act: Act,
+    dropping: DroppingArgument,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    cols = tl.program_id(0).to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
+    first = tl.program_id(0).to(INDEX) * BLOCK_N
+    cols = first + tl.arange(0, BLOCK_N)
     chunk = tl.program_id(1).to(INDEX)
     sums = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.ptr.dtype.element_ty))
     for step in range(chunk, tl.cdiv(tl.cast(unhint(M), INDEX), BLOCK_M), tl.num_programs(1)):
         rows = step * BLOCK_M + tl.arange(0, BLOCK_M)
-        sums += copy_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
+        sums += copy_tile(
+            dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE, dropping, first
+        )
     if sums_ptr is not None:
         tl.store(sums_ptr + chunk * unhint(N) + cols, tl.sum(sums, axis=0), mask=cols < unhint(N))
 
@@ -138,6 +152,8 @@ def copy_tile(
     width: tl.tuple,
     act: Act,
     DERIVATIVE: tl.constexpr,
+    dropping: DroppingArgument,
+    first_col: tl.tensor,
 ) -> tl.tensor:
     """Store and return one tile of the gradient before the activation. It is zero outside the matrix."""
     row_coords = unravel(rows[:, None], row_sizes)
@@ -148,8 +164,10 @@ def copy_tile(
     if act is not None:
         grad = backpropagate(grad, load_saved(saved, row_coords, cols, mask), act, DERIVATIVE)
         grad = tl.where(mask, grad, 0.0)
-    if dz is not None:
-        tl.store(pointers(dz, coords), grad, mask=in_rows & (cols < unhint(width))[None, :])
     if dresidual is not None:
         tl.store(pointers(dresidual, coords), grad, mask=mask)
+    if dropping is not None:
+        grad = drop_tile(grad, rows, first_col, dropping)
+    if dz is not None:
+        tl.store(pointers(dz, coords), grad, mask=in_rows & (cols < unhint(width))[None, :])
     return grad

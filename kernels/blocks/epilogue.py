@@ -1,7 +1,7 @@
 """What happens to a tile of sums before it is stored. One epilogue serves linear and every convolution.
 
-forward:   out = activation(sums + bias + residual), saving what the activation's backward needs
-backward:  out = (sums + residual) * activation'(saved), which spares the layer below a pass
+forward:   out = activation(dropout(sums + bias) + residual) * factor, saving what the activation's backward needs
+backward:  out = (sums + residual) * factor * activation'(saved), which spares the layer below a pass
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import Act, apply, backpropagate, bind, mask_of
 from tilewise.kernels.blocks.addressing import Hinted, Place, Strided, cdiv, collapse, pointers, strided, unravel
 from tilewise.kernels.blocks.bits import MASK_BITS, bit_of, pack
+from tilewise.kernels.blocks.dropping import Dropping, DroppingArgument, drop_tile
 from tilewise.kernels.blocks.moments import Moments, Parts, store_moments
 from tilewise.kernels.spec import Spec
 
@@ -33,6 +34,9 @@ class Epilogue(NamedTuple):
     recomputed: Tensor | None = None  # backward only: receives activation(saved)
     parameters: Sequence[Tensor] = ()  # forward only: the activation's tensors, which broadcast to `out`
     moments: Moments | None = None  # forward only: asks for those of `out`'s columns
+    dropping: Dropping | None = None  # forward only
+    factor: Tensor | None = None  # what a gate's activation multiplies. `recomputed` includes it
+    dfactor: Tensor | None = None  # backward only: receives its gradient
 
     @staticmethod
     def into(out: Tensor, accumulate: bool, skip: Tensor | None = None) -> "Epilogue":
@@ -59,15 +63,17 @@ class Epilogue(NamedTuple):
         """
         out = self.out
         residual = None if self.residual is None else self.residual.expand(out.shape)
-        tensors = [out, residual, self.saved, self.recomputed, *(x.expand(out.shape) for x in self.parameters)]
-        row_sizes, (to, added, saved, recomputed, *parameters) = as_rows(tensors)
+        tensors = [out, residual, self.saved, self.recomputed, self.factor, self.dfactor]
+        tensors += [x.expand(out.shape) for x in self.parameters]
+        row_sizes, (to, added, saved, recomputed, factor, dfactor, *parameters) = as_rows(tensors)
         bound = bind(self.activation, out.dtype, parameters)
         bias = None if self.bias is None else strided(self.bias.expand(out.shape[-1]))
         assert to is not None
         act, backward = bound.pop("act"), tl.constexpr(self.backward)
         parts = None if self.moments is None else self.moments.offer(out, row_tiles)
-        arguments = EpilogueArguments(to, added, saved, recomputed, bias, parts, row_sizes, act, backward)
-        return {"epilogue": arguments, **bound}
+        dropping = None if self.dropping is None else self.dropping.argument(out)
+        operands = to, added, saved, recomputed, factor, dfactor, bias, parts, dropping
+        return {"epilogue": EpilogueArguments(*operands, row_sizes, act, backward), **bound}
 
 
 class EpilogueArguments(NamedTuple):
@@ -75,8 +81,11 @@ class EpilogueArguments(NamedTuple):
     residual: Strided | None
     saved: Strided | None
     recomputed: Strided | None
+    factor: Strided | None
+    dfactor: Strided | None
     bias: Strided | None
     parts: Parts | None
+    dropping: DroppingArgument | None
     row_sizes: tuple[Hinted, ...]
     act: Act
     BACKWARD: tl.constexpr
@@ -128,7 +137,7 @@ def finish(
     Columns from `end_col` on are dropped. Working in several PIECES needs fewer registers, and less shared
     memory for the change of layout before the store.
     """
-    if PIECES > 1:
+    if PIECES > 1 or (epilogue.dfactor is not None and acc.shape[1] > 32):  # a gate's five streams would spill
         half: tl.constexpr = acc.shape[1] // 2
         left, right = tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, half)), (0, 2, 1)))
         finish(left, rows, row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2, row_tile)
@@ -143,15 +152,21 @@ def finish(
 
         if epilogue.bias is not None:
             acc += tl.load(pointers(epilogue.bias, (cols,)), mask=cols < end_col, other=0.0).to(acc.dtype)[None, :]
+        if epilogue.dropping is not None:
+            acc = drop_tile(acc, rows, first_col, epilogue.dropping)
         if epilogue.residual is not None:
             acc += tl.load(pointers(epilogue.residual, coords), mask=mask, other=0.0).to(acc.dtype)
 
         if epilogue.BACKWARD:
             saved = load_saved(epilogue.saved, row_coords, cols, mask)
-            acc = backpropagate(acc, saved, epilogue.act, DERIVATIVE)
             if epilogue.recomputed is not None:
                 activated = apply(FORWARD, saved.to(acc.dtype), epilogue.act)
+                if epilogue.factor is not None:
+                    factor = tl.load(pointers(epilogue.factor, coords), mask=mask, other=0.0).to(acc.dtype)
+                    tl.store(pointers(epilogue.dfactor, coords), acc * activated, mask=mask)
+                    acc, activated = acc * factor, activated * factor
                 tl.store(pointers(epilogue.recomputed, coords), activated, mask=mask)
+            acc = backpropagate(acc, saved, epilogue.act, DERIVATIVE)
         elif FORWARD is not None:
             if epilogue.saved is not None:
                 kind: tl.constexpr = epilogue.saved.ptr.dtype.element_ty
@@ -167,6 +182,8 @@ def finish(
                     kept = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
                     tl.store(pointers(epilogue.saved, coords), kept, mask=mask)
             acc = apply(FORWARD, acc, epilogue.act, Place(coords, mask))
+            if epilogue.factor is not None:
+                acc *= tl.load(pointers(epilogue.factor, coords), mask=mask, other=0.0).to(acc.dtype)
         tl.store(pointers(epilogue.out, coords), acc, mask=mask)
         if row_tile is not None and epilogue.parts is not None:
             stored = acc.to(epilogue.out.ptr.dtype.element_ty).to(tl.float32)

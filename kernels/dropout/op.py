@@ -9,8 +9,9 @@ from torch import Tensor
 from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import scalar
 from tilewise.kernels.blocks.broadcast import unpermuted
+from tilewise.kernels.blocks.dropping import ROUNDS, scale_of, threshold_of
 from tilewise.kernels.blocks.elementwise import launch_elementwise
-from tilewise.kernels.dropout.kernels import ROUNDS, dropout_kernel
+from tilewise.kernels.dropout.kernels import dropout_kernel
 from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
 from tilewise.kernels.runtime import Variable, uses_kernels
 from tilewise.kernels.spec import Spec
@@ -39,13 +40,11 @@ class Dropout(Op):
     def reference(self, input: Tensor, seed: Tensor, *, p: float) -> Tensor:
         order = self._order(input)
         numbers = _philox(seed, input.numel()).view([input.shape[dim] for dim in order])
-        kept = unpermuted(numbers, order) >> 1 >= _threshold(p)
-        return input * kept * _scale(p)
+        kept = unpermuted(numbers, order) >> 1 >= threshold_of(p)
+        return input * kept * scale_of(p)
 
     def outputs(self, input: Tensor, seed: Tensor) -> Spec:
-        checks.check_dtype("dropout", torch.int64, seed=seed)
-        if seed.numel() != 1:
-            raise RuntimeError(f"dropout(): seed must have one element, but its shape is {tuple(seed.shape)}")
+        check_seed(seed)
         return Spec.like(input)
 
     def forward(self, input: Tensor, seed: Tensor, out: Tensor, *, p: Variable) -> None:
@@ -55,7 +54,7 @@ class Dropout(Op):
         return (seed,)
 
     def backward(self, dy: Tensor, seed: Tensor, dx: Tensor, dseed: None, *, p: Variable, accumulate: bool) -> None:
-        numbers = {"threshold": p.map(_threshold), "scale": p.map(_scale).map(partial(scalar, dtype=dy.dtype))}
+        numbers = {"threshold": p.map(threshold_of), "scale": p.map(scale_of).map(partial(scalar, dtype=dy.dtype))}
         launch_elementwise(dropout_kernel, (dy, dx), self._order(dy), seed_ptr=seed, **numbers, ACCUMULATE=accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs, *, p: float) -> Tensors:
@@ -86,12 +85,14 @@ def as_probability(p: float) -> float:
     return float(p)
 
 
-def _scale(p: float) -> float:
-    return 0.0 if p == 1 else 1 / (1 - p)
+def draw_seed(like: Tensor) -> Tensor:
+    return torch.randint(2**63 - 1, (1,), device=like.device)
 
 
-def _threshold(p: float) -> int:
-    return min(round(p * 2**31), 2**31 - 1)
+def check_seed(seed: Tensor) -> None:
+    checks.check_dtype("dropout", torch.int64, seed=seed)
+    if seed.numel() != 1:
+        raise RuntimeError(f"dropout(): seed must have one element, but its shape is {tuple(seed.shape)}")
 
 
 def _philox(seed: Tensor, count: int) -> Tensor:

@@ -24,13 +24,13 @@ def gradients(
     """
     dy, dresidual = job.dy, job.dresidual
     dtype = next((operand.dtype for operand in (weight, x) if operand is not None), dy.dtype)
-    dz = view_as_matrix(dy) if job.activation is None and dy.dtype == dtype else None
+    dz = view_as_matrix(dy) if not job.changes_dy and dy.dtype == dtype else None
     # The pass that sums the bias gradient can write aligned rows on its way.
     if dz is not None and job.dbias is not None and not is_aligned(dz):
         dz = None
     with workspace.frame():
         if dz is None and (to_dx is not None or dw is not None):
-            dz = None if dresidual is None or dresidual.dtype != dtype else view_as_matrix(dresidual)
+            dz = None if dresidual is None or dresidual.dtype != dtype or job.dropping else view_as_matrix(dresidual)
             if dz is None or not is_aligned(dz):
                 written = padded_like(dy, dtype, workspace)
                 job, dz = job._replace(dz=written), view_as_matrix(written)

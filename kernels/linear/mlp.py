@@ -1,4 +1,4 @@
-"""Linear layers with activations between them, as one Op that keeps one tensor for each hidden layer.
+"""Linear layers with activations between them, as one Op that saves only what it cannot compute again.
 
 A layer's input-gradient product applies the derivative of the activation below it in its epilogue. The same epilogue
 applies that activation again, so that only the tensor before the activation has to be kept from the forward pass.
@@ -13,9 +13,12 @@ from torch import Tensor
 from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.blocks.copy import EpilogueBackward
+from tilewise.kernels.blocks.dropping import Dropping
 from tilewise.kernels.blocks.epilogue import Epilogue, saved_for
+from tilewise.kernels.dropout.op import Dropout, check_seed
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.op import Linear, multiply, result_shape
+from tilewise.kernels.linear.shared.launcher import Part, shared_gradients, side_by_side
 from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import Workspace
 from tilewise.kernels.spec import Spec
@@ -27,91 +30,141 @@ class Layer(NamedTuple):
     activation: Activation | None
 
 
+class Steps(NamedTuple):
+    """What the separate layers are computed by."""
+
+    linear: Callable[[Tensor, Layer, Tensor | None], Tensor]
+    gated: Callable[[Tensor, Tensor, Activation], Tensor]
+    dropout: Callable[[Tensor, Tensor, float], Tensor]
+    add: Callable[[Tensor, Tensor], Tensor]
+
+
 class Mlp(Op):
     """`parameters` are each layer's weight and bias. The last layer adds `residual`, of the result's shape.
 
-    Every layer saves two tensors, either of which may be absent: its result, and what its activation saves.
+    With a `seed`, dropout comes before that sum. If `gated`, one more layer comes first among the parameters: it reads
+    the input too, and its result, `up`, multiplies the first activation's.
     """
 
     activations: tuple[Activation | None, ...]  # only the last may be None
+    gated: bool = False
+    dropout: float = 0.0
 
     strided = True
 
     @property
     def saves(self) -> int:
-        return 2 * len(self.activations) - 1
+        """What the last activation saves; `up`; then each hidden layer's result and what its activation saves."""
+        return 2 * len(self.activations)
 
     @property
     def passes(self) -> tuple[str, ...]:
         return ("residual",) if self.activations[-1] is None else ()
 
-    def layers(self, parameters: Sequence[Tensor]) -> list[Layer]:
-        return [Layer(parameters[2 * i], parameters[2 * i + 1], f) for i, f in enumerate(self.activations)]
+    @property
+    def parameter_count(self) -> int:
+        return 2 * (len(self.activations) + self.gated)
 
-    def reference(self, input: Tensor, residual: Tensor | None, *parameters: Tensor) -> Tensor:
-        return self._chain(_by_pytorch, input, residual, parameters)
+    def layers(self, parameters: Sequence[Tensor]) -> tuple[Layer | None, list[Layer]]:
+        """The one that gives `up`, and the others. It also sorts their gradients."""
+        activations = (None,) * self.gated + self.activations
+        layers = [Layer(parameters[2 * i], parameters[2 * i + 1], f) for i, f in enumerate(activations)]
+        return layers.pop(0) if self.gated else None, layers
 
-    def layer_by_layer(self, input: Tensor, residual: Tensor | None, *parameters: Tensor) -> Tensor:
-        return self._chain(self.one_layer, input, residual, parameters)
+    def steps(self) -> Steps:
+        return _IN_PYTORCH
 
-    def one_layer(self, x: Tensor, layer: Layer, residual: Tensor | None) -> Tensor:
-        return _by_pytorch(x, layer, residual)
+    def reference(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Tensor) -> Tensor:
+        return self._chain(_IN_PYTORCH, input, residual, seed, parameters)
+
+    def layer_by_layer(
+        self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Tensor
+    ) -> Tensor:
+        return self._chain(self.steps(), input, residual, seed, parameters)
 
     def _chain(
-        self, run: Callable[..., Tensor], x: Tensor, residual: Tensor | None, parameters: Sequence[Tensor]
+        self, steps: Steps, x: Tensor, residual: Tensor | None, seed: Tensor | None, parameters: Sequence[Tensor]
     ) -> Tensor:
-        *hidden, last = self.layers(parameters)
+        up, (*hidden, last) = self.layers(parameters)
+        if up is not None:
+            first = hidden.pop(0)
+            gate = steps.linear(x, first._replace(activation=None), None)
+            x = steps.gated(gate, steps.linear(x, up, None), first.activation)  # type: ignore[arg-type]
         for layer in hidden:
-            x = run(x, layer, None)
-        return run(x, last, residual)
+            x = steps.linear(x, layer, None)
+        if seed is None:
+            return steps.linear(x, last, residual)
+        y = steps.dropout(steps.linear(x, last, None), seed, self.dropout)
+        return y if residual is None else steps.add(y, residual)
 
-    def outputs(self, input: Tensor, residual: Tensor | None, *parameters: Tensor) -> Specs:
-        """The result and what its activation saves; then two for each hidden layer."""
-        y, hidden = Spec(input.shape, input.dtype), list[Spec | None]()
-        for weight, bias, activation in self.layers(parameters):
-            checks.check_dtype("linear", input.dtype, weight=weight, bias=bias)
-            y = Spec(result_shape(y, weight), input.dtype)
-            checks.check_shape("linear", y.shape[-1:], bias=bias)
+    def outputs(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Tensor) -> Specs:
+        up, layers = self.layers(parameters)
+        y = x = Spec(input.shape, input.dtype)
+        hidden: list[Spec | None] = []
+        for layer in layers:
+            y, activation = _result_of(layer, y), layer.activation
             hidden += [None if activation and activation.saves == "input" else y, saved_for(y, activation)]
         checks.check_shape("mlp", y.shape, residual=residual)
+        if seed is not None:
+            check_seed(seed)
+            if y.shape[-1] % 4 or self.activations[-1] is not None:
+                raise ValueError("mlp(): dropout needs a last layer without activation, whose width is a multiple of 4")
+        if up is not None and (len(layers) < 2 or hidden[0] is not None or _result_of(up, x) != hidden[1]):
+            raise ValueError("mlp(): a gate needs a hidden layer as wide as `up`, whose activation saves its input")
         y = y._replace(dtype=checks.sum_dtype(input.dtype, residual))
-        return y, saved_for(y, self.activations[-1]), *hidden[:-2]
+        return y, saved_for(y, self.activations[-1]), up and hidden[1], *hidden[:-2]
 
-    def forward(self, input: Tensor, residual: Tensor | None, *rest: Tensor, workspace: Workspace) -> None:
-        *layers, last = self.layers(rest)
-        out, saved, *hidden = rest[2 * len(self.activations) :]
-        for (weight, bias, activation), y, kept in zip(layers, hidden[::2], hidden[1::2], strict=True):
+    def forward(
+        self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *rest: Tensor, workspace: Workspace
+    ) -> None:
+        up, (*layers, last) = self.layers(rest)
+        out, saved, factor, *hidden = rest[self.parameter_count :]
+        if up is not None:
+            factor = input.new_empty(result_shape(input, up.weight)) if factor is None else factor
+            multiply(input, up.weight, Epilogue(factor, up.bias), workspace)
+        for i, (weight, bias, activation) in enumerate(layers):
+            y, kept = hidden[2 * i], hidden[2 * i + 1]
             y = input.new_empty(result_shape(input, weight)) if y is None else y
-            multiply(input, weight, Epilogue(y, bias, None, activation, kept), workspace)
+            epilogue = Epilogue(y, bias, None, activation, kept, factor=None if i else factor)
+            multiply(input, weight, epilogue, workspace)
             input = y
-        multiply(input, last.weight, Epilogue(out, last.bias, residual, last.activation, saved), workspace)
+        epilogue = Epilogue(out, last.bias, residual, last.activation, saved, dropping=self._dropping(seed))
+        multiply(input, last.weight, epilogue, workspace)
 
-    def gradients(self, input: Tensor, residual: Tensor | None, *parameters: Tensor) -> Specs:
+    def gradients(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Tensor) -> Specs:
         plain = [None if x is None else Spec(x.shape, x.dtype) for x in (input, residual)]
-        return *plain, *(None if x is None else Spec.like(x) for x in parameters)
+        return *plain, None, *(None if x is None else Spec.like(x) for x in parameters)
 
-    def keep(self, wanted: Sequence[bool], input: Tensor, residual: Tensor | None, *rest: Tensor) -> Tensors:
-        count, outer = 2 * len(self.activations), self.activations[-1]
+    def keep(
+        self, wanted: Sequence[bool], input: Tensor, residual: Tensor | None, seed: Tensor | None, *rest: Tensor
+    ) -> Tensors:
+        count, outer = self.parameter_count, self.activations[-1]
         out, saved, *hidden = rest[count:]
         saved = out if outer is not None and outer.saves == "output" else saved
-        return input, None if outer is None else residual, *rest[:count], saved, *hidden
+        return input, None if outer is None else residual, seed, *rest[:count], saved, *hidden
 
     def backward(
         self,
         dy: Tensor,
         input: Tensor,
         residual: Tensor | None,
+        seed: Tensor | None,
         *rest: Tensor,
         workspace: Workspace,
         skip: Tensor | None,
     ) -> None:
-        count, layers = 2 * len(self.activations), self.layers(rest)
-        saved, *hidden = rest[count : 2 * count - 1]
-        dx, dresidual, *dparameters = rest[2 * count - 1 :]
-        job = EpilogueBackward(dy, self.activations[-1], saved, dresidual=dresidual, dbias=dparameters[-1])
+        saved, factor, *hidden = rest[self.parameter_count : self.parameter_count + self.saves]
+        dx, dresidual, _, *dparameters = rest[self.parameter_count + self.saves :]
+        (up, layers), (dup, dlayers) = self.layers(rest), self.layers(dparameters)
+        job = EpilogueBackward(dy, layers[-1].activation, saved, None, dresidual, dlayers[-1].bias)
+        job = job._replace(dropping=self._dropping(seed))
+        both = dfactor = None  # the gradients of a gate and of `up`, side by side, and the second of them
         for i in range(len(layers) - 1, 0, -1):
             y, kept = hidden[2 * i - 2], hidden[2 * i - 1]
-            dz = torch.empty_like(kept if y is None else y)
+            if i == 1 and up is not None:
+                both, (dz, dfactor) = side_by_side([kept, factor], workspace)
+            else:
+                dz = torch.empty_like(kept if y is None else y)
             with workspace.frame():
                 x = workspace.take(dz.shape, dz.dtype) if y is None else y
                 to_dz = Epilogue(
@@ -120,17 +173,37 @@ class Mlp(Op):
                     saved=y if kept is None else kept,
                     backward=True,
                     recomputed=x if y is None else None,
+                    factor=None if dfactor is None else factor,
+                    dfactor=dfactor,
                 )
-                gradients(job, x, layers[i].weight, to_dz, dparameters[2 * i], workspace)
-            job = EpilogueBackward(dz, dbias=dparameters[2 * i - 1])
-        to_dx = None if dx is None else Epilogue(dx, residual=skip)
-        gradients(job, input, layers[0].weight, to_dx, dparameters[0], workspace)
+                gradients(job, x, layers[i].weight, to_dz, dlayers[i].weight, workspace)
+            job = EpilogueBackward(dz, dbias=dlayers[i - 1].bias)
+        if up is None or dup is None or dfactor is None:
+            to_dx = None if dx is None else Epilogue(dx, residual=skip)
+            gradients(job, input, layers[0].weight, to_dx, dlayers[0].weight, workspace)
+        else:
+            gate = Part(job.dy, layers[0].weight, dlayers[0].weight, dlayers[0].bias)
+            shared_gradients([gate, Part(dfactor, up.weight, dup.weight, dup.bias)], both, input, dx, skip, workspace)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
         """The hidden tensors are in no graph, so they are made again."""
         inputs = kept[: len(specs)]
         return reference.vjp(self.layer_by_layer, inputs, douts, [spec is not None for spec in specs])
 
+    def _dropping(self, seed: Tensor | None) -> Dropping | None:
+        return None if seed is None else Dropping(seed, self.dropout)
 
-def _by_pytorch(x: Tensor, layer: Layer, residual: Tensor | None) -> Tensor:
-    return Linear(activation=layer.activation).reference(x, layer.weight, layer.bias, residual)
+
+def _result_of(layer: Layer, x: Spec) -> Spec:
+    checks.check_dtype("linear", x.dtype, weight=layer.weight, bias=layer.bias)
+    y = Spec(result_shape(x, layer.weight), x.dtype)
+    checks.check_shape("linear", y.shape[-1:], bias=layer.bias)
+    return y
+
+
+_IN_PYTORCH = Steps(
+    lambda x, layer, residual: Linear(activation=layer.activation).reference(x, layer.weight, layer.bias, residual),
+    lambda gate, up, activation: activation.reference(gate) * up,
+    lambda x, seed, p: Dropout().reference(x, seed, p=p),
+    torch.add,
+)

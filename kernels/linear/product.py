@@ -111,7 +111,9 @@ def _multiply_outside(product: Product, name: str, workspace: Workspace) -> None
     (M, N, K), epilogue, function = product.sizes, product.epilogue, algorithms.ALGORITHMS["matmul"][name]
     # cuBLAS adds a bias on its way, which spares our pass.
     adds_bias = name == "pytorch" and K > 0 and epilogue.bias is not None and epilogue.bias.dtype == product.a.dtype
-    is_bare = (epilogue.bias is None or adds_bias) and epilogue.residual is epilogue.activation is None
+    is_bare = (
+        epilogue.bias is None or adds_bias
+    ) and epilogue.residual is epilogue.activation is epilogue.dropping is None
     is_final = is_bare and epilogue.out.is_contiguous() and epilogue.out.dtype == product.a.dtype
     sums = epilogue.out.view(M, N) if is_final else workspace.take((M, N), product.a.dtype)
     if not K:

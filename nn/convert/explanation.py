@@ -231,10 +231,14 @@ def _module_of(step: fusion.Step) -> torch.nn.Module:
 
 def _parts(step: fusion.Step) -> Iterator[str]:
     yield type(_module_of(step)).__name__
+    if step.dropout is not None:
+        yield type(step.dropout).__name__
     if step.join is not None:
         yield "sum"
     if step.follower is not None:
         yield type(step.follower).__name__
+    if step.up is not None:
+        yield "product"
 
 
 def _summarise(entries: list[Entry]) -> Iterator[str]:

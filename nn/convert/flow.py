@@ -21,7 +21,7 @@ from tilewise.kernels.spec import Spec
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.convert.tracing import Found, Node, Trace, UntraceableError
-from tilewise.nn.fusion import FORK, Fork, FusesActivation, Join, can_bypass, run
+from tilewise.nn.fusion import FORK, Fork, FusesActivation, Gating, Join, Step, can_bypass, is_plain_affine, run
 
 # Makes a step for one block, from what its readings found and then its inputs, the last one first.
 Maker = Callable[[list[Any]], object]
@@ -44,12 +44,25 @@ class Parallel:
         return self.combine(_run(self.first, x), _run(self.second, x))
 
 
-class Gate(Parallel):
+class Gate(Parallel, Gating):
     """A product whose first chain ends in a layer and then, perhaps, an activation."""
 
     def fused_activation(self) -> ActivationLayer | None:
         last = self.first[-1]
         return last if isinstance(last, ActivationLayer) and can_bypass(last) and not has_global_hooks() else None
+
+    def as_step(self) -> Step | None:
+        if len(self.first) != 2 or len(self.second) != 1 or (follower := self.fused_activation()) is None:
+            return None
+        gate, up = self.first[0], self.second[0]
+        if follower.activation.learns or not all(is_plain_affine(layer) for layer in (gate, up)):
+            return None
+        weight, other = gate.operands()[0], up.operands()[0]
+        if not (isinstance(weight, Tensor) and isinstance(other, Tensor) and weight.shape == other.shape):
+            return None
+        step = Step(gate, True)
+        step.activation, step.follower, step.up = follower.activation, follower, up
+        return step
 
     def __call__(self, x: object) -> object:
         layer = self.fused_activation()

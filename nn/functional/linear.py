@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tilewise.autograd.products import Linear, Mlp
+from tilewise.autograd.mlp import Mlp
+from tilewise.autograd.products import Linear
 from tilewise.kernels.activation import ActivationLike, apart, as_activation
 
 _PLAIN = Linear()
@@ -45,7 +46,7 @@ def mlp(
         and not any(f and f.learns for f in activations)
     )
     if fuses and all(isinstance(layer[0], Tensor) for layer in layers):
-        return Mlp.of(activations)(input, residual, *[x for layer in layers for x in layer[:2]])
+        return Mlp.of(activations)(input, residual, None, *[x for layer in layers for x in layer[:2]])
     for i, (weight, bias, activation) in enumerate(layers):
         input = linear(input, weight, bias, activation=activation, residual=residual if i == len(layers) - 1 else None)
     return input

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilewise.autograd.ops import CrossEntropy, Dropout, LogSoftmax, Softmax
 from tilewise.kernels import checks
-from tilewise.kernels.dropout.op import as_probability
+from tilewise.kernels.dropout.op import as_probability, draw_seed
 from tilewise.kernels.runtime import FLOATS, internals, uses_kernels
 
 
@@ -67,5 +67,4 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not uses_kernels(input):
         return torch.nn.functional.dropout(input, p, training, inplace)
     channels_last = input.dim() > 2 and input.stride(1) == 1 and input.shape[1] > 1
-    seed = torch.randint(2**63 - 1, (1,), device=input.device)
-    return Dropout.of(channels_last, bool(inplace)).apply(input, seed, p)
+    return Dropout.of(channels_last, bool(inplace)).apply(input, draw_seed(input), p)

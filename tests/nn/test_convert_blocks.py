@@ -106,7 +106,7 @@ FLOWS = {
     "two branches": (lambda s, x: s.helper(x) + s.b(x), ["Linear + Tanh", "Linear + sum"]),
     "an idle shortcut": (lambda s, x: s.a(x) + s.same(x), ["Linear + sum"]),
     "in place": (body_first, ["Linear + sum + Tanh"]),
-    "gate": (lambda s, x: s.c(TF.silu(s.a(x)) * s.b(x)), ["SiLU + product"]),
+    "gate": (lambda s, x: s.c(TF.silu(s.a(x)) * s.b(x)), ["Linear + SiLU + product + Linear"]),
     "a closure": (scaled_by(3.0, torch.sin), ["Linear + Tanh"]),
     "difference": (lambda s, x: s.helper(x) - x, ["Linear + Tanh"]),
     "a parameter": (lambda s, x: s.b.bias * s.helper(x), ["Linear + Tanh"]),

@@ -29,7 +29,7 @@ EXPECTED = {
     "vit_b_16": ({"Linear + GELU + Linear"}, set()),
     "bert_base": ({"Linear + GELUActivation", "Linear + sum", "Linear + Tanh"}, set()),
     "gpt2": ({"Conv1D + NewGELUActivation + Conv1D"}, set()),
-    "llama": ({"SiLUActivation + product"}, set()),
+    "llama": ({"Linear + SiLUActivation + product + Linear"}, set()),
 }
 
 
@@ -127,10 +127,10 @@ TODAY = [
     (from_transformers, "roberta", {"Linear + GELUActivation", "Linear + sum"}),
     (from_transformers, "whisper", set()),
     (from_transformers, "t5 relu", {"Linear + ReLU"}),
-    (from_transformers, "t5 gated-gelu", {"NewGELUActivation + product"}),
-    (from_transformers, "gemma3_text", {"GELUTanh + product"}),
+    (from_transformers, "t5 gated-gelu", {"Linear + NewGELUActivation + product"}),
+    (from_transformers, "gemma3_text", {"Linear + GELUTanh + product + Linear"}),
     (from_transformers, "phi3", {"SiLUActivation + product"}),
-    (from_transformers, "olmo2", {"SiLUActivation + product"}),
+    (from_transformers, "olmo2", {"Linear + SiLUActivation + product + Linear"}),
 ]
 
 

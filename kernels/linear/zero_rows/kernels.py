@@ -7,6 +7,7 @@ from tilewise.kernels.activation.device import Act
 from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, unravel, widen
 from tilewise.kernels.blocks.copy import copy_tile
 from tilewise.kernels.blocks.dot import zeros_for
+from tilewise.kernels.blocks.dropping import DroppingArgument
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.linear.pointer.kernels import Bounded
 
@@ -28,6 +29,7 @@ def scan_kernel(
     N: tl.tuple,
     width: tl.tuple,
     act: Act,
+    dropping: DroppingArgument,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -48,7 +50,9 @@ def scan_kernel(
         seen = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
         for first in tl.range(0, unhint(width), BLOCK_N, num_stages=3):
             cols = first + tl.arange(0, BLOCK_N)
-            grad = copy_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE)
+            grad = copy_tile(
+                dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE, dropping, first
+            )
             seen |= grad != 0
             if sums_ptr is not None:
                 tl.store(sums_ptr + pid.to(tl.int64) * unhint(N) + cols, tl.sum(grad, axis=0), mask=cols < unhint(N))

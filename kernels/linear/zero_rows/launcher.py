@@ -16,7 +16,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.activation.device import bind
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, opaque, power_of_two, round_up, strided
 from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue, as_rows
@@ -101,7 +100,7 @@ def find(
         row_sizes, operands = as_rows([job.dy, job.saved, job.dz, job.dresidual])
         flags = (None if x is None else bounded(x), kept.live, counts, kept.poisoned, features)
         sizes = (row_sizes, opaque(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
-        launch(scan_kernel, (blocks,), *operands, sums, *flags, *sizes, **bind(job.activation, job.dy.dtype), **tile)
+        launch(scan_kernel, (blocks,), *operands, sums, *flags, *sizes, **job.functions(), **tile)
         if sums is not None and job.dbias is not None:
             add_up(sums, job.dbias[None], job.accumulate)
 
