@@ -1,5 +1,6 @@
 """Declare a benchmark, measure it against PyTorch, and draw the report."""
 
+from tilewise.benchmarks.comparing import compare
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
 from tilewise.benchmarks.report.report import Report, load
 from tilewise.benchmarks.report.results import BenchmarkError, Results
@@ -15,6 +16,7 @@ __all__ = [
     "Report",
     "Results",
     "Suite",
+    "compare",
     "flag_gems",
     "load",
     "precompile",

@@ -97,7 +97,7 @@ def latex(chart: Chart, source: str) -> str:
             return y.show(reading.value)
         return "" if mark is None or mark.row.status == "ok" else mark.row.status
 
-    titles = [rf"\multicolumn{{{len(series)}}}{{c}}{{{_latex(y.title)}}}" for y, series in groups if series]
+    titles = [rf"\multicolumn{{{len(series)}}}{{c}}{{{_latex(y.label)}}}" for y, series in groups if series]
     headings = [*names, *(name for _, series in groups for name in series)]
     body = [[*place, *(cell(its.get(s), y) for y, series in groups for s in series)] for place, its in lines.items()]
     return "\n".join(

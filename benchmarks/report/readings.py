@@ -27,6 +27,11 @@ class Plottable(NamedTuple):
     is_timed: bool = False
     is_rate: bool = False  # more is better, and its axis is linear
     is_ratio: bool = False  # to eager, which is 1
+    unit: str = ""  # unless `show` writes it
+
+    @property
+    def label(self) -> str:
+        return f"{self.title}, {self.unit}" if self.unit else self.title
 
 
 def _exact(value: float | None) -> Reading | None:
@@ -70,9 +75,9 @@ def rate(metric: str, clock: str = "time") -> Plottable:
 
 
 PLOTTABLE = {
-    "time": Plottable("device time, ms", partial(_time, "time"), is_timed=True),
-    "wall": Plottable("wall clock, ms", partial(_time, "wall"), is_timed=True),
-    "host": Plottable("host time, us", partial(_time, "host"), is_timed=True),
+    "time": Plottable("device time", partial(_time, "time"), is_timed=True, unit="ms"),
+    "wall": Plottable("wall clock", partial(_time, "wall"), is_timed=True, unit="ms"),
+    "host": Plottable("host time", partial(_time, "host"), is_timed=True, unit="us"),
     "tflops": rate("flops"),
     "bandwidth": rate("bytes"),
     "speedup": Plottable("speed-up over eager", _speedup, _times, is_timed=True, is_rate=True, is_ratio=True),
@@ -80,7 +85,7 @@ PLOTTABLE = {
     "saved": Plottable("saved for backward", partial(_count, "saved"), tables.size),
     "moved": Plottable("bytes moved", partial(_count, "bytes_moved"), tables.size),
     "launches": Plottable("launches", partial(_count, "launches")),
-    "multiplies": Plottable("multiplies, with padding", partial(_count, "multiplies"), tables.scaled),
+    "multiplies": Plottable("multiplies", partial(_count, "multiplies"), tables.scaled),
     "busy": Plottable("busy SMs", partial(_count, "busy_sms"), tables.percent, is_rate=True),
     "error": Plottable("error against float64", partial(_count, "error"), tables.error),
 }
@@ -97,8 +102,8 @@ def plottable(name: str, is_timed: bool) -> Plottable:
         raise BenchmarkError(f"cannot plot {name!r}, since nothing is timed without a GPU: choose among {counts}")
     if plain == name or found.is_ratio:
         return found
-    title = f"{found.title.partition(',')[0]} over eager's"
-    return found._replace(title=title, read=partial(_over_eager, found.read), show=_times, is_ratio=True)
+    title = f"{found.title} over eager's"
+    return found._replace(title=title, read=partial(_over_eager, found.read), show=_times, is_ratio=True, unit="")
 
 
 def available(part: Section) -> list[str]:
@@ -107,6 +112,8 @@ def available(part: Section) -> list[str]:
 
 def usual(part: Section) -> list[str]:
     """What is plotted unless the user chooses. Throughput takes the place of time where work is declared."""
+    if part.suite.plotted:
+        return part.suite.plotted
     if not part.timed:
         names = ["moved", "peak", "launches"]
     else:
@@ -118,8 +125,8 @@ def usual(part: Section) -> list[str]:
     return [name for name in names if name in present] or present[-1:]
 
 
-def ceiling(part: Section, title: str) -> float:
-    """The measured limit of the rate with this title, or 0."""
+def ceiling(part: Section, y: Plottable) -> float:
+    """The measured limit of a throughput, or 0."""
     if part.ceilings is None:
         return 0.0
-    return {"TFLOP/s": part.ceilings.bf16_tflop_per_s, "GB/s": part.ceilings.copy_gb_per_s}.get(title, 0.0)
+    return {"TFLOP/s": part.ceilings.bf16_tflop_per_s, "GB/s": part.ceilings.copy_gb_per_s}.get(y.title, 0.0)

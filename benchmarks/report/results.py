@@ -113,6 +113,7 @@ class SuiteRecord:
     goals: list[GoalRecord] = field(default_factory=list)
     code: str = ""  # a digest of its functions
     second_sweep: str = ""
+    plotted: list[str] = field(default_factory=list)  # in the place of the usual quantities
 
 
 @dataclass

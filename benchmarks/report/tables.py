@@ -76,7 +76,7 @@ def claim(results: Results) -> str:
     """What the run shows, in a sentence or two."""
     found = sections(results)
     ours = [row for part in found for row in part.rows if part.is_ours(row.provider) and row.status != "not run"]
-    checks = [row for row in ours if row.status != "ok" or row.error is not None or not row.counted]
+    checks = [row for row in ours if row.status != "ok" or row.error is not None]
     right = f"Our results agree with float64 in {sum(row.status == 'ok' for row in checks)} of {len(checks)} checks."
     right = right if checks else "No result was checked."
     if results.environment.gpu is None:

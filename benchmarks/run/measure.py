@@ -61,9 +61,10 @@ def compiled(eager: Provider, pass_: Pass) -> Provider:
 class Measurement:
     """Fills in a task's rows, one for each provider. Whatever goes wrong becomes a row's status."""
 
-    def __init__(self, task: Task, timer: Timer | None, watch: Watch[Step, Path]) -> None:
+    def __init__(self, task: Task, timer: Timer | None, watch: Watch[Step, Path], *, check: bool = True) -> None:
         self.suite, self.case, self.pass_, self.rows = task
         self.timer, self.watch, self.device = timer, watch, timer.device if timer else "cpu"
+        self.check = check  # against float64, which a user's model, with its dropout, may not allow
         self.right: list[tuple[Row, Contender]] = []
 
     def run(self) -> None:
@@ -71,7 +72,7 @@ class Measurement:
             self._check_and_time()
         else:
             self._count()
-            if INTERPRETING and (self.case.role == "small" or counting.is_small(self.rows)):
+            if self.check and INTERPRETING and (self.case.role == "small" or counting.is_small(self.rows)):
                 self._check_and_time()
         for row in self.rows:
             if row.status == "not run":
@@ -98,7 +99,7 @@ class Measurement:
             with self._step(None):
                 eager = Contender(self.suite, self.suite.checked(self.case), self.suite.provider("eager"), self.device)
                 inputs = eager.make_inputs()
-                judge = Judge(eager, self.pass_, inputs)
+                judge = Judge(eager, self.pass_, inputs) if self.check else None
         except Failure as failure:
             _fail(self.rows, failure, "the inputs or the reference: ")
             return
@@ -108,12 +109,14 @@ class Measurement:
         if self.timer is not None:
             self._time(inputs, self.timer)
 
-    def _check(self, row: Row, judge: Judge, inputs: Inputs) -> None:
+    def _check(self, row: Row, judge: Judge | None, inputs: Inputs) -> None:
         suite, checked = self.suite, self.suite.checked(self.case)
         declared = row.provider in suite.providers
         provider = suite.provider(row.provider) if declared else compiled(suite.provider("eager"), self.pass_)
         contender = Contender(suite, checked, provider, self.device)
-        if not judge.accepts(row, self._observe(row, contender, judge.inputs), provider.tolerance):
+        if judge is None:
+            self._observe(row, contender, inputs)
+        elif not judge.accepts(row, self._observe(row, contender, judge.inputs), provider.tolerance):
             return
         if checked is not self.case:
             contender = Contender(suite, self.case, provider, self.device)

@@ -78,7 +78,7 @@ def count_step(
         with in_isolation(device), uncompiled(), as_on_h100():
             twin, (inputs, named) = hollow_copy(model, (inputs, named), values)
             with modes(), _Counter(model, twin, values) as counter:
-                roots = _roots(twin(*inputs, **named))
+                roots = roots_of(twin(*inputs, **named))
                 torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
     except Exception as error:
         first_line = str(error).partition("\n")[0]
@@ -89,7 +89,7 @@ def count_step(
     return StepCount(counter.ours, sorted(counter.parts.values(), key=lambda part: -part.bytes))
 
 
-def _roots(result: object) -> list[Tensor]:
+def roots_of(result: object) -> list[Tensor]:
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     return [y for y in tensors_in(result if loss is None else loss) if y.requires_grad]
 

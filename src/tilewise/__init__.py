@@ -1,5 +1,8 @@
 """Tilewise: hand-written Triton kernels as PyTorch layers."""
 
+import importlib
+from types import ModuleType
+
 from tilewise import kernels, moved, nn, testing
 from tilewise.autograd.activation import Activation
 from tilewise.autograd.activation import builtin as activations
@@ -46,3 +49,10 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`tilewise.benchmarks` is imported when it is first used, since training needs none of it."""
+    if name != "benchmarks":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -35,7 +35,7 @@ def draw_bars(
         for i, (name, row) in enumerate(group.items())
     ]
     spans = [(at, reading) for at, _, _, reading in bars if reading]
-    start = _fit_axis(axes, y, [reading.high for _, reading in spans], ceiling(part, y.title), room)
+    start = _fit_axis(axes, y, [reading.high for _, reading in spans], ceiling(part, y), room)
     for at, name, row, reading in bars:
         if reading:
             axes.barh(at, reading.value - start, 0.9 * thickness, start, **looks[name].bar)

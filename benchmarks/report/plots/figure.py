@@ -131,7 +131,7 @@ def _groups(chart: Chart, panel: _Panel, places: Sequence[object]) -> list[Group
 def _label_bars(axes: Axes, chart: Chart, panel: _Panel, places: Sequence[object], width: float) -> None:
     names = [str(x) if chart.x == "case" else f"{chart.x.rpartition('.')[2]}={x}" for x in places]
     name_rows(axes, names, min(int(0.4 * _LETTERS * width), 38))
-    axes.set_xlabel(panel.y.title)
+    axes.set_xlabel(panel.y.label)
     axes.grid(axis="x")
 
 

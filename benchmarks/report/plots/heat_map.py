@@ -29,7 +29,7 @@ def draw_heat_map(axes: Axes, chart: Chart, marks: Sequence[Mark], y: Plottable,
         if reading := y.read(chart.part, mark.row):
             cells[bys[mark.by], xs[mark.x]] = reading.value
     mesh = axes.pcolormesh(range(len(xs)), range(len(bys)), cells, shading="nearest", cmap="YlGnBu", norm=norm)
-    bar = axes.figure.colorbar(mesh, label=y.title, format=FuncFormatter(lambda value, _: y.show(value)), pad=0.02)
+    bar = axes.figure.colorbar(mesh, label=y.label, format=FuncFormatter(lambda value, _: y.show(value)), pad=0.02)
     if is_log:
         bar.ax.yaxis.set(major_locator=LogLocator(numticks=6), minor_locator=NullLocator())
 

@@ -35,8 +35,8 @@ def draw_lines(
             line.set_markevery(1 if has_gaps else math.ceil(len(x) / _MOST_MARKERS))
             axes.fill_between(x, low, high, color=looks[name].colour, alpha=0.2, linewidth=0)
     _x_axis(axes, sorted({cast(float, mark.x) for mark in marks}), inches)
-    _y_axis(axes, y, values, 1.0 if y.is_ratio else ceiling(chart.part, y.title))
-    axes.set(xlabel=short(chart.x, 40), ylabel=y.title)
+    _y_axis(axes, y, values, 1.0 if y.is_ratio else ceiling(chart.part, y))
+    axes.set(xlabel=short(chart.x, 40), ylabel=y.label)
 
 
 def _x_axis(axes: Axes, xs: Sequence[float], inches: float) -> None:

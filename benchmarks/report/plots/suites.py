@@ -48,8 +48,8 @@ def _speeds(results: Results, part: Section) -> Plot:
         groups = [part.groups.get((case, dtype, pass_), {}) for case, dtype, _ in keys[:MOST_GROUPS]]
         y = _speed(part, groups, clock)
         draw_bars(axes, part, groups, y, looks, room=0.05 + 0.04 * len(shown))
-        label = f"{y.title} ({'more' if y.is_rate else 'less'} is better)"
-        limit = ceiling(part, y.title)
+        label = f"{y.label} ({'more' if y.is_rate else 'less'} is better)"
+        limit = ceiling(part, y)
         axes.set(
             title=f"{pass_}\n{tables.MEASURES[clock]}", xlabel=f"{label}\nceiling {limit:,.0f}" if limit else label
         )
@@ -69,7 +69,7 @@ def _mark_memory_limits(axes: Axes, part: Section, groups: Sequence[Group]) -> N
     """A product with little reuse meets the memory's ceiling before the tensor cores'."""
     for place, group in enumerate(groups):
         if (row := next(iter(group.values()), None)) and row.flops and row.bytes:
-            if (limit := row.flops / row.bytes * ceiling(part, "GB/s") / 1e3) < ceiling(part, "TFLOP/s"):
+            if (limit := row.flops / row.bytes * ceiling(part, rate("bytes")) / 1e3) < ceiling(part, rate("flops")):
                 axes.plot([limit] * 2, [place - 0.45, place + 0.45], **RULE)
 
 

@@ -1,0 +1,65 @@
+"""`compare`: what `convert` does to a training step of your own model."""
+
+from pathlib import Path
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from tilewise.benchmarks.layers import Arguments, Twins
+from tilewise.benchmarks.report import gains, terminal
+from tilewise.benchmarks.report.report import Report
+from tilewise.benchmarks.report.results import BenchmarkError
+from tilewise.benchmarks.run import provenance
+from tilewise.benchmarks.run.measure import Measurement, Step
+from tilewise.benchmarks.run.plan import Selection, plan
+from tilewise.benchmarks.run.processes import Failure
+from tilewise.benchmarks.run.supervisor import Watch
+from tilewise.benchmarks.run.timing import Timer
+from tilewise.kernels.runtime import INTERPRETING, introspection
+from tilewise.nn.convert.probe import in_isolation
+from tilewise.nn.convert.swap import check_model
+
+
+def compare(model: torch.nn.Module, /, *inputs: object, **named: object) -> Report:
+    """Measure a training step on these inputs, converted and not, whole and by layer, and print where it gains.
+
+    On a GPU the step is timed, and otherwise counted on the meta device. It runs on copies, so the model, its
+    gradients and buffers, and the random streams stay as they were. No file is written.
+    """
+    check_model("compare", model)
+    if isinstance(model, DistributedDataParallel | DataParallel):
+        model = model.module
+    device = _device_for(model)
+    autocast = torch.get_autocast_dtype("cuda") if device.type == "cuda" and torch.is_autocast_enabled("cuda") else None
+    with (
+        in_isolation(device if device.type == "cuda" else torch.device("cpu")),
+        torch.cuda.device(device.index if device.type == "cuda" else -1),
+        introspection.uncompiled(),
+        introspection.cudnn_benchmark(),
+    ):
+        try:
+            suite = Twins(model, Arguments(inputs, named), device, autocast).suite()
+        except Exception as error:
+            why = Failure.of(error).why
+            raise BenchmarkError(f"compare(): the model's step does not run on {device}: {why}") from error
+        timer = Timer(seconds=0.1) if device.type == "cuda" else None
+        tasks, (record,) = plan([suite], Selection(compile="none"), on_gpu=timer is not None)
+        watch: Watch[Step, Path] = Watch()
+        with terminal.progress_bar() as bar:
+            for task in bar.track(tasks, description=suite.name):
+                Measurement(task, timer, watch, check=False).run()
+
+    record.plotted = ["speedup", "peak/eager"] if timer else ["moved/eager", "peak/eager", "launches/eager"]
+    busy = [task for task in tasks if task.case.large or not all(map(gains.is_idle, task.rows))]
+    environment = provenance.environment(timer, quick=False, tuning=False)
+    results = Report(environment, [row for task in busy for row in task.rows], [record])
+    gains.show(results)
+    return results
+
+
+def _device_for(model: torch.nn.Module) -> torch.device:
+    """The model's own card, or else the current one."""
+    devices = [x.device for x in model.parameters()]
+    if INTERPRETING or not torch.cuda.is_available() or any(device.type == "meta" for device in devices):
+        return torch.device("meta")
+    return next((d for d in devices if d.type == "cuda"), torch.device("cuda", torch.cuda.current_device()))

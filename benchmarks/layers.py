@@ -1,0 +1,194 @@
+"""A user's model as a suite: a case for the whole step, and one for each distinct layer, on the inputs that it gets.
+
+Everything works on copies. To be timed they are on the GPU, and to be counted on the meta device.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from tilewise.benchmarks.declare import Case, Provider, Suite
+from tilewise.kernels.costs import as_on_h100
+from tilewise.kernels.runtime import disabled
+from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, map_tensors, tensors_in
+from tilewise.nn.convert import convert, revert
+from tilewise.nn.convert.hollow import Values, hollow_copy
+from tilewise.nn.convert.step import roots_of
+from tilewise.nn.convert.swap import is_ours
+
+WHOLE = "whole model"
+
+
+class Arguments(NamedTuple):
+    inputs: Sequence[object]
+    named: Mapping[str, object]
+
+
+@dataclass
+class _Use:
+    """A layer's first call, which stands for all calls of its kind and shapes."""
+
+    layer: str
+    arguments: Arguments
+    calls: int = 0
+
+
+class _Copies(Values):
+    """Stands in for the meta device's values where there is a real device. Both twins share a parameter's copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.hollowed = cache(partial(self._copy, device))  # type: ignore[method-assign]
+
+    @staticmethod
+    def _copy(device: torch.device, x: Tensor) -> Tensor:
+        kind = Parameter if isinstance(x, Parameter) else Tensor.requires_grad_
+        return kind(x.detach().to(device, copy=True), x.requires_grad)
+
+    def run(self, call: OperatorCall) -> object:
+        return call.run()
+
+
+class _OnCopies(OperatorMode):
+    """Answers a model's questions about its masks, and stops a copy that reaches back to the original."""
+
+    def __init__(self, model: Module, values: Values) -> None:
+        super().__init__()
+        self.values, self.originals = values, {id(x) for x in (*model.parameters(), *model.buffers())}
+
+    def handle(self, call: OperatorCall) -> object:
+        if any(id(x) in self.originals for x in tensors_in(call.arguments)):
+            raise RuntimeError("a wrapper or a closure in the copy calls the model itself")
+        return self.values.run(call)
+
+
+class _Computed(torch.autograd.Function):
+    """The same memory, as a tensor that a layer may change in place. A leaf may not be."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+class Twins:
+    """The model unconverted and converted. `autocast` is the dtype to run under on a GPU, if any."""
+
+    def __init__(self, model: Module, arguments: Arguments, device: torch.device, autocast: torch.dtype | None) -> None:
+        self.is_counted, self.autocast = device.type == "meta", autocast
+        values = Values() if self.is_counted else _Copies(device)
+        self.on_copies = partial(_OnCopies, model, values)
+        (eager, self.arguments), (converted, _) = (hollow_copy(model, arguments, values) for _ in range(2))
+        self.eager, self.converted = revert(_training(eager)), convert(_training(converted))
+        self.uses: dict[str, _Use] = {}
+
+    def suite(self) -> Suite:
+        """Runs the forward pass once, to see what each layer gets."""
+        for use in self._watch():
+            self.uses[self._name(use)] = use
+        return Suite(
+            type(self.eager).__name__,
+            description="A training step before and after `convert`: whole, and each distinct layer alone.",
+            inputs=self._inputs,
+            providers={
+                "tilewise": Provider(build=partial(self._step, self.converted)),
+                "eager": Provider(build=partial(self._step, self.eager), context=disabled),
+            },
+            cases=[self._case(name, use) for name, use in self.uses.items()],
+            passes=("forward+backward",),
+            context=lambda case: self.on_copies() if self.is_counted else nullcontext(),
+        )
+
+    def _watch(self) -> list[_Use]:
+        """Of the model, and of the layers that `convert` changes something in."""
+        uses: dict[str, _Use] = {}
+
+        def note(name: str, layer: Module, inputs: Sequence[object], named: Mapping[str, object]) -> None:
+            arguments = Arguments(inputs, named)
+            if (kind := _kind_of(layer, arguments)) not in uses:
+                clone = cache(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
+                uses[kind] = _Use(name, map_tensors(clone, arguments))
+            uses[kind].calls += 1
+
+        with ExitStack() as stack:
+            for name, layer in self.eager.named_modules():
+                if not name or any(map(is_ours, self.converted.get_submodule(name).modules())):
+                    stack.enter_context(layer.register_forward_pre_hook(partial(note, name), with_kwargs=True))
+            with as_on_h100() if self.is_counted else self._precision(), self.on_copies(), disabled():
+                inputs, named = map_tensors(cache(_Computed.apply), self.arguments)
+                if not roots_of(self.eager(*inputs, **named)):
+                    raise ValueError("its result depends on nothing that requires a gradient")
+        return list(uses.values())
+
+    def _name(self, use: _Use) -> str:
+        if not use.layer:
+            return WHOLE
+        name = f"{use.layer}: {type(self.eager.get_submodule(use.layer)).__name__}"
+        earlier = sum(other.layer == use.layer for other in self.uses.values())
+        return f"{name}, use {earlier + 1}" if earlier else name
+
+    def _case(self, name: str, use: _Use) -> Case:
+        layer, tensors = self.eager.get_submodule(use.layer), tensors_in(use.arguments)
+        shape = tuple(tensors[0].shape) if tensors else ()
+        learns = any(x.requires_grad for x in (*tensors, *layer.parameters()))
+        dtypes = (x.dtype for x in self.eager.parameters() if x.is_floating_point())
+        return Case(
+            name,
+            dtype=self.autocast or next(dtypes, torch.get_default_dtype()),
+            large=not use.layer,  # so that the headline is the whole model's
+            passes=() if learns else ("forward",),
+            layer=use.layer,
+            kind=type(layer).__name__,
+            calls=use.calls,
+            rows=shape[0] if shape else 1,
+            input="x".join(map(str, shape)),
+        )
+
+    def _tensors(self, case: Case) -> list[Tensor]:
+        """Those that each call gets a copy of. On the meta device, a copy would lose what is known of its values."""
+        tensors = dict.fromkeys(tensors_in(self.uses[case.name].arguments))
+        return [x for x in tensors if x.requires_grad or not self.is_counted]
+
+    def _inputs(self, case: Case) -> tuple[object, ...]:
+        return dict(self.eager.get_submodule(case.layer).named_parameters()), *self._tensors(case)
+
+    def _step(self, model: Module, case: Case) -> Callable[..., list[Tensor]]:
+        layer, arguments, tensors = model.get_submodule(case.layer), self.uses[case.name].arguments, self._tensors(case)
+
+        def step(parameters: dict[str, Tensor], *copies: Tensor) -> list[Tensor]:
+            given = {x: _Computed.apply(y) if y.requires_grad else y for x, y in zip(tensors, copies, strict=True)}
+            inputs, named = map_tensors(lambda x: given.get(x, x), arguments)
+            with self._precision():
+                return roots_of(torch.func.functional_call(layer, parameters, tuple(inputs), dict(named)))
+
+        return step
+
+    def _precision(self) -> AbstractContextManager[object]:
+        """A graph cannot capture autocast's cache."""
+        return torch.autocast("cuda", self.autocast, cache_enabled=False) if self.autocast else nullcontext()
+
+
+def _training(model: Module) -> Module:
+    """A model that is training keeps the layers that it has frozen. transformers' cache would grow with each call."""
+    for layer in model.modules():
+        if hasattr(config := getattr(layer, "config", None), "use_cache"):
+            config.use_cache = False  # type: ignore[union-attr]
+    return model if model.training else model.train()
+
+
+def _kind_of(layer: Module, arguments: Arguments) -> str:
+    """The same for calls that do the same work."""
+
+    def describe(x: Tensor) -> Any:
+        return x.shape, x.stride(), x.dtype, x.requires_grad
+
+    modes = [part.training for part in layer.modules()]
+    return repr((layer, modes, map_tensors(describe, (list(layer.parameters()), arguments))))

@@ -1,0 +1,82 @@
+"""What `compare` prints: each layer beside eager, and where converting gains and loses most."""
+
+from typing import NamedTuple
+
+from tilewise.benchmarks.report import tables, terminal
+from tilewise.benchmarks.report.analysis import Section, sections
+from tilewise.benchmarks.report.readings import PLOTTABLE, Plottable
+from tilewise.benchmarks.report.results import Key, Results, Row
+
+_LEVEL = 1.02  # a ratio up to this is no gain or loss
+_NAMED = 3  # layers in a sentence
+
+
+class _Pair(NamedTuple):
+    ours: float
+    eager: float
+
+
+def is_idle(row: Row) -> bool:
+    """Such as a dropout of rate 0."""
+    return row.launches == 0 or row.timing == "empty"
+
+
+def show(results: Results) -> None:
+    (part,) = sections(results)
+    terminal.show_table(table(part))
+    terminal.console().print(
+        "Pairs are converted / eager, for one call. A layer alone fuses with no other.", end="\n\n"
+    )
+    if (failures := tables.failures(results)).rows:
+        terminal.show_table(failures)
+    for sentence in summary(part):
+        terminal.console().print(tables.printable(sentence), soft_wrap=True)
+    source = f"Timed on {results.environment.gpu}." if part.timed else f"{tables.NOT_TIMED} Counts are for an H100."
+    terminal.console().print(f"{source} Results were not checked against float64.", soft_wrap=True)
+
+
+def table(part: Section) -> tables.Table:
+    """A line a layer, with the figures of one call."""
+    costs, rows = _costs(part), []
+    for key, group in part.groups.items():
+        facts, pairs = group["eager"].parameters, [_pair(part, key, cost) for cost in costs]
+        worse = [
+            cost.title for cost, pair in zip(costs, pairs, strict=True) if pair and pair.ours > _LEVEL * pair.eager
+        ]
+        figures = [
+            f"{cost.show(pair.ours)} / {cost.show(pair.eager)}" if pair else "-"
+            for cost, pair in zip(costs, pairs, strict=True)
+        ]
+        rows.append([key[0], facts["input"], ", ".join(worse), str(facts["calls"]), *figures])
+    headings = [cost.label for cost in costs]
+    return tables.Table(["layer", "input", "loses in", "calls", *headings], rows, 3)
+
+
+def summary(part: Section) -> list[str]:
+    """The whole step, and then the layers by what all their calls gain or lose of the first cost."""
+    costs, (whole, *layers) = _costs(part), part.groups
+    ratios = [f"{tables.times(*pair)} eager's {cost.title}" for cost in costs if (pair := _pair(part, whole, cost))]
+    sentences = [f"Converted, a step takes {', '.join(ratios)}." if ratios else "The whole step has no figures."]
+    changes = {}
+    for key in layers:
+        if (pair := _pair(part, key, costs[0])) and max(pair) > _LEVEL * min(pair):
+            changes[key[0]] = (pair.ours - pair.eager) * part.groups[key]["eager"].parameters["calls"]
+    for verb, sign in (("gains", -1), ("loses", 1)):
+        largest = sorted(((sign * change, name) for name, change in changes.items() if sign * change > 0), reverse=True)
+        named = "; ".join(f"{name} ({_amount(costs[0], change)})" for change, name in largest[:_NAMED])
+        if layers:
+            sentences.append(f"In {costs[0].title}, it {verb} {f'most in {named}' if named else 'in no layer'}.")
+    return sentences
+
+
+def _costs(part: Section) -> list[Plottable]:
+    return [PLOTTABLE[name] for name in (("time", "wall", "peak") if part.timed else ("moved", "launches", "peak"))]
+
+
+def _amount(cost: Plottable, value: float) -> str:
+    return f"{cost.show(value)} {cost.unit}".strip()
+
+
+def _pair(part: Section, key: Key, cost: Plottable) -> _Pair | None:
+    ours, eager = (cost.read(part, part.groups[key][name]) for name in (part.suite.subject, "eager"))
+    return _Pair(ours.value, eager.value) if ours and eager else None
