@@ -94,13 +94,16 @@ class Twins:
         """Runs the forward pass once, to see what each layer gets."""
         for use in self._watch():
             self.uses[self._name(use)] = use
+        is_built_on_ours = any(map(is_ours, self.eager.modules()))  # such layers cannot be reverted
         return Suite(
             type(self.eager).__name__,
             description="A training step before and after `convert`: whole, and each distinct layer alone.",
             inputs=self._inputs,
             providers={
                 "tilewise": Provider(build=partial(self._step, self.converted)),
-                "eager": Provider(build=partial(self._step, self.eager), context=disabled),
+                "eager": Provider(
+                    build=partial(self._step, self.eager), context=disabled if is_built_on_ours else nullcontext
+                ),
             },
             cases=[self._case(name, use) for name, use in self.uses.items()],
             passes=("forward+backward",),

@@ -55,7 +55,7 @@ def chart_of(
     ys = [readings.plottable(name, part.timed) for name in names]
     rows = _rows(part, [name for name in (x, by) if name], where, counts=names != ["error"])
     for name, its in zip(names, ys, strict=True):
-        if not any(its.read(part, row) for row in rows):
+        if not any(its.read(part, row) for row in rows if row.provider != "eager" or not its.is_ratio):
             others = ", ".join(readings.available(part)) or "nothing"
             raise BenchmarkError(f"no row to plot of suite {suite.name!r} has {name!r}. The suite has: {others}")
     if not ys:

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 def interpreted(job: Callable[[], Result]) -> Result:
     """The job and its result are pickled."""
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    code = f"import sys, {__name__} as child; child.serve(sys.argv[1])"
+    code = f"import sys; from {__name__} import serve; serve(sys.argv[1])"
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "job")
         file.write_bytes(pickle.dumps(job))

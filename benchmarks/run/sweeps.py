@@ -19,7 +19,7 @@ from tilewise.kernels.runtime import pinned
 MOST_POINTS = 1000
 _LARGEST = 2**40  # no size on any card comes near
 _FORMS = "NAME=128:4096:x2, NAME=0:100:+25 or NAME=3,5,7"
-_NUMBER = r"(-?\d{0,30}\.?\d{1,30}(?:e[-+]?\d{1,2})?)"
+_NUMBER = r"(-?\d{0,15}\.?\d{1,15}(?:e[-+]?\d{1,2})?)"
 
 # Texts as on the command line, or each name's values, which may be such a text too.
 Sweeps = Sequence[str] | Mapping[str, str | Iterable[object]]

@@ -19,7 +19,7 @@ from tilewise.kernels.runtime import Target, target_of
 Call = Callable[[], object]
 Context = Callable[[], AbstractContextManager[object]]
 
-WARM_UP = 3  # calls: autotuners search in the first, and our launchers record the second
+WARM_UP = 4  # calls: autotuners search in the first, our launchers record the second, and a block the third
 _BURSTS = 4  # in a reading of the wall clock, so that starting and waiting count for little
 _MOST_COPIES = 32  # enough to spread a replay's few microseconds of overhead thinly
 

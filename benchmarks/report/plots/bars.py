@@ -1,9 +1,10 @@
 """Groups of horizontal bars, each with its figure beside it."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tilewise.benchmarks.report.analysis import Section
 from tilewise.benchmarks.report.plots.looks import Look
@@ -18,7 +19,7 @@ Group = Mapping[str, Row]  # by the name of its look
 
 def height_of(groups: Sequence[Group]) -> float:
     """In inches."""
-    return len(groups) * max(0.12 * max(map(len, groups)) + 0.08, 0.26)
+    return len(groups) * max(0.12 * max(map(len, groups)) + 0.08, 0.24)
 
 
 def draw_bars(
@@ -35,7 +36,13 @@ def draw_bars(
         for i, (name, row) in enumerate(group.items())
     ]
     spans = [(at, reading) for at, _, _, reading in bars if reading]
-    start = _fit_axis(axes, y, [reading.high for _, reading in spans], ceiling(part, y), room)
+    values = [reading.high for _, reading in spans]
+    if y.is_ratio:
+        start = _ratio_axis(axes, y, values, room)
+    elif y is PLOTTABLE["error"]:
+        start = _error_axis(axes, values, room)
+    else:
+        start = _linear_axis(axes, y, values, room, ceiling(part, y))
     for at, name, row, reading in bars:
         if reading:
             axes.barh(at, reading.value - start, 0.9 * thickness, start, **looks[name].bar)
@@ -47,22 +54,35 @@ def draw_bars(
         axes.hlines(*zip(*whiskers, strict=True), color="black", linewidth=0.8)
 
 
-def _fit_axis(axes: Axes, y: Plottable, values: Sequence[float], limit: float, room: float) -> float:
-    """Returns where the bars start."""
-    if y is PLOTTABLE["error"]:
-        errors = [value for value in values if value] or [1e-7]
-        start = min(errors) / 10
-        axes.set(xscale="log", xlim=(start, start * (max(errors) / start) ** (1 / (1 - room))))
-        axes.xaxis.set(major_locator=LogLocator(numticks=4), minor_locator=NullLocator())
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
-        return start
-    start = 1.0 if y.is_ratio else 0.0
-    left = 0.9 * min([start, *values])
-    right = left + (max([start, *values]) - left) / (1 - room)
-    axes.set_xlim(left, max(right, 1.03 * limit) or 1)
-    is_whole = all(value == int(value) for value in values) and not y.is_ratio
+def _linear_axis(axes: Axes, y: Plottable, values: Sequence[float], room: float, limit: float) -> float:
+    """Like the next two, it returns where the bars start."""
+    axes.set_xlim(0, max(max(values, default=0) / (1 - room), 1.03 * limit) or 1)
+    is_whole = all(value == int(value) for value in values)
     locator = MaxNLocator(3 if room > 0.2 else 6, steps=[1, 2, 5, 10], integer=is_whole)
     axes.xaxis.set(major_locator=locator, major_formatter=FuncFormatter(lambda value, _: y.show(value)))
-    if y.is_ratio or limit:
-        axes.axvline(limit or start, **RULE)
-    return start
+    if limit:
+        axes.axvline(limit, **RULE)
+    return 0.0
+
+
+def _ratio_axis(axes: Axes, y: Plottable, values: Sequence[float], room: float) -> float:
+    """Half and twice are equally far from 1."""
+    left, longest = min([0.9, *filter(None, values)]) / 1.1, max([1.1, *values])
+    _log_axis(axes, left, longest, room)
+    power = math.ceil(math.log2(longest / left) / 3)
+    locator = FixedLocator([2.0 ** (power * i) for i in range(-3, 4)])
+    axes.xaxis.set(major_locator=locator, major_formatter=FuncFormatter(lambda value, _: y.show(value)))
+    axes.axvline(1, **RULE)
+    return 1.0
+
+
+def _error_axis(axes: Axes, values: Sequence[float], room: float) -> float:
+    errors = list(filter(None, values)) or [1e-7]
+    _log_axis(axes, min(errors) / 10, max(errors), room)
+    axes.xaxis.set(major_locator=LogLocator(numticks=4), major_formatter=FuncFormatter(lambda value, _: f"{value:.0e}"))
+    return min(errors) / 10
+
+
+def _log_axis(axes: Axes, left: float, longest: float, room: float) -> None:
+    axes.set(xscale="log", xlim=(left, left * (longest / left) ** (1 / (1 - room))))
+    axes.xaxis.set_minor_locator(NullLocator())

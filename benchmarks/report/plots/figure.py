@@ -80,7 +80,7 @@ def draw(results: Results, chart: Chart, width: float | None = None, title: str 
     if is_bars:
         left_out += [f"The first {MOST_GROUPS} of {len(places)} cases"] * (len(places) > MOST_GROUPS)
         places = places[:MOST_GROUPS]
-        height = max(height_of(_groups(chart, panel, places)) for panel in panels) + 0.55
+        height = max(height_of(_groups(chart, panel, places)) for panel in panels) + 0.7
 
     drawn = PaperFigure(figsize=(width, lines * height + 0.2), layout="constrained")
     drawn.chart, drawn.source = chart, results.environment.gpu or tables.NOT_TIMED
@@ -131,7 +131,7 @@ def _groups(chart: Chart, panel: _Panel, places: Sequence[object]) -> list[Group
 def _label_bars(axes: Axes, chart: Chart, panel: _Panel, places: Sequence[object], width: float) -> None:
     names = [str(x) if chart.x == "case" else f"{chart.x.rpartition('.')[2]}={x}" for x in places]
     name_rows(axes, names, min(int(0.4 * _LETTERS * width), 38))
-    axes.set_xlabel(panel.y.label)
+    axes.set_xlabel(f"{panel.y.label}\n({'more' if panel.y.is_rate else 'less'} is better)")
     axes.grid(axis="x")
 
 

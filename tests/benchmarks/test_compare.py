@@ -1,0 +1,103 @@
+"""`compare`, on a user's own model."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import tilewise
+from helpers import needs_interpreter
+from tilewise.benchmarks import BenchmarkError, compare, load
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.left_alone, self.idle = nn.BatchNorm1d(256), nn.RReLU(), nn.Dropout(0)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(256, 256), nn.ReLU(inplace=True), nn.Dropout(0.1)) for _ in range(3)
+        )
+
+    def forward(self, x, mask):
+        x = self.idle(self.left_alone(self.norm(x)))
+        for block in self.blocks:
+            x = block(x)
+        return {"loss": (x if mask.all() else x * mask).sum(), "unused": x.exp()}
+
+
+def figures(results, name):
+    return {(row["case"], row["provider"]): row[name] for row in results.table()}
+
+
+def test_it_measures_each_distinct_layer_and_leaves_the_model_as_it_was(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model, x = Model().to(DEVICE, torch.bfloat16).eval(), torch.randn(4096, 256, device=DEVICE).bfloat16()
+    model.norm.weight.grad = torch.ones_like(model.norm.weight)
+    before, stream, hooked = copy.deepcopy(model), torch.get_rng_state(), []
+    model.norm.register_forward_hook(lambda *_: hooked.append(True))
+    with torch.no_grad():
+        results = tilewise.benchmarks.compare(model, x, mask=torch.ones(4096, 1, device=DEVICE))
+
+    assert [(row["case"], row["calls"], row["status"]) for row in results.table()[::2]] == [
+        ("whole model", 1, "ok"),
+        ("norm: BatchNorm1d", 1, "ok"),
+        ("blocks.0: Sequential", 3, "ok"),
+        ("blocks.0.0: Linear", 3, "ok"),
+        ("blocks.0.1: ReLU", 3, "ok"),
+        ("blocks.0.2: Dropout", 3, "ok"),
+    ]
+    saved = figures(results, "saved_bytes")
+    assert saved["blocks.0.2: Dropout", "tilewise"] < 100 and saved["blocks.0.2: Dropout", "eager"] == 4096 * 256
+    assert "Converted, a step takes" in capsys.readouterr().out
+
+    assert [(type(m), m.training) for m in model.modules()] == [(type(m), False) for m in before.modules()]
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert [p.grad is not None for p in model.parameters()] == [True] + [False] * 7 and model.norm.weight.grad.all()
+    assert torch.equal(torch.get_rng_state(), stream) and not hooked and not any(tmp_path.iterdir())
+
+    results.save("results.json")
+    assert load(".") == results == pickle.loads(pickle.dumps(results))
+    assert len(results.plot().axes[0].patches) == 6 and results.plot(x="rows", y="peak").axes[0].lines
+
+
+@needs_interpreter
+def test_without_a_gpu_it_counts_the_same_however_the_model_was_built(capsys):
+    def mlp(layers):
+        return layers.Sequential(layers.Linear(256, 1024), layers.GELU(), layers.Linear(1024, 256)).bfloat16()
+
+    x = torch.empty(8192, 256, dtype=torch.bfloat16, device="meta")
+    plain, *others = (compare(model, x) for model in (mlp(nn), tilewise.convert(mlp(nn)), mlp(tilewise.nn)))
+    moved = figures(plain, "bytes_moved")
+    assert moved["1: GELU", "eager"] == 5 * 8192 * 1024 * 2
+    assert moved["whole model", "tilewise"] != moved["whole model", "eager"]
+    assert all(figures(other, "bytes_moved") == moved for other in others)
+    assert "Speed was not measured" in capsys.readouterr().out and "median_ms" not in plain.table()[0]
+    with pytest.raises(BenchmarkError, match="nothing is timed without a GPU"):
+        plain.plot(y="speedup")
+
+
+def test_a_frozen_layer_is_measured_forward():
+    model = nn.Sequential(nn.Linear(8, 16).requires_grad_(False), nn.Linear(16, 8))
+    assert [row["pass"] for row in compare(model, torch.randn(4, 8)).table()[::2]] == [
+        "forward+backward",
+        "forward",
+        "forward+backward",
+    ]
+
+
+def test_mistakes_are_named():
+    model, x = nn.BatchNorm1d(8).to(DEVICE), torch.randn(4, 8, device=DEVICE)
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
+        compare(torch.relu, x)
+    with pytest.raises(BenchmarkError, match=r"step does not run .* missing 1 required positional argument"):
+        compare(model)
+    with pytest.raises(BenchmarkError, match="nothing that requires a gradient"):
+        compare(nn.ReLU(), x)
+    model.forward = lambda x: nn.BatchNorm1d.forward(model, x)
+    with pytest.raises(BenchmarkError, match="calls the model itself"):
+        compare(model, x)
+    assert model.num_batches_tracked == 0
