@@ -3,9 +3,9 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import triton
 from triton.compiler import CompiledKernel
@@ -14,6 +14,7 @@ from tilewise.kernels.runtime.launch import bind_context
 from tilewise.kernels.runtime.source import Code, Source
 
 STREAM = Code("stream")
+_DRIVER = "triton.backends.nvidia.driver"
 
 
 class Descriptor(NamedTuple):
@@ -66,6 +67,9 @@ def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], argument
     shown: list[object] = []
     spy = copy.copy(launcher)
     spy.launch = lambda *passed: shown.extend(passed)
+    if hasattr(launcher, "arg_annotations"):  # by which Triton 3.8's would take the tuples apart at every launch
+        spliced = list(_flat(spliced, kernel.src.signature.values()))
+        spy.arg_annotations = _all_plain(len(launcher.kernel_signature))
     spy(*head, *spliced)
     native = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if descriptors else launcher.launch
     return source.call(native, *shown)
@@ -76,6 +80,20 @@ def _unnamed(value: object) -> object:
     return tuple(map(_unnamed, value)) if isinstance(value, tuple) and type(value) is not Descriptor else value
 
 
+def _flat(values: Iterable[Any], kinds: Iterable[object]) -> Iterator[object]:
+    """The arguments that reach the device."""
+    for value, kind in zip(values, kinds, strict=True):
+        if isinstance(kind, tuple):
+            yield from _flat(value, kind)
+        elif kind != "constexpr":
+            yield value
+
+
+@cache
+def _all_plain(count: int) -> list[object]:
+    return sys.modules[_DRIVER].annotate_arguments(["i64"]) * count
+
+
 def _is_plain(launcher: object) -> bool:
     """Whether this is NVIDIA's launcher, with nothing to prepare at each call."""
     needs = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
@@ -84,7 +102,7 @@ def _is_plain(launcher: object) -> bool:
 
 def _encoder(layout: object, device: int) -> Callable[..., list[object]]:
     """From a `Descriptor`'s fields to its encoding. The allocator hands out the same addresses at every step."""
-    encode = sys.modules["triton.backends.nvidia.driver"].make_tensordesc_arg
+    encode = sys.modules[_DRIVER].make_tensordesc_arg
     unused = [None] * (len(inspect.signature(encode).parameters) - 2)
 
     @lru_cache(256)

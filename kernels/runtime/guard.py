@@ -16,6 +16,8 @@ from tilewise.kernels.runtime.variable import Number, Variable
 
 Dims = Sequence[int | None]
 
+_FEW_CONDITIONS, _MOST_ADDRESSES = 16, 128
+
 
 class Guard:
     """Collects conditions while a launcher is recorded. Argument i is `b{i}`, and its address `p{i}`."""
@@ -23,6 +25,7 @@ class Guard:
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         self.source, self.arguments = Source(), arguments
         self.conditions: dict[str, None] = {}
+        self.placement: dict[str, None] = {}  # the conditions on addresses
         self.readings = Readings(self.source)
         self.required: set[object] = set()
         self.tensors: dict[int, Tensor] = {}
@@ -43,12 +46,12 @@ class Guard:
         """The tensors must be aligned, and overlap, as they do now."""
         self.spans = {i: span(x) for i, x in self.tensors.items() if x.numel()}
         for i, mine in self.spans.items():
-            self._add(f"p{i} & 15 == {mine.start & 15}")
+            self._place(f"p{i} & 15 == {mine.start & 15}")
             # A storage that was freed has the address 0, and no offset into one reaches a terabyte.
-            self._add(f"(p{i} > {2**40} or p{i} > 8 * b{i}.storage_offset())")
+            self._place(f"(p{i} > {2**40} or p{i} > 8 * b{i}.storage_offset())")
         for i, j in itertools.combinations(self.spans, 2):
             if self._overlap(i, j):  # a view of one is then known by its place in the other
-                self._add(f"p{j} - p{i} == {self.spans[j].start - self.spans[i].start}")
+                self._place(f"p{j} - p{i} == {self.spans[j].start - self.spans[i].start}")
 
     def loosen(self, i: int, shape: Dims = (), strides: Dims = ()) -> None:
         """An argument is the caller's to check: of a tensor, the numbers that are None here."""
@@ -67,7 +70,7 @@ class Guard:
         """An argument that is written must not come to overlap another."""
         for i, j in itertools.permutations(self.spans, 2):
             if self.tensors[i] is written and not self._overlap(i, j):
-                self._add(f"not {-len(self.spans[j])} < p{j} - p{i} < {len(self.spans[i])}")
+                self._place(f"not {-len(self.spans[j])} < p{j} - p{i} < {len(self.spans[i])}")
 
     def specialised(self, variable: Variable) -> None:
         """The kernel was compiled for this kind of number."""
@@ -87,13 +90,23 @@ class Guard:
             f"if len(arguments) != {len(self.arguments)}: return False",
             "".join(f"b{i}, " for i in range(len(self.arguments))) + "= arguments",
             f"if not ({' and '.join(likeness)}): return False",
-            *(f"p{i} = b{i}.data_ptr()" for i in self.spans),
+            *self._check_addresses(),
             "try:",
             f"    if not ({' and '.join(self.conditions | self.readings.conditions)}): return False",
             *(f"    {line}" for line in [*checks, "return True"]),
             "except (LookupError, AttributeError, ValueError): return False",  # a name is gone
         ]
         return self.source.define("matches", "arguments", lines)
+
+    def _check_addresses(self) -> list[str]:
+        """A block has hundreds of conditions on them, but the allocator hands out the same ones at every step."""
+        reads = [f"p{i} = b{i}.data_ptr()" for i in self.spans]
+        check = f"if not ({' and '.join(self.placement) or True}): return False"
+        if len(self.placement) <= _FEW_CONDITIONS:
+            return [*reads, check]
+        good, addresses = self.source.constant(set()), "".join(f"p{i}, " for i in self.spans)
+        miss = [check, f"if len({good}) > {_MOST_ADDRESSES}: {good}.clear()", f"{good}.add(addresses)"]
+        return [*reads, f"if (addresses := ({addresses})) not in {good}:", *[f"    {line}" for line in miss]]
 
     def _describe(self, i: int, value: object) -> None:
         name, constant = f"b{i}", self.source.expression
@@ -115,6 +128,9 @@ class Guard:
 
     def _overlap(self, i: int, j: int) -> bool:
         return self.spans[i].start < self.spans[j].stop and self.spans[j].start < self.spans[i].stop
+
+    def _place(self, condition: str) -> None:
+        self.placement[condition] = None
 
     def _add(self, condition: str) -> None:
         self.conditions[condition] = None

@@ -13,6 +13,7 @@ class Source:
 
     def __init__(self) -> None:
         self.constants: dict[str, object] = {}
+        self.names: dict[int, str] = {}
 
     def expression(self, value: object) -> str:
         """Python that builds `value`, in which each `Code` is evaluated. All else is built only once."""
@@ -23,13 +24,13 @@ class Source:
             if hasattr(value, "_fields"):
                 return f"{self.expression(type(value))}({items})"
             return f"({items})" if isinstance(value, tuple) else f"[{items}]"
-        if value is None or type(value) in (int, bool):
+        if value is None or type(value) in (int, bool) or (type(value) is tuple and all(type(x) is int for x in value)):
             return repr(value)
         return self.constant(value)
 
     def constant(self, value: object) -> str:
         """A name for this very object."""
-        name = f"constant_{len(self.constants)}"
+        name = self.names.setdefault(id(value), f"constant_{len(self.names)}")
         self.constants[name] = value
         return name
 
