@@ -23,7 +23,7 @@ class Backward(NamedTuple):
     op: Op
     seen: int  # results, by autograd
     results: tuple[tuple[int, Spec], ...]  # those that have a gradient, by position
-    inputs: tuple[Spec | None, ...]  # the layout of each input's gradient
+    inputs: tuple[Spec | None, ...]  # the layout of each input's gradient, or without one its own shape
     wanted: tuple[bool, ...]
     passed: tuple[bool, ...]  # the gradient is the result's own
     sources: tuple[int | None, ...] | None  # each input's place among the kept tensors, if all were kept
@@ -39,6 +39,9 @@ class Backward(NamedTuple):
             raise TypeError(f"{type(op).__name__} overwrites an input, so it needs keep(), to say what backward gets")
         specs = tuple(op.gradients(*inputs))
         wanted = tuple(is_wanted and spec is not None for is_wanted, spec in zip(wanted, specs, strict=True))
+        specs = tuple(
+            spec or (None if x is None else Spec(x.shape, x.dtype)) for x, spec in zip(inputs, specs, strict=True)
+        )
         kept = tuple(op.keep(wanted, *inputs, *outputs))
         if any(x is not None and not any(x is known for known in (*inputs, *outputs)) for x in kept):
             raise TypeError(

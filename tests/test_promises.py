@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
 from helpers import DEVICE, randn
 from tilewise import activations
+from tilewise.kernels.reference import as_tuple
 
 OPS = {name: op for name, op in tilewise.registered_ops().items() if op.__module__.startswith("tilewise.")}
 LEARNING, _ = activations.leaky_relu.with_(negative_slope=torch.ones(1)).apart(0)
@@ -83,3 +85,23 @@ def test_every_op_has_a_case():
 def test_the_op_keeps_the_promises(name, settings, inputs, numbers, runs_kernels):
     tensors = [None if x is None else x() if callable(x) else randn(*x) for x in inputs]
     tilewise.testing.check(OPS[name](**settings), *tensors, **numbers)
+
+
+FIRST_ORDER = [case for case in CASES if case[0] != "conv_weight_gradient"]  # it serves second derivatives
+
+
+@pytest.mark.parametrize(("name", "settings", "inputs", "numbers"), FIRST_ORDER, ids=[name for name, *_ in FIRST_ORDER])
+def test_its_flops_are_the_references(name, settings, inputs, numbers, runs_kernels):
+    op, tensors = OPS[name](**settings), [None if x is None else x() if callable(x) else randn(*x) for x in inputs]
+    tensors, numbers = op.signature.split(op.signature.bind(op, tuple(tensors), dict(numbers)))
+
+    def flops():
+        pairs = zip(tensors, op.gradients(*tensors), strict=True)
+        arguments = [x.detach().requires_grad_().clone() if spec and x is not None else x for x, spec in pairs]
+        with FlopCounterMode(display=False) as counter:
+            as_tuple(op(*arguments, **numbers))[0].sum().backward()
+        return counter.get_total_flops()
+
+    ours = flops()
+    with tilewise.disabled():
+        assert ours == flops()
