@@ -99,7 +99,7 @@ def test_its_flops_are_the_references(name, settings, inputs, numbers, runs_kern
         pairs = zip(tensors, op.gradients(*tensors), strict=True)
         arguments = [x.detach().requires_grad_().clone() if spec and x is not None else x for x, spec in pairs]
         with FlopCounterMode(display=False) as counter:
-            as_tuple(op(*arguments, **numbers))[0].sum().backward()
+            sum(y.sum() for y in as_tuple(op(*arguments, **numbers))).backward()
         return counter.get_total_flops()
 
     ours = flops()

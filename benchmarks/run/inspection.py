@@ -79,7 +79,7 @@ def inspect(
     variants = [variant for variant in variants if kernel in variant.call.name]
     if not variants and not faults:
         raise BenchmarkError(
-            f"no kernel's name holds {kernel!r}" if kernel else "no full-size case launches a kernel from an Op"
+            f"no kernel's name holds {kernel!r}" if kernel else "no full-size case launches a Triton kernel"
         )
     variants = spread(variants, sample) if sample else variants
     with terminal.progress_bar() as bar:
