@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from tilewise.autograd.arithmetic import add
 from tilewise.autograd.fork import Skip, can_skip
-from tilewise.autograd.mlp import Mlp, Projections
+from tilewise.autograd.linear_groups import Mlp, Projections
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
 from tilewise.kernels.dropout.op import as_probability, draw_seed
 from tilewise.kernels.runtime import uses_kernels

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tilewise.autograd.mlp import Mlp
+from tilewise.autograd.linear_groups import Mlp
 from tilewise.autograd.products import Linear
 from tilewise.kernels.activation import ActivationLike, apart, as_activation
 

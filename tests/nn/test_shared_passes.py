@@ -7,7 +7,7 @@ import torch
 
 from helpers import DEVICE, FLOATS, compare, names, randn, saved_tensors
 from tilewise import activations, nn
-from tilewise.autograd.mlp import Mlp, Projections
+from tilewise.autograd.linear_groups import Mlp, Projections
 from tilewise.kernels.dropout.op import Dropout
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.nn.convert.flow import Gate
