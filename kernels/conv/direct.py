@@ -38,7 +38,7 @@ def backward_in_one_pass(
     dy, target = first.dy, x if to_dx is None else to_dx.out
     if target is None or first.dresidual is not None or dy.dtype != target.dtype or not adjoint.geometry.transposed:
         return False
-    if not sliding.serves(adjoint, dy.dtype):
+    if adjoint.depth > 1 or not sliding.serves(adjoint, dy.dtype):
         return False
     if not sliding_tiles.shares_a_pass(*sliding_tiles.lines_of(adjoint.kernel, adjoint.geometry)):
         return False

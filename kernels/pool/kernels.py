@@ -37,8 +37,6 @@ class Tiling(NamedTuple):
     images: Hinted
     sizes: tl.tuple  # from `divisors`: an image's positions, down and across
     blocks_m: tl.tuple  # likewise
-    BLOCK_M: tl.constexpr  # channels
-    BLOCK_N: tl.constexpr  # positions
     EVEN: tl.constexpr  # BLOCK_M divides the channels, so that they all share a mask
     INDEX: tl.constexpr
 
@@ -54,12 +52,14 @@ def pool_kernel(
     tiling: Tiling,
     MAX: tl.constexpr,
     COUNT_PADDING: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    image, i, j, channel, mask = _tile(tiling)
+    image, i, j, channel, mask = _tile(tiling, BLOCK_M, BLOCK_N)
     top, bottom, height = _window(down, i, COUNT_PADDING)
     left, right, width = _window(across, j, COUNT_PADDING)
     bottom, right = tl.minimum(bottom, down.inputs), tl.minimum(right, across.inputs)
-    acc = widen(tl.full((tiling.BLOCK_M, tiling.BLOCK_N), LOWEST if MAX else 0.0, x.ptr.dtype.element_ty))
+    acc = widen(tl.full((BLOCK_M, BLOCK_N), LOWEST if MAX else 0.0, x.ptr.dtype.element_ty))
     # If nothing exceeds -inf, the maximum is the first element that is no padding.
     best_y, best_x = tl.cdiv(tl.maximum(-top, 0), down.DILATION), tl.cdiv(tl.maximum(-left, 0), across.DILATION)
     is_empty = (top + best_y * down.DILATION >= bottom) | (left + best_x * across.DILATION >= right)
@@ -100,11 +100,13 @@ def pool_backward_kernel(
     tiling: Tiling,
     COUNT_PADDING: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """A cell's four elements share their windows' loads. At stride 1 or 2, which window holds which is a constant."""
-    image, cell_y, cell_x, channel, mask = _tile(tiling)
+    image, cell_y, cell_x, channel, mask = _tile(tiling, BLOCK_M, BLOCK_N)
     last_i, last_j = _last_window(down, cell_y), _last_window(across, cell_x)
-    zero = widen(tl.zeros((tiling.BLOCK_M, tiling.BLOCK_N), dy.ptr.dtype.element_ty))
+    zero = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.ptr.dtype.element_ty))
     sums = (zero, zero, zero, zero)
     for up in tl.range(down.TAPS, loop_unroll_factor=down.UNROLL):
         for back in tl.range(across.TAPS, loop_unroll_factor=across.UNROLL):
@@ -170,16 +172,16 @@ def mean_backward_kernel(
 
 
 @triton.jit
-def _tile(tiling: Tiling) -> tl.tuple:
+def _tile(tiling: Tiling, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """This program's (image, row, column) as [1, BLOCK_N], its channels as [BLOCK_M, 1], and the mask for stores.
 
     Beyond the last image, it repeats that one. So with EVEN, a load needs no mask but for the padding.
     """
     block_n, block_m = unravel_quickly(tl.program_id(0).to(tiling.INDEX), tiling.blocks_m)
-    channel = (block_m * tiling.BLOCK_M + tl.arange(0, tiling.BLOCK_M))[:, None]
+    channel = (block_m * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     # Left to itself, the compiler would give each thread eight neighbours for the sake of the one store, and
     # scatter a warp's many loads over eight times as many cache lines.
-    position = tl.max_contiguous(block_n * tiling.BLOCK_N + tl.arange(0, tiling.BLOCK_N), 1)[None, :]
+    position = tl.max_contiguous(block_n * BLOCK_N + tl.arange(0, BLOCK_N), 1)[None, :]
     image, row, column = unravel_quickly(position, tiling.sizes)
     mask = image < unhint(tiling.images)
     if not tiling.EVEN:

@@ -60,10 +60,10 @@ class Pool(Op):
             matrix = Matrix([x, y.expand(x.shape)], [0, 1], compute_dtype(x.dtype), tile=tile)
             matrix.launch(mean_kernel, *matrix.operands, self.divisor_override or area)
             return
-        grid, tiling = _tiling(y, y.shape[2], y.shape[3], offset_type(x, y, saved))
+        grid, tile = _tiled(y, y.shape[2], y.shape[3], offset_type(x, y, saved))
         axes = [self._axis(dim, x, y, backward=False) for dim in (0, 1)]
         flags = {"MAX": isinstance(self, MaxPool2d), "COUNT_PADDING": self.count_include_pad}
-        launch(pool_kernel, grid, *_operands(x, y, saved), *axes, self.divisor_override, tiling, **flags)
+        launch(pool_kernel, grid, *_operands(x, y, saved), *axes, self.divisor_override, **flags, **tile)
 
     def gradients(self, input: Tensor) -> Specs:
         return [Spec.image(input.shape, input.dtype, input.dim() == 4 and runs_across(input, [1]))]
@@ -79,10 +79,12 @@ class Pool(Op):
             grid, divisor = (matrix.row_tiles * matrix.steps,), self.divisor_override or height * width
             matrix.launch(mean_backward_kernel, *matrix.operands, divisor, grid=grid, ACCUMULATE=accumulate)
             return
-        grid, tiling = _tiling(dx, cdiv(height, 2), cdiv(width, 2), offset_type(dy, saved, dx))
+        grid, tile = _tiled(dx, cdiv(height, 2), cdiv(width, 2), offset_type(dy, saved, dx))
         axes = [self._axis(dim, dx, dy, backward=True) for dim in (0, 1)]
-        arguments = *_operands(dy, saved, dx), *axes, self.divisor_override, hinted(width), tiling
-        launch(pool_backward_kernel, grid, *arguments, COUNT_PADDING=self.count_include_pad, ACCUMULATE=accumulate)
+        arguments = *_operands(dy, saved, dx), *axes, self.divisor_override, hinted(width)
+        launch(
+            pool_backward_kernel, grid, *arguments, COUNT_PADDING=self.count_include_pad, ACCUMULATE=accumulate, **tile
+        )
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Sequence[Spec]) -> Tensors:
         return reference.vjp(self.reference, [douts[0].new_zeros(specs[0].shape)], douts)
@@ -262,16 +264,21 @@ def _operands(*tensors: Tensor | None) -> list[Strided | None]:
     return [None if x is None else strided(x.movedim(1, -1)) for x in tensors]
 
 
-def _tiling(written: Tensor, height: int, width: int, index: tl.dtype) -> tuple[tuple[int], Tiling]:
-    """The grid and the kernel's argument, for images of `height` x `width` positions."""
+def _tiled(written: Tensor, height: int, width: int, index: tl.dtype) -> tuple[tuple[int], dict[str, object]]:
+    """The grid and the kernel's arguments for it, for images of `height` x `width` positions."""
     images, channels = written.shape[:2]
     block_m, block_n = choose_tile(channels, runs_across(written, [1]), written.element_size())
     blocks_m = cdiv(channels, block_m)
-    constants = map(tl.constexpr, (block_m, block_n, channels % block_m == 0, index))
     tiling = Tiling(
-        hinted(channels), opaque(images), divisors((height, width), index), divisors((blocks_m,), index), *constants
+        channels=hinted(channels),
+        images=opaque(images),
+        sizes=divisors((height, width), index),
+        blocks_m=divisors((blocks_m,), index),
+        EVEN=tl.constexpr(channels % block_m == 0),
+        INDEX=tl.constexpr(index),
     )
-    return (blocks_m * cdiv(images * height * width, block_n),), tiling
+    grid = (blocks_m * cdiv(images * height * width, block_n),)
+    return grid, {"tiling": tiling, "BLOCK_M": block_m, "BLOCK_N": block_n}
 
 
 def max_pool2d(

@@ -109,18 +109,19 @@ def test_any_geometry_layout_and_dtype(algorithm, random):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
-@settings(max_examples=12)
+@settings(max_examples=14)
 @given(random=st.randoms(use_true_random=True))
 def test_sliding_over_any_geometry(layout, random):
     rank, transposed, dtype = random.choice([1, 2, 2]), random.random() < 0.25, random.choice(FLOATS)
+    depth = 1 if dtype == torch.float64 else random.choice([1, 2])
     shapes = [(1, 1), (2, 1), (3, 1), (3, 1), (3, 1), (2, 2), (4, 1)] if rank == 2 else [(2, 3), (4, 1), (3, 2)]
     kernel, dilation = zip(*(random.choice(shapes) for _ in range(rank)), strict=True)
     reaches = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
     stride, padding = [random.choice([1, 2]) for _ in kernel], [random.randint(0, reach) for reach in reaches]
     sizes = [reach + random.randint(1, most) for reach, most in zip(reaches, (3, 18)[-rank:], strict=True)]
-    channels = random.choice([3, 5, 36] if layout is channels_last and rank == 2 else [3, 5])
-    x, w, b = layer(2, channels, channels, sizes, kernel, channels, dtype, transposed, layout)
-    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": channels}
+    groups = random.choice([3, 5, 36] if layout is channels_last and rank == 2 else [3, 5])
+    x, w, b = layer(2, groups * depth, groups * depth, sizes, kernel, groups, dtype, transposed, layout)
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     shape = getattr(torch.nn.functional, function_name(w, transposed))(x.to("meta"), w.to("meta"), **geometry).shape
     r, dy = (layout(randn(*shape, dtype=dtype)) for _ in range(2))
     extras = b, random.choice([None, None, None, r]), random.choice([None, "relu", "leaky_relu", "silu", "tanh"])
@@ -137,6 +138,13 @@ def test_depthwise_takes_one_pass_in_each_direction(layout, channels):
     dy = torch.randn_like(operands[0])
     launched = names(check(*operands, activation="relu6", grad_output=dy, padding=1, groups=channels))
     assert [name for name in launched if name != "reduce_partials"] == ["sliding", "sliding"]
+
+
+@pytest.mark.core(layout=channels_last)
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_groups_of_two_channels_slide(layout):
+    operands = layer(2, 36, 36, (4, 8), (3, 3), 18, torch.bfloat16, layout=layout)
+    assert names(check(*operands, activation="relu", padding=1, groups=18)).count("sliding") == 3
 
 
 @pytest.mark.parametrize(
@@ -254,7 +262,8 @@ BORDERS = [
     pytest.param("implicit", 1, channels_last, torch.bfloat16, id="implicit"),
     pytest.param("implicit", 2, torch.clone, torch.float32, id="implicit-float32"),
     pytest.param("im2col", 1, torch.clone, torch.float32, id="im2col"),
-    pytest.param("direct", 2, torch.clone, torch.float32, id="tapwise"),
+    pytest.param("direct", 1, torch.clone, torch.float32, id="tapwise"),
+    pytest.param("direct", 2, channels_last, torch.float32, id="sliding-pairs"),
     pytest.param("direct", 4, torch.clone, torch.float32, id="sliding-planes"),
     pytest.param("direct", 4, channels_last, torch.float16, id="sliding"),
 ]

@@ -7,18 +7,29 @@ from tilewise.kernels.activation.device import Act
 from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
 from tilewise.kernels.blocks.dot import is_finite
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, load_source, program_lanes, split_lane
+from tilewise.kernels.conv.sliding.strips import (
+    Extent,
+    Lanes,
+    Pattern,
+    load_source,
+    partner_lanes,
+    program_lanes,
+    split_lane,
+    weight_offset,
+)
 from tilewise.kernels.conv.window import offset
 
 
 @triton.jit
 def load_weights(weight: Strided, channel: tl.tensor, extent: Extent, pattern: Pattern) -> tl.tuple:
     """Lanes beyond the last channel repeat it, so that the loads need no mask, and share one address."""
-    first = weight.ptr + offset(weight, (tl.minimum(channel, unhint(extent.channels) - 1),), 0)
+    channel = tl.minimum(channel, unhint(extent.channels) - 1)
     weights: tl.tuple = ()
     for ky in tl.static_range(pattern.KERNEL_ROWS):
-        for kx in tl.static_range(pattern.KERNEL_COLUMNS):
-            weights = weights + (widen(tl.load(first + offset(weight, (ky, kx), 1))),)
+        for partner in tl.static_range(1 + pattern.PAIRS):
+            first = weight.ptr + weight_offset(weight, channel, partner, pattern)
+            for kx in tl.static_range(pattern.KERNEL_COLUMNS):
+                weights = weights + (widen(tl.load(first + offset(weight, (ky, kx), 1))),)
     return weights
 
 
@@ -62,9 +73,9 @@ def _add_terms(sums: tl.tuple, row: tl.tuple, weights: tl.tuple, KY: tl.constexp
         acc = sums[x]
         if pattern.ROWS_IN == 1 and KY < 0:
             acc += 0.0  # between the rows of a dilated filter; see `next_x_window`
-        for tap in tl.static_range(pattern.KERNEL_COLUMNS):
-            if KY >= 0 and pattern.COLUMN[x][tap] >= 0:
-                acc += row[pattern.COLUMN[x][tap]] * weights[KY * pattern.KERNEL_COLUMNS + tap]
+        for term in tl.static_range(pattern.TERMS):
+            if KY >= 0 and pattern.COLUMN[x][term] >= 0:
+                acc += row[pattern.COLUMN[x][term]] * weights[KY * pattern.TERMS + term]
         result = result + (acc,)
     return result
 
@@ -152,9 +163,12 @@ def transpose_by_taps(
             source_y, row_mask = _source_of(y, ky, extent.source_height, pattern, 0)
             source_x, column_mask = _source_of(x, kx, unhint(extent.source_width), pattern, 1)
             column_mask &= lanes.strip_mask
-            values = load_source(source, saved, lanes, source_y, source_x, 0, column_mask, row_mask, act, DERIVATIVE)
-            factor = tl.load(weight.ptr + offset(weight, (channel, ky, kx), 0), mask=channel_mask, other=0.0)
-            acc += tl.where(column_mask & row_mask, values * widen(factor), 0.0)
+            for partner in tl.static_range(1 + pattern.PAIRS):
+                read = partner_lanes(lanes) if partner else lanes
+                values = load_source(source, saved, read, source_y, source_x, 0, column_mask, row_mask, act, DERIVATIVE)
+                ptrs = weight.ptr + weight_offset(weight, channel, partner, pattern) + offset(weight, (ky, kx), 1)
+                factor = widen(tl.load(ptrs, mask=channel_mask, other=0.0))
+                acc += tl.where(column_mask & row_mask, values * factor, 0.0)
         rows, mask = image * unhint(extent.image_step) + y * unhint(extent.row_step) + x, lanes.strip_mask
         if pattern.PLANES:
             rows, mask = rows + channel * unhint(extent.channel_step), mask & channel_mask

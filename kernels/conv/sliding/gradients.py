@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Strided, unhint
-from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, x_row
+from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, weight_offset, x_row
 from tilewise.kernels.conv.window import offset
 
 
@@ -28,13 +28,13 @@ def add_to_dw(sums: tl.tuple, dy: tl.tuple, dy_masks: tl.tuple, x_window: tl.tup
     result: tl.tuple = ()
     for slot in tl.static_range(pattern.WINDOW):
         if pattern.TAP[0][slot] >= 0:
-            for tap in tl.static_range(pattern.KERNEL_COLUMNS):
-                acc = sums[pattern.TAP[0][slot] * pattern.KERNEL_COLUMNS + tap]
+            for term in tl.static_range(pattern.TERMS):
+                acc = sums[pattern.TAP[0][slot] * pattern.TERMS + term]
                 for x in tl.static_range(pattern.WIDTH):
-                    if pattern.COLUMN[x][tap] >= 0:
+                    if pattern.COLUMN[x][term] >= 0:
                         # Beyond dy's edge there is no term at all, where 0 times an infinite x would give NaN.
-                        added = acc + dy[pattern.COLUMN[x][tap]] * x_window[slot * pattern.WIDTH + x]
-                        acc = tl.where(dy_masks[pattern.COLUMN[x][tap]], added, acc)
+                        added = acc + dy[pattern.COLUMN[x][term]] * x_window[slot * pattern.WIDTH + x]
+                        acc = tl.where(dy_masks[pattern.COLUMN[x][term]], added, acc)
                 result = result + (acc,)
     return result
 
@@ -52,10 +52,13 @@ def sum_without_halo(dy: tl.tuple, pattern: Pattern) -> tl.tensor:
 def store_dw(
     dw: Strided, sums: tl.tuple, slice_: tl.tensor, channels: tl.tensor, extent: Extent, pattern: Pattern
 ) -> None:
-    for ky in tl.static_range(pattern.KERNEL_ROWS):
-        for kx in tl.static_range(pattern.KERNEL_COLUMNS):
-            total = _sum_strips(sums[ky * pattern.KERNEL_COLUMNS + kx], pattern, channels.shape[0])
-            tl.store(dw.ptr + offset(dw, (slice_, channels, ky, kx), 0), total, mask=channels < unhint(extent.channels))
+    for partner in tl.static_range(1 + pattern.PAIRS):
+        first = dw.ptr + offset(dw, (slice_,), 0) + weight_offset(dw, channels, partner, pattern)
+        for ky in tl.static_range(pattern.KERNEL_ROWS):
+            for kx in tl.static_range(pattern.KERNEL_COLUMNS):
+                own = sums[ky * pattern.TERMS + partner * pattern.KERNEL_COLUMNS + kx]
+                total = _sum_strips(own, pattern, channels.shape[0])
+                tl.store(first + offset(dw, (ky, kx), 2), total, mask=channels < unhint(extent.channels))
 
 
 @triton.jit

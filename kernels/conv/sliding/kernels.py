@@ -24,10 +24,10 @@ from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, as_tile
 def sliding_kernel(
     source: Strided,  # like every activation here, [batch, height, width, channels]
     saved: Strided,  # with `act`: the source is a gradient that has yet to cross the activation
-    weight: Strided,  # [channels, rows, columns]; None if there is no target
+    weight: Strided,  # [channels, rows, columns, channels of a group]; None if there is no target
     bias: Strided,
     x: Strided,  # in the target's place, for dw
-    dw: Strided,  # [slices, channels, rows, columns]
+    dw: Strided,  # [slices, *weight]
     db: Strided,  # [slices, channels]
     extent: Extent,
     strips: tl.tensor,  # of all images
@@ -53,7 +53,7 @@ def sliding_kernel(
     channel_mask = channel < unhint(extent.channels)
     zero = convolution.initial_sums(source, None, own_strip, channel, channel_mask)
     initial = convolution.initial_sums(source, bias, own_strip, channel, channel_mask)
-    dw_sums, db_sum = repeat(zero, pattern.KERNEL_ROWS * pattern.KERNEL_COLUMNS), zero
+    dw_sums, db_sum = repeat(zero, pattern.KERNEL_ROWS * pattern.TERMS), zero
     if weight is not None:
         weights = convolution.load_weights(weight, channel, extent, pattern)
         window_serves = convolution.all_finite(weights) if pattern.TRANSPOSED else True

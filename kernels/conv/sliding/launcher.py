@@ -1,4 +1,4 @@
-"""Running the sliding kernel: 1d and 2d depthwise convolution, with a filter that fits in registers."""
+"""Running the sliding kernel: 1d and 2d, with one or two channels a group and a filter that fits in registers."""
 
 import torch
 import triton.language as tl
@@ -20,7 +20,8 @@ from tilewise.kernels.runtime.tuning import lookup
 
 
 def serves(operation: Operation, dtype: torch.dtype) -> bool:
-    return operation.depth == operation.width == 1 and sliding_tiles.fits(operation.kernel, operation.geometry, dtype)
+    depth = operation.depth
+    return depth == operation.width <= 2 and sliding_tiles.fits(operation.kernel, depth, operation.geometry, dtype)
 
 
 def slide(
@@ -47,10 +48,12 @@ def slide(
     down, across = sliding_tiles.lines_of(operation.kernel, operation.geometry)
     jobs = (weight is not None) + (x is not None)
     form = tiles.form(operation, epilogue) + ("" if activation is None else f"+after-{activation.name}")
+    pairs = operation.depth == 2
+    form += "+pairs" if pairs else ""
     is_small = sliding_tiles.shares_a_pass(down, across)
     problem = sliding_tiles.Problem(tuple(target.shape), is_small, planes, jobs, source.dtype, form)
     tile = lookup(sliding_tiles.FAMILY, problem, source) or sliding_tiles.choose(problem, pins("sliding"))
-    pattern = sliding_tiles.pattern_of(down, across, transposed, planes, tile.width, source.shape[-2])
+    pattern = sliding_tiles.pattern_of(down, across, pairs, transposed, planes, tile.width, source.shape[-2])
 
     batch, height, width, _ = _as_images(target).shape
     source_width = source.shape[-2]
@@ -91,7 +94,7 @@ def slide(
         weight=None if weight is None else _filters(weight),
         bias=strided(bias),
         x=_operand(x, planes),
-        dw=strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel)),
+        dw=strided(None if dw_sums is None else dw_sums.view(slices, channels, down.kernel, across.kernel, -1)),
         db=strided(db_sums),
         extent=_extent(source, target, operation.taps, planes),
         strips=strips,
@@ -151,9 +154,10 @@ def _operand(x: Tensor | None, planes: bool) -> Strided | None:
 
 
 def _filters(weight: Tensor) -> Strided:
-    """As [channels, rows, columns]. The strides are constants of the layer, which are compiled into the loads."""
-    taps = _as_images(weight, 1)[..., 0]
-    return Strided(taps, tuple((tl.constexpr(stride), tl.constexpr(1)) for stride in taps.stride()))
+    """The strides are constants of the layer, which are compiled into the loads."""
+    taps = _as_images(weight, 1)
+    strides = [stride if size > 1 else 0 for size, stride in zip(taps.shape, taps.stride(), strict=True)]
+    return Strided(taps, tuple((tl.constexpr(stride), tl.constexpr(1)) for stride in strides))
 
 
 def _as_elements(epilogue: Epilogue) -> Epilogue:

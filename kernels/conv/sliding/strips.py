@@ -3,6 +3,9 @@
 A column of a strip is one tensor, so that neighbours are other registers of the same thread. Its elements are
 the program's lanes: [strips, channels] for channels-last tensors, and [channels * strips, 1] for planes, whose
 rows are loaded in runs and split into columns.
+
+With PAIRS, a group has two channels, each the other's partner. A source row then goes on with its partner's
+columns, and a row of the filter with the weights for those.
 """
 
 from typing import NamedTuple
@@ -23,6 +26,8 @@ class Pattern(NamedTuple):
     TRANSPOSED: tl.constexpr
     KERNEL_ROWS: tl.constexpr
     KERNEL_COLUMNS: tl.constexpr
+    PAIRS: tl.constexpr
+    TERMS: tl.constexpr  # weights in a row of the filter: one a column, or with PAIRS two
     STRIDE: tl.constexpr  # like the next two, (down, across)
     PADDING: tl.constexpr
     DILATION: tl.constexpr
@@ -32,7 +37,7 @@ class Pattern(NamedTuple):
     RUN_COUNT: tl.constexpr  # the loads that make a source row, its halo included
     RUN_STARTS: tl.constexpr  # the first column of each
     RUN_LENGTHS: tl.constexpr
-    COLUMN: tl.constexpr  # [target column][tap]: the index into the loaded row, or -1
+    COLUMN: tl.constexpr  # [target column][term]: the index into the loaded row, or -1
     WINDOW: tl.constexpr  # target rows in registers
     ROWS_IN: tl.constexpr  # source rows a step
     ROWS_OUT: tl.constexpr  # target rows a step
@@ -98,6 +103,7 @@ def source_row(
     """(The columns of a source row, whether each lies within the width)."""
     first = lanes.across * pattern.SOURCE_WIDTH
     row: tl.tuple = ()
+    partners: tl.tuple = ()
     masks: tl.tuple = ()
     for run in tl.static_range(pattern.RUN_COUNT):
         xs = pattern.RUN_STARTS[run] + tl.arange(0, pattern.RUN_LENGTHS[run])[None, :]
@@ -107,9 +113,31 @@ def source_row(
             inside = lanes.strip_mask & (first + xs >= 0) & (first + xs < unhint(extent.source_width))
         values = load_source(source, saved, lanes, y, first, xs, inside, row_mask, act, DERIVATIVE)
         row = row + _columns(values, pattern.RUN_LENGTHS[run])
+        if pattern.PAIRS:
+            if pattern.PLANES:
+                values = load_source(
+                    source, saved, partner_lanes(lanes), y, first, xs, inside, row_mask, act, DERIVATIVE
+                )
+            else:  # a thread holds both channels
+                even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+                values = tl.reshape(tl.join(odd, even), values.shape)
+            partners = partners + _columns(values, pattern.RUN_LENGTHS[run])
         for i in tl.static_range(tl.constexpr(pattern.RUN_LENGTHS[run])):
             masks = masks + (_within(first, pattern.RUN_STARTS[run] + i, extent, pattern),)
-    return row, masks
+    return row + partners, masks + masks
+
+
+@triton.jit
+def partner_lanes(lanes: Lanes) -> Lanes:
+    return Lanes(lanes.image, lanes.across, lanes.channel ^ 1, lanes.block_c, lanes.strip_mask, lanes.channel_mask)
+
+
+@triton.jit
+def weight_offset(weight: Strided, channel: tl.tensor, PARTNER: tl.constexpr, pattern: Pattern) -> tl.tensor:
+    """Of the first weight between a target's channel and the same one of the source, or that one's partner."""
+    source = channel ^ 1 if PARTNER else channel
+    out, within = (source, channel) if pattern.TRANSPOSED else (channel, source)
+    return offset(weight, (out, 0, 0, within & 1), len(weight.strides) - 4)
 
 
 @triton.jit

@@ -62,12 +62,12 @@ def lines_of(kernel: Sequence[int], geometry: Geometry) -> tuple[Line, Line]:
     return (Line(), lines[0]) if geometry.rank == 1 else (lines[0], lines[1])
 
 
-def fits(kernel: Sequence[int], geometry: Geometry, dtype: torch.dtype) -> bool:
+def fits(kernel: Sequence[int], depth: int, geometry: Geometry, dtype: torch.dtype) -> bool:
     """Whether the window and the weights fit in registers, for the convolution and for its gradients."""
     if geometry.rank > 2:
         return False
     down, across = lines_of(kernel, geometry)
-    longest = (6 if geometry.rank == 2 else 32) // max(dtype.itemsize // 4, 1)
+    longest = (8 - 2 * depth if geometry.rank == 2 else 32 // depth) // max(dtype.itemsize // 4, 1)
     ends = zip((down, across), (0, *geometry.after)[-2:], strict=True)
     return all(line.stride <= 2 and max(line.padding, after) <= line.reach <= longest for line, after in ends)
 
@@ -136,7 +136,9 @@ def divide(steps: int, warm_up: int, blocks_s: int, blocks_c: int, stays: bool, 
     return chunk_steps, slices
 
 
-def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: int, source_size: int) -> Pattern:
+def pattern_of(
+    down: Line, across: Line, pairs: bool, transposed: bool, planes: bool, width: int, source_size: int
+) -> Pattern:
     def source_column(x: int, tap: int) -> int | None:
         if not transposed:
             return x * across.stride - across.padding + tap * across.dilation
@@ -149,6 +151,8 @@ def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: 
     first, end = min(used), max(used) + 1
     runs = _runs(first, end, source_width) if planes else [(x, 1) for x in range(first, end)]
     starts, lengths = zip(*runs, strict=True)
+    origins = [starts[0], starts[0] - sum(lengths)] if pairs else [starts[0]]  # of the row, and of its partner
+    terms = [[-1 if x is None else x - origin for origin in origins for x in row] for row in columns]
 
     def filter_row(source_row: int, slot: int) -> int:
         distance = slot if transposed else down.reach - slot * down.stride + source_row - (down.stride - 1)
@@ -162,6 +166,8 @@ def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: 
         "TRANSPOSED": transposed,
         "KERNEL_ROWS": down.kernel,
         "KERNEL_COLUMNS": across.kernel,
+        "PAIRS": pairs,
+        "TERMS": len(terms[0]),
         "STRIDE": (down.stride, across.stride),
         "PADDING": (down.padding, across.padding),
         "DILATION": (down.dilation, across.dilation),
@@ -171,7 +177,7 @@ def pattern_of(down: Line, across: Line, transposed: bool, planes: bool, width: 
         "RUN_COUNT": len(runs),
         "RUN_STARTS": starts,
         "RUN_LENGTHS": lengths,
-        "COLUMN": tuple(tuple(-1 if column is None else column - starts[0] for column in row) for row in columns),
+        "COLUMN": tuple(map(tuple, terms)),
         "WINDOW": window,
         "ROWS_IN": rows_in,
         "ROWS_OUT": rows_out,
