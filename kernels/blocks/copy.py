@@ -57,9 +57,14 @@ class EpilogueBackward(NamedTuple):
         """The kernel arguments `act`, `dropping`, `FORWARD` and `DERIVATIVE`."""
         return {**bind(self.activation, self.dy.dtype), "dropping": self.dropping and self.dropping.argument(self.dy)}
 
+    @property
+    def writes(self) -> bool:
+        """Whether it has a matrix to write."""
+        return self.dz is not None or self.dresidual is not None
+
     def run(self, workspace: Workspace) -> None:
         dy, dz, dbias = self.dy, self.dz, self.dbias
-        if dz is None and self.dresidual is None and dbias is None:
+        if not self.writes and dbias is None:
             return
         M, N = math.prod(dy.shape[:-1]), dy.shape[-1]
         width = N if dz is None else dz.shape[-1]

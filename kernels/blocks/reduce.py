@@ -17,29 +17,29 @@ def add_up(partials: Tensor, out: Tensor, accumulate: bool) -> None:
     reduce_partials(rows, Epilogue.into(out, accumulate))
 
 
-def reduce_partials(partials: Tensor, epilogue: Epilogue, wanted_rows: Tensor | None = None) -> None:
-    """Sum `partials` [slices, rows, columns] over its slices, and finish the result.
-
-    With `wanted_rows`, a flag for each row, the others are neither read nor written.
-    """
-    slices, M, N = partials.shape
+def choose_blocks(slices: int, M: int, N: int) -> tuple[int, int, int]:
+    """How many slices, rows and columns a program adds at a time."""
     if M == 1:  # many slices of one row, such as a bias gradient's
-        block_s, block_m, block_n = 64, 1, 32
-    elif slices >= 16:  # a small result with a deep reduction: spread the slices over the threads too
-        block_s, block_m, block_n = 16, 4, 32
-    else:
-        block_n = power_of_two(N, 32, 128)
-        block_s, block_m = 1, 512 // block_n
+        return 64, 1, 32
+    if slices >= 16:  # a small result with a deep reduction: spread the slices over the threads too
+        return 16, 4, 32
+    block_n = power_of_two(N, 32, 128)
+    return 1, 512 // block_n, block_n
+
+
+def reduce_partials(partials: Tensor, epilogue: Epilogue) -> None:
+    """Sum `partials` [slices, rows, columns] over its slices, and finish the result."""
+    slices, M, N = partials.shape
+    block_s, block_m, block_n = choose_blocks(slices, M, N)
     grid = (cdiv(M, block_m) * cdiv(N, block_n),)
     blocks = {"BLOCK_S": block_s, "BLOCK_M": block_m, "BLOCK_N": block_n}
     source = strided(partials, partials.stride())
-    launch(reduce_partials_kernel, grid, source, wanted_rows, slices, M, hinted(N), **epilogue.arguments(), **blocks)
+    launch(reduce_partials_kernel, grid, source, slices, M, hinted(N), **epilogue.arguments(), **blocks)
 
 
 @triton.jit(do_not_specialize=["slices", "M"])
 def reduce_partials_kernel(
     partials: Strided,
-    wanted_ptr: tl.tensor,
     slices: int,
     M: int,
     N: tl.tuple,
@@ -54,13 +54,20 @@ def reduce_partials_kernel(
     offs_m = tl.program_id(0) // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
     first_n = tl.program_id(0) % tiles_n * BLOCK_N
     offs_n = first_n + tl.arange(0, BLOCK_N)
-    wanted = offs_m < M
-    if wanted_ptr is not None:
-        wanted = tl.load(wanted_ptr + offs_m, mask=wanted, other=0) != 0
-    mask = wanted[None, :, None] & (offs_n < unhint(N))[None, None, :]
-    acc = widen(tl.zeros((BLOCK_S, BLOCK_M, BLOCK_N), partials.ptr.dtype.element_ty))
+    ptrs = pointers(partials, (0, offs_m[:, None], offs_n[None, :]))
+    mask = (offs_m < M)[:, None] & (offs_n < unhint(N))[None, :]
+    sums = sum_slices(ptrs, mask, slices, unhint(partials.strides[0]), BLOCK_S)
+    finish(sums, offs_m, offs_m < M, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE)
+
+
+@triton.jit
+def sum_slices(
+    ptrs: tl.tensor, mask: tl.tensor, slices: tl.tensor, stride: tl.tensor, BLOCK_S: tl.constexpr
+) -> tl.tensor:
+    """The sum of the tile at `ptrs` and those that follow it, `stride` elements apart."""
+    acc = widen(tl.zeros((BLOCK_S, ptrs.shape[0], ptrs.shape[1]), ptrs.dtype.element_ty))
     for first in tl.range(0, slices, BLOCK_S, loop_unroll_factor=4):
         offs_s = (first + tl.arange(0, BLOCK_S))[:, None, None]
-        ptrs = pointers(partials, (offs_s, offs_m[None, :, None], offs_n[None, None, :]))
-        acc += tl.load(ptrs, mask=mask & (offs_s < slices), other=0.0)
-    finish(tl.sum(acc, axis=0), offs_m, wanted, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE)
+        wanted = mask[None, :, :] & (offs_s < slices)
+        acc += tl.load(ptrs[None, :, :] + offs_s.to(tl.int64) * stride, mask=wanted, other=0.0)
+    return tl.sum(acc, axis=0)

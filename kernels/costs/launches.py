@@ -7,8 +7,12 @@ the sizes M, N and K, or one tile a program and the `steps` of each. The excepti
 import math
 from typing import Any, NamedTuple
 
-from tilewise.kernels.blocks.addressing import Hinted, cdiv
+from torch import Tensor
+
+from tilewise.kernels.blocks.addressing import Hinted, cdiv, round_up
 from tilewise.kernels.costs.cost import Cost, bytes_of
+from tilewise.kernels.linear.persistent.kernels import LEAST_STEPS
+from tilewise.kernels.linear.zero_rows.kernels import FIRST_LOOK
 from tilewise.kernels.runtime import Launch, Target
 
 
@@ -26,15 +30,18 @@ class Tiling(NamedTuple):
 def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
     """None unless it is a product. `kept` is the share of rows left, if it skips a gradient's zero rows."""
     given = call.arguments
-    if call.name == "repair_kernel" or not given.keys() >= {"BLOCK_M", "BLOCK_N", "BLOCK_K"}:
+    if not given.keys() >= {"BLOCK_M", "BLOCK_N", "BLOCK_K"}:
         return None
     block_m, block_n, block_k = (given[f"BLOCK_{side}"] for side in "MNK")
     if given.keys() >= {"M", "N", "K"}:
         M, N, K = (_size(given[side]) for side in "MNK")
         if given.get("kept") is not None:
             M, K = (M, round(kept * K)) if given["kept"].ALONG_K.value else (round(kept * M), K)
-        splits = given.get("splits", 1)
-        items, steps = cdiv(M, block_m) * cdiv(N, block_n) * splits, cdiv(cdiv(K, block_k), splits)
+        tiles, splits = cdiv(M, block_m) * cdiv(N, block_n), given.get("splits", 1)
+        if given.get("spare_ptr") is not None and 0 < kept < 1:  # the device cuts the reduction
+            splits = max(min(call.grid[0] // max(tiles, 1), K // (LEAST_STEPS.value * block_k)), 1)
+        items, steps = tiles * splits, cdiv(cdiv(K, block_k), splits)
+        block_n += 16 if given.get("row_sums_ptr") is not None else 0
     elif "steps" in given:
         items, steps = math.prod(call.grid), given["steps"]
     else:
@@ -59,16 +66,15 @@ def _moved(call: Launch, kept: float) -> float:
     given, dropped = call.arguments, 1 - kept
     everything = bytes_of(call.tensors)
     match call.name.removesuffix("_kernel"):
-        case "repair":  # idle, unless values span an extreme range
-            return 0
-        case "scan":  # with nothing to compute, it leaves a row at its first nonzero
-            is_idle = all(given[name] is None for name in ("dz", "dresidual", "sums_ptr"))
-            return everything - kept * bytes_of(given["x"], given["dy"] if is_idle else None)
+        case "scan":  # the first columns settle a row that is not zero
+            return everything - kept * bytes_of(given["dz"].ptr[:, FIRST_LOOK.value :])
         case "compact":
-            sources = [source for source, _ in given["copies"]]
-            return 2 * kept * bytes_of(sources) + bytes_of(given["weight"]) if dropped else 0
-        case "fill":
-            return dropped * everything
+            rows = bytes_of(given["unscanned"], given["x"], given["epilogue"])
+            return dropped * rows + bytes_of(given["weight"]) if dropped else 0
+        case "realign":
+            return everything if given["kept"] is None else kept * everything
+        case "add_slices":
+            return _added(given, kept)
         case "move_rows":
             return everything - dropped * bytes_of(given["source"])
         case "measure":
@@ -80,10 +86,37 @@ def _moved(call: Launch, kept: float) -> float:
             return everything - bytes_of(given["norm"]) + bytes_of(given["norm"].x)
         case "cross_entropy" | "cross_entropy_backward" if given["targets"].order_ptr is not None:
             return everything - dropped * bytes_of(given["x"], given["dx"] if given.get("CLEARED") else None)
-    if given.get("kept") is None or "epilogue" not in given:
-        return everything
-    a, b, result = _operand(given, "a"), _operand(given, "b"), bytes_of(given["epilogue"])
-    return kept * (a + b) + result if given["kept"].ALONG_K.value else kept * (a + result) + b
+    return _multiplied(call, kept) if call.name.endswith("matmul_kernel") else everything
+
+
+def _multiplied(call: Launch, kept: float) -> float:
+    """By a product. One that has descriptors reads either through those or through its pointers."""
+    given, (a, b) = call.arguments, (_operand(call.arguments, side) for side in "ab")
+    result = bytes_of(given["epilogue"], given.get("row_sums_ptr"))
+    if given["kept"] is None:
+        return a + b + result
+    if given["kept"].ALONG_K.value:
+        return kept * (a + b) + result
+    if sliced := _spare_bytes(given.get("spare_ptr"), given["M"], kept):
+        return kept * a + b + sliced
+    return kept * (a + result) + b
+
+
+def _added(given: dict[str, Any], kept: float) -> float:
+    """By `add_slices_kernel`."""
+    others = bytes_of(*(given[name] for name in ("second", "third", "second_epilogue", "third_epilogue")))
+    if given["slices_ptr"] is None:
+        return others + (1.0 if given["kept"] is None else kept) * bytes_of(given["first"], given["epilogue"])
+    sliced = _spare_bytes(given["first"].ptr, _size(given["kept"].size), kept)
+    return others + (sliced + kept * bytes_of(given["epilogue"]) if sliced else 0)
+
+
+def _spare_bytes(spare: Tensor | None, M: int, kept: float) -> float:
+    """Of the slices that a product cuts on the device, if it cuts as many as there is room for."""
+    if spare is None or not 0 < kept < 1:
+        return 0
+    slices = spare.shape[1] // round_up(max(round(kept * M), 1), 128)
+    return bytes_of(spare) * slices * kept * M / spare.shape[1] if slices > 1 else 0
 
 
 def _size(n: int | Hinted) -> int:
@@ -98,5 +131,5 @@ def _share(halves: Any, kept: float) -> float:
 
 
 def _operand(given: dict[str, Any], side: str) -> int:
-    """A product reads either the operand or the copy of its kept rows."""
-    return bytes_of([value for name, value in given.items() if name.split("_")[0] == side and "kept" not in name])
+    names = (f"{side}_high_desc", f"{side}_low_desc", f"{side}_facts_ptr", f"{side}_desc")
+    return bytes_of([given.get(name) for name in names]) or bytes_of(given[side])

@@ -1,5 +1,8 @@
-"""A linear layer's backward pass: one pass over the gradient, and then two products that may skip its zero rows."""
+"""A linear layer's backward pass: at most one pass over the gradient, and two products that may skip its zero rows."""
 
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
@@ -7,6 +10,7 @@ from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.operands import as_matrix, is_aligned, view_as_matrix
 from tilewise.kernels.linear.product import Product, multiply_all
 from tilewise.kernels.linear.zero_rows import launcher as zero_rows
+from tilewise.kernels.linear.zero_rows.launcher import Flags
 from tilewise.kernels.runtime import Workspace, tf32_allowed
 
 
@@ -17,46 +21,68 @@ def gradients(
     to_dx: Epilogue | None,
     dw: Tensor | None,
     workspace: Workspace,
-) -> None:
+    above: Flags | None = None,
+) -> Flags | None:
     """Run `job`, and fill whichever of dx and dw is given. dx needs only `weight`, and dw only `x`.
 
     `to_dx` finishes the input gradient, and may write `x` (as `recomputed`), which is read only afterwards.
+    If it leads to a layer below, the result may spare that layer a scan: pass it on as `above`.
     """
-    dy, dresidual = job.dy, job.dresidual
-    dtype = next((operand.dtype for operand in (weight, x) if operand is not None), dy.dtype)
-    dz = view_as_matrix(dy) if not job.changes_dy and dy.dtype == dtype else None
-    # The pass that sums the bias gradient can write aligned rows on its way.
-    if dz is not None and job.dbias is not None and not is_aligned(dz):
-        dz = None
-    with workspace.frame():
-        if dz is None and (to_dx is not None or dw is not None):
-            dz = None if dresidual is None or dresidual.dtype != dtype or job.dropping else view_as_matrix(dresidual)
-            if dz is None or not is_aligned(dz):
-                written = padded_like(dy, dtype, workspace)
-                job, dz = job._replace(dz=written), view_as_matrix(written)
-        products = []
-        if dz is not None and to_dx is not None and weight is not None:
-            products.append(Product(dz, weight, to_dx))
-        if dz is not None and dw is not None and x is not None:
-            products.append(Product(dz.T, as_matrix(x, workspace), Epilogue.into(dw, job.accumulate), along_k=True))
-
-        if dz is not None and to_dx is not None and to_dx.recomputed is not None:  # x exists once dx is finished
-            _multiply(job, dz, products[:1], workspace)
-            _multiply(EpilogueBackward(dz), dz, products[1:], workspace)
-        else:
-            _multiply(job, dz, products, workspace)
-
-
-def _multiply(job: EpilogueBackward, dz: Tensor | None, products: list[Product], workspace: Workspace) -> None:
-    """Run `job` and the products of `dz`, which skip its zero rows where that pays."""
-    tf32 = tf32_allowed("matmul")
-    x = next((product.b for product in products if product.along_k), None)
-    weight = next((product.b for product in products if not product.along_k), None)
-    is_ours = bool(products) and all(product.outside_algorithm is None for product in products)
-    if is_ours and dz is not None and zero_rows.worth_scanning(dz, x, products[0].sizes[1]):
-        copying = any(product.choose_tile(tf32).algorithm == "persistent" for product in products)
-        kept = zero_rows.find(job, dz, x, weight, copying, workspace)
-        products = [product._replace(kept=kept) for product in products]
-    else:
+    if to_dx is None and dw is None:
         job.run(workspace)
-    multiply_all(products, tf32, workspace)
+        return None
+    tf32 = tf32_allowed("matmul")
+    with workspace.frame():
+        weight = None if to_dx is None else weight
+        x = None if x is None or dw is None else as_matrix(x, workspace)
+
+        def products_of(dz: Tensor) -> list[Product]:
+            products = [] if weight is None or to_dx is None else [Product(dz, weight, to_dx)]
+            if x is not None and dw is not None:
+                products.append(Product(dz.T, x, Epilogue.into(dw, job.accumulate), along_k=True))
+            return products
+
+        def can_sum_bias(dz: Tensor) -> bool:
+            return x is not None and products_of(dz)[-1].can_sum_rows(tf32)
+
+        dtype = next(operand.dtype for operand in (weight, x) if operand is not None)
+        dz = view_as_matrix(job.dy) if not job.changes_dy and job.dy.dtype == dtype else None
+        # A pass that sums the bias gradient can write aligned rows on its way.
+        if dz is None or (job.dbias is not None and not is_aligned(dz) and not can_sum_bias(dz)):
+            job, dz = _with_room_for_dz(job, dtype, workspace)
+
+        products = products_of(dz)
+        is_ours = all(product.outside_algorithm is None for product in products)
+        scans = is_ours and zero_rows.worth_scanning(dz, x, products[0].sizes[1])
+        if job.dbias is not None and (scans or not job.writes) and can_sum_bias(dz):
+            products[-1] = products[-1]._replace(row_sums=Epilogue.into(job.dbias[None], job.accumulate))
+            job = job._replace(dbias=None)
+        if not scans:
+            job.run(workspace)
+            multiply_all(products, tf32, workspace)
+            return None
+
+        passes_on = to_dx is not None and to_dx.backward
+        if above is None:
+            flags = Flags.empty(dz, partial(torch.empty, device=dz.device) if passes_on else workspace.take)
+            zero_rows.scan(job, dz, flags, workspace)
+        else:
+            flags = above
+            job.run(workspace)
+        leaves_tma = any(product.choose_tile(tf32).algorithm == "persistent" for product in products)
+        most = zero_rows.most_rows(dz.shape[0], leaves_tma)
+        kept = zero_rows.compact(flags, most, x, weight, to_dx, workspace, None if above is None else dz)
+        multiply_all([product._replace(kept=kept) for product in products], tf32, workspace)
+        return flags if passes_on else None
+
+
+def _with_room_for_dz(
+    job: EpilogueBackward, dtype: torch.dtype, workspace: Workspace
+) -> tuple[EpilogueBackward, Tensor]:
+    """A job that writes the gradient as an aligned matrix, and that matrix. The residual's gradient may serve."""
+    if job.dresidual is not None and job.dresidual.dtype == dtype and job.dropping is None:
+        dz = view_as_matrix(job.dresidual)
+        if dz is not None and is_aligned(dz):
+            return job, dz
+    written = padded_like(job.dy, dtype, workspace)
+    return job._replace(dz=written), as_matrix(written, workspace)

@@ -159,6 +159,7 @@ class Mlp(Op):
         job = EpilogueBackward(dy, layers[-1].activation, saved, None, dresidual, dlayers[-1].bias)
         job = job._replace(dropping=self._dropping(seed))
         both = dfactor = None  # the gradients of a gate and of `up`, side by side, and the second of them
+        flags = None
         for i in range(len(layers) - 1, 0, -1):
             y, kept = hidden[2 * i - 2], hidden[2 * i - 1]
             if i == 1 and up is not None:
@@ -176,11 +177,11 @@ class Mlp(Op):
                     factor=None if dfactor is None else factor,
                     dfactor=dfactor,
                 )
-                gradients(job, x, layers[i].weight, to_dz, dlayers[i].weight, workspace)
+                flags = gradients(job, x, layers[i].weight, to_dz, dlayers[i].weight, workspace, flags)
             job = EpilogueBackward(dz, dbias=dlayers[i - 1].bias)
         if up is None or dup is None or dfactor is None:
             to_dx = None if dx is None else Epilogue(dx, residual=skip)
-            gradients(job, input, layers[0].weight, to_dx, dlayers[0].weight, workspace)
+            gradients(job, input, layers[0].weight, to_dx, dlayers[0].weight, workspace, flags)
         else:
             gate = Part(job.dy, layers[0].weight, dlayers[0].weight, dlayers[0].bias)
             shared_gradients([gate, Part(dfactor, up.weight, dup.weight, dup.bias)], both, input, dx, skip, workspace)

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from tilewise.kernels import algorithms
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, index_type
-from tilewise.kernels.blocks.copy import repack
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.linear.halves import launcher as halves
-from tilewise.kernels.linear.halves.kernels import halves_matmul_kernel, repair_kernel
+from tilewise.kernels.linear.halves.kernels import halves_matmul_kernel
 from tilewise.kernels.linear.operands import as_stored, bounded, identity, is_aligned, is_transposed
 from tilewise.kernels.linear.persistent.kernels import persistent_matmul_kernel
 from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
-from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose
-from tilewise.kernels.linear.zero_rows.launcher import KeptRows, fill_dropped
+from tilewise.kernels.linear.realign import realign
+from tilewise.kernels.linear.slices import Slices, add_slices
+from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose, cuts_on_device, sums_rows
+from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of, tf32_allowed
 from tilewise.kernels.runtime.tuning import PYTORCH, lookup, may_answer
 
@@ -35,6 +36,7 @@ class Product(NamedTuple):
     # Skip zero rows: those of `a`, or with `along_k` those of `a.T` and the same rows of `b`.
     kept: KeptRows | None = None
     along_k: bool = False
+    row_sums: Epilogue | None = None  # finishes the sums of a's rows, as [1, M], if `can_sum_rows`
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -63,13 +65,17 @@ class Product(NamedTuple):
 
     def choose_tile(self, tf32: bool) -> Tile:
         problem = self.problem(tf32)
-        # The table is asked as if no rows were skipped. The algorithm decides whether kept rows are copied, so it
-        # must be the same before they are found and after.
-        sparse = self.kept is not None and not self.along_k
+        sparse = self.kept is not None and not self.along_k  # the table is asked as if no rows were skipped
         winner = lookup(FAMILY, problem, self.a)
         if isinstance(winner, Tile):
             return winner
         return choose(problem._replace(sparse=sparse), target_of(self.a), pins("matmul"))
+
+    def can_sum_rows(self, tf32: bool) -> bool:
+        """Whether the kernel can give the sums of a's rows for less than a pass over `a` costs."""
+        if 0 in self.sizes or self.outside_algorithm:
+            return False
+        return sums_rows(self.choose_tile(tf32), self.problem(tf32), target_of(self.a))
 
 
 def form_of(epilogue: Epilogue | None, *words: str) -> str:
@@ -85,14 +91,16 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
     """Compute the products in order. An operand that several use is repacked only once."""
     copies: dict[Hashable, Tensor] = {}
 
-    def aligned(x: Tensor) -> Tensor:
+    def aligned(x: Tensor, kept: KeptRows | None) -> Tensor:
         if is_aligned(x):
             return x
         if identity(x) not in copies:
-            copies[identity(x)] = repack(as_stored(x), workspace)
+            rows = None if kept is None or kept.are_first else kept.argument()
+            copies[identity(x)] = realign(as_stored(x), rows, workspace)
         return copies[identity(x)].T if is_transposed(x) else copies[identity(x)]
 
     with workspace.frame():
+        unfinished: list[Slices] = []
         for product in products:
             if not product.epilogue.out.numel():
                 continue
@@ -102,9 +110,13 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
                 continue
             tile = product.choose_tile(tf32)
             if tile.repack:
-                product = product._replace(a=aligned(product.a), b=aligned(product.b))
-            with workspace.frame():
-                _multiply(product, tile, workspace)
+                b_kept = product.kept if product.along_k else None
+                product = product._replace(a=aligned(product.a, product.kept), b=aligned(product.b, b_kept))
+            unfinished += _multiply(product, tile, workspace)
+            if product.epilogue.recomputed is not None:  # the next product reads that
+                add_slices(unfinished)
+                unfinished.clear()
+        add_slices(unfinished)
 
 
 def _multiply_outside(product: Product, name: str, workspace: Workspace) -> None:
@@ -126,14 +138,24 @@ def _multiply_outside(product: Product, name: str, workspace: Workspace) -> None
         reduce_partials(sums[None], epilogue)
 
 
-def _multiply(product: Product, tile: Tile, workspace: Workspace) -> None:
-    a, b, epilogue, kept, along_k = product
+def _multiply(product: Product, tile: Tile, workspace: Workspace) -> list[Slices]:
+    """Returns what is left to add up, which lies in the caller's frame of the workspace."""
     M, N, K = product.sizes
+    epilogue, sums_dtype, unfinished = product.epilogue, compute_dtype(product.a.dtype), []
+    kept = None if product.kept is None else product.kept.argument(product.along_k)
     if tile.splits > 1:
-        epilogue = Epilogue(workspace.take((tile.splits, M, N), compute_dtype(a.dtype)))
+        epilogue = Epilogue(workspace.take((tile.splits, M, N), sums_dtype))
+        unfinished.append(Slices(epilogue.out, product.epilogue, None if product.along_k else kept))
+    row_sums = None
+    if product.row_sums is not None:
+        row_sums = product.row_sums.out
+        if tile.splits > 1 or product.row_sums.residual is not None or not row_sums.is_contiguous():
+            row_sums = workspace.take((tile.splits, 1, M), sums_dtype)
+            unfinished.append(Slices(row_sums, product.row_sums))
+
     work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
     shared = {
-        "kept": None if kept is None else kept.argument(along_k),
+        "kept": kept,
         "M": M,
         "N": hinted(N),
         "K": K,
@@ -141,53 +163,61 @@ def _multiply(product: Product, tile: Tile, workspace: Workspace) -> None:
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
         **epilogue.arguments(cdiv(M, tile.block_m)),
     }
     if tile.algorithm == "persistent":
-        _launch_persistent(product, tile, work, shared)
+        unfinished += _launch_persistent(product, tile, work, shared | {"row_sums_ptr": row_sums}, workspace)
     elif tile.algorithm == "halves":
-        _launch_halves(product, tile, work, shared, workspace)
+        with workspace.frame():
+            _launch_halves(product, tile, work, shared, row_sums, workspace)
     else:
-        index = index_type(M * tile.splits, N, K)
-        options = {"PRECISION": tile.precision, "INDEX": index, "num_warps": tile.warps, "num_stages": tile.stages}
-        launch(pointer_matmul_kernel, (work,), bounded(a), bounded(b), **shared, **options)
-
-    dropping = None if along_k else kept
-    if tile.splits > 1:
-        reduce_partials(epilogue.out, product.epilogue, None if dropping is None else dropping.live)
-    if dropping is not None and dropping.poisoned is not None:
-        fill_dropped(dropping, product.epilogue)
+        options = {"PRECISION": tile.precision, "INDEX": index_type(M * tile.splits, N, K)}
+        launch(pointer_matmul_kernel, (work,), bounded(product.a), bounded(product.b), **shared, **options)
+    return unfinished
 
 
-def _launch_persistent(product: Product, tile: Tile, work: int, shared: Mapping[str, object]) -> None:
-    a, b, kept = product.a, product.b, product.kept
-    a_kept = b_kept = None
-    if kept is not None:
-        a_kept, b_kept = kept.dz, kept.x if product.along_k else None
-    a_block, b_block = _blocks(tile, is_transposed(a), is_transposed(b))
+def _launch_persistent(
+    product: Product, tile: Tile, work: int, shared: Mapping[str, object], workspace: Workspace
+) -> list[Slices]:
+    a, b, kept, (_, N, K) = product.a, product.b, product.kept, product.sizes
+    gathers = kept is not None and not kept.are_first
+    programs, spare, slices, unfinished = _resident_programs(product, tile, work), None, None, []
+    if kept is not None and gathers and not product.along_k and cuts_on_device(tile, work, K, target_of(a)):
+        programs = target_of(a).sm_count * tile.resident
+        spare = workspace.take((1, programs // cdiv(N, tile.block_n) * tile.block_m, N), torch.float32)
+        slices = workspace.take((1,), torch.int32)
+        unfinished.append(Slices(spare, product.epilogue, kept.argument(), slices))
+    a_block, b_block = _blocks(tile, tile.block_n - tile.rest_n, is_transposed(a), is_transposed(b))
+    _, rest_block = _blocks(tile, tile.rest_n, is_transposed(a), is_transposed(b))
     launch(
         persistent_matmul_kernel,
-        (_resident_programs(product, tile, work),),
+        (programs,),
         a_desc=Tiles(as_stored(a), a_block),
         b_desc=Tiles(as_stored(b), b_block),
-        a_kept_desc=None if a_kept is None else Tiles(a_kept, a_block),
-        b_kept_desc=None if b_kept is None else Tiles(b_kept, b_block),
+        b_rest_desc=Tiles(as_stored(b), rest_block) if tile.rest_n else None,
+        a=bounded(a) if gathers else None,
+        b=bounded(b) if gathers else None,
+        spare_ptr=spare,
+        slices_ptr=slices,
         A_TRANSPOSED=is_transposed(a),
         B_TRANSPOSED=is_transposed(b),
+        REST_N=tile.rest_n,
         PIECES=tile.pieces,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
         **shared,
     )
+    return unfinished
 
 
-def _launch_halves(product: Product, tile: Tile, work: int, shared: Mapping[str, object], workspace: Workspace) -> None:
+def _launch_halves(
+    product: Product, tile: Tile, work: int, shared: Mapping[str, object], row_sums: Tensor | None, workspace: Workspace
+) -> None:
     kept = None if product.kept is None else product.kept.argument(product.along_k)
-    a, b = halves.split(product.a, product.b, product.sizes, kept, tile, workspace)
+    a, b = halves.split(product.a, product.b, product.sizes, kept, tile, row_sums, workspace)
     a_transposed, b_transposed = is_transposed(a.high.ptr), not is_transposed(b.high.ptr)
-    a_block, b_block = _blocks(tile, a_transposed, b_transposed)
+    a_block, b_block = _blocks(tile, tile.block_n, a_transposed, b_transposed)
     programs = _resident_programs(product, tile, work)
-    rejected = workspace.take((1 + cdiv(work, programs), programs), torch.int32)
     launch(
         halves_matmul_kernel,
         (programs,),
@@ -197,24 +227,21 @@ def _launch_halves(product: Product, tile: Tile, work: int, shared: Mapping[str,
         b_low_desc=None if b.low is None else Tiles(as_stored(b.low.ptr), b_block),
         a_facts_ptr=a.facts_ptr,
         b_facts_ptr=b.facts_ptr,
-        rejected_ptr=rejected,
+        a=bounded(product.a),
+        b=bounded(product.b),
+        rejected_ptr=workspace.take((1 + cdiv(work, programs), programs), torch.int32),
         A_TRANSPOSED=a_transposed,
         B_TRANSPOSED=b_transposed,
         PIECES=tile.pieces,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
         **shared,
     )
-    part = min(tile.block_m, tile.block_n, 64)
-    grid = (programs, tile.block_m // part, tile.block_n // part)
-    launch(repair_kernel, grid, bounded(product.a), bounded(product.b), rejected, PART=part, num_stages=2, **shared)
 
 
 def _resident_programs(product: Product, tile: Tile, work: int) -> int:
     return min(work, target_of(product.a).sm_count * tile.resident)
 
 
-def _blocks(tile: Tile, a_transposed: bool, b_transposed: bool) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The shapes of a's and b's tiles as they are stored, which is how TMA reads them."""
-    m, n, k = tile.block_m, tile.block_n, tile.block_k
+def _blocks(tile: Tile, n: int, a_transposed: bool, b_transposed: bool) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shapes of a's tile and of `n` columns of b's as they are stored, which is how TMA reads them."""
+    m, k = tile.block_m, tile.block_k
     return (k, m) if a_transposed else (m, k), (n, k) if b_transposed else (k, n)

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewise.kernels.blocks.addressing import Hinted, unhint
+
 
 class Kept(NamedTuple):
-    count_ptr: tl.tensor
-    index_ptr: tl.tensor  # the kept rows, in order
+    count_ptr: tl.tensor  # [2]: how many rows are listed; and 0, or `size` if all must be kept after all
+    index_ptr: tl.tensor  # the kept rows, in order. It is not read if all are kept
+    size: Hinted  # of the gradient, in rows
     ALONG_K: tl.constexpr  # they are terms of the reduction, and not rows of the result
 
 
@@ -28,15 +31,26 @@ def find_tile(work: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tup
 
 
 @triton.jit
-def extents(kept: Kept, M: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tuple:
-    """(rows of the result, terms of the reduction, steps in each of its slices) that are left to compute."""
+def kept_count(kept: Kept) -> tl.tensor:
+    return tl.maximum(tl.load(kept.count_ptr), tl.load(kept.count_ptr + 1))
+
+
+@triton.jit
+def extents(kept: Kept, M: tl.tensor, K: tl.tensor) -> tl.tuple:
+    """(rows of the result, terms of the reduction) that are left to compute."""
     if kept is not None:
         if kept.ALONG_K:
-            K = tl.load(kept.count_ptr)
+            K = kept_count(kept)
         else:
-            M = tl.load(kept.count_ptr)
+            M = kept_count(kept)
+    return M, K
+
+
+@triton.jit
+def steps_of(terms: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """In each slice of the reduction."""
     # Without the maximum, Triton 3.6 allows for an empty loop in a way that makes ptxas serialise the products.
-    return M, K, tl.maximum(tl.cdiv(tl.cdiv(K, BLOCK_K), splits), 1)
+    return tl.maximum(tl.cdiv(tl.cdiv(terms, BLOCK_K), splits), 1)
 
 
 @triton.jit
@@ -44,8 +58,19 @@ def kept_index(kept: Kept, positions: tl.tensor, count: tl.tensor, ALONG_K: tl.c
     """Where the rows, or with ALONG_K the terms, at `positions` lie in the whole matrix. Past `count`: outside it."""
     if kept is not None:
         if kept.ALONG_K == ALONG_K:
-            positions = tl.load(kept.index_ptr + positions, mask=positions < count, other=2**30)
+            is_listed = (positions < count) & (count < unhint(kept.size))
+            unlisted = tl.where(positions < count, positions, 2**30)
+            positions = tl.where(is_listed, tl.load(kept.index_ptr + positions, mask=is_listed, other=0), unlisted)
     return positions
+
+
+@triton.jit
+def result_rows(kept: Kept, positions: tl.tensor, height: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """Where a tile's rows go: to their places in the result, or to a stack of slices of `height` rows each."""
+    rows = split * height + positions
+    if kept is not None:
+        rows = tl.where(splits > 1, rows, kept_index(kept, positions, height, False))
+    return rows
 
 
 @triton.jit

@@ -3,12 +3,14 @@
 The weights in the cost model come from the H100's data sheet and from reading machine code, not from timings.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two
+from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two, round_up
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.general.sizes import choice
@@ -56,11 +58,26 @@ class Tile(NamedTuple):
     resident: int = 1  # programs that share an SM
     repack: bool = False  # copy unaligned operands to padded rows first
 
+    @property
+    def rest_n(self) -> int:
+        """How many columns lie beyond the largest power of two. Only the persistent kernel can have any."""
+        return self.block_n - (1 << self.block_n.bit_length() - 1)
+
 
 @choice
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """The candidate with the least estimated time. `pins` overrides any of its fields."""
-    pins = checked_pins(pins)
+    # Batches of text seldom repeat their length. Rounded, they share a choice.
+    if _batch_field(problem) == "K":
+        problem = problem._replace(K=round_up(problem.K, 64)) if problem.K > 64 else problem
+    elif problem.M > 64:
+        problem = problem._replace(M=round_up(problem.M, 64))
+    return _choose(problem, target, tuple(checked_pins(pins).items()))
+
+
+@lru_cache(4096)
+def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...]) -> Tile:
+    pins = dict(pinned)
     algorithm = pins.get("algorithm") or _choose_algorithm(problem, target)
     if refusal := _refusal(algorithm, problem, target):
         raise ValueError(f"the {algorithm!r} product {refusal}")
@@ -68,7 +85,7 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
     cycles = {tile: _cycles(tile, problem, target) for tile in options}
     best = min(cycles, key=cycles.__getitem__)
-    if not problem.sparse:
+    if not problem.sparse or algorithm == "persistent":  # which cuts its reduction on the device
         return best
     # Skipping rows gains nothing once the tiles no longer fill the card, so prefer small work items if they are free.
     thinned = problem._replace(M=cdiv(problem.M, 4))
@@ -117,7 +134,10 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
             yield Tile(algorithm, 128, 128, 64, 8, 5, pieces=4, repack=True)
             return
         yield Tile(algorithm, 128, 256, 64, 8, 4, pieces=4, repack=True)
+        yield Tile(algorithm, 128, 192, 64, 8, 4, pieces=2, repack=True)
+        yield Tile(algorithm, 128, 160, 64, 8, 5, pieces=2, repack=True)
         yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=4, resident=2, repack=True)
+        yield Tile(algorithm, 128, 96, 64, 4, 3, pieces=2, resident=2, repack=True)
         yield Tile(algorithm, 64, 128, 64, 4, 4, pieces=2, resident=2, repack=True)
         return
     if algorithm == "halves":
@@ -146,30 +166,36 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
         yield Tile(algorithm, block_m, block_n, block_k, warps, 3, precision, resident=2, repack=repack)
 
 
-def alternatives(problem: Problem, target: Target) -> list[Tile]:
-    """What the tuner tries, the likeliest first, and so all that a table may name.
+def menu(problem: Problem, target: Target) -> list[Tile]:
+    """All that a table may name: fixed tiles, at the precision that the rules give their algorithm.
 
-    The tiles come from a fixed menu, at the precision that the rules give their algorithm. No side but N exceeds
-    128, which is as far as the copies of kept rows are padded, and pieces are whole words of a mask.
+    Their pieces are whole words of a mask.
     """
     M, N, K, dtype = problem.M, problem.N, problem.K, problem.dtype
     algorithms: list[Algorithm] = ["few_rows"] if M <= (64 if dtype.itemsize == 2 else 16) else []
     if M > 4:
         algorithms.append("pointer")
     algorithms += [name for name in _RESIDENT if min(M, N, K) >= 32 and not _refusal(name, problem, target)]
-    ranked = []
-    for algorithm in algorithms:
-        menu = {new for tile in _candidates(algorithm, problem, target) for new in _neighbours(tile, problem)}
-        cycles = {
-            tile._replace(splits=n): _cycles(tile._replace(splits=n), problem, target)
-            for tile in (_fitted(tile, problem, target) for tile in menu)
-            for n in _split_counts(tile, problem, target, {})
-            if shared_memory(tile, dtype) <= target.shared_memory and (n == 1 or 4 * n * M * N <= _MOST_PARTIAL_BYTES)
-        }
-        # The estimate ranks tiles within an algorithm only, so the algorithms take turns.
-        close = sorted((time, tile) for tile, time in cycles.items() if time <= 2 * min(cycles.values()))
-        most = _TRIED if algorithm == _choose_algorithm(problem, target) else _TRIED_OF_OTHERS
-        ranked += [(place, tile) for place, (_, tile) in enumerate(close[:most])]
+    candidates = [tile for algorithm in algorithms for tile in _candidates(algorithm, problem, target)]
+    tiles = dict.fromkeys(_fitted(new, problem, target) for tile in candidates for new in _neighbours(tile, problem))
+    return [
+        tile._replace(splits=n)
+        for tile in tiles
+        for n in _split_counts(tile, problem, target, {})
+        if shared_memory(tile, dtype) <= target.shared_memory and (n == 1 or 4 * n * M * N <= _MOST_PARTIAL_BYTES)
+    ]
+
+
+def alternatives(problem: Problem, target: Target) -> list[Tile]:
+    """What the tuner tries of the menu, the likeliest first."""
+    by_algorithm = defaultdict(list)
+    for tile in menu(problem, target):
+        by_algorithm[tile.algorithm].append((_cycles(tile, problem, target), tile))
+    # The estimate ranks tiles within an algorithm only, so the algorithms take turns.
+    ranked: list[tuple[int, Tile]] = []
+    for algorithm, estimates in by_algorithm.items():
+        close = [tile for cycles, tile in sorted(estimates) if cycles <= 2 * min(estimates)[0]]
+        ranked += enumerate(close[: _TRIED if algorithm == _choose_algorithm(problem, target) else _TRIED_OF_OTHERS])
     return [tile for _, tile in sorted(ranked)]
 
 
@@ -201,7 +227,7 @@ def _batch_field(problem: Problem) -> str:
     return "K" if problem.form.startswith("t") else "M"
 
 
-FAMILY = Family("matmul", alternatives, _batch_field, races_pytorch=True)
+FAMILY = Family("matmul", alternatives, _batch_field, races_pytorch=True, menu=menu)
 pinnable("matmul", **{name: kind for name, kind in Tile.__annotations__.items() if name != "algorithm"})
 
 
@@ -218,6 +244,23 @@ def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
     while tile.stages > 1 and shared_memory(tile, problem.dtype) > target.shared_memory:
         tile = tile._replace(stages=tile.stages - 1)
     return tile
+
+
+def sums_rows(tile: Tile, problem: Problem, target: Target) -> bool:
+    """Whether `tile` gives the sums of a's rows for less than a pass over a costs.
+
+    The float32 split measures them anyway. The persistent kernel spends 16 multiplies an element in each column of
+    tiles, and an H100 reads an element in the time of 266.
+    """
+    if tile.algorithm != "persistent":
+        return tile.algorithm == "halves"
+    has_room = shared_memory(tile, problem.dtype) + tile.block_k * 16 * 2 <= target.shared_memory
+    return has_room and cdiv(problem.N, tile.block_n) <= 16
+
+
+def cuts_on_device(tile: Tile, work: int, K: int, target: Target) -> bool:
+    """Whether a tenth of the rows would leave half the card idle, for long enough to repay adding up slices."""
+    return tile.splits == 1 and work <= 5 * target.sm_count * tile.resident and K >= 1024
 
 
 def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[str, Any]) -> set[int]:
@@ -244,7 +287,11 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
     step = max(area * tile.block_k / rate, loading)
     step += 100 / min(waves, tile.resident)  # barriers, which a second program on the SM hides
-    cycles = waves * (steps * step + area / 16 / min(waves, tile.resident))
+    # So it does the epilogue: 8 instructions an element, and as many for each further part, at 128 a cycle.
+    between_tiles = area * (1 + problem.form.count("+")) / 16
+    if tile.rest_n:  # its pipeline drains and fills again
+        between_tiles += 1200 * (waves - 1) / waves
+    cycles = waves * (steps * step + between_tiles / min(waves, tile.resident))
     if tile.splits > 1:  # another launch, and float32 partial sums out and back at 2000 bytes a cycle
         cycles += 8000 + tile.splits * M * N * 8 / 2000
     return cycles

@@ -11,9 +11,8 @@ def order_rows_kernel(
     labels: Strided,
     ignore_index: tl.tensor,
     order_ptr: tl.tensor,  # [M]: the rows that count from the front, and the ignored ones from the back
-    count_ptr: tl.tensor,
+    count_ptr: tl.tensor,  # see `Kept`
     index_ptr: tl.tensor,  # [M]: 0, 1, 2 and so on, which is where the products then find the rows
-    live_ptr: tl.tensor,  # [M]: 1 for the first `count`
     M: int,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -27,10 +26,10 @@ def order_rows_kernel(
         tl.store(order_ptr + tl.where(counts != 0, before, M - 1 - (rows - before)), rows, mask=rows < M)
         count += tl.sum(counts)
     tl.store(count_ptr, count)
+    tl.store(count_ptr + 1, 0)
     for first in range(0, M, BLOCK):
         rows = first + tl.arange(0, BLOCK)
         tl.store(index_ptr + rows, rows, mask=rows < M)
-        tl.store(live_ptr + rows, (rows < count).to(tl.int8), mask=rows < M)
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -45,12 +45,11 @@ class Head:
         self.order: Tensor | None = None
         self.kept: KeptRows | None = None
         if labels is not None:
-            self.order, total, indices = (workspace.take((size,), torch.int32) for size in (M, 1, M))
-            live = workspace.take((M,), torch.int8)
-            arguments = (strided(labels), ignore_index, self.order, total, indices, live, M)
+            self.order, total, indices = (workspace.take((size,), torch.int32) for size in (M, 2, M))
+            arguments = (strided(labels), ignore_index, self.order, total, indices, M)
             launch(order_rows_kernel, (1,), *arguments, BLOCK=4096, num_warps=8)
             self.x = padded_like(x, x.dtype, workspace)[:, : x.shape[1]]
-            self.kept = KeptRows(total, indices, live, poisoned=None, dz=None, x=self.x)
+            self.kept = KeptRows(total, indices, are_first=True)
             self._move_rows(x, self.x, back=False)
 
     def logits(self, classes: slice, bias: Tensor | None) -> Tensor:
@@ -77,9 +76,7 @@ class Head:
         self._multiply(dlogits.T, self.x, Epilogue(dw), along_k=True)
 
     def _multiply(self, a: Tensor, b: Tensor, epilogue: Epilogue, along_k: bool = False) -> None:
-        # The kept rows are at the front already, so each operand is its own copy of them.
-        kept = None if self.kept is None else self.kept._replace(dz=a.T if along_k else a)
-        multiply_all([Product(a, b, epilogue, kept, along_k)], tf32_allowed("matmul"), self.workspace)
+        multiply_all([Product(a, b, epilogue, self.kept, along_k)], tf32_allowed("matmul"), self.workspace)
 
     def _move_rows(self, source: Tensor, out: Tensor, back: bool) -> None:
         assert self.kept is not None

@@ -34,6 +34,8 @@ class Family(NamedTuple):
     # Names the problem's field that grows with the batch: a number, or a shape that starts with it.
     batch_field: Callable[[Any], str] | None = None
     races_pytorch: bool = False  # then `lookup` may answer PYTORCH
+    # If the alternatives are a shortlist: all that it is drawn from. A winner then outlives a change of the ranking.
+    menu: Callable[[Any, Target], Sequence[Any]] | None = None
 
     def key(self, problem: Any) -> str:
         """The problem's name in a table."""
@@ -74,6 +76,8 @@ def stored_winner(card: str, family: Family, problem: Any, target: Target) -> An
         return PYTORCH
     options = alternatives(family, problem, target)
     winner = _first_like(options, wanted)
+    if winner is None and is_own and family.menu is not None:
+        winner = _first_like(family.menu(problem, target), wanted)
     if winner is None and not is_own and "splits" not in pinned:  # how a reduction is cut follows from its sizes
         winner = _first_like(options, wanted, apart_from="splits")
     if winner is None and is_own and not pinned:

@@ -119,7 +119,7 @@ def test_compile_with_changing_batch_sizes(backend):
             args = operands(rows=rows)
             with recording() as launches, torch.compiler.set_stance("fail_on_recompile" if rows == 12 else "default"):
                 found = results(compiled, args)
-            assert {"pointer_matmul", "scan", "activate_backward", "gated_backward"} <= set(names(launches))
+            assert {"pointer_matmul", "compact", "activate_backward", "gated_backward"} <= set(names(launches))
             torch.testing.assert_close(found, results(block, args))
 
 

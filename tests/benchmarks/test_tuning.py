@@ -366,6 +366,14 @@ def test_an_invalid_winner_is_never_launched(change):
         assert winner() is None
 
 
+def test_a_stored_winner_need_not_be_on_the_shortlist():
+    problem = Problem(4096, 768, 3072, torch.bfloat16, form="nt")
+    tile = Tile("persistent", 128, 256, 64, 8, 4, splits=5, pieces=4, repack=True)
+    assert tile not in tiles.alternatives(problem, H100)
+    table.store(CARD, {tiles.FAMILY.key(problem): entry(tile)})
+    assert winner(problem) == tile
+
+
 @pytest.mark.parametrize(("then", "now"), [("six", "bf16x6"), ("three", "fp16x3")])
 def test_a_table_of_format_1_keeps_its_winners(path, then, now):
     problem = Problem(512, 512, 512, torch.float32)
@@ -422,7 +430,11 @@ def test_every_alternative_keeps_the_launcher_s_terms(problem, target):
     assert options
     for tile in options:
         assert tiles.shared_memory(tile, problem.dtype) <= target.shared_memory
-        assert tile.block_m <= 128 and tile.block_k <= 128 and tile.block_n // tile.pieces % 32 == 0
+        assert (
+            tile.block_m <= 128
+            and tile.block_k <= 128
+            and (tile.block_n - tile.rest_n) // tile.pieces % 32 == tile.rest_n % 32 == 0
+        )
         assert tile.precision != "tf32" or problem.tf32
         assert tile.splits == 1 or tile.splits * problem.M * problem.N * 4 <= 2**27
         assert tile.algorithm != "persistent" or (tile.repack and target.has_tma)

@@ -78,4 +78,4 @@ def test_the_padded_text_model_follows_its_original(monkeypatch, capsys):
     assert len(ours) == 3
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert int(re.search(r"(\d+)% of the tokens", output)[1]) > 10
-    assert {"scan", "normalize"} <= set(names(launches))
+    assert {"compact", "normalize"} <= set(names(launches))

@@ -13,6 +13,7 @@ from tilewise.nn import functional as F
 
 HALF, SINGLE = torch.bfloat16, torch.float32
 LINEAR = [(136, 40), (72, 40), (72,)]
+GATHERED = {"zero_rows": {"scan": True}, "matmul": {"algorithm": "persistent", "splits": 1, "resident": 1}}
 IMAGE = (2, 16, 6, 6)
 
 
@@ -32,6 +33,7 @@ CASES = {
     "bf16x6": (F.linear, LINEAR, SINGLE, {"matmul": {"algorithm": "pointer", "precision": "bf16x6"}}, 1),
     "scanned": (F.linear, LINEAR, HALF, {"zero_rows": {"scan": True}}, 1),
     "zero rows": (F.linear, [(512, 64), (64, 64)], HALF, {"zero_rows": {"scan": True, "most": 256}}, 0.25),
+    "cut on the device": (F.linear, [(256, 96), (2048, 96), (2048,)], HALF, GATHERED, 0.5),
     "ignored labels": (head, [(256, 32), (64, 32)], HALF, {}, 0.5),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), [IMAGE, (24, 16, 3, 3)], HALF, {}, 1),
     "transposed": (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), [IMAGE, (16, 8, 4, 4)], HALF, {}, 1),

@@ -102,8 +102,8 @@ def repaired_tiles(x, w, splits=1):
     """How many tiles of 128 x 128 the guard rejects."""
     with pinned("matmul", algorithm="halves", splits=splits), recording() as launches:
         assert units_off(x, w) < 2 * units_off(x, w, torch.nn.functional.linear) + 4
-    (repair,) = (launch for launch in launches if launch.name == "repair_kernel")
-    return int(repair.arguments["rejected_ptr"][0].sum())
+    (product,) = (launch for launch in launches if launch.name == "halves_matmul_kernel")
+    return int(product.arguments["rejected_ptr"][0].sum())
 
 
 @needs_tma

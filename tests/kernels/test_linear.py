@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 import tilewise
 from helpers import DEVICE, FLOATS, LAYOUTS, compare, linear_reference, names, needs_interpreter, randn, sliced
-from tilewise.kernels.runtime import pinned, target_of
+from tilewise import kernels
+from tilewise.kernels.linear.realign import realign
+from tilewise.kernels.runtime import pinned, recording, target_of
 from tilewise.nn import functional as F
 
 needs_tma = pytest.mark.skipif(not target_of(randn(0)).has_tma, reason="needs TMA")
@@ -45,7 +47,46 @@ def test_several_tiles_in_each_dimension(algorithm, dtype, kernel, splits, small
     with pinned("matmul", algorithm=algorithm, splits=splits):
         launched = check(*layer(150, 267, 136, dtype), randn(150, 267, dtype=dtype), "gelu")
     assert launched.count(kernel) == 3
-    assert launched.count("copy") <= 1 + 2 * (dtype.itemsize == 2)  # one for dy, and the repacking
+    assert launched.count("copy") + launched.count("realign") <= 1 + 2 * (
+        dtype.itemsize == 2
+    )  # one for dy, and the repacking
+
+
+@needs_tma
+@pytest.mark.core(width=160, splits=1)
+@pytest.mark.parametrize(("width", "splits"), [(96, 1), (160, 1), (192, 2)])
+def test_tiles_of_two_parts(width, splits, small_card):
+    with pinned("matmul", algorithm="persistent", block_n=width, pieces=2, splits=splits):
+        launched = check(*layer(140, 344, 344, torch.bfloat16), activation="relu" if width == 192 else None)
+    assert launched.count("persistent_matmul") == 3
+
+
+@needs_tma
+@pytest.mark.core(algorithm="persistent", splits=2)
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(("algorithm", "dtype"), [("persistent", torch.bfloat16), ("halves", torch.float32)])
+def test_the_weight_gradient_s_product_sums_the_bias_gradient(algorithm, dtype, splits):
+    x, w, b = layer(150, 136, 24, dtype)
+    dy = randn(150, 136, dtype=dtype)
+    dy[3, 5], dy[140, 130] = torch.inf, torch.nan
+    with pinned("matmul", algorithm=algorithm, splits=splits):
+        assert "copy" not in check(x, w, b, grad_output=dy)
+        db = sliced(b)
+        kernels.linear_backward(dy, x, w, out=(None, torch.zeros_like(w), db), accumulate=True)
+    torch.testing.assert_close(db, (b.double() + dy.double().sum(0)).to(dtype), equal_nan=True)
+
+
+@pytest.mark.core(dtype=torch.bfloat16, width=777)
+@pytest.mark.parametrize("width", [264, 777])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_unaligned_rows_are_copied_exactly(dtype, width):
+    x = randn(19, width + 1, dtype=dtype)[:, 1:] if width % 2 == 0 else randn(19, width, dtype=dtype)
+    with recording() as launches:
+        workspace = kernels.Workspace()
+        workspace.begin(x.device)
+        copy = realign(x, None, workspace)
+    assert names(launches) == ["realign"]
+    assert torch.equal(copy[:, :width], x) and not copy[:, width:].any()
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])

@@ -61,8 +61,19 @@ def test_zero_rows_are_skipped_in_both_layers(activation):
     dy = randn(40, 8) * (torch.arange(40, device=DEVICE) % 3 == 0)[:, None]
     with pinned("zero_rows", scan=True):
         launches = check([activation, None], randn(40, 16), None, *parameters(16, 32, 8), grad_output=dy)
-    totals = [int(launch.tensors[2]) for launch in launches if launch.name == "compact_kernel"]
+    totals = [int(launch.arguments["count_ptr"].max()) for launch in launches if launch.name == "compact_kernel"]
     assert len(totals) >= 2 and set(totals) == {14}
+    assert names(launches).count("scan") == 1
+
+
+@pytest.mark.parametrize("special", [torch.inf, torch.nan])
+@pytest.mark.parametrize("where", range(5))
+def test_inf_and_nan_reach_through_zero_rows(where, special):
+    dy = randn(40, 8) * (torch.arange(40, device=DEVICE) % 3 == 0)[:, None]
+    x, *p = tensors = [t.detach() for t in (randn(40, 16), *parameters(16, 32, 8))]
+    tensors[where].view(-1)[-20 if where != 4 else 0] = special
+    with pinned("zero_rows", scan=True):
+        check(["silu", None], x, None, *p, grad_output=dy)
 
 
 @settings(max_examples=12)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from helpers import DEVICE, compare, linear_reference, names, needs_interpreter, randn
 from tilewise import activations, kernels
-from tilewise.kernels.runtime import pinned, recording, target_of
+from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_target
 from tilewise.nn import functional as F
 
 KERNELS = [("pointer", torch.bfloat16), ("pointer", torch.float32)]
@@ -30,18 +30,32 @@ def check(x, w, b, dy, activation, algorithm, splits=1):
         return F.linear(x, w, b, activation=activation)
 
     with pinned("zero_rows", scan=True, most=len(x) - 10), pinned("matmul", algorithm=algorithm, splits=splits):
-        launched = names(compare(ours, reference(activation), x, w, b, terms=reference(None), grad_output=dy))
-    assert {"scan", "compact", "fill"} <= set(launched)
-    return launched
+        launches = compare(ours, reference(activation), x, w, b, terms=reference(None), grad_output=dy)
+    assert "compact" in names(launches)
+    return launches
 
 
 @pytest.mark.core(algorithm="pointer", dtype=torch.bfloat16, share=0.3)
+@pytest.mark.core(algorithm="persistent", share=0.6)
 @pytest.mark.parametrize(("share", "splits"), [(0, 1), (0.3, 1), (0.6, 2), (1, 1)])
 @pytest.mark.parametrize(("algorithm", "dtype"), KERNELS)
 def test_every_kernel(algorithm, dtype, share, splits, small_card):
     x, w, b = randn(200, 40, dtype=dtype), randn(72, 40, dtype=dtype), randn(72, dtype=dtype)
-    launched = check(x, w, b, with_zero_rows(randn(200, 72, dtype=dtype), share), activations.relu, algorithm, splits)
-    assert "copy" not in launched  # the scan is that pass
+    dy = with_zero_rows(randn(200, 72, dtype=dtype), share)
+    launched = names(check(x, w, b, dy, activations.relu, algorithm, splits))
+    assert ("copy_and_scan" if algorithm != "pointer" else "scan") in launched
+
+
+@pytest.mark.skipif(len(KERNELS) == 2, reason="needs TMA")
+@pytest.mark.core(share=0.8)
+@pytest.mark.parametrize(("share", "slices"), [(0, 1), (0.1, 1), (0.6, 2), (0.8, 4)])
+def test_the_reduction_is_cut_to_fill_the_card_with_the_rows_that_are_left(share, slices, runs_kernels):
+    x, w, b = (randn(*shape, dtype=torch.bfloat16) for shape in ((400, 88), (1027, 88), (1027,)))
+    dy = with_zero_rows(randn(400, 1027, dtype=x.dtype), share)
+    with use_target(H100._replace(sm_count=4)), pinned("matmul", block_m=128, block_n=96, pieces=2, resident=1):
+        launches = check(x, w, b, dy, None, "persistent")
+    assert names(launches)[-6:] == ["scan", "compact", "realign", *["persistent_matmul"] * 2, "add_slices"]
+    assert launches[-1].arguments["slices_ptr"] == slices
 
 
 @settings(max_examples=16)
@@ -55,14 +69,17 @@ def test_inf_and_nan_land_where_dense_puts_them(kernel, special, random):
     check(x, w, None, dy, None, algorithm)
 
 
-def test_a_row_with_one_nonzero_in_its_last_column_is_kept(runs_kernels):
-    dy = torch.zeros(20, 1100, dtype=torch.bfloat16, device=DEVICE)
-    dy[3, -1], dy[7, 0], dy[11, 32] = 1e-30, 2, -3
-    x, w = randn(20, 8, dtype=dy.dtype), randn(1100, 8, dtype=dy.dtype)
+@pytest.mark.parametrize("width", [1100, 1101])
+def test_a_row_with_one_nonzero_in_any_column_is_kept(width, runs_kernels):
+    columns = [*range(4), *range(56, 72), *range(width - 24, width)]
+    dy = torch.zeros(3 * len(columns), width, dtype=torch.bfloat16, device=DEVICE)
+    dy[range(0, len(dy), 3), columns] = 1e-30
+    x, w = randn(len(dy), 8, dtype=dy.dtype), randn(width, 8, dtype=dy.dtype)
     dx = torch.empty_like(x)
-    with pinned("zero_rows", scan=True):
+    with pinned("zero_rows", scan=True), recording() as launches:
         kernels.linear_backward(dy, x, w, out=(dx, None, None))
     torch.testing.assert_close(dx, dy @ w, atol=0, rtol=1e-2)
+    assert launches[0].arguments["count_ptr"].tolist() == [len(columns), 0]
 
 
 def test_accumulating_and_replaying_as_the_zero_rows_move(runs_kernels):

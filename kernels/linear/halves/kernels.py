@@ -2,7 +2,7 @@
 
 Each line (a row of a, or a column of b) is scaled by a power of two that brings its largest magnitude near 2^15, and
 split into two float16 planes: x = high + low / 2^11. That holds 22 bits of every value down to 2^-14, and any smaller
-value to within 2^-36. A tile that the guard does not accept is left to `repair_kernel`.
+value to within 2^-36. A tile that the guard does not accept is computed again with six products.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.linear.halves.split_kernels import LOSSY, NORM, PEAK, SCALE, fact_pointers
 from tilewise.kernels.linear.persistent.kernels import load_tile
 from tilewise.kernels.linear.pointer.kernels import Bounded, tile_product
-from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, kept_index
+from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, kept_index, result_rows, steps_of
 
 
 class Lines(NamedTuple):
@@ -34,6 +34,8 @@ def halves_matmul_kernel(
     b_low_desc: tl.tensor_descriptor,
     a_facts_ptr: tl.tensor,  # see split_kernels.py
     b_facts_ptr: tl.tensor,
+    a: Bounded,
+    b: Bounded,
     rejected_ptr: tl.tensor,  # [1 + work items a program, programs]: a count, then the work items left to repair
     kept: Kept,
     M: int,
@@ -51,7 +53,8 @@ def halves_matmul_kernel(
     PIECES: tl.constexpr,
 ) -> None:
     pid, programs = tl.program_id(0), tl.num_programs(0)
-    height, terms, steps = extents(kept, M, K, splits, BLOCK_K)
+    height, terms = extents(kept, M, K)
+    steps = steps_of(terms, splits, BLOCK_K)
     tiles_m, tiles_n = tl.cdiv(height, BLOCK_M), tl.cdiv(unhint(N), BLOCK_N)
     rejected = 0
     # With several accumulators, a flattened loop would make ptxas serialise the products.
@@ -86,41 +89,23 @@ def halves_matmul_kernel(
 
         acc = acc * _fact(a_lines, SCALE)[:, None] * _fact(b_lines, SCALE)[None, :]
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
-        rows, stored = split * M + kept_index(kept, offs_m, height, False), (offs_m < height) & accepted
+        rows, stored = result_rows(kept, offs_m, height, split, splits), (offs_m < height) & accepted
         finish(acc, rows, stored, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, PIECES)
     tl.store(rejected_ptr + pid, rejected)
 
-
-@triton.jit(do_not_specialize=["M", "K", "splits"])
-def repair_kernel(
-    a: Bounded,
-    b: Bounded,
-    rejected_ptr: tl.tensor,
-    kept: Kept,
-    M: int,
-    N: tl.tuple,
-    K: int,
-    splits: int,
-    epilogue: EpilogueArguments,
-    FORWARD: tl.constexpr,
-    DERIVATIVE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PART: tl.constexpr,
-) -> None:
-    """Compute the rejected tiles from the float32 operands, a PART x PART piece to a program. Usually idle."""
-    pid, programs = tl.program_id(0), tl.num_programs(0)
-    height, terms, steps = extents(kept, M, K, splits, BLOCK_K)
-    steps *= BLOCK_K // 16  # one instruction's terms, so that the tensor cores truncate the least
-    for i in range(tl.load(rejected_ptr + pid)):
-        work = tl.load(rejected_ptr + (i + 1) * programs + pid)
-        pid_m, pid_n, split = find_tile(work, tl.cdiv(height, BLOCK_M), tl.cdiv(unhint(N), BLOCK_N))
-        offs_m = pid_m * BLOCK_M + tl.program_id(1) * PART + tl.arange(0, PART)
-        first_n = pid_n * BLOCK_N + tl.program_id(2) * PART
-        rows, cols = kept_index(kept, offs_m, height, False), first_n + tl.arange(0, PART)
-        acc = tile_product(a, b, kept, rows, cols, split * steps, tl.maximum(steps, 1), terms, "bf16x6", 16)
-        finish(acc, split * M + rows, offs_m < height, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE)
+    # The rejected tiles, if any, are computed from the float32 operands, in parts that fit the registers.
+    tl.debug_barrier()
+    PART_N: tl.constexpr = min(BLOCK_N, 64)
+    for i in range(rejected * (BLOCK_N // PART_N)):
+        work = tl.load(rejected_ptr + (1 + i // (BLOCK_N // PART_N)) * programs + pid)
+        pid_m, pid_n, split = find_tile(work, tiles_m, tiles_n)
+        offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        first_n = pid_n * BLOCK_N + i % (BLOCK_N // PART_N) * PART_N
+        a_rows, cols = kept_index(kept, offs_m, height, False), first_n + tl.arange(0, PART_N)
+        short_steps = tl.maximum(steps * (BLOCK_K // 16), 1)  # of one instruction's terms, which truncates the least
+        part = tile_product(a, b, kept, a_rows, cols, split * short_steps, short_steps, terms, "bf16x6", 16)
+        rows = result_rows(kept, offs_m, height, split, splits)
+        finish(part, rows, offs_m < height, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE)
 
 
 @triton.jit

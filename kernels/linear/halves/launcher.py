@@ -15,12 +15,22 @@ _ELEMENTS = 2048  # of a tile: 16 a thread
 
 
 def split(
-    a: Tensor, b: Tensor, sizes: tuple[int, int, int], kept: Kept | None, tile: Tile, workspace: Workspace
+    a: Tensor,
+    b: Tensor,
+    sizes: tuple[int, int, int],
+    kept: Kept | None,
+    tile: Tile,
+    row_sums: Tensor | None,
+    workspace: Workspace,
 ) -> tuple[Halves, Halves]:
-    """The planes of a and of b.T, for the product of `sizes` (M, N, K). Each lies as its operand does."""
+    """The planes of a and of b.T, for the product of `sizes` (M, N, K). Each lies as its operand does.
+
+    `row_sums` [splits, M] receives the sums of a's rows, which are measured anyway.
+    """
     M, N, K = sizes
     b_kept = kept if kept is not None and kept.ALONG_K.value else None
     x, x_programs = _prepare(a, M, K, kept, tile, workspace)
+    x = x._replace(sums_ptr=row_sums)
     y, y_programs = _prepare(b.T, N, K, b_kept, tile, workspace)
     x_measuring = 0 if x.partials_ptr is None else x_programs
     y_measuring = 0 if y.partials_ptr is None else y_programs
@@ -54,6 +64,7 @@ def _prepare(x: Tensor, lines: int, K: int, kept: Kept | None, tile: Tile, works
         low=None if tile.precision == "tf32" else bounded(plane()),
         facts_ptr=workspace.take((tile.splits, FACTS.value, lines), torch.float32),
         partials_ptr=partials,
+        sums_ptr=None,
         lines=hinted(lines) if across_lines else opaque(lines),
         parts=opaque(parts),
         LINES=tl.constexpr(_ELEMENTS // terms),

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Hinted, pointers, unhint
 from tilewise.kernels.linear.pointer.kernels import Bounded
-from tilewise.kernels.linear.schedule import Kept, extents, kept_index
+from tilewise.kernels.linear.schedule import Kept, extents, kept_index, steps_of
 
 # What the split records of each line, for the product and its guard.
 SCALE = tl.constexpr(0)  # the line is its planes times this
@@ -31,6 +31,7 @@ class Halves(NamedTuple):
     low: Bounded | None
     facts_ptr: tl.tensor  # [splits, FACTS, lines]
     partials_ptr: tl.tensor | None  # [splits, Measures, parts, lines]
+    sums_ptr: tl.tensor | None  # [splits, lines]
     lines: Hinted
     parts: Hinted  # programs that share a line
     LINES: tl.constexpr  # of a tile
@@ -116,6 +117,8 @@ def _store_facts(x: Halves, share: Share, measures: Measures, exponent: tl.tenso
     tl.store(ptrs[NORM], norm, mask=mask)
     tl.store(ptrs[LOSSY], tl.where(measures.norm < 2.0**62, lossy, float("nan")), mask=mask)
     tl.store(ptrs[PEAK], tl.where(one_sign, peak, float("-inf")), mask=mask)
+    if x.sums_ptr is not None:
+        tl.store(x.sums_ptr + share.split * unhint(x.lines) + share.lines, measures.total, mask=mask)
 
 
 @triton.jit
@@ -130,7 +133,8 @@ def fact_pointers(facts_ptr: tl.tensor, split: tl.tensor, lines: tl.tensor, coun
 @triton.jit
 def _share_of(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> Share:
     """Programs cover what a product may read: the kept lines and terms, and zeros to the end of their last tile."""
-    height, terms, steps = extents(x.kept, unhint(x.lines), K, splits, BLOCK_K)
+    height, terms = extents(x.kept, unhint(x.lines), K)
+    steps = steps_of(terms, splits, BLOCK_K)
     blocks, parts = tl.cdiv(unhint(x.high.sizes[0]), x.LINES), unhint(x.parts)
     first_line, part, split = pid % blocks * x.LINES, pid // blocks % parts, pid // blocks // parts
     first = split * steps * BLOCK_K + part * x.TERMS
@@ -141,7 +145,7 @@ def _share_of(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_
 
 @triton.jit
 def _load(x: Halves, share: Share, ks: tl.tensor, K: tl.tensor) -> tl.tensor:
-    height, terms, _ = extents(x.kept, unhint(x.lines), K, 1, 1)
+    height, terms = extents(x.kept, unhint(x.lines), K)
     rows, cols = kept_index(x.kept, share.lines, height, False), kept_index(x.kept, ks, terms, True)
     row_mask, col_mask = rows < unhint(x.source.sizes[0]), (ks < share.end) & (cols < unhint(x.source.sizes[1]))
     mask = row_mask[:, None] & col_mask[None, :]

@@ -8,7 +8,7 @@ import triton.language as tl
 from tilewise.kernels.blocks.addressing import Hinted, pointers, unhint
 from tilewise.kernels.blocks.dot import accumulate, is_finite, zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.linear.schedule import Kept, extents, find_tile, kept_index
+from tilewise.kernels.linear.schedule import Kept, extents, find_tile, kept_index, result_rows, steps_of
 
 
 class Bounded(NamedTuple):
@@ -38,15 +38,16 @@ def pointer_matmul_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     work, M, K, width = tl.program_id(0).to(INDEX), M.to(INDEX), K.to(INDEX), tl.cast(unhint(N), INDEX)
-    height, terms, steps = extents(kept, M, K, splits, BLOCK_K)
+    height, terms = extents(kept, M, K)
+    steps = steps_of(terms, splits, BLOCK_K)
     pid_m, pid_n, split = find_tile(work, tl.cdiv(M, BLOCK_M), tl.cdiv(width, BLOCK_N))
     if pid_m * BLOCK_M < height:
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
         offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
         rows = kept_index(kept, offs_m, height, False)
         acc = tile_product(a, b, kept, rows, offs_n, split * steps, steps, terms, PRECISION, BLOCK_K)
-        # With several slices, the epilogue's rows are those of a stack of partial results.
-        finish(acc, split * M + rows, offs_m < height, pid_n * BLOCK_N, width, epilogue, FORWARD, DERIVATIVE, 1, pid_m)
+        rows = result_rows(kept, offs_m, height, split, splits)
+        finish(acc, rows, offs_m < height, pid_n * BLOCK_N, width, epilogue, FORWARD, DERIVATIVE, 1, pid_m)
 
 
 @triton.jit
@@ -85,6 +86,13 @@ def tile_product(
                 row = _load_terms(b_ptrs, in_b, k, b.strides[0], b.sizes[0])
                 acc += column[:, None] * row[None, :]
     return acc
+
+
+@triton.jit
+def load_at(x: Bounded, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """x[rows, cols], for any indices that are not negative."""
+    mask = (rows < unhint(x.sizes[0]))[:, None] & (cols < unhint(x.sizes[1]))[None, :]
+    return tl.load(pointers(x, (rows[:, None], cols[None, :])), mask=mask, other=0.0)
 
 
 @triton.jit

@@ -1,122 +1,118 @@
 """Skipping the zero rows of a gradient, which padded and masked batches are full of.
 
-    scan      the epilogue's backward, which also flags the rows to keep
-    compact   lists those rows, and copies them together for the kernels that cannot gather
+    scan      flags the rows to keep. If the epilogue's backward has to write the gradient first, it does both
+    compact   lists those rows, and gives the others their part of dx
     products  dx and dw, over the listed rows alone
-    fill      the other rows of dx
 
 The host never learns how many rows are left, so nothing waits for the device and a CUDA graph stays valid.
 The result is the dense one up to the order of summation, with inf and NaN in the same places.
 """
 
-import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, opaque, power_of_two, round_up, strided
-from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
+from tilewise.kernels.blocks.addressing import cdiv, hinted, opaque, power_of_two
+from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue, as_rows
-from tilewise.kernels.blocks.reduce import add_up
-from tilewise.kernels.linear.operands import bounded
+from tilewise.kernels.linear.operands import bounded, is_aligned
 from tilewise.kernels.linear.schedule import Kept
-from tilewise.kernels.linear.zero_rows.kernels import compact_kernel, fill_kernel, scan_kernel
+from tilewise.kernels.linear.zero_rows.kernels import compact_kernel, copy_and_scan_kernel, scan_kernel
 from tilewise.kernels.runtime import Workspace, launch, pinnable, pins, target_of
 
 pinnable("zero_rows", scan=bool, most=int)
 
 
+class Flags(NamedTuple):
+    """On the device: what a scan has found."""
+
+    live: Tensor  # [rows]
+    counts: Tensor  # of the live rows in each block
+    total: Tensor  # see `Kept.count_ptr`
+
+    @staticmethod
+    def empty(dz: Tensor, allocate: Callable[..., Tensor]) -> "Flags":
+        live = allocate((dz.shape[0],), dtype=torch.int8)
+        counts = allocate((cdiv(dz.shape[0], _block_m(dz)),), dtype=torch.int32)
+        return Flags(live, counts, allocate((2,), dtype=torch.int32))
+
+
 class KeptRows(NamedTuple):
     """On the device: which rows of a gradient its products must use."""
 
-    total: Tensor  # [1]
-    indices: Tensor  # [rows]
-    live: Tensor  # [rows], flags
-    # [features], flags for the weight's columns that are not finite. Without it, dropped rows are left unwritten.
-    poisoned: Tensor | None
-    dz: Tensor | None  # copies of the kept rows, filled only if some rows were dropped
-    x: Tensor | None
+    total: Tensor
+    indices: Tensor
+    are_first: bool = False  # they lie at the front of the operands, which are zero from there on
 
     def argument(self, along_k: bool = False) -> Kept:
-        return Kept(self.total, self.indices, tl.constexpr(along_k))
+        return Kept(self.total, self.indices, opaque(self.indices.shape[0]), tl.constexpr(along_k))
 
 
 def worth_scanning(dz: Tensor, x: Tensor | None, features: int) -> bool:
-    """Whether the products are long enough to repay two more launches. Rows must be contiguous."""
+    """Whether the products are long enough to repay two more launches."""
     M, N = dz.shape
-    if not all(rows is None or (rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] > 1) for rows in (dz, x)):
+    matrices = [dz] if x is None else [dz, x]
+    if not all(rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] > 1 for rows in matrices):
         return False
     multiplies = M * N * features * (1 if dz.element_size() == 2 else 4)
     wide = N * features >= (128 if dz.element_size() == 2 else 32) * (N + features)  # or memory is the limit
     large = M >= 512 and wide and multiplies >= 2**31
-    return 0 < M < 2**30 and features > 0 and pins("zero_rows").get("scan", large)
+    # Aligned rows are not repacked, and would be gathered an element at a time if they end within 16 bytes.
+    is_ragged = any(is_aligned(rows) and rows.shape[1] * rows.element_size() % 16 for rows in matrices)
+    return 0 < M < 2**30 and features > 0 and pins("zero_rows").get("scan", large and not is_ragged)
 
 
-def most_rows(M: int, N: int, K: int, copying: bool) -> int:
-    """The most live rows for which dropping the others pays."""
-    if not copying:
-        return M - cdiv(M, 32)
-    # In the time that an H100 copies one 16-bit element, it does about 400 multiplies. The cap bounds the scratch.
-    return math.floor(M * min(0.75, N * K / (N * K + 200 * (N + K))))
+def most_rows(M: int, leaves_tma: bool) -> int:
+    """The most live rows for which dropping the others pays. Gathering is taken to be a fifth slower than TMA."""
+    return pins("zero_rows").get("most", M - cdiv(M, 5 if leaves_tma else 32))
 
 
-def find(
-    job: EpilogueBackward, dz: Tensor, x: Tensor | None, weight: Tensor | None, copying: bool, workspace: Workspace
+def scan(job: EpilogueBackward, dz: Tensor, flags: Flags, workspace: Workspace) -> None:
+    """Run `job`, which leaves the gradient in the matrix `dz`, and fill `flags`."""
+    M, N, grid = dz.shape[0], job.dy.shape[-1], (flags.counts.shape[0],)
+    if job.dbias is not None or not job.writes:
+        job.run(workspace)
+        launch(scan_kernel, grid, bounded(dz), *flags, **_tile(dz, is_ragged=False))
+        return
+    row_sizes, operands = as_rows([job.dy, job.saved, job.dz, job.dresidual])
+    sizes = (row_sizes, opaque(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
+    tile = _tile(dz, is_ragged=N % 4 != 0, itemsize=job.dy.element_size())
+    launch(copy_and_scan_kernel, grid, *operands, *flags, *sizes, **job.functions(), **tile)
+
+
+def compact(
+    flags: Flags,
+    most: int,
+    x: Tensor | None,
+    weight: Tensor | None,
+    to_dx: Epilogue | None,
+    workspace: Workspace,
+    unscanned: Tensor | None = None,
 ) -> KeptRows:
-    """Run `job`, which leaves the gradient in the matrix `dz`, and list the rows to keep.
-
-    `x` is given if dw is wanted, and `weight` if dx is. `copying` asks for copies of the kept rows.
-    """
-    M, N = dz.shape[0], job.dy.shape[-1]
-    features = (x if weight is None else weight).shape[1]  # type: ignore[union-attr]
-    sm_count = target_of(dz).sm_count
-    # A program for each SM, but no thinner: each writes a row of float32 sums for the bias.
-    block_m = power_of_two(M // sm_count, 16, 64)
-    # 64 bytes a thread; or 8 elements, where ragged rows make each take an address of its own.
-    elements = 16384 // max(job.dy.element_size(), 2 if N % 4 == features % 4 == 0 else 8)
-    block_n, blocks = elements // block_m, cdiv(M, block_m)
-    most = pins("zero_rows").get("most", most_rows(M, N, features, copying))
-
-    def copy_of(source: Tensor | None) -> Tensor | None:
-        if source is None or not copying:
-            return None
-        like = source[:1].expand(round_up(most + 1, 128), -1)
-        return padded_like(like, source.dtype, workspace)[:, : source.shape[1]]
-
-    kept = KeptRows(
-        workspace.take((1,), torch.int32),
-        workspace.take((M,), torch.int32),
-        workspace.take((M,), torch.int8),
-        None if weight is None else workspace.take((features,), torch.int8),
-        copy_of(dz),
-        copy_of(x),
-    )
+    """`x` is given if dw is wanted, and `weight` with `to_dx`. `unscanned` is the gradient, if `flags` are a guess."""
+    like = weight if x is None else x
+    assert like is not None
+    M, features = flags.live.shape[0], like.shape[1] if to_dx is None else to_dx.out.shape[-1]
+    kept = KeptRows(flags.total, workspace.take((M,), torch.int32))
+    matrices = [None if matrix is None else bounded(matrix) for matrix in (unscanned, x, weight)]
+    epilogue = dict.fromkeys(("epilogue", "FORWARD", "DERIVATIVE")) if to_dx is None else to_dx.arguments()
+    block_m, sm_count = _block_m(flags.live), target_of(like).sm_count
+    block_n, runs = 4096 // block_m, min(flags.counts.shape[0], 2 * sm_count)
+    grid = (runs, min(cdiv(4 * sm_count, runs), cdiv(features, block_n)))
     tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8, "registers": 128}
-    with workspace.frame():
-        counts = workspace.take((blocks,), torch.int32)
-        sums = None if job.dbias is None else workspace.take((blocks, N), compute_dtype(job.dy.dtype))
-        row_sizes, operands = as_rows([job.dy, job.saved, job.dz, job.dresidual])
-        flags = (None if x is None else bounded(x), kept.live, counts, kept.poisoned, features)
-        sizes = (row_sizes, opaque(M), hinted(N), hinted(N if job.dz is None else job.dz.shape[-1]))
-        launch(scan_kernel, (blocks,), *operands, sums, *flags, *sizes, **job.functions(), **tile)
-        if sums is not None and job.dbias is not None:
-            add_up(sums, job.dbias[None], job.accumulate)
-
-        pairs = ((dz, kept.dz), (x, kept.x))
-        copies = tuple((bounded(a), strided(b, b.stride())) for a, b in pairs if a is not None and b is not None)
-        runs = min(blocks, 2 * sm_count)
-        grid = (runs, min(cdiv(4 * sm_count, runs), cdiv(max(N, features), block_n)))
-        checked = (None if weight is None else bounded(weight), kept.poisoned)
-        lists = (kept.live, counts, kept.total, kept.indices)
-        launch(compact_kernel, grid, *lists, copies, *checked, M, blocks, most, **tile)
+    launch(compact_kernel, grid, *flags, kept.indices, *matrices, M, most, hinted(features), **epilogue, **tile)
     return kept
 
 
-def fill_dropped(kept: KeptRows, epilogue: Epilogue) -> None:
-    M, N = kept.live.shape[0], epilogue.out.shape[-1]
-    block_m, block_n = 32, 128
-    programs = min(cdiv(M, block_m) * cdiv(N, block_n), 8 * target_of(kept.live).sm_count)
-    flags = (kept.total, kept.live, kept.poisoned)
-    launch(fill_kernel, (programs,), *flags, M, hinted(N), **epilogue.arguments(), BLOCK_M=block_m, BLOCK_N=block_n)
+def _block_m(rows: Tensor) -> int:
+    """About two programs an SM."""
+    return power_of_two(rows.shape[0] // (2 * target_of(rows).sm_count), 16, 64)
+
+
+def _tile(dz: Tensor, is_ragged: bool, itemsize: int = 0) -> dict[str, int]:
+    """64 bytes a thread; or 8 elements, where ragged rows make each take an address of its own."""
+    elements = 2048 if is_ragged else 16384 // max(itemsize, dz.element_size())
+    return {"BLOCK_M": _block_m(dz), "BLOCK_N": elements // _block_m(dz), "num_warps": 8, "registers": 128}
