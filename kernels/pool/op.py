@@ -56,8 +56,8 @@ class Pool(Op):
         x, y, saved = _batched(input, out, next((x for x in where if x is not None), None))
         if self._is_global_mean(x, y):
             area = x.shape[2] * x.shape[3]
-            tile = choose_mean_tile(area, runs_across(x, [1]))
-            matrix = Matrix([x, y.expand(x.shape)], [0, 1], compute_dtype(x.dtype), tile=tile)
+            rows = choose_mean_tile(area, runs_across(x, [1]))
+            matrix = Matrix([x, y.expand(x.shape)], [0, 1], compute_dtype(x.dtype), tile=rows)
             matrix.launch(mean_kernel, *matrix.operands, self.divisor_override or area)
             return
         grid, tile = _tiled(y, y.shape[2], y.shape[3], offset_type(x, y, saved))
