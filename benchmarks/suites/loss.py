@@ -54,7 +54,7 @@ def _case(model: str, rows: int, width: int, classes: int, ignored: float = 0.0,
 
 suite = Suite(
     "loss",
-    description="`linear_cross_entropy` in bfloat16. Cases are rows x width x classes.",
+    description="A head and its cross-entropy without the logits, in bfloat16. Cases are rows x width x classes.",
     inputs=inputs,
     providers={
         "tilewise": F.linear_cross_entropy,

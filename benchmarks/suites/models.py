@@ -198,7 +198,7 @@ SMALL = [
 
 suite = Suite(
     "models",
-    description="Forward, loss and backward through whole models after `convert`, with their usual dropout. "
+    description="Forward, loss and backward through converted models, with their usual dropout. "
     "Images are channels-last.",
     inputs=inputs,
     providers={

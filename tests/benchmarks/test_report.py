@@ -239,3 +239,12 @@ def test_a_run_of_format_1_opens_whole_and_is_drawn_again(tmp_path):
     assert CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False).exit_code == 0
     assert "| old | 2x eager | device time | met | 2.00x eager in 1 case |" in (tmp_path / "report.md").read_text()
     assert (tmp_path / "plots" / "old.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_of_format_2_keeps_the_counts_of_its_small_cases(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format-2"), tmp_path, dirs_exist_ok=True)
+    assert CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False).exit_code == 0
+    page = (tmp_path / "report.md").read_text()
+    assert "| latency | 1 | 0.67x | 1.00x |" in page and "| tilewise | 4 | 12.4 kB |" in page
+    assert "eager is PyTorch on the CPU" in page and "Full-size" not in page and "in 2 of 2 checks" in page
+    assert (tmp_path / "plots" / "_overview.png").exists()

@@ -30,8 +30,9 @@ def sweep(results: Results, part: Section) -> Plot | None:
     """None unless two of its cases differ in the swept parameter alone."""
     if not part.suite.sweep:
         return None
+    first = ["multiplies"] if not part.suite.plotted and any(row.multiplies for row in part.rows) else []
     try:
-        chart = chart_of(part, y=usual(part) + ["wall"] * part.has_wall)
+        chart = chart_of(part, y=first + usual(part) + ["wall"] * part.has_wall)
     except BenchmarkError:  # nothing was measured
         return None
     is_swept = not chart.is_scatter and len({(mark.x, mark.by) for mark in chart.marks}) > 1
