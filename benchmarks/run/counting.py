@@ -1,6 +1,6 @@
 """What can be known of a full-size case without a GPU: its launches, its work and its memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
@@ -11,7 +11,7 @@ from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
 from tilewise.benchmarks.report.results import Row
 from tilewise.benchmarks.run.timing import no_collection
 from tilewise.benchmarks.run.workload import Contender, Inputs
-from tilewise.kernels.costs import Tally, as_on_h100
+from tilewise.kernels.costs import Cost, Tally, as_on_h100
 from tilewise.kernels.costs.cost import bytes_of
 from tilewise.kernels.runtime.introspection import is_plain, tensors_in
 
@@ -43,11 +43,20 @@ class Count:
         self.suite, self.case, self.pass_ = suite, case, pass_
         with as_on_h100():
             self.inputs = Contender(suite, case, suite.provider("eager"), "meta").make_inputs()
+        self.totals: list[Cost] = []
         self.least_bytes = self.least_multiplies = 0
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the interpreter can check the case too."""
+        if not self.totals or self.inputs.nbytes > _FEW_BYTES:
+            return False
+        return all(total.bytes <= _FEW_BYTES and total.multiplies <= _FEW_MULTIPLIES for total in self.totals)
 
     def fill(self, row: Row) -> None:
         provider = self.suite.provider(row.provider)
         tally, saved, found = self._run(provider)
+        self.totals.append(tally.total)
         row.launches, row.bytes_moved, row.peak_bytes = tally.total.launches, tally.total.bytes, tally.peak_bytes
         row.multiplies = tally.total.multiplies or None  # a kernel that multiplies element by element must not show 0
         row.busy_sms = tally.busy_sms and round(tally.busy_sms, 4)
@@ -73,12 +82,3 @@ class Count:
                 with no_collection(), Tally(self.suite.nonzero_rows(self.case)) as tally:
                     found = call()
         return tally, sum(saved), found
-
-
-def is_small(rows: Sequence[Row]) -> bool:
-    """Whether the counts show that the interpreter can check the case too."""
-    counted = [row for row in rows if row.bytes_moved is not None]
-    return bool(counted) and all(
-        max(row.bytes_moved or 0, row.saved_bytes or 0) <= _FEW_BYTES and (row.multiplies or 0) <= _FEW_MULTIPLIES
-        for row in counted
-    )

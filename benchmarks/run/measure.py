@@ -71,20 +71,21 @@ class Measurement:
         if not any(row.counted for row in self.rows):
             self._check_and_time()
         else:
-            self._count()
-            if self.check and INTERPRETING and (self.case.role == "small" or counting.is_small(self.rows)):
+            is_small = self._count() or self.case.role == "small"
+            if is_small and self.check and INTERPRETING:
                 self._check_and_time()
         for row in self.rows:
             if row.status == "not run":
                 row.status = "ok"
 
-    def _count(self) -> None:
+    def _count(self) -> bool:
+        """Returns whether the case proves small enough to interpret."""
         try:
             with self._step(None):
                 count = counting.Count(self.suite, self.case, self.pass_)
         except Failure as failure:
             _not_counted(self.rows, failure, "the inputs or the reference: ")
-            return
+            return False
         for row in self.rows:
             try:
                 with self._step(row.provider):
@@ -93,6 +94,7 @@ class Measurement:
                 _not_counted([row], failure)
         for row in self.rows:
             count.add_least(row)
+        return count.is_small
 
     def _check_and_time(self) -> None:
         try:
