@@ -61,17 +61,29 @@ def choose_chunks(tiles: int, steps: int, warps: int, target: Target) -> int:
 
 
 def choose_tile(
-    M: int, N: int, across: bool, itemsizes: Sequence[int], longest: int = 8192, least: int = 1, per_thread: int = 16
+    M: int,
+    N: int,
+    across: bool,
+    itemsizes: Sequence[int],
+    longest: int = 8192,
+    least: int = 1,
+    per_thread: int = 16,
+    alone: int = False,
 ) -> RowTile:
     """Whole rows if up to `longest` elements hold them, since then they are read once; or else pieces of rows.
 
     `across` says that memory runs across the rows. The side of the tile along memory is at least `least`.
     `itemsizes` are those of all the matrices that the kernel reads or writes.
+
+    With `alone`, a row of a few hundred or thousand elements gets a program to itself, with 32 elements a thread.
+    Each thread pays for a row's reductions as for many elements, and up to 1024 they then stay inside one warp.
     """
     itemsize = max(itemsizes)
     scale = 2 if itemsize == 8 else 1  # a float64 takes two registers, and its divisions and exponentials many
     least_m = max(least, power_of_two(M, most=32 // itemsize)) if across else 1  # a 32-byte sector
     block_n = power_of_two(N, 1 if across else least)
+    if alone and not across and scale == 1 and 512 <= block_n <= 4096:
+        return RowTile(1, block_n, max(block_n // 1024, 1), 1)
     if least_m * block_n <= longest // scale**2:
         block_m = max(least_m, min(2048 // scale // block_n, 256))
     else:

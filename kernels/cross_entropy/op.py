@@ -18,7 +18,6 @@ from tilewise.kernels.cross_entropy.kernels import (
     cross_entropy_kernel,
     total_loss_kernel,
 )
-from tilewise.kernels.cross_entropy.tiles import choose_tile
 from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import FLOATS, Workspace, launch, uses_kernels
 from tilewise.kernels.spec import Spec
@@ -156,7 +155,7 @@ class CrossEntropy(Op):
         soft = target.is_floating_point()
         # The kernels read each logit once, so they gain nothing from holding a whole long row.
         tensors = [x, target if soft else None, *grads]
-        matrix = Matrix(tensors, _row_dims(x), compute, ragged=True, tile=choose_tile(x, compute), longest=4096)
+        matrix = Matrix(tensors, _row_dims(x), compute, ragged=True, longest=4096, alone=True)
         shape = [x.shape[dim] for dim in _row_dims(x)]
         vectors = [None if soft else target.view(shape), None if losses is None else losses.expand(shape)]
         labels, per_row, sizes = None, None, tuple[Hinted, ...]()

@@ -132,7 +132,7 @@ def normalize(
 
     `saved` receives them. `batches` are the old count of batches and the new one.
     """
-    sweep = Sweep(terms, [y], compute_dtype(y.dtype), workspace)
+    sweep = Sweep(terms, [y], compute_dtype(y.dtype), workspace, alone=not terms.per_row)
     if parts is not None:
         parts = sweep.fewer(parts)
     elif given is None and sweep.chunks > 1:
