@@ -40,30 +40,32 @@ class _Use:
 
 
 class _Copies(Values):
-    """Stands in for the meta device's values where there is a real device. Both twins share a parameter's copy."""
+    """For `hollow_copy`, to make real tensors on a GPU. Both twins share each one."""
 
     def __init__(self, device: torch.device) -> None:
-        self.hollowed = cache(partial(self._copy, device))  # type: ignore[method-assign]
+        super().__init__()
+        self.device = device
+        self.copies: dict[Tensor, Tensor] = {}
 
-    @staticmethod
-    def _copy(device: torch.device, x: Tensor) -> Tensor:
-        kind = Parameter if isinstance(x, Parameter) else Tensor.requires_grad_
-        return kind(x.detach().to(device, copy=True), x.requires_grad)
+    def hollowed(self, x: Tensor) -> Tensor:
+        if x not in self.copies:
+            kind = Parameter if isinstance(x, Parameter) else Tensor.requires_grad_
+            self.copies[x] = kind(x.detach().to(self.device, copy=True), x.requires_grad)
+        return self.copies[x]
 
     def run(self, call: OperatorCall) -> object:
+        self.refuse_originals(call)
         return call.run()
 
 
-class _OnCopies(OperatorMode):
-    """Answers a model's questions about its masks, and stops a copy that reaches back to the original."""
+class _Through(OperatorMode):
+    """Lets `values` run each operator, and so answer a model's questions about its masks."""
 
-    def __init__(self, model: Module, values: Values) -> None:
+    def __init__(self, values: Values) -> None:
         super().__init__()
-        self.values, self.originals = values, {id(x) for x in (*model.parameters(), *model.buffers())}
+        self.values = values
 
     def handle(self, call: OperatorCall) -> object:
-        if any(id(x) in self.originals for x in tensors_in(call.arguments)):
-            raise RuntimeError("a wrapper or a closure in the copy calls the model itself")
         return self.values.run(call)
 
 
@@ -84,9 +86,8 @@ class Twins:
 
     def __init__(self, model: Module, arguments: Arguments, device: torch.device, autocast: torch.dtype | None) -> None:
         self.is_counted, self.autocast = device.type == "meta", autocast
-        values = Values() if self.is_counted else _Copies(device)
-        self.on_copies = partial(_OnCopies, model, values)
-        (eager, self.arguments), (converted, _) = (hollow_copy(model, arguments, values) for _ in range(2))
+        self.values = Values() if self.is_counted else _Copies(device)
+        (eager, self.arguments), (converted, _) = (hollow_copy(model, arguments, self.values) for _ in range(2))
         self.eager, self.converted = revert(_training(eager)), convert(_training(converted))
         self.uses: dict[str, _Use] = {}
 
@@ -107,7 +108,7 @@ class Twins:
             },
             cases=[self._case(name, use) for name, use in self.uses.items()],
             passes=("forward+backward",),
-            context=lambda case: self.on_copies() if self.is_counted else nullcontext(),
+            context=lambda case: _Through(self.values) if self.is_counted else nullcontext(),
         )
 
     def _watch(self) -> list[_Use]:
@@ -125,7 +126,7 @@ class Twins:
             for name, layer in self.eager.named_modules():
                 if not name or any(map(is_ours, self.converted.get_submodule(name).modules())):
                     stack.enter_context(layer.register_forward_pre_hook(partial(note, name), with_kwargs=True))
-            with as_on_h100() if self.is_counted else self._precision(), self.on_copies(), disabled():
+            with as_on_h100() if self.is_counted else self._precision(), _Through(self.values), disabled():
                 inputs, named = map_tensors(cache(_Computed.apply), self.arguments)
                 if not roots_of(self.eager(*inputs, **named)):
                     raise ValueError("its result depends on nothing that requires a gradient")

@@ -76,7 +76,8 @@ def claim(results: Results) -> str:
     """What the run shows, in a sentence or two."""
     found = sections(results)
     ours = [row for part in found for row in part.rows if part.is_ours(row.provider) and row.status != "not run"]
-    checks = [row for row in ours if row.status != "ok" or row.error is not None]
+    checks = [row for row in ours if _is_check(row)]
+    uncounted = sum(row.status != "ok" and not _is_check(row) for row in ours)
     right = f"Our results agree with float64 in {sum(row.status == 'ok' for row in checks)} of {len(checks)} checks."
     right = right if checks else "No result was checked."
     if results.environment.gpu is None:
@@ -85,6 +86,7 @@ def claim(results: Results) -> str:
         sentences += (
             [f"The work of {counted(len(cases), 'case')} was counted, as an H100 would run it."] if cases else []
         )
+        sentences += [f"Counting failed in {counted(uncounted, 'row')}."] if uncounted else []
         sentences += ["Small cases ran in Triton's interpreter."] if checks else []
         text = " ".join([*sentences, right])
     else:
@@ -98,6 +100,11 @@ def claim(results: Results) -> str:
         text = f"On {printable(results.environment.gpu)} {speed}. {right}"
     waiting = sum(row.status == "not run" for row in results.rows)
     return f"{text} The run is incomplete: {waiting} of its {len(results.rows)} rows were not run." if waiting else text
+
+
+def _is_check(row: Row) -> bool:
+    """A row that fails before its check has not passed it. One that is only counted has none."""
+    return row.error is not None or row.status == "wrong" or (row.status != "ok" and not row.counted)
 
 
 def _speeds(parts: list[Section], of: str) -> str:

@@ -27,6 +27,7 @@ class Values:
 
     def __init__(self) -> None:
         self._memory: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
+        self.originals: set[int] = set()  # the ids of the copied model's tensors
 
     def hollowed(self, x: Tensor) -> Tensor:
         """A meta tensor like x."""
@@ -39,8 +40,13 @@ class Values:
             self._learn(twin, x)
         return twin
 
+    def refuse_originals(self, call: OperatorCall) -> None:
+        if any(id(x) in self.originals for x in tensors_in(call.arguments)):
+            raise RuntimeError("a wrapper or a closure in the copy calls the model itself")
+
     def run(self, call: OperatorCall) -> object:
         """The call on meta tensors, and on the CPU too if its operands are known."""
+        self.refuse_originals(call)
         operands = [x for x in tensors_in(call.arguments) if x.is_meta]
         is_known = "empty" not in call.name and all(x.untyped_storage() in self._memory for x in operands)
         try:
@@ -80,6 +86,7 @@ class Values:
 
 def hollow_copy(model: torch.nn.Module, inputs: T, values: Values) -> tuple[torch.nn.Module, T]:
     """Its hooks do nothing, but are there to keep layers from fusing."""
+    values.originals |= {id(x) for x in (*model.parameters(), *model.buffers())}
     replaced: dict[int, object] = {id(x): values.hollowed(x) for x in (*model.parameters(), *tensors_in(inputs))}
     for module in model.modules():
         for name, hooks in vars(module).items():

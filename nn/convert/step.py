@@ -77,7 +77,7 @@ def count_step(
     try:
         with in_isolation(device), uncompiled(), as_on_h100():
             twin, (inputs, named) = hollow_copy(model, (inputs, named), values)
-            with modes(), _Counter(model, twin, values) as counter:
+            with modes(), _Counter(twin, values) as counter:
                 roots = roots_of(twin(*inputs, **named))
                 torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
     except Exception as error:
@@ -97,18 +97,15 @@ def roots_of(result: object) -> list[Tensor]:
 class _Counter(Tally):
     """One of PyTorch's operators in the backward pass belongs to the layer whose forward made its autograd node."""
 
-    def __init__(self, model: torch.nn.Module, twin: torch.nn.Module, values: Values) -> None:
+    def __init__(self, twin: torch.nn.Module, values: Values) -> None:
         super().__init__()
         self.values = values
-        self.originals = {id(x) for x in (*model.parameters(), *model.buffers())}
         self.kinds = {id(layer): type(layer).__name__ for layer in twin.modules()}
         self.makers: dict[int | None, str] = {}
         self.ours = Part()
         self.parts: dict[str, Part] = {}
 
     def run(self, call: OperatorCall) -> object:
-        if any(id(x) in self.originals for x in tensors_in(call.arguments)):
-            raise RuntimeError("a wrapper or a closure in the copy calls the model itself")
         if kind := self._running_layer():
             self.makers.setdefault(newest_node(), kind)
         return self.values.run(call)

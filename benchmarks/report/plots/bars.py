@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullLocator
 
 from tilewise.benchmarks.report.analysis import Section
 from tilewise.benchmarks.report.plots.looks import Look
+from tilewise.benchmarks.report.plots.scales import set_ticks
 from tilewise.benchmarks.report.plots.style import RULE, note, short
 from tilewise.benchmarks.report.readings import PLOTTABLE, Plottable, ceiling
 from tilewise.benchmarks.report.results import Row
@@ -19,7 +20,7 @@ Group = Mapping[str, Row]  # by the name of its look
 
 def height_of(groups: Sequence[Group]) -> float:
     """In inches."""
-    return len(groups) * max(0.12 * max(map(len, groups)) + 0.08, 0.24)
+    return len(groups) * max(0.12 * max(map(len, groups)) + 0.08, 0.28)
 
 
 def draw_bars(
@@ -57,9 +58,7 @@ def draw_bars(
 def _linear_axis(axes: Axes, y: Plottable, values: Sequence[float], room: float, limit: float) -> float:
     """Like the next two, it returns where the bars start."""
     axes.set_xlim(0, max(max(values, default=0) / (1 - room), 1.03 * limit) or 1)
-    is_whole = all(value == int(value) for value in values)
-    locator = MaxNLocator(3 if room > 0.2 else 6, steps=[1, 2, 5, 10], integer=is_whole)
-    axes.xaxis.set(major_locator=locator, major_formatter=FuncFormatter(lambda value, _: y.show(value)))
+    set_ticks(axes.xaxis, y.show, values, 3 if room > 0.2 else 6)
     if limit:
         axes.axvline(limit, **RULE)
     return 0.0

@@ -99,7 +99,7 @@ def draw(results: Results, chart: Chart, width: float | None = None, title: str 
     for axes in grid[len(panels) :]:
         axes.remove()
     if series and not chart.by:
-        legend(drawn, {name: _handle(looks[name], is_bars, chart.is_scatter) for name in series})
+        legend(drawn, {_named(chart, name): _handle(looks[name], is_bars, chart.is_scatter) for name in series})
     _caption(
         drawn, ". ".join([short(chart.caption, 300), *left_out, short(drawn.source, 60)]) if title is None else title
     )
@@ -133,6 +133,12 @@ def _label_bars(axes: Axes, chart: Chart, panel: _Panel, places: Sequence[object
     name_rows(axes, names, min(int(0.4 * _LETTERS * width), 38))
     axes.set_xlabel(f"{panel.y.label}\n({'more' if panel.y.is_rate else 'less'} is better)")
     axes.grid(axis="x")
+
+
+def _named(chart: Chart, series: str) -> str:
+    """With the reason, if it has no figure at all."""
+    statuses = [mark.row.status for mark in chart.marks if mark.series == series]
+    return series if "ok" in statuses else f"{series} ({statuses[0]})"
 
 
 def _handle(look: Look, is_bar: bool, is_scatter: bool) -> Artist:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from tilewise.benchmarks.report.charts import Chart, Mark, are_numbers
 from tilewise.benchmarks.report.plots import scales
@@ -22,16 +21,13 @@ def draw_heat_map(axes: Axes, chart: Chart, marks: Sequence[Mark], y: Plottable,
     xs, bys = _places([mark.x for mark in chart.marks]), _places([mark.by for mark in chart.marks])
     series = chart.series(y)
     values = [r.value for mark in chart.marks if mark.series in series and (r := y.read(chart.part, mark.row))]
-    is_log = scales.needs_log(y, values)
-    norm = (LogNorm if is_log else Normalize)(min(values, default=0), max(values, default=1))
+    norm = (LogNorm if scales.needs_log(y, values) else Normalize)(min(values, default=0), max(values, default=1))
     cells = np.full((len(bys), len(xs)), np.nan)
     for mark in marks:
         if reading := y.read(chart.part, mark.row):
             cells[bys[mark.by], xs[mark.x]] = reading.value
     mesh = axes.pcolormesh(range(len(xs)), range(len(bys)), cells, shading="nearest", cmap="YlGnBu", norm=norm)
-    bar = axes.figure.colorbar(mesh, label=y.label, format=FuncFormatter(lambda value, _: y.show(value)), pad=0.02)
-    if is_log:
-        bar.ax.yaxis.set(major_locator=LogLocator(numticks=6), minor_locator=NullLocator())
+    scales.set_ticks(axes.figure.colorbar(mesh, label=y.label, pad=0.02).ax.yaxis, y.show, values, 5)
 
     inches -= 1.3  # the labels and the colour bar
     has_room = len(bys) <= _MOST_LABELLED and 0.052 * max(map(len, map(y.show, values)), default=0) * len(xs) < inches

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import NullLocator
 
 from tilewise.benchmarks.report.charts import Chart, Mark
 from tilewise.benchmarks.report.plots import scales
@@ -14,6 +14,7 @@ from tilewise.benchmarks.report.plots.style import RULE, short
 from tilewise.benchmarks.report.readings import Plottable, Reading, ceiling
 
 _GAP = Reading(math.nan, math.nan, math.nan)  # breaks the line where a row has no figure
+_FAR = 4  # times the highest point: a ceiling above that would flatten the lines
 _MOST_MARKERS = 16  # on a line
 
 
@@ -35,7 +36,9 @@ def draw_lines(
             line.set_markevery(1 if has_gaps else math.ceil(len(x) / _MOST_MARKERS))
             axes.fill_between(x, low, high, color=looks[name].colour, alpha=0.2, linewidth=0)
     _x_axis(axes, sorted({cast(float, mark.x) for mark in marks}), inches)
-    _y_axis(axes, y, values, 1.0 if y.is_ratio else ceiling(chart.part, y))
+    limit = ceiling(chart.part, y)
+    is_near = limit < _FAR * max(values, default=0)
+    _y_axis(axes, y, values, 1.0 if y.is_ratio else limit if is_near else 0.0)
     axes.set(xlabel=short(chart.x, 40), ylabel=y.label)
 
 
@@ -57,11 +60,7 @@ def _y_axis(axes: Axes, y: Plottable, values: Sequence[float], rule: float) -> N
         axes.text(0.02, rule, "ceiling", transform=axes.get_yaxis_transform(), va="bottom", fontsize=7, color="#555555")
     if scales.needs_log(y, values):
         axes.set_yscale("log")
-        steps = (1,) if max(values) > 100 * min(values) else (1, 2, 5)
-        axes.yaxis.set(major_locator=LogLocator(subs=steps, numticks=9), minor_locator=NullLocator())
     else:
-        is_whole = all(value == int(value) for value in values) and not (y.is_rate or y.is_ratio)
         axes.set_ylim(0, 1.08 * max([rule, *values]) or 1)
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=is_whole))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: y.show(value)))
+    scales.set_ticks(axes.yaxis, y.show, values, 5)
     axes.grid(axis="y")

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from matplotlib.artist import Artist
-from matplotlib.ticker import FuncFormatter, NullLocator
 
 from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.analysis import Section, figure, sections
 from tilewise.benchmarks.report.plots.looks import looks_of
+from tilewise.benchmarks.report.plots.scales import set_ticks
 from tilewise.benchmarks.report.plots.style import RULE, Plot, frame, grid_of, legend, short, styled
 from tilewise.benchmarks.report.results import Results
 
@@ -41,8 +41,8 @@ def roofline(results: Results) -> Plot | None:
         axes.set(title=short(part.suite.name, 40), xlabel="FLOPs a byte", xscale="log", yscale="log")
         axes.set(xlim=(left, right), ylim=(min(*ys, left * slope) / 1.5, max(*ys, peak) * 1.5))
         axes.set_ylabel("TFLOP/s" * (i % columns == 0))
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set(major_formatter=FuncFormatter(lambda value, _: tables.number(value)), minor_locator=NullLocator())
+        set_ticks(axes.xaxis, tables.number, axes.get_xlim(), 5)
+        set_ticks(axes.yaxis, tables.number, axes.get_ylim(), 5)
         axes.grid(axis="y")
     for axes in panels[len(points) :]:
         axes.remove()

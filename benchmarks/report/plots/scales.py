@@ -1,8 +1,11 @@
 """Choosing an axis's scale and ticks from the values on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tilewise.benchmarks.report.plots.style import short
 from tilewise.benchmarks.report.readings import Plottable
@@ -24,6 +27,17 @@ def is_geometric(values: Sequence[float]) -> bool:
 
 def needs_log(y: Plottable, values: Sequence[float]) -> bool:
     return bool(values) and not (y.is_rate or y.is_ratio) and 0 < _WIDE * min(values) <= max(values)
+
+
+def set_ticks(axis: Axis, show: Callable[[float], str], values: Sequence[float], count: int) -> None:
+    """About `count` round ones, for an axis whose scale is set. Counts get no fractions."""
+    if axis.get_scale() == "log":
+        is_wide = max(values) > 100 * min(values)
+        axis.set_major_locator(LogLocator(subs=(1,) if is_wide else (1, 2, 5), numticks=2 * count))
+    else:
+        is_whole = all(type(value) is int for value in values)
+        axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 5, 10], integer=is_whole))
+    axis.set(major_formatter=FuncFormatter(lambda value, _: show(value)), minor_locator=NullLocator())
 
 
 def tick_label(value: object) -> str:
