@@ -80,7 +80,7 @@ def draw(results: Results, chart: Chart, width: float | None = None, title: str 
     if is_bars:
         left_out += [f"The first {MOST_GROUPS} of {len(places)} cases"] * (len(places) > MOST_GROUPS)
         places = places[:MOST_GROUPS]
-        height = max(height_of(_groups(chart, panel, places)) for panel in panels) + 0.7
+        height = max(height_of(_groups(chart, panel, places)) for panel in panels) + (1.0 if panels[0].title else 0.8)
 
     drawn = PaperFigure(figsize=(width, lines * height + 0.2), layout="constrained")
     drawn.chart, drawn.source = chart, results.environment.gpu or tables.NOT_TIMED

@@ -7,6 +7,7 @@ from typing import cast
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
+from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.charts import Chart, Mark
 from tilewise.benchmarks.report.plots import scales
 from tilewise.benchmarks.report.plots.looks import Look
@@ -43,7 +44,11 @@ def draw_lines(
 
 
 def _x_axis(axes: Axes, xs: Sequence[float], inches: float) -> None:
+    """Ticks are at the points, unless those are many and evenly spaced."""
     is_log = scales.is_geometric(xs)
+    if not is_log and len(xs) > _MOST_MARKERS:
+        scales.set_ticks(axes.xaxis, tables.number, xs, 5)
+        return
     if is_log:
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(NullLocator())
