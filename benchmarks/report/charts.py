@@ -32,6 +32,14 @@ class Chart(NamedTuple):
     caption: str  # what the marks have in common
     is_scatter: bool  # the cases differ in more than x, so no line joins them
 
+    @property
+    def places(self) -> list[object]:
+        return list(dict.fromkeys(mark.x for mark in self.marks))
+
+    @property
+    def is_bars(self) -> bool:
+        return not self.by and not are_numbers(self.places)
+
     def series(self, y: Plottable) -> list[str]:
         """Ours first. A ratio has none for eager, which is 1."""
         is_theirs = {mark.series: not self.part.is_ours(mark.row.provider) for mark in self.marks}
@@ -64,19 +72,11 @@ def chart_of(
     facts = [facts_of(row) for row in rows]
     if heat_map and (not by or by == x or x == "case"):
         raise BenchmarkError("a heat map needs two parameters: give x and by")
-    if heat_map is None and by and x != "case":
-        values = {its[by] for its in facts}
-        is_plane = are_numbers([*values, *(its[x] for its in facts)])
-        heat_map = is_plane and (len(values) > _MOST_LINES or (is_pin(x) and is_pin(by)))
-    by = by if heat_map else ""
-    if x == "case":
-        marks = [Mark(r, r.pass_ if "pass" in where else "", r.provider, part.label(r.key), None) for r in rows]
-        dtypes, passes = ({its[name]: None for its in facts} for name in ("dtype", "pass"))
-        common = [*(dtypes if len(dtypes) == 1 else ()), " or ".join(map(str, passes))]
-    else:
-        marks, common = _placed(part, rows, facts, x, by)
+    if not (_suits_a_heat_map(facts, x, by) if heat_map is None else heat_map):
+        by = ""
+    marks, common = _by_case(part, rows, "pass" in where) if x == "case" else _placed(part, rows, facts, x, by)
     marks, is_scatter = (marks, False) if by else _joined(marks, is_declared=x == suite.sweep)
-    caption = ", ".join(map(str, [suite.name, *common]))
+    caption = ", ".join([suite.name, *common])
     if missing := Counter(mark.row.status for mark in marks if mark.row.status != "ok"):
         caption += ". Missing: " + ", ".join(f"{counted(count, 'row')} {why}" for why, count in missing.items())
     return Chart(part, x, by, ys, marks, caption, is_scatter)
@@ -119,10 +119,23 @@ def _rows(part: Section, axes: Sequence[str], where: Mapping[str, object], count
     return list(filter(is_kept, rows)) or rows
 
 
+def _suits_a_heat_map(facts: Sequence[Facts], x: str, by: str) -> bool:
+    if not by or by == x or not are_numbers([its[axis] for its in facts for axis in (x, by)]):
+        return False
+    return len({its[by] for its in facts}) > _MOST_LINES or (is_pin(x) and is_pin(by))
+
+
+def _by_case(part: Section, rows: Sequence[Row], by_pass: bool) -> tuple[list[Mark], list[str]]:
+    """The marks, and the settings that all share."""
+    marks = [Mark(row, row.pass_ if by_pass else "", row.provider, part.label(row.key), None) for row in rows]
+    dtypes, passes = {row.dtype for row in rows}, dict.fromkeys(row.pass_ for row in rows)
+    return marks, [*(dtypes if len(dtypes) == 1 else ()), " or ".join(passes)]
+
+
 def _placed(
     part: Section, rows: Sequence[Row], facts: Sequence[Facts], x: str, by: str
 ) -> tuple[list[Mark], list[str]]:
-    """The marks, and the settings that all share. Other pins tell our lines apart, and other parameters the panels."""
+    """Likewise, along a parameter. Other pins tell our lines apart, and other parameters the panels."""
     on_axes = {x, by}
     for axis in filter(None, (x, by)):  # parameters that were swept together
         if len({its[axis] for its in facts}) > 1:

@@ -31,8 +31,9 @@ def show(results: Results) -> None:
         terminal.show_table(failures)
     for sentence in summary(part):
         terminal.console().print(tables.printable(sentence), soft_wrap=True)
-    source = f"Timed on {results.environment.gpu}." if part.timed else f"{tables.NOT_TIMED} Counts are for an H100."
-    terminal.console().print(f"{source} Results were not checked against float64.", soft_wrap=True)
+    source = f"Timed on {results.environment.gpu}" if part.timed else f"{tables.NOT_TIMED} Counted for an H100"
+    closing = f"{source}, in {part.rows[0].dtype}. Results were not checked against float64."
+    terminal.console().print(closing, soft_wrap=True)
 
 
 def table(part: Section) -> tables.Table:

@@ -25,6 +25,7 @@ from tilewise.benchmarks.run.supervisor import DeviceLostError, Watch
 from tilewise.benchmarks.run.timing import Timer
 from tilewise.benchmarks.suites import load_usable
 from tilewise.kernels.runtime import INTERPRETING, introspection
+from tilewise.kernels.runtime.settings import settings
 
 _CEILINGS = Step("", "the ceilings", "", "", None)
 _FIRST_COMPILE = 30.0  # seconds that torch.compile is expected to take, until it has run
@@ -59,10 +60,10 @@ def run(
     request = figures.Request.of(formats, plots, is_timed=timer is not None)
     tasks, records = plan(suites, chosen, on_gpu=timer is not None)
     if not INTERPRETING and any(task.case.role == "small" for task in tasks):
-        if any(isinstance(one, Suite) for one in wanted):
+        if settings.pins or any(isinstance(one, Suite) for one in wanted):  # neither would reach another process
             raise BenchmarkError(
                 "there is no GPU, so small cases must be interpreted: set TRITON_INTERPRET=1 before importing "
-                "tilewise or triton, or give the suite's file, as in `tilewise bench FILE.py` or run('FILE.py')"
+                "tilewise or triton, or give the suite's name or file, as in run('FILE.py'), outside `pinned`"
             )
         again = partial(run, *wanted, out=out, resume=resume, budget=budget, formats=formats, plots=plots, **selection)
         return interpreted(again)

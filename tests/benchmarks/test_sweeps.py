@@ -11,7 +11,7 @@ from tilewise.benchmarks import BenchmarkError, Case, cli, load, run, suites
 from tilewise.benchmarks.run import runner, sweeps
 from tilewise.benchmarks.run.plan import Selection, plan
 from tilewise.benchmarks.run.supervisor import Watch
-from tilewise.kernels.runtime import pins
+from tilewise.kernels.runtime import pinned, pins
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -144,3 +144,5 @@ def test_a_named_suite_is_interpreted_in_another_python_if_this_one_cannot(toy, 
         run("linear", out=tmp_path)
     with pytest.raises(BenchmarkError, match="set TRITON_INTERPRET=1"):
         run(toy(cases=[Case(n=4, role="small")]))
+    with pinned("matmul", warps=4), pytest.raises(BenchmarkError, match="outside `pinned`"):
+        run("linear")

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 
 from tilewise.benchmarks.report import export, tables
-from tilewise.benchmarks.report.charts import Chart, Mark, are_numbers
+from tilewise.benchmarks.report.charts import Chart, Mark
 from tilewise.benchmarks.report.plots.bars import MOST_GROUPS, Group, draw_bars, height_of
 from tilewise.benchmarks.report.plots.heat_map import draw_heat_map
 from tilewise.benchmarks.report.plots.lines import draw_lines
@@ -64,52 +64,47 @@ class _Panel(NamedTuple):
     y: Plottable
 
 
+class _Layout(NamedTuple):
+    lines: int
+    columns: int
+    width: float  # in inches
+    height: float
+
+
 @styled
 def draw(results: Results, chart: Chart, width: float | None = None, title: str | None = None) -> PaperFigure:
     """Lines where x is a number, and otherwise bars; or a heat map for each provider."""
     if width is not None and not (isinstance(width, int | float) and _NARROWEST <= width <= 50):
         raise BenchmarkError(f"width must be from {_NARROWEST:g} to 50 inches, but got {width!r}")
     panels, left_out = _panels(chart)
-    is_bars = not chart.by and not are_numbers([mark.x for mark in chart.marks])
-    columns = len(chart.ys) if len(chart.ys) > 1 else grid_of(len(panels))[1]
-    width = width or (COLUMN if columns == 1 else PAGE)
-    columns = min(columns, int(width / (COLUMN if chart.by else _NARROWEST)) or 1)
-    lines, inches = math.ceil(len(panels) / columns), width / columns
-    places = list(dict.fromkeys(mark.x for mark in chart.marks))
-    height = min(0.68 * inches, 2.3) + 0.35
-    if is_bars:
-        left_out += [f"The first {MOST_GROUPS} of {len(places)} cases"] * (len(places) > MOST_GROUPS)
-        places = places[:MOST_GROUPS]
-        height = max(height_of(_groups(chart, panel, places)) for panel in panels) + (1.0 if panels[0].title else 0.8)
-
-    drawn = PaperFigure(figsize=(width, lines * height + 0.2), layout="constrained")
+    layout = _layout(chart, panels, width)
+    drawn = PaperFigure(figsize=(layout.width, layout.height), layout="constrained")
     drawn.chart, drawn.source = chart, results.environment.gpu or tables.NOT_TIMED
-    grid = list(drawn.subplots(lines, columns, sharey="row" if is_bars else False, squeeze=False).flat)
+    grid = list(drawn.subplots(layout.lines, layout.columns, sharey=chart.is_bars and "row", squeeze=False).flat)
     series = list(dict.fromkeys(name for y in chart.ys for name in chart.series(y)))
-    looks = looks_of(results, series)
+    looks, inches = looks_of(results, series), layout.width / layout.columns
     for axes, panel in zip(grid, panels, strict=False):
         if chart.by:
             draw_heat_map(axes, chart, panel.marks, panel.y, inches)
-        elif is_bars:
-            draw_bars(axes, chart.part, _groups(chart, panel, places), panel.y, looks, room=0.28)
-            _label_bars(axes, chart, panel, places, width)
+        elif chart.is_bars:
+            draw_bars(axes, chart.part, _groups(chart, panel), panel.y, looks, room=0.28)
+            _label_bars(axes, chart, panel, layout.width)
         else:
             draw_lines(axes, chart, panel.marks, panel.y, looks, inches)
         axes.set_title(textwrap.fill(short(panel.title, 120), int(_LETTERS * (inches - 0.5))))
     for axes in grid[len(panels) :]:
         axes.remove()
-    if series and not chart.by:
-        legend(drawn, {_named(chart, name): _handle(looks[name], is_bars, chart.is_scatter) for name in series})
-    _caption(
-        drawn, ". ".join([short(chart.caption, 300), *left_out, short(drawn.source, 60)]) if title is None else title
-    )
+    if not chart.by:
+        legend(drawn, {_named(chart, name): _handle(chart, looks[name]) for name in series})
+    caption = ". ".join([short(chart.caption, 300), *left_out, short(drawn.source, 60)])
+    _caption(drawn, caption if title is None else title)
     for text in drawn.findobj(Text):  # so that a label which the user sets later may hold mathematics
         text.set_parse_math("$" not in text.get_text())
     return drawn
 
 
 def _panels(chart: Chart) -> tuple[list[_Panel], list[str]]:
-    """And a sentence, if some are left out."""
+    """And sentences that say what is left out."""
     found: dict[tuple[str, str], list[Mark]] = {}
     for mark in chart.marks:
         found.setdefault((mark.series if chart.by else "", mark.panel), []).append(mark)
@@ -119,17 +114,36 @@ def _panels(chart: Chart) -> tuple[list[_Panel], list[str]]:
         for y in chart.ys
         if not series or series in chart.series(y)
     ]
-    return panels, [f"The first {_MOST_PANELS} of {len(found)} panels"] * (len(found) > _MOST_PANELS)
+    left_out = []
+    if len(found) > _MOST_PANELS:
+        left_out.append(f"The first {_MOST_PANELS} of {len(found)} panels")
+    if chart.is_bars and len(chart.places) > MOST_GROUPS:
+        left_out.append(f"The first {MOST_GROUPS} of {len(chart.places)} cases")
+    return panels, left_out
 
 
-def _groups(chart: Chart, panel: _Panel, places: Sequence[object]) -> list[Group]:
+def _layout(chart: Chart, panels: Sequence[_Panel], width: float | None) -> _Layout:
+    """A column for each quantity, as far as they fit."""
+    columns = len(chart.ys) if len(chart.ys) > 1 else grid_of(len(panels))[1]
+    width = width or (COLUMN if columns == 1 else PAGE)
+    columns = min(columns, int(width / (COLUMN if chart.by else _NARROWEST)) or 1)
+    lines = math.ceil(len(panels) / columns)
+    if chart.is_bars:
+        height = max(height_of(_groups(chart, panel)) for panel in panels) + (1.0 if panels[0].title else 0.8)
+    else:
+        height = min(0.68 * width / columns, 2.3) + 0.35
+    return _Layout(lines, columns, width, lines * height + 0.2)
+
+
+def _groups(chart: Chart, panel: _Panel) -> list[Group]:
     rows: dict[tuple[object, str], Row] = {(mark.x, mark.series): mark.row for mark in panel.marks}
     series = chart.series(panel.y)
-    return [{name: rows[x, name] for name in series if (x, name) in rows} for x in places]
+    return [{name: rows[x, name] for name in series if (x, name) in rows} for x in chart.places[:MOST_GROUPS]]
 
 
-def _label_bars(axes: Axes, chart: Chart, panel: _Panel, places: Sequence[object], width: float) -> None:
-    names = [str(x) if chart.x == "case" else f"{chart.x.rpartition('.')[2]}={x}" for x in places]
+def _label_bars(axes: Axes, chart: Chart, panel: _Panel, width: float) -> None:
+    prefix = "" if chart.x == "case" else f"{chart.x.rpartition('.')[2]}="
+    names = [f"{prefix}{x}" for x in chart.places[:MOST_GROUPS]]
     name_rows(axes, names, min(int(0.4 * _LETTERS * width), 38))
     axes.set_xlabel(f"{panel.y.label}\n({'more' if panel.y.is_rate else 'less'} is better)")
     axes.grid(axis="x")
@@ -141,8 +155,10 @@ def _named(chart: Chart, series: str) -> str:
     return series if "ok" in statuses else f"{series} ({statuses[0]})"
 
 
-def _handle(look: Look, is_bar: bool, is_scatter: bool) -> Artist:
-    return Patch(**look.bar) if is_bar else Line2D([], [], **look.line, linewidth=0 if is_scatter else None)
+def _handle(chart: Chart, look: Look) -> Artist:
+    if chart.is_bars:
+        return Patch(**look.bar)
+    return Line2D([], [], **look.line, linewidth=0 if chart.is_scatter else None)
 
 
 def _caption(drawn: Plot, text: str) -> None:
