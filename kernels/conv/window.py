@@ -29,6 +29,7 @@ class ConvAxis(NamedTuple):
     KERNEL: tl.constexpr
     STRIDE: tl.constexpr
     DILATION: tl.constexpr
+    STEP: tl.constexpr  # in the source, from one tap that reaches a pixel to the next. Transposed, it goes backwards
     PERIOD: tl.constexpr  # transposed: from one tap of a phase to the next
     INVERSE: tl.constexpr  # transposed: solves for a phase's first tap
     CHECKED: tl.constexpr  # some tap falls outside the source
@@ -61,7 +62,8 @@ def axes_of(
             checked = (k, stride, padding, n) != (1, 1, 0, m)
         else:
             checked = padding > 0 or (m - 1) * stride - padding + (k - 1) * dilation >= n
-        constants = (k, stride, dilation, period, pow(dilation // common, -1, period), checked)
+        step = dilation // common if geometry.transposed else dilation
+        constants = (k, stride, dilation, step, period, pow(dilation // common, -1, period), checked)
         axes.append(ConvAxis(n, m, padding, *map(tl.constexpr, constants)))
     return tuple(axes)
 
@@ -117,10 +119,11 @@ def gather(
     mask: tl.tensor,
     axes: tl.tuple,
     TRANSPOSED: tl.constexpr,
+    CHECKS: tl.constexpr = True,
 ) -> tl.tuple:
     """What the tap `steps` on from the first reads of source [batch, *spatial, channels]: (values, mask).
 
-    In the padding, the values are 0 and the mask is false.
+    In the padding, the values are 0 and the mask is false. Without CHECKS, the given mask already says so.
 
     Pixels (`corner`) and taps (`steps`, `channel`) broadcast against each other. Their offsets are summed apart,
     so that whichever does not change is computed outside the caller's loop.
@@ -129,12 +132,10 @@ def gather(
     for dim in tl.static_range(len(axes)):
         position = corner[dim + 1]
         if axes[dim].KERNEL > 1:
-            shift = steps[dim] * axes[dim].DILATION
-            if TRANSPOSED:
-                shift = steps[dim] * -(axes[dim].DILATION * axes[dim].PERIOD // axes[dim].STRIDE)
+            shift = steps[dim] * (-axes[dim].STEP if TRANSPOSED else axes[dim].STEP)
             reach += shift * unhint(source.strides[dim + 1])
             position += shift
-        if axes[dim].CHECKED:
+        if CHECKS and axes[dim].CHECKED:
             mask &= (position >= 0) & (position < axes[dim].source)
     return tl.load(source.ptr + (offset(source, corner, 0) + reach), mask=mask, other=0.0), mask
 

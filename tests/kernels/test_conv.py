@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +22,7 @@ from helpers import (
     only_kernels,
     randn,
 )
-from tilewise.kernels.runtime import pinned
+from tilewise.kernels.runtime import pinned, target_of
 from tilewise.nn import functional as F
 
 ALGORITHMS = ["implicit", "matrix", "direct", "im2col"]
@@ -177,6 +178,46 @@ def test_implicit_with_several_tiles_in_each_dimension(dtype, precision, splits)
     assert launched.count("implicit_gemm") == 2 and "implicit_weight_gradient" in launched
 
 
+def boxes_of(launches):
+    """Of the forward operation, the input gradient and the weight gradient."""
+    return [launch.arguments["BOX"] for launch in launches if launch.name.startswith("implicit")]
+
+
+# The batch, the input's sizes, the kernel, the options, and the box of each operation.
+BOXED = {
+    "2d": (7, (4, 8), (3, 3), {"padding": 1}, [(2, 4, 8), (2, 4, 8), (1, 4, 4)]),
+    "tall": (4, (8, 2), (3, 2), {"padding": (2, 1), "dilation": 2}, [(4, 8, 2), (4, 8, 2), (1, 8, 2)]),
+    "1d": (1, (128,), (4,), {"padding": "same"}, [(1, 64), (1, 64), (1, 16)]),
+    "3d": (1, (4, 4, 4), (2, 1, 3), {"padding": "same"}, [(1, 4, 4, 4), (1, 4, 4, 4), (1, 2, 2, 4)]),
+    "strided": (4, (7, 8), (3, 3), {"padding": 1, "stride": 2}, [None, (4, 4, 4), (1, 4, 4)]),
+    "subsampled": (4, (8, 7), (1, 1), {"stride": 2}, [(4, 4, 4), (4, 4, 4), (1, 4, 4)]),
+    "groups": (7, (4, 2), (3, 3), {"padding": 1, "groups": 2}, [None, None, (2, 4, 2)]),
+    "odd": (2, (5, 3), (3, 3), {"padding": 1}, [None, None, None]),
+}
+
+
+@pytest.mark.core(case="2d", layout=channels_last)
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+@pytest.mark.parametrize(
+    ("case", "layout"), [*((case, channels_last) for case in BOXED), ("2d", torch.clone), ("strided", torch.clone)]
+)
+def test_implicit_takes_pixels_in_boxes(case, layout):
+    batch, sizes, kernel, options, boxes = BOXED[case]
+    x, w, b = layer(batch, 16, 16, sizes, kernel, options.get("groups", 1), torch.bfloat16, layout=layout)
+    with pinned("implicit", boxes=True, block_m=64, block_k=16, splits=1 + (layout is torch.clone)):
+        found = boxes_of(check(x, w, b, algorithm="implicit", **options))
+    assert found == boxes or (not target_of(x).has_tma and found == [None, None, boxes[2]])
+
+
+@pytest.mark.parametrize(("kernel", "word"), [((2, 28), tl.int32), ((3, 28), tl.int64), ((3, 60), None)])
+def test_implicit_finds_the_padding_for_any_filter(kernel, word):
+    operands = layer(1, 4, 4, (2, 5), kernel, dtype=torch.float16, layout=channels_last)
+    forward = next(
+        call for call in check(*operands, padding=(1, kernel[1] // 2)) if call.name == "implicit_gemm_kernel"
+    )
+    assert forward.arguments["WORD"] == word
+
+
 @pytest.mark.parametrize(("width", "mask"), [(32, torch.int32), (24, torch.int8)])
 def test_groups_pack_their_masks_if_they_are_whole_words(width, mask):
     launches = check(*layer(1, 16, 2 * width, (4, 4), (3, 3), 2, torch.float16), activation="relu", groups=2)
@@ -295,6 +336,17 @@ def test_inf_reaches_only_the_sums_that_hold_it(infinite, algorithm, groups, lay
     for ours, padded, unpadded in answers:
         close = [ours.double().cpu().isclose(t, rtol=0.01, atol=0.01, equal_nan=True) for t in (padded, unpadded)]
         assert (close[0] | close[1]).all()
+
+
+def test_an_infinite_weight_meets_no_zeros_beyond_a_box():
+    x, w, _ = layer(1, 16, 16, (15,), (2,), dtype=torch.float16, transposed=True)
+    w[0, 0, 0] = torch.inf  # the last pixel of the result is not reached by that tap
+    with only_kernels() as launches, pinned("implicit", boxes=True, block_m=16, block_k=16):
+        y = F.conv_transpose1d(x, w, algorithm="implicit")
+    assert boxes_of(launches) == [(1, 16)] or not target_of(x).has_tma
+    expected = torch.nn.functional.conv_transpose1d(x.double().cpu(), w.double().cpu())
+    assert expected[0, 0, -1].isfinite()
+    torch.testing.assert_close(y.double().cpu(), expected, atol=2e-3, rtol=2e-3)
 
 
 def by_taps(transposed, x, w, stride, padding, groups):

@@ -2,6 +2,7 @@
 
 The matrix's long side counts pixels, and its other side is (tap, channel) with the channel innermost. So 8
 channels are one 16-byte load, and a tile may span several taps, which wastes nothing at widths such as 24.
+For a narrow result, that arithmetic would outlast the products. Then a tile is a box of pixels, and TMA gathers.
 """
 
 from typing import NamedTuple
@@ -13,38 +14,42 @@ from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
 from tilewise.kernels.blocks.dot import accumulate, is_finite, round_to_tf32, zeros_for
 from tilewise.kernels.blocks.elementwise import block_coords
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
+from tilewise.kernels.conv.implicit.boxes import first_pixel, within
+from tilewise.kernels.conv.implicit.edges import with_outside, with_step
 from tilewise.kernels.conv.window import Filter, corner_of, gather, offset, phase_of, taps_of, unravel_quickly
 
 
+class Phase(NamedTuple):
+    """The taps that reach a program's pixels: all of them, or if transposed, those of its phase of the stride."""
+
+    residues: tl.tuple  # transposed, for each dimension: the pixels' positions modulo the stride
+    starts: tl.tuple  # where the first tap reads for the first pixel
+    firsts: tl.tuple  # which tap that is
+    counts: tl.tuple  # and the number of taps
+    K: tl.tensor
+
+
 class TargetTile(NamedTuple):
-    """A program's pixels and channels, and the taps that reach them."""
+    """A program's pixels and channels."""
 
     rows: tl.tensor  # of the epilogue
     row_mask: tl.tensor
     corner: tl.tuple  # where each pixel's first tap reads
     cols: tl.tensor
     group: tl.tensor
-    firsts: tl.tuple  # transposed: for each dimension, the phase's first tap
-    counts: tl.tuple  # and its number of taps
-    K: tl.tensor
-
-
-class WeightTile(NamedTuple):
-    """A program's part of dw."""
-
-    ks: tl.tensor  # (tap, channel)
-    cols: tl.tensor
-    group: tl.tensor
+    phase: Phase
 
 
 @triton.jit(do_not_specialize=["steps"])
 def implicit_gemm_kernel(
     source: Strided,  # [batch, *spatial, groups * DEPTH]
     weight: Strided,  # [groups, WIDTH, *kernel, DEPTH]
-    M: tl.tuple,  # target pixels in one phase
-    pixel_sizes: tl.tuple,  # their spatial sizes
+    source_desc: tl.tensor_descriptor,  # with a BOX: the source again
+    weight_desc: tl.tensor_descriptor,  # and the weight, as [WIDTH, taps * DEPTH] or [DEPTH, taps * WIDTH]
+    M: tl.tuple,  # target pixels in one phase; with a BOX, images
+    pixel_sizes: tl.tuple,  # their spatial sizes, in boxes if there is a BOX: hinted, or from `divisors`
     splits: tl.tensor,  # slices of the reduction
-    split_rows: tl.tensor,  # of each one's partial result
+    split_rows: tl.tuple,  # of each one's partial result
     steps: int,  # in one slice. As a constant, it would have the loop unrolled, which takes more registers
     axes: tl.tuple,
     filter: Filter,
@@ -52,6 +57,9 @@ def implicit_gemm_kernel(
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     PRECISION: tl.constexpr,
+    BOX: tl.constexpr,
+    DEPTH_INNERMOST: tl.constexpr,  # in `weight_desc`
+    WORD: tl.constexpr,  # see edges.py
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -60,80 +68,129 @@ def implicit_gemm_kernel(
     # Programs that read the same pixels are neighbours, and meet in L2.
     TILES_N: tl.constexpr = (filter.WIDTH + BLOCK_N - 1) // BLOCK_N
     inner = ((splits, 1), (filter.PHASES, 1), (filter.GROUPS, 1), (TILES_N, 1))
-    pid_m, split, phase, group, pid_n = unravel(tl.program_id(0).to(INDEX), inner)
+    pid_m, split, phase_index, group, pid_n = unravel(tl.program_id(0).to(INDEX), inner)
+    phase = _phase(phase_index, axes, filter)
     offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    tile = _target_tile(pid_m * BLOCK_M + tl.arange(0, BLOCK_M), offs_n, group, phase, M, pixel_sizes, axes, filter)
+    pixel = _pixels(pid_m, tl.arange(0, BLOCK_M), pixel_sizes, BOX, BLOCK_M)
+    tile = _target_tile(pid_m * BLOCK_M + tl.arange(0, BLOCK_M), pixel, offs_n, group, phase, M, axes, filter, BOX)
     if filter.PHASES > 1:
-        steps = tl.cdiv(tl.cdiv(tile.K, BLOCK_K), splits)
-    acc = _sum_taps(source, weight, tile, split * steps, steps, axes, filter, PRECISION, BLOCK_K)
+        steps = tl.cdiv(tl.cdiv(phase.K, BLOCK_K), splits)
+    if BOX is None:
+        acc = _sum_taps(source, weight, tile, split * steps, steps, axes, filter, PRECISION, WORD, BLOCK_K)
+    else:
+        corner = _corner(first_pixel(pid_m, pixel_sizes, BOX), phase, axes, filter)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(tl.maximum(steps, 1)):
+            k = (split * steps + step) * BLOCK_K
+            a = _load_tap(source_desc, corner, k, phase, axes, filter, BLOCK_M, BLOCK_K)
+            b = _load_filter(weight_desc, k, pid_n * BLOCK_N, phase, axes, filter, DEPTH_INNERMOST)
+            acc = tl.dot(a, b, acc)
 
-    accepted = True  # with bf16x6, false for inf, NaN and the top of the exponent range
-    if PRECISION == "bf16x6" or filter.TRANSPOSED:
-        accepted = is_finite(acc)
+    MAY_FAIL: tl.constexpr = PRECISION == "bf16x6" or filter.TRANSPOSED
+    if MAY_FAIL:
+        accepted = is_finite(acc)  # with bf16x6, false for inf, NaN and the top of the exponent range
     if PRECISION != "bf16x6" and filter.TRANSPOSED:
         # Beyond the source's edge there are no terms. The loop took them for zeros, and 0 times inf is NaN.
         if not accepted:
             accepted = _weights_are_finite(weight, tile, split * steps * BLOCK_K, steps * BLOCK_K, axes, filter)
     first_col, end_col = group * filter.WIDTH + pid_n * BLOCK_N, (group + 1) * filter.WIDTH
-    if accepted:
-        rows = tile.rows + split * split_rows
+    first_row = split * unhint(split_rows)
+    if not MAY_FAIL or accepted:
         PIECES: tl.constexpr = (BLOCK_N + 63) // 64
+        rows = first_row + tile.rows
         finish(acc, rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
     else:
         # Rare, so 8 rows and one term at a time, which takes no registers from the usual path. It is one loop,
         # because ptxas would favour a nested one over the tensor cores' loop.
         sums, terms = zeros_for(source.ptr, 8, BLOCK_N), tl.maximum(steps, 1) * BLOCK_K
         for i in range(BLOCK_M // 8 * terms):
-            offs_m = pid_m * BLOCK_M + i // terms * 8 + tl.arange(0, 8)
-            part = _target_tile(offs_m, offs_n, group, phase, M, pixel_sizes, axes, filter)
+            offs = i // terms * 8 + tl.arange(0, 8)
+            few = _pixels(pid_m, offs, pixel_sizes, BOX, BLOCK_M)
+            part = _target_tile(pid_m * BLOCK_M + offs, few, offs_n, group, phase, M, axes, filter, BOX)
             k = split * terms + i % terms + tl.arange(0, 1)
             column, inside = _load_source(source, part, k[None, :], axes, filter)
             term = widen(column) * widen(_load_weights(weight, part, k[:, None], axes, filter))
             sums += tl.where(inside, term, 0.0) if filter.TRANSPOSED else term
             if i % terms == terms - 1:
-                part_rows = part.rows + split * split_rows
-                finish(sums, part_rows, part.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE)
+                finish(sums, first_row + part.rows, part.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE)
                 sums = tl.zeros_like(sums)
+
+
+@triton.jit
+def _phase(index: tl.tensor, axes: tl.tuple, filter: Filter) -> Phase:
+    residues: tl.tuple = ()
+    starts: tl.tuple = ()
+    firsts: tl.tuple = ()
+    counts: tl.tuple = ()
+    taps = 1
+    for dim in tl.static_range(len(axes)):
+        residue, first, count, start = (
+            0,
+            0,
+            axes[dim].KERNEL,
+            axes[dim].padding,
+        )  # constants keep divisions out of the loop
+        if filter.TRANSPOSED and axes[dim].STRIDE > 1:
+            residue, index = index % axes[dim].STRIDE, index // axes[dim].STRIDE
+            first, count, start = phase_of(residue, axes[dim])
+        residues, starts, firsts = residues + (residue,), starts + (start,), firsts + (first,)
+        counts, taps = counts + ((tl.maximum(count, 1), 1),), taps * count
+    return Phase(residues, starts, firsts, counts, taps * filter.DEPTH)
+
+
+@triton.jit
+def _pixels(pid_m: tl.tensor, offs: tl.tensor, sizes: tl.tuple, BOX: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tuple:
+    """(image, *position) of a tile's rows `offs`, among the pixels of one phase."""
+    if BOX is None:
+        return unravel_quickly(pid_m * BLOCK_M + offs, sizes)
+    else:
+        first, inner = first_pixel(pid_m, sizes, BOX), within(offs, BOX)
+        pixel: tl.tuple = ()
+        for dim in tl.static_range(len(BOX)):
+            pixel = pixel + (first[dim] + inner[dim],)
+        return pixel
+
+
+@triton.jit
+def _corner(pixel: tl.tuple, phase: Phase, axes: tl.tuple, filter: Filter) -> tl.tuple:
+    """Where the phase's first tap reads for `pixel`."""
+    if filter.TRANSPOSED:
+        corner: tl.tuple = (pixel[0],)
+        for dim in tl.static_range(len(axes)):
+            corner = corner + (pixel[dim + 1] + phase.starts[dim],)
+        return corner
+    else:
+        return corner_of(pixel, axes)
 
 
 @triton.jit
 def _target_tile(
     offs_m: tl.tensor,
+    pixel: tl.tuple,
     offs_n: tl.tensor,
     group: tl.tensor,
-    phase: tl.tensor,
+    phase: Phase,
     M: tl.tuple,
-    pixel_sizes: tl.tuple,
     axes: tl.tuple,
     filter: Filter,
+    BOX: tl.constexpr,
 ) -> TargetTile:
-    """Forward, all taps reach a pixel. Transposed, those of its phase do."""
-    rows, row_mask = offs_m, offs_m < unhint(M)
-    pixel = unravel(offs_m[:, None], pixel_sizes)
-    firsts: tl.tuple = ()
-    counts: tl.tuple = ()
-    if filter.TRANSPOSED:
-        corner: tl.tuple = (pixel[0],)
-        place = unravel(offs_m, pixel_sizes)
-        flat, taps = place[0], 1
+    rows, row_mask = offs_m, (offs_m if BOX is None else pixel[0]) < unhint(M)
+    if filter.PHASES > 1 or BOX is not None:
+        rows = pixel[0]
         for dim in tl.static_range(len(axes)):
-            residue = phase % axes[dim].STRIDE
-            phase = phase // axes[dim].STRIDE
-            first, count, start = phase_of(residue, axes[dim])
-            if axes[dim].STRIDE == 1:  # as constants, which keep divisions out of the loop
-                first, count, start = 0, axes[dim].KERNEL, axes[dim].padding
-            firsts, counts, taps = firsts + (first,), counts + ((tl.maximum(count, 1), 1),), taps * count
-            corner = corner + (pixel[dim + 1] + start,)
+            position = pixel[dim + 1]
             if filter.PHASES > 1:
-                position = place[dim + 1] * axes[dim].STRIDE + residue
+                position = position * axes[dim].STRIDE + phase.residues[dim]
                 row_mask &= position < axes[dim].target
-                flat = flat * axes[dim].target + position
-        if filter.PHASES > 1:
-            rows = flat
-    else:
-        corner, taps = corner_of(pixel, axes), filter.TAPS
-    K = taps * filter.DEPTH
-    return TargetTile(rows, row_mask, corner, offs_n[None, :], group, firsts, counts, K)
+            rows = rows * axes[dim].target + position
+        if filter.PHASES == 1:  # for wide stores to planes
+            RUN: tl.constexpr = BOX[len(axes)]
+            rows = tl.max_contiguous(tl.multiple_of(rows, RUN), RUN)
+    column: tl.tuple = ()
+    for dim in tl.static_range(len(pixel)):
+        column = column + (pixel[dim][:, None],)
+    return TargetTile(rows, row_mask, _corner(column, phase, axes, filter), offs_n[None, :], group, phase)
 
 
 @triton.jit
@@ -146,13 +203,15 @@ def _sum_taps(
     axes: tl.tuple,
     filter: Filter,
     PRECISION: tl.constexpr,
+    WORD: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     acc = zeros_for(source.ptr, tile.row_mask.shape[0], tile.cols.shape[1])
+    outside = None if WORD is None else _taps_outside(tile, axes, filter, WORD)
     # Without the maximum, Triton 3.6 allows for an empty loop in a way that makes ptxas serialise the products.
     for step in range(tl.maximum(steps, 1)):
         ks = (first_step + step) * BLOCK_K + tl.arange(0, BLOCK_K)
-        a, _ = _load_source(source, tile, ks[None, :], axes, filter)
+        a, _ = _load_source(source, tile, ks[None, :], axes, filter, outside)
         b = _load_weights(weight, tile, ks[:, None], axes, filter)
         if PRECISION == "tf32":  # the weights were rounded when they were packed
             summed = tl.dot(round_to_tf32(a), b, acc, input_precision="tf32")
@@ -165,25 +224,90 @@ def _sum_taps(
 
 
 @triton.jit
-def _load_source(source: Strided, tile: TargetTile, ks: tl.tensor, axes: tl.tuple, filter: Filter) -> tl.tuple:
+def _taps_outside(tile: TargetTile, axes: tl.tuple, filter: Filter, WORD: tl.constexpr) -> tl.tensor:
+    """Each pixel's word of the taps that miss the source. All of them do for a pixel that does not exist."""
+    word = tl.full((1, 1), 1, WORD)
+    for dim in tl.static_range(len(axes)):
+        if axes[dim].CHECKED:
+            corner = tile.corner[dim + 1]
+            if filter.TRANSPOSED:  # the taps run backwards, so look from the other end
+                corner = axes[dim].source - 1 - corner
+            word = with_outside(word, corner, axes[dim].source, axes[dim].KERNEL, axes[dim].STEP)
+    return tl.where(tile.row_mask[:, None], word, -1)
+
+
+@triton.jit
+def _load_source(
+    source: Strided, tile: TargetTile, ks: tl.tensor, axes: tl.tuple, filter: Filter, outside: tl.tensor = None
+) -> tl.tuple:
     """(Columns `ks` of the im2col matrix, which of their elements lie within the source)."""
-    taps, channel = _split_depth(ks, tile.counts, axes, filter)
-    mask = tile.row_mask[:, None] & (ks < tile.K)
-    return gather(source, tile.corner, taps, tile.group * filter.DEPTH + channel, mask, axes, filter.TRANSPOSED)
+    taps, channel = _split_depth(ks, tile.phase, axes, filter)
+    if outside is None:
+        mask = tile.row_mask[:, None] & (ks < tile.phase.K)
+    else:
+        word = (ks // filter.DEPTH >= tile.phase.K // filter.DEPTH).to(outside.dtype)
+        for dim in tl.static_range(len(axes)):
+            if axes[dim].CHECKED:
+                word = with_step(word, taps[dim], axes[dim].KERNEL)
+        mask = (outside & word) == 0
+    channel += tile.group * filter.DEPTH
+    return gather(source, tile.corner, taps, channel, mask, axes, filter.TRANSPOSED, outside is None)
 
 
 @triton.jit
 def _load_weights(weight: Strided, tile: TargetTile, ks: tl.tensor, axes: tl.tuple, filter: Filter) -> tl.tensor:
-    taps, channel = _split_depth(ks, tile.counts, axes, filter)
-    within = channel * unhint(weight.strides[len(axes) + 2])
+    taps, channel = _split_depth(ks, tile.phase, axes, filter)
+    along = channel * unhint(weight.strides[len(axes) + 2])
     for dim in tl.static_range(len(axes)):
         if axes[dim].KERNEL > 1:
-            tap = taps[dim]
-            if filter.TRANSPOSED:
-                tap = tile.firsts[dim] + tap * axes[dim].PERIOD
-            within += tap * unhint(weight.strides[dim + 2])
+            along += _tap(taps[dim], tile.phase, axes, filter, dim) * unhint(weight.strides[dim + 2])
     columns = weight.ptr + offset(weight, (tile.group, tile.cols), 0)
-    return tl.load(columns + within, mask=(ks < tile.K) & (tile.cols < filter.WIDTH), other=0.0)
+    mask = ks < tile.phase.K
+    if filter.WIDTH % tile.cols.shape[1] != 0:
+        mask &= tile.cols < filter.WIDTH
+    return tl.load(columns + along, mask=mask, other=0.0)
+
+
+@triton.jit
+def _load_tap(
+    desc: tl.tensor_descriptor,
+    corner: tl.tuple,
+    k: tl.tensor,
+    phase: Phase,
+    axes: tl.tuple,
+    filter: Filter,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """A box's columns of the im2col matrix from `k` on. Past the last, it points outside the source, at zeros."""
+    taps, channel = _split_depth(k, phase, axes, filter)
+    coords: tl.tuple = (corner[0].to(tl.int32),)
+    for dim in tl.static_range(len(axes)):
+        shift = taps[dim] * (-axes[dim].STEP if filter.TRANSPOSED else axes[dim].STEP)
+        coords = coords + ((corner[dim + 1] + shift).to(tl.int32),)
+    return desc.load(coords + (tl.where(k < phase.K, channel, 2**30).to(tl.int32),)).reshape(BLOCK_M, BLOCK_K)
+
+
+@triton.jit
+def _load_filter(
+    desc: tl.tensor_descriptor,
+    k: tl.tensor,
+    first_col: tl.tensor,
+    phase: Phase,
+    axes: tl.tuple,
+    filter: Filter,
+    DEPTH_INNERMOST: tl.constexpr,
+) -> tl.tensor:
+    """The weights that `_load_tap`'s tile meets."""
+    taps, channel = _split_depth(k, phase, axes, filter)
+    tap = 0
+    for dim in tl.static_range(len(axes)):
+        tap = tap * axes[dim].KERNEL + _tap(taps[dim], phase, axes, filter, dim)
+    row, col = (
+        (first_col, tap * filter.DEPTH + channel) if DEPTH_INNERMOST else (channel, tap * filter.WIDTH + first_col)
+    )
+    weights = desc.load([tl.where(k < phase.K, row, 2**30).to(tl.int32), col.to(tl.int32)])
+    return weights.T if DEPTH_INNERMOST else weights
 
 
 @triton.jit
@@ -198,80 +322,18 @@ def _weights_are_finite(
 
 
 @triton.jit
-def _split_depth(ks: tl.tensor, counts: tl.tuple, axes: tl.tuple, filter: Filter) -> tl.tuple:
-    """Indices into the reduction as (taps, channel)."""
-    if filter.TRANSPOSED:
-        return unravel(ks // filter.DEPTH, counts[1:]), ks % filter.DEPTH
+def _split_depth(ks: tl.tensor, phase: Phase, axes: tl.tuple, filter: Filter) -> tl.tuple:
+    """Indices into the reduction as (the phase's taps, channel)."""
+    if filter.PHASES > 1:
+        return unravel(ks // filter.DEPTH, phase.counts[1:]), ks % filter.DEPTH
     else:
         return taps_of(ks // filter.DEPTH, axes), ks % filter.DEPTH
 
 
-@triton.jit(do_not_specialize=["steps"])
-def implicit_weight_gradient_kernel(
-    x: Strided,  # [batch, *spatial, groups * DEPTH]
-    dy: Strided,  # [*rows, groups, WIDTH]
-    M: tl.tuple,  # pixels of dy
-    pixel_sizes: tl.tuple,  # their spatial sizes: hinted, or from `divisors`
-    dy_sizes: tl.tuple,
-    steps: int,  # in one slice of the reduction
-    axes: tl.tuple,
-    filter: Filter,
-    dw: Strided,  # [slices, groups, WIDTH, *kernel, channels]
-    IN_CHANNELS: tl.constexpr,  # DEPTH and WIDTH without their padding
-    OUT_CHANNELS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> None:
-    """dw[(tap, channel), out] = im2col(x).T @ dy, over one slice of the pixels."""
-    TILES_M: tl.constexpr = (filter.TAPS * filter.DEPTH + BLOCK_M - 1) // BLOCK_M
-    TILES_N: tl.constexpr = (filter.WIDTH + BLOCK_N - 1) // BLOCK_N
-    inner = ((filter.GROUPS, 1), (TILES_M, 1), (TILES_N, 1))
-    split, group, pid_m, pid_n = unravel(tl.program_id(0).to(INDEX), inner)
-    ks = (pid_m * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    cols = (pid_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-    tile = WeightTile(ks, cols, group)
-    acc = _sum_pixels(x, dy, tile, M, pixel_sizes, dy_sizes, split * steps, steps, axes, filter, PRECISION, BLOCK_K)
-    if PRECISION == "bf16x6":
-        if not is_finite(acc):
-            first, count = split * steps * BLOCK_K, steps * BLOCK_K
-            acc = _sum_pixels(x, dy, tile, M, pixel_sizes, dy_sizes, first, count, axes, filter, "outer", 1)
-    channel = ks % filter.DEPTH
-    mask = (ks < filter.TAPS * filter.DEPTH) & (channel < IN_CHANNELS) & (cols < OUT_CHANNELS)
-    coords = (group, cols) + taps_of(ks // filter.DEPTH, axes) + (channel,)
-    tl.store(dw.ptr + split.to(tl.int64) * unhint(dw.strides[0]) + offset(dw, coords, 1), acc, mask=mask)
-
-
 @triton.jit
-def _sum_pixels(
-    x: Strided,
-    dy: Strided,
-    tile: WeightTile,
-    M: tl.tuple,
-    pixel_sizes: tl.tuple,
-    dy_sizes: tl.tuple,
-    first_step: tl.tensor,
-    steps: tl.tensor,
-    axes: tl.tuple,
-    filter: Filter,
-    PRECISION: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """An "outer" step is one column times one row. It is slow, but takes no registers from the usual path."""
-    ks, cols, group = tile.ks, tile.cols, tile.group
-    taps, channel = taps_of(ks // filter.DEPTH, axes), group * filter.DEPTH + ks % filter.DEPTH
-    acc = zeros_for(x.ptr, ks.shape[0], cols.shape[1])
-    for step in range(tl.maximum(steps, 1)):
-        ms = (first_step + step) * BLOCK_K + tl.arange(0, BLOCK_K)
-        pixel = unravel_quickly(ms[None, :], pixel_sizes)
-        in_a = (ks < filter.TAPS * filter.DEPTH) & (ms[None, :] < unhint(M))
-        a, _ = gather(x, corner_of(pixel, axes), taps, channel, in_a, axes, False)
-        b_ptrs = dy.ptr + offset(dy, unravel(ms[:, None], dy_sizes) + (group, cols), 0)
-        b = tl.load(b_ptrs, mask=(ms[:, None] < unhint(M)) & (cols < filter.WIDTH), other=0.0)
-        acc = acc + a * b if PRECISION == "outer" else accumulate(acc, a, b, PRECISION)
-    return acc
+def _tap(step: tl.tensor, phase: Phase, axes: tl.tuple, filter: Filter, DIM: tl.constexpr) -> tl.tensor:
+    """The filter's tap that is so many of the phase's on from its first."""
+    return phase.firsts[DIM] + step * axes[DIM].PERIOD if filter.TRANSPOSED else step
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewise.kernels.blocks.addressing import cdiv, even_chunks
+from tilewise.kernels.blocks.addressing import cdiv, even_chunks, round_up
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv.operation import Operation, is_planar
@@ -38,6 +38,7 @@ class Tile(NamedTuple):
     precision: str  # see blocks/dot.py
     splits: int = 1  # slices of the reduction
     registers: int = 255  # a thread
+    boxes: bool = False  # take the pixels in boxes, if the images and the operands allow it: see boxes.py
 
     @property
     def arguments(self) -> dict[str, int | str]:
@@ -58,10 +59,14 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     widths = [n for n in (128, 64, 32) if n <= widest]
     block_n = 16 if N <= 16 else min(widths, key=lambda n: cdiv(N, n) * (n + 64))
     block_k = 16 if precision == "native" and dtype.itemsize > 2 else 128 // dtype.itemsize
+    if dtype.itemsize == 2 and K < 256 and round_up(K, 32) < round_up(K, 64):  # it also leaves a thread fewer pixels
+        block_k = 32
     block_m = 128 if on_tensor_cores and M > 64 else 64
     # Two programs share an SM, so that one's epilogue overlaps the other's products.
     warps = 8 if block_m * block_n > (8192 if dtype.itemsize == 2 else 4096 if on_tensor_cores else 2048) else 4
-    tile = Tile(block_m, block_n, block_k, warps, 3, precision)._replace(**pins)
+    # A box shape is one more kernel to compile, and TMA's descriptors take microseconds: not for a small product.
+    boxes = on_tensor_cores and M * N * K * products >= 2**28
+    tile = Tile(block_m, block_n, block_k, warps, 3, precision, boxes=boxes)._replace(**pins)
     if on_tensor_cores and tile.warps == 8 and tile.block_m * tile.block_n <= 128 * 128 and target.capability == 90:
         tile = tile._replace(registers=pins.get("registers", 128))
     while tile.stages > 1 and shared_memory(tile, dtype) > target.shared_memory:
@@ -69,9 +74,25 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
 
     steps = cdiv(K, tile.block_k)
     tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products
-    # A slice costs a trip to memory for its partial sums, which takes about as long as eight steps.
-    splits = pins.get("splits") or (min(2 * target.sm_count // tiles, steps // 8) if steps >= 32 else 1)
-    return tile._replace(splits=even_chunks(steps, splits))
+    counts = [pins["splits"]] if "splits" in pins else [1, target.sm_count // tiles, 2 * target.sm_count // tiles]
+    options = [tile._replace(splits=even_chunks(steps, count)) for count in counts]
+    return min(options, key=lambda option: _cycles(option, problem, target))
+
+
+def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
+    """Of the busiest SM, as for Linear's tiles. It is good only for comparing splits."""
+    M, N, K, products, dtype = problem.M, problem.N, problem.K, problem.products, problem.dtype
+    waves = cdiv(cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products * tile.splits, target.sm_count)
+    rate = {"bf16x6": 256, "tf32": 1024}.get(tile.precision, 2048 if dtype.itemsize == 2 else 64)
+    loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
+    step = max(tile.block_m * tile.block_n * tile.block_k / rate, loading)
+    step += 1600 / (tile.warps * min(waves, 2))  # waiting, which more warps on the SM hide
+    cycles = waves * cdiv(cdiv(K, tile.block_k), tile.splits) * step
+    if tile.splits == 1:
+        return cycles
+    # Another launch, and float32 partial sums out and back. It must win clearly, since it is also other kernels to
+    # compile, and leaves a BatchNorm to find its own moments.
+    return 1.2 * (cycles + 8000 + tile.splits * M * N * products * 8 / 2000)
 
 
 def form(operation: Operation, epilogue: Epilogue | None, *tensors: torch.Tensor) -> str:
@@ -94,7 +115,7 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
         changes.append({"block_n": n // 2, "warps": 4})
     if k > 16:
         changes.append({"block_k": k // 2, "stages": 4})
-    changes.append({"registers": 255})
+    changes += [{"registers": 255}, {"boxes": False}]
     if problem.dtype.itemsize == 2 and problem.M > 128:
         changes.append({"block_m": 256, "warps": 8})
     if problem.dtype.itemsize == 2 and problem.N > n:
