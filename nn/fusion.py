@@ -127,7 +127,7 @@ class OwnWork:
 
     activation: ActivationLike = None
 
-    def __init__(self, module: Chain) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -141,6 +141,13 @@ class OwnWork:
 
     def after(self, layer: object) -> Any:
         return None
+
+
+class Stretch:
+    """In a chain: a step that may come apart into several."""
+
+    def data_flow(self) -> Sequence[object] | None:
+        raise NotImplementedError
 
 
 class Gating:
@@ -229,6 +236,8 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
             last.join = layer
         elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
             continue
+        elif isinstance(layer, Stretch) and (parts := layer.data_flow()) is not None:
+            ahead.extend(parts[::-1])
         elif isinstance(layer, Gating):
             steps.append(layer.as_step() or Step(layer, False))
         elif not can_bypass(layer):

@@ -7,18 +7,21 @@ from functools import wraps
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.runtime.source import Source
+from tilewise.nn.convert.bytecode import UntraceableError, is_transparent
 from tilewise.nn.convert.conditions import conditions_of
 from tilewise.nn.convert.flow import Maker, chain_of, make
-from tilewise.nn.convert.tracing import Reading, Trace, UnquietError, UntraceableError, reread
+from tilewise.nn.convert.readings import Reading, reread
+from tilewise.nn.convert.tracing import Pattern, Trace, UnquietError
 from tilewise.nn.fusion import Chain, run
 from tilewise.nn.replay import Conditional, replayed
 
-_KEPT = 32  # flows for each class
+_KEPT = 32  # patterns for each class, and flows for each pattern
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,9 @@ class Flow:
     makers: tuple[Maker, ...]
     refusal: str | None
     may_pass: bool  # the refusal ends when a hook is removed or a child converted
+    assumptions: tuple[Callable[[Tensor], bool], ...]  # about the first input
+    items: int  # of unpacked results, which its steps hand to each other
+    is_simple: bool  # nothing but tensors pass along its chain, so that it can be part of another, or be compiled
 
 
 class Flows:
@@ -37,28 +43,34 @@ class Flows:
     def __init__(self, original: type[torch.nn.Module]) -> None:
         self.original = original
         self.inputs = required_inputs(original.forward)
-        self.known: tuple[Flow, ...] = ()
+        self.usual = Pattern((...,) * max(len(self.inputs), 1))
+        self.known: dict[Pattern, tuple[Flow, ...]] = {}
         self.calls_unknown_code = False  # in any trace so far, apart from that of its children
 
-    def find(self, block: torch.nn.Module) -> tuple[Flow, list[Any]]:
+    def find(self, block: torch.nn.Module, pattern: Pattern | None = None) -> tuple[Flow, list[Any]]:
         """The flow that holds for the block as it is now, and what its readings found."""
-        forward = self.original.forward
-        for flow in self.known:
+        forward, pattern = self.original.forward, pattern or self.usual
+        for flow in self.known.get(pattern, ()):
             if (found := reread(flow.readings, block, forward)) is not None:
                 return flow, found
-        return self.learn(block)
+        return self.learn(block, pattern)
 
-    def learn(self, block: torch.nn.Module) -> tuple[Flow, list[Any]]:
-        trace, makers, refusal, may_pass = Trace(block, self.original.forward), [], None, False
+    def learn(self, block: torch.nn.Module, pattern: Pattern) -> tuple[Flow, list[Any]]:
+        trace, makers = Trace(block, self.original.forward), list[Maker]()
+        refusal, may_pass, is_simple = None, False, False
         try:
-            makers = chain_of(trace, len(self.inputs))
+            makers, is_simple = chain_of(trace, pattern)
         except UntraceableError as error:
             refusal, may_pass = f"its forward {error}", isinstance(error, UnquietError)
         except Exception as error:  # from the block's code, which asked more of a stand-in than it has
             refusal = f"its forward cannot be traced ({type(error).__name__})"
         self.calls_unknown_code |= refusal is not None or trace.calls_unknown_functions()
-        flow = Flow(tuple(trace.readings), tuple(makers), refusal, may_pass)
-        self.known = (flow, *self.known[: _KEPT - 1])
+        is_simple = is_simple and not trace.assumptions and not is_transparent(self.original.forward)
+        items = trace.given - len(pattern.values)
+        flow = Flow(tuple(trace.readings), tuple(makers), refusal, may_pass, tuple(trace.assumptions), items, is_simple)
+        if pattern not in self.known and len(self.known) >= _KEPT:
+            self.known.clear()
+        self.known[pattern] = (flow, *self.known.get(pattern, ())[: _KEPT - 1])
         return flow, trace.found
 
 
@@ -77,13 +89,18 @@ class Block(Chain, Conditional):
     _flows: ClassVar[Flows]
 
     def data_flow(self) -> Iterable[object]:
-        flows = self._flows
-        steps = steps_of(self, flows, ()) if len(flows.inputs) == 1 else None  # no step refers to the first input
-        return (lambda x: flows.original.forward(self, x),) if steps is None else steps
+        flow, found = _usual_flow(self)
+        if found is not None and flow.is_simple and len(self._flows.inputs) == 1:
+            return make(flow.makers, found)  # no step refers to the first input
+        return (lambda x: self.forward(x),)
+
+    @classmethod
+    def _calls_unknown_code(cls) -> bool:
+        return cls._flows.calls_unknown_code
 
     def _conditions(self, source: Source, name: str) -> list[str] | None:
         flow, found = self._flows.find(self)
-        if flow.refusal or self._flows.calls_unknown_code:
+        if not flow.is_simple or self._flows.calls_unknown_code:
             return None
         return conditions_of(flow.readings, found, source, [name, f"{source.constant(self._flows.original)}.forward"])
 
@@ -95,16 +112,27 @@ class Block(Chain, Conditional):
         return f"flow_{id(flow)}"
 
 
-def steps_of(block: Block, flows: Flows, inputs: Sequence[object]) -> list[object] | None:
-    """The chain for these inputs, or None if the block's own forward has to run."""
-    if is_dynamo_compiling():
-        flow = getattr(flows, block._publish_flow())
-        found = reread(flow.readings, block, flows.original.forward)
-    else:
-        flow, found = flows.find(block)
-    if flow.refusal or found is None:
-        return None
-    return make(flow.makers, [*found, *inputs[::-1]])
+def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
+    flows = block._flows
+    if not is_dynamo_compiling():
+        return flows.find(block)
+    flow = getattr(flows, block._publish_flow())
+    return flow, reread(flow.readings, block, flows.original.forward) if flow.is_simple else None
+
+
+def steps_of(flow: Flow, found: list[Any], inputs: Sequence[object]) -> list[object]:
+    return make(flow.makers, [*found, *[None] * flow.items, *inputs[::-1]])
+
+
+def _as_planned(block: Block, inputs: Sequence[Any], pattern: Pattern | None = None) -> object:
+    """The block's own forward runs unless a flow holds for these inputs."""
+    flow, found = _usual_flow(block) if pattern is None else block._flows.find(block, pattern)
+    x, names = inputs[0], () if pattern is None else pattern.names
+    is_unexpected = flow.assumptions and not all(isinstance(x, Tensor) and holds(x) for holds in flow.assumptions)
+    if found is None or flow.refusal or is_unexpected:
+        count = len(inputs) - len(names)
+        return block._flows.original.forward(block, *inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+    return run(steps_of(flow, found, inputs), x)
 
 
 def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:
@@ -113,15 +141,16 @@ def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:
 
     @wraps(original.forward, updated=())  # libraries read its signature
     def forward(self: Block, *args: object, **kwargs: object) -> object:
-        inputs = (*args, *[kwargs.get(name) for name in flows.inputs[len(args) :]]) if kwargs else args
-        is_usual = len(inputs) == len(flows.inputs) == len(args) + len(kwargs) > 0
-        if not is_usual or any(x is None for x in inputs) or has_global_hooks():
-            return original.forward(self, *args, **kwargs)
-        return replayed(self, inputs, as_planned, self, inputs)
-
-    def as_planned(self: Block, inputs: Sequence[object]) -> object:
-        steps = steps_of(self, flows, inputs)
-        return original.forward(self, *inputs) if steps is None else run(steps, inputs[0])
+        while kwargs and len(args) < len(flows.inputs) and flows.inputs[len(args)] in kwargs:
+            args = (*args, kwargs.pop(flows.inputs[len(args)]))
+        inputs = (*args, *kwargs.values())
+        values = tuple([x if x is None or type(x) is bool else ... for x in inputs])
+        if args and values[0] is ... and not has_global_hooks():
+            if not kwargs and values == flows.usual.values:
+                return replayed(self, inputs, _as_planned, self, inputs)
+            if not is_dynamo_compiling():
+                return _as_planned(self, inputs, Pattern(values, tuple(kwargs)))
+        return original.forward(self, *args, **kwargs)
 
     return {"forward": forward, "_flows": flows}
 

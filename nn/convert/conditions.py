@@ -6,7 +6,7 @@ from types import MethodType
 import torch
 
 from tilewise.kernels.runtime.source import Code, Source
-from tilewise.nn.convert.tracing import Reading
+from tilewise.nn.convert.readings import Reading
 
 
 def conditions_of(

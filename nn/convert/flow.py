@@ -20,10 +20,24 @@ from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.spec import Spec
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
-from tilewise.nn.convert.tracing import Found, Node, Trace, UntraceableError
-from tilewise.nn.fusion import FORK, Fork, FusesActivation, Gating, Join, Step, can_bypass, is_plain_affine, run
+from tilewise.nn.convert.attention import Attention
+from tilewise.nn.convert.bytecode import UntraceableError
+from tilewise.nn.convert.readings import is_called_plainly
+from tilewise.nn.convert.tracing import Found, Node, Pattern, Trace
+from tilewise.nn.fusion import (
+    FORK,
+    Fork,
+    FusesActivation,
+    Gating,
+    Join,
+    Step,
+    Stretch,
+    can_bypass,
+    is_plain_affine,
+    run,
+)
 
-# Makes a step for one block, from what its readings found and then its inputs, the last one first.
+# Makes a step for one block, from what its readings found and then its items and inputs, the last one first.
 Maker = Callable[[list[Any]], object]
 Combine = Callable[[Any, Any], Any]
 
@@ -109,16 +123,53 @@ class Sum(Join):
         return x.dtype == kept.dtype == torch.get_autocast_dtype(device) and not widens
 
 
-def chain_of(trace: Trace, input_count: int) -> list[Maker]:
-    """Run the trace, and arrange its calls."""
-    start = Node(-1)
-    others = [Node(-1 - i, args=(start,)) for i in range(1, input_count)]  # as if they followed from the first
-    result = trace.run([start, *others])
+class Call:
+    """A call as the block makes it, with the chain's tensor for its source."""
+
+    def __init__(self, node: Node, source: Node, found: list[Any], body: Callable[..., Any] | None = None) -> None:
+        """A `body` is called in the place of the node's function."""
+        self.node, self.source, self.found, self.body = node, source, found, body
+
+    def arguments(self, x: object) -> tuple[list[Any], dict[str, Any]]:
+        node, source, found = self.node, self.source, self.found
+        args = [x if arg is source else _real(arg, found) for arg in node.args]
+        return args, {name: x if arg is source else _real(arg, found) for name, arg in node.kwargs.items()}
+
+    def __call__(self, x: object) -> object:
+        node, (args, kwargs) = self.node, self.arguments(x)
+        if isinstance(node.function, str):
+            result = getattr(args[0], node.function)(*args[1:], **kwargs)
+        else:
+            result = (self.body or _real(node.function, self.found))(*args, **kwargs)
+        if node.items is None:
+            return result
+        first, *others = result
+        for turn, item in zip(node.items, others, strict=True):
+            self.found[turn] = item
+        return first
+
+
+class AttentionCall(Call, Stretch):
+    """The layers at the end of an attention layer join the chain, so that they can add its skip connection."""
+
+    def data_flow(self) -> Sequence[object] | None:
+        node, layer = self.node, _real(self.node.function, self.found)
+        if torch.compiler.is_compiling() or not is_called_plainly(layer, None):
+            return None
+        split = layer._split(*self.arguments(self.source), 0 if node.items is None else 1 + len(node.items))
+        return None if split is None else [Call(node, self.source, self.found, split.body), *split.ending]
+
+
+def chain_of(trace: Trace, pattern: Pattern) -> tuple[list[Maker], bool]:
+    """Run the trace, and arrange its calls. Also, whether each of them takes one tensor and gives one."""
+    result, others = trace.run(pattern)
     arranger = _Arranger(trace)
-    makers = arranger.between(start, result)
+    makers = arranger.between(trace.start, result)
     if next(arranger.turns) != len(trace.calls):
         raise UntraceableError("makes a call whose result it does not use")
-    return makers
+    if others is not None:
+        makers.append(lambda found: lambda x: (x, *[_real(other, found) for other in others]))
+    return makers, others is None and all(node.items is None and node.operands == node.sources for node in trace.calls)
 
 
 def make(makers: Sequence[Maker], found: list[Any]) -> list[object]:
@@ -158,17 +209,19 @@ class _Arranger:
         return self.trace.found[node.function.index] if isinstance(node.function, Found) else None
 
     def _step(self, node: Node) -> Maker:
-        if (layer := self._as_activation(node)) is not None:
+        (source,) = node.sources
+        if isinstance(self._callee(node), Attention):
+            return partial(AttentionCall, node, source)
+        if node.items is None and (layer := self._as_activation(node) or self._as_dropout(node)) is not None:
             return lambda _: layer
-        if isinstance(node.function, Found) and len(node.args) == 1 and not node.kwargs:
+        if isinstance(node.function, Found) and len(node.args) == 1 and not node.kwargs and node.items is None:
             index = node.function.index
             return lambda found: found[index]
-        return lambda found: partial(_replay, node, found)
+        return partial(Call, node, source)
 
     def _as_activation(self, node: Node) -> ActivationLayer | None:
         """The layer for a call such as `F.gelu(x)`, `torch.relu(x)` or `x.tanh()`."""
-        settings = (*node.args[1:], *node.kwargs.values())
-        if "out" in node.kwargs or any(isinstance(setting, Node | Found) for setting in settings):
+        if "out" in node.kwargs or not _has_plain_settings(node):
             return None
         callee = self._callee(node)
         for name, layer in _LAYERS.items():
@@ -178,6 +231,12 @@ class _Arranger:
                 continue
             return layer(*node.args[1:], **node.kwargs)  # type: ignore[arg-type]
         return None
+
+    def _as_dropout(self, node: Node) -> nn.Dropout | None:
+        if self._callee(node) not in (torch_functional.dropout, F.dropout) or not _has_plain_settings(node):
+            return None
+        self.trace.rely_on(node.function.index)
+        return _dropout_layer(*node.args[1:], **node.kwargs)  # type: ignore[arg-type]
 
     def _meeting(self, node: Node) -> list[Maker]:
         function = node.function
@@ -199,6 +258,14 @@ class _Arranger:
         return [lambda found: kind(make(first, found), make(second, found), combine)]
 
 
+def _has_plain_settings(node: Node) -> bool:
+    return not any(isinstance(setting, Node | Found) for setting in (*node.args[1:], *node.kwargs.values()))
+
+
+def _dropout_layer(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn.Dropout:
+    return nn.Dropout(p, inplace).train(training)
+
+
 def _have_one_layout(x: Tensor, y: Tensor) -> bool:
     """Then their product's does not depend on which is on the left."""
     return x.stride() == y.stride() or (x.is_contiguous() and y.is_contiguous())
@@ -212,13 +279,8 @@ def _run(steps: list[Any], x: object) -> Tensor:
     return steps[0](x) if len(steps) == 1 else run(steps, x)
 
 
-def _replay(node: Node, found: list[Any], x: object) -> object:
-    """The call as the block makes it, with x for its one traced operand."""
-
-    def real(operand: object) -> Any:
-        return x if isinstance(operand, Node) else found[operand.index] if isinstance(operand, Found) else operand
-
-    args, kwargs = [real(arg) for arg in node.args], {name: real(arg) for name, arg in node.kwargs.items()}
-    if isinstance(node.function, str):
-        return getattr(args[0], node.function)(*args[1:], **kwargs)
-    return real(node.function)(*args, **kwargs)
+def _real(operand: object, found: list[Any]) -> Any:
+    """A node here is an input or an item."""
+    if isinstance(operand, Node):
+        return found[operand.turn]
+    return found[operand.index] if isinstance(operand, Found) else operand

@@ -1,6 +1,7 @@
-"""Running a layer's real `forward`, with a function of ours in the place of one that it calls.
+"""Running a layer's real `forward`, with functions of ours in the place of some that it calls.
 
-The code runs as a copy that looks up its globals through a filter. So nothing is restated, and nothing is patched.
+The code runs as a copy that looks up its globals through a filter, or some attributes under other names. So nothing
+is restated, and nothing is patched.
 """
 
 from collections.abc import Callable
@@ -9,17 +10,12 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional as torch_functional
-
-from tilewise.kernels.runtime import uses_kernels
-from tilewise.nn import functional as F
-from tilewise.nn.module import Module
 
 Replace = Callable[[object], object]
+Renames = tuple[tuple[str, str], ...]
 
 
-class _Scope(dict[str, object]):
+class Scope(dict[str, object]):
     """Another module's names as they are now, each passed through `replace`. It also stands in for that module."""
 
     def __init__(self, names: dict[str, object], replace: Replace) -> None:
@@ -32,44 +28,25 @@ class _Scope(dict[str, object]):
     __getattr__ = __missing__
 
 
-def redirected(function: Callable[..., Any], replace: Replace) -> Callable[..., Any]:
-    """A copy of the function that gets `replace(value)` for each global that it reads.
+def redirected(function: Callable[..., Any], replace: Replace | None, renames: Renames = ()) -> Callable[..., Any]:
+    """A copy of the function that gets `replace(value)` for each global that it reads, and has the new names.
 
     The compiler cannot follow such a copy, and gets the function itself.
     """
     if torch.compiler.is_compiling() or not isinstance(function, FunctionType):
         return function
-    return _copy(function, replace)
+    return _copy(function, replace, renames)
 
 
 @lru_cache(256)
-def _copy(function: FunctionType, replace: Replace) -> FunctionType:
-    names, cells = function.__globals__, function.__closure__
+def _copy(function: FunctionType, replace: Replace | None, renames: Renames) -> FunctionType:
+    code, names, cells = function.__code__, function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) and cells:  # a decorator's wrapper: copy what it calls
-        cells = tuple(CellType(redirected(inner, replace)) if cell == CellType(inner) else cell for cell in cells)
+        changed = CellType(redirected(inner, replace, renames))
+        code, cells = code.replace(), tuple(changed if cell == CellType(inner) else cell for cell in cells)
     else:
-        names = _Scope(names, replace)
-    copy = FunctionType(function.__code__.replace(), names, None, function.__defaults__, cells)
+        code = code.replace(co_names=tuple(dict(renames).get(name, name) for name in code.co_names))
+        names = names if replace is None else Scope(names, replace)
+    copy = FunctionType(code, names, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return update_wrapper(copy, function)  # type: ignore[return-value]
-
-
-def _with_our_linear(value: object) -> object:
-    if value is torch_functional.linear:
-        return F.linear
-    if value is torch_functional:
-        return _Scope(vars(value), _with_our_linear)
-    if isinstance(value, FunctionType) and "linear" in value.__code__.co_names:
-        return redirected(value, _with_our_linear)
-    return value
-
-
-class MultiheadAttention(Module, torch.nn.MultiheadAttention):
-    """Its projections run on our kernels."""
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        forward: Any = torch.nn.MultiheadAttention.forward
-        # A tensor subclass may look for the original's very functions.
-        if uses_kernels(query, key, value, self.out_proj.weight):
-            forward = redirected(forward, _with_our_linear)
-        return forward(self, query, key, value, *args, **kwargs)

@@ -15,7 +15,8 @@ from torch.nn.utils import parametrize
 from tilewise import nn
 from tilewise.kernels.activation import Activation, as_activation
 from tilewise.nn.activation import ActivationLayer
-from tilewise.nn.convert import blocks, probe, redirect, rotary
+from tilewise.nn.convert import attention, blocks, probe, rotary
+from tilewise.nn.convert.multihead import MultiheadAttention
 from tilewise.nn.module import Module
 from tilewise.nn.registration import BOOKKEEPING
 
@@ -29,6 +30,8 @@ _MARK = "_tilewise_converted"  # an attribute of Module, which tells a converted
 
 # A class that defines one of these has plans of its own for its subclasses or its copies.
 _SPECIAL = {"__new__", "__init_subclass__", "__reduce__", "__reduce_ex__", "__deepcopy__", "__getattribute__"}
+# Apart from this one, which only wraps each subclass's `forward`, and so ours too.
+_CHECKPOINTS = "transformers.modeling_layers.GradientCheckpointingLayer"
 
 _lookalikes: dict[type | str, Behaviour] = {}
 _subclasses: dict[tuple[Class, Behaviour], type[Module]] = {}
@@ -83,7 +86,7 @@ def verdict(layer: torch.nn.Module, probed: Probed) -> type[Module] | str:
     if cls in namesakes():
         return _patch_in(cls) or _clash(layer, namesakes()[cls]) or namesakes()[cls]
     if cls is torch.nn.MultiheadAttention:
-        ours = _subclass(cls, redirect.MultiheadAttention)
+        ours = _subclass(cls, MultiheadAttention)
         return _patch_in(cls) or _clash(layer, ours) or ours
     if reason := _why_no_block(layer):
         return reason
@@ -96,7 +99,9 @@ def verdict(layer: torch.nn.Module, probed: Probed) -> type[Module] | str:
         return _clash(layer, ours) or ours
     flow = blocks.flows_of(cls).find(layer)[0]
     if flow.refusal and not flow.may_pass:
-        return flow.refusal
+        if not attention.fits(layer):
+            return flow.refusal
+        return _clash(layer, _subclass(cls, attention.Attention)) or _subclass(cls, attention.Attention)
     return _clash(layer, _subclass(cls, blocks.Block)) or _subclass(cls, blocks.Block)
 
 
@@ -137,7 +142,11 @@ def _may_hold_old_forward(layer: torch.nn.Module) -> bool:
 
 
 def _registered(cls: type) -> Behaviour | None:
-    return _lookalikes.get(cls) or _lookalikes.get(f"{cls.__module__}.{cls.__qualname__}")
+    return _lookalikes.get(cls) or _lookalikes.get(_name(cls))
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def _patch_in(cls: Class) -> str | None:
@@ -172,7 +181,8 @@ def _why_no_block(layer: torch.nn.Module) -> str | None:
         return f"a subclass of {known.__name__}, which may compute something else; see register_lookalike"
     if not layer._modules or not isinstance(cls.forward, FunctionType) or cls.forward is torch.nn.Module.forward:
         return UNKNOWN
-    own = {name for base in cls.__mro__ if base not in (*Module.__mro__, Generic) for name in vars(base)}
+    bases = [base for base in cls.__mro__ if base not in (*Module.__mro__, Generic) and _name(base) != _CHECKPOINTS]
+    own = {name for base in bases for name in vars(base)}
     if type(cls) not in (type, ABCMeta) or own & {*_SPECIAL, "data_flow"}:
         return "its class has rules of its own for subclasses or copies"
     return None
@@ -192,8 +202,10 @@ def _generate(cls: Class, behaviour: Behaviour) -> type[Module]:
         bases, namespace = (ActivationLayer, cls), {**namespace, "activation": behaviour, "__setattr__": _set_and_probe}
     elif issubclass(behaviour, cls):
         bases = (behaviour,)
-    elif behaviour is blocks.Block:  # in these three cases, the original's other methods keep their place
+    elif behaviour is blocks.Block:  # in these four cases, the original's other methods keep their place
         bases, namespace = (cls, behaviour), {**namespace, **blocks.namespace_for(cls)}
+    elif behaviour is attention.Attention:
+        bases, namespace = (cls, behaviour), {**namespace, **attention.namespace_for(cls)}
     elif behaviour is rotary.RotaryAttention:
         bases, namespace = (cls, behaviour), {**namespace, **rotary.namespace_for(cls)}
     elif behaviour is nn.Sequential and issubclass(cls, torch.nn.Sequential):

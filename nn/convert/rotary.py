@@ -7,23 +7,21 @@ import dis
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewise.autograd.ops import Rotary
-from tilewise.nn.convert import probe
-from tilewise.nn.convert.redirect import redirected
-from tilewise.nn.module import Module
+from tilewise.nn.convert import attention, probe
 
 _NAME = "apply_rotary_pos_emb"
 
 Embed = Callable[..., tuple[Tensor, Tensor]]
 
 
-class RotaryAttention(Module):
+class RotaryAttention(attention.Attention):
     """The base of every attention layer whose rotary embedding is ours."""
 
 
@@ -39,11 +37,7 @@ def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:
     def replace(value: object) -> object:
         return ours if value is theirs else value
 
-    @wraps(original.forward, updated=())  # libraries read its signature
-    def forward(self: RotaryAttention, *args: object, **kwargs: object) -> object:
-        return redirected(original.forward, replace)(self, *args, **kwargs)
-
-    return {"forward": forward}
+    return attention.namespace_for(original, replace)
 
 
 def _function_of(cls: type[torch.nn.Module]) -> Embed | None:

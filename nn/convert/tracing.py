@@ -8,60 +8,39 @@ Those are all taken before the first call. So where the code reads data after a 
 call is quiet: while it runs no hook and no unknown code, which might store that data.
 """
 
-import builtins
-import dis
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilewise import nn
-from tilewise.nn.containers import Function
-from tilewise.nn.fusion import is_watched
-from tilewise.nn.module import has_stock_forward
+from tilewise.nn.convert import readings
+from tilewise.nn.convert.bytecode import UntraceableError, checked_globals, is_transparent
+from tilewise.nn.convert.readings import MISSING, Fetch, Reading, is_plain
+from tilewise.nn.convert.stand_ins import Claim, Fact, StandIn, Value
 from tilewise.nn.replay import is_known
 
-Fetch = Callable[[Any, Any], object]
-
-_MISSING = object()
-_PLAIN = (type(None), type(...), bool, int, float, str, torch.dtype, torch.memory_format)
 _HARMLESS = (enumerate, len, range, reversed, zip)
 _MAY_BE_IDLE = (torch.nn.Identity, nn.Identity, torch.nn.Sequential, nn.Sequential)
 _IN_ORDER = (torch.nn.Sequential.__iter__, torch.nn.ModuleList.__iter__)
-_PUSHES = ("LOAD_FAST", "LOAD_CONST")
-
-
-class UntraceableError(Exception):
-    """The `forward` does something that a trace would miss."""
+_PRINTED = "<a fact about a tensor>"
+_FIRST = -1  # the first input's turn
 
 
 class UnquietError(UntraceableError):
     """Only a hook or a child is in the way."""
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """`fetch(found[owner], key)` gave a `kind`. `found` holds the block, its forward, then each reading's result."""
+class Pattern(NamedTuple):
+    """All that a trace knows of a call's arguments."""
 
-    fetch: Fetch
-    owner: int
-    key: object
-    kind: type
-    exact: bool  # whether the value matters too. That of a child or a function does not, if it is only called
-    value: object
-
-    @property
-    def is_child(self) -> bool:
-        return self.fetch is _child
-
-    @property
-    def is_structure(self) -> bool:
-        """Whether the classes, hooks and children of the layers settle it."""
-        return self.fetch in (_child, _names, _truth, _is_quiet, _is_idle)
+    values: tuple[object, ...]  # None, True and False as they are, and ... for anything else
+    names: tuple[str, ...] = ()  # of the last of them
 
 
 @dataclass(eq=False)
@@ -73,16 +52,26 @@ class Found:
 
 @dataclass(eq=False)
 class Node:
-    """A traced value: one of the block's inputs, or a call's result."""
+    """A traced value: one of the block's inputs, a call's result, or an item of a result that was unpacked."""
 
-    turn: int  # its place among the calls; for an input, -1 minus its place among the inputs
+    turn: int  # its place among the calls. Otherwise -1 minus its place among the inputs, which the items follow
     function: Any = None  # a Found, an operator, or the name of a method
     args: tuple[object, ...] = ()
     kwargs: dict[str, object] = field(default_factory=dict)
+    items: tuple[int, ...] | None = None  # if the result was unpacked, this node is its first item: the others' turns
+    is_item: bool = False
+
+    @property
+    def operands(self) -> list["Node"]:
+        return list(dict.fromkeys(x for x in (*self.args, *self.kwargs.values()) if isinstance(x, Node)))
 
     @property
     def sources(self) -> list["Node"]:
-        return list(dict.fromkeys(x for x in (*self.args, *self.kwargs.values()) if isinstance(x, Node)))
+        """The operands that flow into it. A layer's or a function's others, such as a mask, are only handed on."""
+        operands = self.operands
+        if not isinstance(self.function, Found | str):
+            return operands
+        return [x for x in operands if x.turn >= 0] or sorted(operands, key=lambda x: -x.turn)[:1]
 
 
 class Trace:
@@ -90,28 +79,47 @@ class Trace:
         self.found: list[Any] = [block, forward]
         self.readings: list[Reading] = []
         self.calls: list[Node] = []
+        self.start = Node(_FIRST)
+        self.given = 0  # inputs and items
+        self.assumptions: list[Callable[[Tensor], bool]] = []  # about the first input
         self._known: dict[tuple[object, ...], int] = {}
+        self._blocks = {0}  # whose code was followed
         self._roots = [0, 1]  # for each thing found, the attribute or global through which it was reached
         self._called: set[int] = set()  # roots
         self._callees: list[int] = []  # all that was called, or that could be by what it was passed to
         self._reads_outer_data = False  # in a global or in its closure, at a time that no stand-in can tell
+        self._printed: Fact | None = None  # until the text turns out to be an assertion's message
 
-    def run(self, inputs: Sequence[Node]) -> Node:
-        result = self._sandboxed(1)(_StandIn(self, 0), *[_Value(self, node) for node in inputs])
-        if not isinstance(result, _Value):
-            raise UntraceableError("returns something other than one tensor")
+    def run(self, pattern: Pattern) -> tuple[Node, tuple[object, ...] | None]:
+        """The result. If that is a tuple: its first item, and the others."""
+        self.given = len(pattern.values)
+        # The other inputs count as if they followed from the first.
+        nodes = [self.start, *[Node(_FIRST - i, args=(self.start,)) for i in range(1, self.given)]]
+        values = [Value(self, node) if x is ... else x for node, x in zip(nodes, pattern.values, strict=True)]
+        count = len(values) - len(pattern.names)
+        result = self._follow(1, 0, values[:count], dict(zip(pattern.names, values[count:], strict=True)))
+        first, *rest = result if type(result) is tuple and result else (result,)
+        others = tuple(map(self._operand, rest))
+        if not isinstance(first, Value) or any(isinstance(x, Node) and x.turn >= 0 for x in others):
+            raise UntraceableError("returns something other than one tensor, and what it only hands on")
+        if self._printed is not None:
+            self._printed.refuse()
         if self._reads_outer_data:
             self._rely_on_quiet("a global")
-        return result._node_
+        return self._node(first), others if type(result) is tuple else None
+
+    def calls_unknown_functions(self) -> bool:
+        callees = [self.found[index] for index in self._callees]
+        return not all(isinstance(callee, torch.nn.Module) or is_known(callee) for callee in callees)
 
     def read(self, fetch: Fetch, owner: int, key: object = None, *, exact: bool = False) -> int:
         """Note a reading, and return the place of its result in `found`."""
         if (fetch, owner, key, exact) not in self._known:
             value = fetch(self.found[owner], key)
-            keeps = exact or _is_plain(value)
+            keeps = exact or is_plain(value)
             index = self._known[fetch, owner, key, exact] = len(self.found)
             self.readings.append(Reading(fetch, owner, key, type(value), keeps, value if keeps else None))
-            is_root = owner == 0 or isinstance(self.found[owner], FunctionType | ModuleType)
+            is_root = owner in self._blocks or isinstance(self.found[owner], FunctionType | ModuleType)
             self._roots.append(index if is_root else self._roots[owner])
             self.found.append(value)
         return self._known[fetch, owner, key, exact]
@@ -120,47 +128,102 @@ class Trace:
         """What was found, or `fetch` of it. From now on the trace holds only for that very value."""
         return self.found[self.read(fetch, index, exact=True)]
 
+    # What the stand-ins report.
+
     def attribute(self, owner: int, name: str) -> object:
         holder = self.found[owner]
         in_class = getattr(type(holder), name, None)
         if isinstance(holder, torch.nn.Module) and name in holder._modules.keys() - vars(holder) and in_class is None:
-            return self._shown(self.read(_child, owner, name))
+            return self._shown(self.read(readings.child, owner, name))
         if hasattr(in_class, "__get__") and not callable(in_class):
             raise UntraceableError(f"reads the property {name!r}")
         if self._roots[owner] in self._called:
             raise UntraceableError(f"reads {name!r} after a call that may have changed it")
-        index = self.read(_attribute, owner, name)
+        index = self.read(readings.attribute, owner, name)
         if not _is_code(self.found[index]):
             self._rely_on_quiet(repr(name))
         return self._shown(index)
 
-    def calls_unknown_functions(self) -> bool:
-        callees = [self.found[index] for index in self._callees]
-        return not all(isinstance(callee, torch.nn.Module) or is_known(callee) for callee in callees)
-
     def members(self, owner: int) -> list[object]:
         if getattr(type(self.found[owner]), "__iter__", None) not in _IN_ORDER:
             raise UntraceableError(f"looks into a {type(self.found[owner]).__name__}")
-        return [self._shown(self.read(_child, owner, name)) for name in self.rely_on(owner, _names)]
+        names = self.rely_on(owner, readings.child_names)
+        return [self._shown(self.read(readings.child, owner, name)) for name in names]
 
     def call(self, index: int, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        """The block's own methods are followed. Anything else is one call, whatever it does inside."""
-        callee = self.found[index]
-        if isinstance(callee, MethodType) and callee.__self__ is self.found[0]:
-            method = self._sandboxed(self.read(_method, 0, self._name_of(index)))
-            return method(_StandIn(self, 0), *args, **kwargs)
-        if type(callee) in _MAY_BE_IDLE and len(args) == 1 and not kwargs and self.rely_on(index, _is_idle):
+        """The block's own methods are followed, and so are blocks in which branches meet. Anything else is one call."""
+        callee, reading = self.found[index], self.readings[index - 2]
+        is_own = isinstance(callee, MethodType) and callee.__self__ is self.found[reading.owner]
+        if is_own and reading.owner in self._blocks:
+            return self._follow(self.read(readings.method_of, reading.owner, reading.key), reading.owner, args, kwargs)
+        if type(callee) in _MAY_BE_IDLE and len(args) == 1 and not kwargs and self.rely_on(index, readings.is_idle):
             return args[0]
+        if isinstance(callee, FunctionType) and (meaning := _UNDERSTOOD.get((callee.__module__, callee.__qualname__))):
+            self.rely_on(index)
+            return meaning(self, *args, **kwargs)
+        branches = {x._node_ for x in (*args, *kwargs.values()) if isinstance(x, Value) and x._node_.turn >= _FIRST}
+        if len(branches) > 1 and hasattr(type(callee), "_flows"):
+            if not self.rely_on(index, readings.is_called_plainly):
+                raise UnquietError("passes two tensors to a block that has a hook or a wrapper")
+            self._blocks.add(index)
+            return self._follow(self.read(readings.original_forward, index), index, args, kwargs)
         self._note_use(index)
         return self.record(Found(index), args, kwargs)
 
-    def record(self, function: object, args: Sequence[object], kwargs: dict[str, object]) -> "_Value":
+    def record(self, function: object, args: Sequence[object], kwargs: dict[str, object]) -> Value:
         operands = {name: self._operand(x) for name, x in kwargs.items()}
         node = Node(len(self.calls), function, tuple(map(self._operand, args)), operands)
         if not node.sources:
             raise UntraceableError("makes a call that does not depend on its input")
+        if any(source.is_item for source in node.sources):
+            raise UntraceableError("computes with more than one item of a result")
         self.calls.append(node)
-        return _Value(self, node)
+        return Value(self, node)
+
+    def unpack(self, node: Node, count: int) -> list[Value]:
+        """The first item flows on. The others can only be handed on."""
+        if not self.calls or node is not self.calls[-1] or node.items is not None or callable(node.function):
+            raise UntraceableError("unpacks something other than the result of its last call")
+        items = [Node(_FIRST - self.given - i, is_item=True) for i in range(count - 1)]
+        self.given += len(items)
+        self.calls[-1] = replace(node, items=tuple(item.turn for item in items))
+        return [Value(self, item) for item in (self.calls[-1], *items)]
+
+    def compare(self, fact: Fact, other: object) -> Fact | bool:
+        if fact._name_ == "dim" and fact._node_ is self.start and type(other) is int:
+            return Claim(fact, other)
+        if fact._name_ != "dtype" or other is not torch.float16 or not self._includes_input(fact._node_):
+            fact.refuse()
+        self.assumptions.append(_keeps_sums_from_float16)
+        return False
+
+    def print(self, fact: Fact) -> str:
+        if self._printed is not None:
+            fact.refuse()
+        self._printed = fact
+        return _PRINTED
+
+    # Functions whose meaning is known.
+
+    def _assertion(self, claim: object, message: object) -> None:
+        if not isinstance(claim, Claim):
+            raise UntraceableError("asserts something other than its input's rank")
+        self.assumptions.append(partial(_has_rank, claim.rank))
+        if isinstance(message, str) and _PRINTED in message:
+            self._printed = None
+
+    def _in_chunks(self, function: Callable[..., object], size: object, dim: object, *inputs: object) -> object:
+        if type(size) is not int or size > 0:
+            raise UntraceableError("works in chunks")
+        return function(*inputs)
+
+    # The rest.
+
+    def _includes_input(self, node: object) -> bool:
+        """Whether it is a sum whose dtype is at least as wide as the first input's."""
+        if not isinstance(node, Node) or node.function not in (operator.add, operator.iadd):
+            return node is self.start
+        return any(map(self._includes_input, node.args if node.function is operator.add else node.args[:1]))
 
     def _note_use(self, index: int) -> None:
         self._called.add(self._roots[index])
@@ -172,7 +235,7 @@ class Trace:
             if not isinstance(self.found[index], torch.nn.Module):
                 if not is_known(self.rely_on(index)):
                     raise UntraceableError(f"reads {what} after unknown code that may have changed it")
-            elif not self.rely_on(index, _is_quiet):
+            elif not self.rely_on(index, readings.is_quiet):
                 raise UnquietError(f"reads {what} after a hook or an unknown layer that may have changed it")
 
     def _outer(self, fetch: Fetch, function: int, key: object) -> object:
@@ -180,16 +243,21 @@ class Trace:
         self._reads_outer_data |= not _is_code(self.found[index])
         return self._shown(index)
 
-    def _name_of(self, index: int) -> object:
-        return self.readings[index - 2].key
+    def _node(self, x: Value) -> Node:
+        node = x._node_
+        if node.turn >= 0 and self.calls[node.turn] is not node:
+            raise UntraceableError("uses a result both whole and unpacked")
+        return node
 
     def _operand(self, x: object) -> object:
-        if isinstance(x, _Value):
-            return x._node_
-        if isinstance(x, _StandIn) and x._index_ != 0:
+        if isinstance(x, Value):
+            return self._node(x)
+        if isinstance(x, Fact):
+            x.refuse()
+        if isinstance(x, StandIn) and x._index_ != 0:
             self._note_use(x._index_)
             return Found(x._index_)
-        if not _is_plain(tuple(x) if type(x) is list else x):
+        if not is_plain(tuple(x) if type(x) is list else x):
             raise UntraceableError("passes on itself, or a collection of tensors")
         return x
 
@@ -201,149 +269,44 @@ class Trace:
         if value is getattr:
             self.rely_on(index)
             return _getattr
-        if value is _MISSING:
-            raise UntraceableError(f"reads {self._name_of(index)!r}, which does not exist")
-        return value if _is_plain(value) else _StandIn(self, index)
+        if value is MISSING:
+            raise UntraceableError(f"reads {self.readings[index - 2].key!r}, which does not exist")
+        return value if is_plain(value) else StandIn(self, index)
 
-    def _sandboxed(self, index: int) -> Callable[..., object]:
-        """A copy of a function, with stand-ins for its globals and its closure."""
-        function = self.found[index]
-        if not isinstance(function, FunctionType):
+    def _follow(self, index: int, block: int, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """Run a copy of a block's method, with stand-ins for its globals and its closure."""
+        if any(isinstance(x, Value) and x._node_.is_item for x in (*args, *kwargs.values())):
+            raise UntraceableError("hands an item of a result to a method, which may ask whether it is None")
+        while is_transparent(self.found[index]):
+            function = self.rely_on(index)
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+            if "old_name" in cells and cells["old_name"].cell_contents in kwargs:
+                raise UntraceableError("gets a deprecated argument")
+            index = self.read(readings.attribute, index, "__wrapped__")
+        if not isinstance(self.found[index], FunctionType):
             raise UntraceableError("is not a Python function")
-        code, defaults, keywords = self.rely_on(index, _definition)
-        if not _is_plain((*(defaults or ()), *(keywords or {}).values())):
+        code, defaults, keywords = self.rely_on(index, readings.definition)
+        if not is_plain((*(defaults or ()), *(keywords or {}).values())):
             raise UntraceableError("has a default argument that it could change")
-        names = {name: self._outer(_global, index, name) for name in _checked_globals(code)}
-        cells = [CellType(self._outer(_cell, index, i)) for i in range(len(code.co_freevars))]
-        copy = FunctionType(code, {**names, "__builtins__": {}}, None, defaults, tuple(cells))
+        names = {name: self._outer(readings.global_name, index, name) for name in checked_globals(code)}
+        closure = [CellType(self._outer(readings.cell, index, i)) for i in range(len(code.co_freevars))]
+        copy = FunctionType(code, {**names, "__builtins__": {}}, None, defaults, tuple(closure))
         copy.__kwdefaults__ = keywords
-        return copy
+        return copy(StandIn(self, block), *args, **kwargs)
 
 
-def reread(readings: Sequence[Reading], block: torch.nn.Module, forward: object) -> list[Any] | None:
-    """`found` for this block as it is now, or None if a reading differs."""
-    found: list[Any] = [block, forward]
-    for reading in readings:
-        owner = found[reading.owner]
-        if reading.fetch is _child:  # as most are, and this runs at every call
-            value = owner._modules.get(reading.key, _MISSING)
-        else:
-            value = reading.fetch(owner, reading.key)
-        if type(value) is not reading.kind or (reading.exact and value != reading.value):
-            return None
-        found.append(value)
-    return found
+_UNDERSTOOD: dict[tuple[str, str], Callable[..., object]] = {
+    ("torch", "_assert"): Trace._assertion,
+    ("transformers.pytorch_utils", "apply_chunking_to_forward"): Trace._in_chunks,
+}
 
 
-def _refuse(reason: str) -> Callable[..., NoReturn]:
-    def method(*_: object) -> NoReturn:
-        raise UntraceableError(reason)
-
-    return method
+def _has_rank(rank: int, x: Tensor) -> bool:
+    return x.dim() == rank
 
 
-class _StandIn:
-    """For the block, and for anything but a plain value that its code reaches."""
-
-    __slots__ = ("_index_", "_trace_")
-    _index_: int
-    _trace_: Trace
-
-    def __init__(self, trace: Trace, index: int) -> None:
-        object.__setattr__(self, "_trace_", trace)
-        object.__setattr__(self, "_index_", index)
-
-    def __getattr__(self, name: str) -> object:
-        return self._trace_.attribute(self._index_, name)
-
-    def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return self._trace_.call(self._index_, args, kwargs)
-
-    def __iter__(self) -> Iterator[object]:
-        return iter(self._trace_.members(self._index_))
-
-    def __len__(self) -> int:
-        return len(self._trace_.members(self._index_))
-
-    def __getitem__(self, index: int | slice) -> object:
-        return self._trace_.members(self._index_)[index]
-
-    def __bool__(self) -> bool:
-        if not isinstance(self._trace_.found[self._index_], torch.nn.Module):
-            raise UntraceableError("branches on a tensor or another object")
-        return self._trace_.rely_on(self._index_, _truth)
-
-    __setattr__ = __delattr__ = __setitem__ = __delitem__ = _refuse("has a side effect")
-    __eq__ = __ne__ = __hash__ = __repr__ = _refuse("compares or prints an object")
-
-
-def _operator(function: Callable[..., object], reflected: bool = False) -> Callable[..., "_Value"]:
-    def method(self: "_Value", *others: object) -> "_Value":
-        return self._trace_.record(function, (*others, self) if reflected else (self, *others), {})
-
-    return method
-
-
-class _Value:
-    """For an input, and for what is computed from one."""
-
-    __slots__ = ("_node_", "_trace_")
-    _node_: Node
-    _trace_: Trace
-
-    def __init__(self, trace: Trace, node: Node) -> None:
-        object.__setattr__(self, "_trace_", trace)
-        object.__setattr__(self, "_node_", node)
-
-    def __getattr__(self, name: str) -> Callable[..., "_Value"]:
-        if not callable(getattr(torch.Tensor, name, None)):
-            raise UntraceableError(f"reads a tensor's {name}")
-        return lambda *args, **kwargs: self._trace_.record(name, (self, *args), kwargs)
-
-    __add__, __radd__, __iadd__ = _operator(operator.add), _operator(operator.add, True), _operator(operator.iadd)
-    __sub__, __rsub__, __isub__ = _operator(operator.sub), _operator(operator.sub, True), _operator(operator.isub)
-    __mul__, __rmul__, __imul__ = _operator(operator.mul), _operator(operator.mul, True), _operator(operator.imul)
-    __truediv__, __itruediv__ = _operator(operator.truediv), _operator(operator.itruediv)
-    __pow__, __ipow__ = _operator(operator.pow), _operator(operator.ipow)
-    __neg__, __getitem__ = _operator(operator.neg), _operator(operator.getitem)
-    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse("compares or branches on a tensor")
-    __iter__ = __len__ = __index__ = __hash__ = __repr__ = _refuse("unpacks, measures or prints a tensor")
-    __setattr__ = __delattr__ = __setitem__ = _refuse("has a side effect")
-
-
-@cache
-def _checked_globals(code: CodeType) -> tuple[str, ...]:
-    """The globals that the code reads. Raises for what it could do without any stand-in noticing."""
-    if code.co_exceptiontable:
-        raise UntraceableError("has a try, a with or a yield")
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    stores = [step for i, step in enumerate(steps) if "STORE_FAST" in step.opname and not _stores_getattr(steps, i)]
-    assigned = " ".join(step.argrepr for step in stores).replace(",", " ").split()
-    for i, step in enumerate(steps):
-        action, _, place = step.opname.partition("_")
-        is_outer = place == "GLOBAL" or (place == "DEREF" and step.argval in code.co_freevars)
-        if action == "IMPORT" or (action in ("STORE", "DELETE") and is_outer):
-            raise UntraceableError("has a side effect")
-        if action == "MATCH" or (place in ("ATTR", "METHOD") and step.argval.startswith("__")):
-            raise UntraceableError("inspects an object")
-        # A stand-in is never None, nor any other object. That is known to be right only for what was read or given.
-        if action == "IS" or place.endswith("_NONE"):
-            tested = steps[i - 2] if action == "IS" and steps[i - 1].opname == "LOAD_CONST" else steps[i - 1]
-            is_given = tested.opname.startswith("LOAD_FAST") and tested.argval not in assigned
-            is_read = tested.opname in ("LOAD_ATTR", "LOAD_GLOBAL")
-            if not (is_given or is_read) or (action == "IS" and tested is steps[i - 1]):
-                raise UntraceableError("branches on the identity of a result")
-    inner = [name for const in code.co_consts if isinstance(const, CodeType) for name in _checked_globals(const)]
-    return (*[step.argval for step in steps if step.opname == "LOAD_GLOBAL"], *inner)
-
-
-def _stores_getattr(steps: list[dis.Instruction], end: int) -> bool:
-    """Whether the statement that ends there is as simple as `name = getattr(self, "name", None)`."""
-    start = next((i for i in reversed(range(end)) if steps[i].opname == "LOAD_GLOBAL"), end)
-    rest = [step for step in steps[start + 1 : end + 1] if step.opname != "PRECALL"]
-    if steps[start].argval != "getattr" or any(step.is_jump_target for step in rest):
-        return False
-    return [step.opname for step in rest if not step.opname.startswith(_PUSHES)] == ["CALL", "STORE_FAST"]
+def _keeps_sums_from_float16(x: Tensor) -> bool:
+    return x.dim() > 0 and x.dtype in (torch.float32, torch.bfloat16, torch.float64)
 
 
 def _getattr(owner: object, name: str, *default: object) -> object:
@@ -352,59 +315,5 @@ def _getattr(owner: object, name: str, *default: object) -> object:
     return getattr(owner, name, *default)
 
 
-def _is_plain(value: object) -> bool:
-    """Whether it cannot change, and compares by value."""
-    if type(value) is slice:
-        return _is_plain((value.start, value.stop, value.step))
-    return all(map(_is_plain, value)) if type(value) in (tuple, torch.Size) else type(value) in _PLAIN  # type: ignore[call-overload]
-
-
-def _child(module: torch.nn.Module, name: str) -> object:
-    return module._modules.get(name, _MISSING)
-
-
-def _attribute(owner: object, name: str) -> object:
-    return getattr(owner, name, _MISSING)
-
-
-def _method(block: torch.nn.Module, name: str) -> object:
-    method = getattr(block, name)
-    return method.__func__ if method.__self__ is block else _MISSING
-
-
-def _global(function: FunctionType, name: str) -> object:
-    names = function.__globals__
-    return names[name] if name in names else getattr(builtins, name, _MISSING)
-
-
-def _cell(function: FunctionType, index: int) -> object:
-    return (function.__closure__ or ())[index].cell_contents
-
-
-def _definition(function: FunctionType, _: None) -> object:
-    return function.__code__, function.__defaults__, function.__kwdefaults__
-
-
-def _names(module: torch.nn.Module, _: None) -> object:
-    return tuple(module._modules)
-
-
-def _truth(module: torch.nn.Module, _: None) -> object:
-    return bool(module)
-
-
 def _is_code(value: object) -> bool:
     return callable(value) or isinstance(value, ModuleType)
-
-
-def _is_quiet(layer: Any, _: None) -> bool:
-    cls = type(layer)
-    is_stock = has_stock_forward(layer) or cls.__module__.startswith("torch.nn.modules.")
-    flows = getattr(cls, "_flows", None)  # of a converted block
-    if not is_stock or cls is Function or is_watched(layer) or (flows is not None and flows.calls_unknown_code):
-        return False
-    return all(child is None or _is_quiet(child, None) for child in layer._modules.values())
-
-
-def _is_idle(layer: torch.nn.Module, _: None) -> object:
-    return not layer._modules and not is_watched(layer)

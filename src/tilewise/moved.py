@@ -14,6 +14,7 @@ from types import ModuleType
 _MOVES = {
     "nn": ["nn.containers"],
     "nn.registration": ["nn.stand_ins"],
+    "nn.convert.multihead": ["nn.convert.redirect"],
     "nn.functional": [
         "autograd.conv_folding",
         "autograd.dropout",

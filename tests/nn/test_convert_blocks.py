@@ -97,6 +97,17 @@ def scaled_by(factor, function):
     return forward
 
 
+def unpacking(self, x):
+    y, indices = torch.sort(self.helper(x))
+    return x + self.b(y.gather(-1, indices))
+
+
+def checking(self, x):
+    torch._assert(x.dim() == 2, f"got {x.shape}")
+    y = x + self.a(x)
+    return y.clamp(-0.1, 0.1) if y.dtype == torch.float16 else y
+
+
 FLOWS = {
     "skip": (lambda s, x: x + s.b(s.act(s.a(x))), ["Linear + Tanh + Linear + sum"]),
     "functions": (lambda s, x: s.b(TF.gelu(s.a(x), approximate="tanh")).relu(), ["Linear + GELU + Linear + ReLU"]),
@@ -113,6 +124,10 @@ FLOWS = {
     "two inputs": (lambda s, x, y: s.act(y + s.a(x)), ["Linear + sum + Tanh"]),
     "the second input first": (lambda s, x, y: s.a(y) + x, ["Linear + sum"]),
     "an overwritten fork": (lambda s, x: s.a(s.relu_(x)) + s.b(x), ["Linear + sum"]),
+    "an input handed on": (lambda s, x: torch.maximum(s.helper(x), x), ["Linear + Tanh"]),
+    "a tuple": (unpacking, ["Linear + Tanh", "Linear + sum"]),
+    "checks": (checking, ["Linear + sum"]),
+    "idle dropout": (lambda s, x: x + TF.dropout(s.a(x), 0.5, not s.training), ["Linear + sum"]),
     "a write to the input": (writing_to_the_input, []),
     "a write to an alias": (writing_to_an_alias, []),
 }
@@ -170,6 +185,17 @@ def reading_late(self, x):
     return y * self.a.in_features
 
 
+def using_both_items(self, x):
+    y, gate = self.a(x).chunk(2, -1)
+    return y * gate
+
+
+def using_a_tuple_again(self, x):
+    both = self.a(x).chunk(2, -1)
+    _, _ = both
+    return both[1]
+
+
 REFUSED = [
     (counting, "side effect"),
     (setting_a_global, "side effect"),
@@ -187,7 +213,13 @@ REFUSED = [
     (lambda s, x: s.helper(x) if random.random() < 2 else x, "does not depend"),
     (lambda s, x: s.helper(x) if torch.is_grad_enabled() else x, "does not depend"),
     (lambda s, x, seen=[]: s.helper(x), "default"),
-    (lambda s, x: (s.helper(x), x), "one tensor"),
+    (lambda s, x: (s.helper(x), s.b(x)), "one tensor"),
+    (lambda s, x: torch.addcmul(x, s.a(x), s.b(x)), "two tensors"),
+    (lambda s, x: s.helper(x) if x.dim() == 2 else x, "rank"),
+    (lambda s, x: s.helper(x) if "4" in f"{x.shape}" else s.b(x), "shape"),
+    (lambda s, x: x if s.a(x).dtype == torch.float16 else s.b(x), "dtype"),
+    (using_both_items, "more than one item"),
+    (using_a_tuple_again, "whole and unpacked"),
 ]
 
 
@@ -305,6 +337,26 @@ def test_arguments_by_name_and_none():
     with pytest.raises(TypeError, match="unexpected"):
         ours(x, other=x)
     assert len(launches) == 1
+
+
+def test_optional_arguments_and_a_tuple_as_the_result():
+    def forward(self, x, mask=None, *, doubles=False, **others):
+        y = x + self.b(self.helper(x) if mask is None else self.helper(x).masked_fill(mask, **others))
+        return 2 * y if doubles else y, mask, None
+
+    (ours, theirs), x = pair(forward), randn(3, 4)
+    for args, kwargs in [((), {}), ((None,), {"doubles": True}), ((x > 0,), {"value": 2.0}), ((), {"doubles": 1})]:
+        with recording() as launches:
+            torch.testing.assert_close(ours(x, *args, **kwargs), theirs(x, *args, **kwargs))
+        assert len(launches) == (3 if type(kwargs.get("doubles")) is int else 2)  # a trace cannot branch on a number
+
+
+def test_what_a_trace_assumed_of_the_input_is_checked():
+    ours, theirs = (torch.nn.Sequential(block) for block in pair(checking))
+    with pytest.raises(AssertionError, match=r"got torch.Size\(\[4\]\)"):
+        convert(ours)(randn(4))
+    x = randn(3, 4).half()
+    torch.testing.assert_close(ours.half()(x), theirs.half()(x), atol=2e-3, rtol=0)
 
 
 def test_a_sum_in_place_keeps_its_dtype():

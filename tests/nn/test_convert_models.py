@@ -18,6 +18,9 @@ PRODUCTS = {"mm", "addmm", "convolution", "convolution_backward"}
 NORMS = {"native_batch_norm", "cudnn_batch_norm", "native_layer_norm", "rsqrt"}
 OTHERS = {"relu", "relu_", "hardtanh_", "gelu", "silu", "tanh", "max_pool2d_with_indices", "mean"}
 
+QKV, MLP = "Linear | Linear | Linear", "Linear + GELUActivation + Linear + sum"
+GATED = "Linear + SiLUActivation + product + Linear"
+
 # For each model, fusions that it must have, and which of those operators PyTorch still runs.
 EXPECTED = {
     "resnet18": ({"Conv2d + BatchNorm2d", "Conv2d + BatchNorm2d + ReLU", "Conv2d + BatchNorm2d + sum + ReLU"}, set()),
@@ -26,10 +29,10 @@ EXPECTED = {
         {"mean"},
     ),  # it pools with a function
     "convnext_tiny": ({"Linear + GELU + Linear"}, set()),
-    "vit_b_16": ({"Linear + GELU + Linear"}, set()),
-    "bert_base": ({"Linear + GELUActivation", "Linear + sum", "Linear + Tanh"}, set()),
-    "gpt2": ({"Conv1D + NewGELUActivation + Conv1D"}, set()),
-    "llama": ({"Linear + SiLUActivation + product + Linear"}, set()),
+    "vit_b_16": ({"Linear + GELU + Linear + sum", "MultiheadAttention + sum"}, set()),
+    "bert_base": ({MLP, QKV, "Linear + sum", "Linear + Tanh"}, set()),
+    "gpt2": ({"Conv1D + NewGELUActivation + Conv1D + sum", "Conv1D + sum"}, set()),
+    "llama": ({f"{GATED} + sum", QKV, "Linear + sum"}, set()),
 }
 
 
@@ -73,7 +76,7 @@ def test_a_training_step(case):
 
 
 def from_timm(name):
-    from timm.models import ConvNeXt, EfficientNet, MobileNetV3, regnet
+    from timm.models import ConvNeXt, EfficientNet, MobileNetV3, VisionTransformer, regnet
     from timm.models.efficientnet import decode_arch_def
 
     blocks = decode_arch_def([["ir_r1_k3_s1_e2_c8_se0.25"]])
@@ -81,6 +84,8 @@ def from_timm(name):
         model = EfficientNet(blocks, num_classes=3, num_features=8, stem_size=8, act_layer=torch.nn.SiLU)
     elif name == "mobilenet_v3":
         model = MobileNetV3(blocks, num_classes=3, num_features=8, stem_size=8, act_layer=torch.nn.Hardswish)
+    elif name == "vit":
+        model = VisionTransformer(8, 4, num_classes=3, embed_dim=8, depth=1, num_heads=2, mlp_ratio=1.5)
     elif name == "regnet":
         model = regnet.RegStage(1, 3, 8, 2, 1, group_size=4, se_ratio=0.25)  # a whole RegNet has four
     else:
@@ -122,15 +127,16 @@ TODAY = [
     (from_timm, "mobilenet_v3", {"Conv2d + BatchNormAct2d + Hardswish", "Conv2d + BatchNormAct2d + sum"}),
     (from_timm, "regnet", {"Conv2d + BatchNormAct2d + ReLU", "Conv2d + BatchNormAct2d + sum + ReLU"}),
     (from_timm, "convnext", {"Linear + GELU + Linear"}),
+    (from_timm, "vit", {"Linear + GELU + Linear + sum", "Linear + sum"}),
     (from_transformers, "convnext", {"Linear + GELUActivation + Linear"}),
-    (from_transformers, "vit", {"Linear + GELUActivation + Linear"}),
-    (from_transformers, "roberta", {"Linear + GELUActivation", "Linear + sum"}),
-    (from_transformers, "whisper", set()),
+    (from_transformers, "vit", {MLP, QKV, "Linear + sum"}),
+    (from_transformers, "roberta", {MLP, QKV, "Linear + sum"}),
+    (from_transformers, "whisper", {MLP, "Linear | Linear", "Linear + sum"}),
     (from_transformers, "t5 relu", {"Linear + ReLU"}),
     (from_transformers, "t5 gated-gelu", {"Linear + NewGELUActivation + product"}),
-    (from_transformers, "gemma3_text", {"Linear + GELUTanh + product + Linear"}),
-    (from_transformers, "phi3", {"SiLUActivation + product"}),
-    (from_transformers, "olmo2", {"Linear + SiLUActivation + product + Linear"}),
+    (from_transformers, "gemma3_text", {"Linear + GELUTanh + product + Linear", QKV}),
+    (from_transformers, "phi3", {"SiLUActivation + product", "Linear + sum"}),
+    (from_transformers, "olmo2", {GATED, QKV}),
 ]
 
 

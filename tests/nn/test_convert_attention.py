@@ -1,0 +1,176 @@
+"""The layers on either side of attention fuse, for as long as nobody could tell."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+import transformers
+
+from helpers import DEVICE, Operators, names, randn
+from tilewise import convert, explain
+from tilewise.kernels.runtime import recording
+from tilewise.nn.convert import bytecode
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (torch.nn.Linear(4, 4) for _ in range(4))
+        self.between = torch.nn.Identity()
+
+    def forward(self, x, mask=None):
+        query = self.between(self.q(x))
+        scores = query @ self.k(x).mT / x.shape[-1]
+        weights = scores.softmax(-1)
+        y = weights @ self.v(x)
+        y = self.out(y)
+        return y, weights
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = torch.nn.LayerNorm(4), Attention()
+
+    def forward(self, x, **others):
+        y, weights = self.attention(self.norm(x), **others)
+        return x + y, weights
+
+
+def step(model, x, result=0):
+    y = model(x, mask=None)[result]
+    return y, torch.autograd.grad(y.sin().sum(), [x, *model.parameters()], allow_unused=True)
+
+
+def test_a_users_attention_fuses():
+    theirs, x = Layer().to(DEVICE), randn(3, 4, grad=True)
+    ours = pickle.loads(pickle.dumps(convert(copy.deepcopy(theirs))))
+    assert {entry.kind for entry in explain(ours).fused} == {"Linear | Linear | Linear", "Linear + sum"}
+    with Operators() as operators:
+        found = step(ours, x)
+    torch.testing.assert_close(found, step(theirs, x))
+    torch.testing.assert_close(step(ours, x, result=1), step(theirs, x, result=1))
+    assert "add" not in operators.computing
+
+
+def negated(layer):
+    layer.register_forward_hook(lambda _, __, y: -y)
+
+
+CHANGES = {
+    "a hook on the first": lambda attention: negated(attention.q),
+    "a hook on the last": lambda attention: negated(attention.out),
+    "a hook on the whole": lambda attention: attention.register_forward_hook(lambda _, __, y: (-y[0], y[1])),
+    "a wrapper": lambda attention: setattr(attention, "k", torch.nn.Sequential(attention.k, torch.nn.Tanh())),
+    "one child twice": lambda attention: setattr(attention, "v", attention.k),
+    "a frozen child": lambda attention: setattr(attention, "v", attention.v.requires_grad_(False)),
+    "a function": lambda attention: vars(attention).update(out=torch.sin, q=torch.cos),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_takes_effect_at_the_next_call(name):
+    theirs, x = Layer().to(DEVICE), randn(3, 4, grad=True)
+    ours, results = convert(copy.deepcopy(theirs)), []
+    for model in (ours, theirs):
+        model(x)
+        CHANGES[name](model.attention)
+        y, _ = model(x)
+        results.append((y, torch.autograd.grad(y.sin().sum(), x)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_input_between_two_projections_counts(mode):
+    theirs, x = Attention().to(DEVICE), randn(3, 4)
+    results = []
+    for model in (convert(copy.deepcopy(theirs)), theirs):
+        with mode():
+            given = x.clone()
+            model.between.register_forward_hook(lambda *_, given=given: given.neg_().clone())
+            results.append(model(given))
+    torch.testing.assert_close(*results)
+
+
+def test_a_patch_of_the_class_takes_effect(monkeypatch):
+    model, x = convert(Layer()).to(DEVICE), randn(3, 4)
+    monkeypatch.setattr(Attention, "forward", lambda self, x: (self.q(x), None))
+    torch.testing.assert_close(model(x)[0], x + model.attention.q(model.norm(x)))
+
+
+def doubling(forward):
+    return functools.wraps(forward)(lambda self, x: 2 * forward(self, x))
+
+
+@pytest.mark.parametrize(
+    ("lines", "ending"),
+    [
+        ("x = self.a(x); x = self.b(x); return x", (("a", "b"), 0)),
+        ("x = self.a(x); return x, y, y", (("a",), 3)),
+        ("x = self.a(x); return x, x", None),
+        ("x = self.a(x); return y, x", None),
+        ("x = self.a(x); self.last = x; return x", None),
+        ("y = self.a.weight; x = self.a(x); return x", None),
+        ("if y: x = self.a(x)\n return x", None),
+        ("if y: return y\n x = self.a(x); return x", None),
+        ("self = y; x = self.a(x); return x", None),
+        ("y = lambda: x; x = self.a(x); return x, y", None),
+        ("with y: x = self.a(x); return x", None),
+    ],
+)
+def test_an_ending_is_left_to_the_block_only_if_nothing_else_sees_it(lines, ending):
+    scope = {}
+    exec(f"def forward(self, x, y):\n {lines}", scope)
+    assert bytecode.ending(scope["forward"]) == ending
+    assert bytecode.ending(doubling(scope["forward"])) is None
+
+
+@pytest.mark.parametrize(("batch_first", "shape"), [(True, (2, 3, 8)), (False, (2, 3, 8)), (True, (3, 8))])
+def test_self_attention_copies_no_projection(batch_first, shape):
+    theirs, x = torch.nn.MultiheadAttention(8, 2, batch_first=batch_first).to(DEVICE), randn(*shape, grad=True)
+    ours, results = convert(copy.deepcopy(theirs)), []
+    for layer in (theirs, ours):
+        with Operators() as operators:
+            y, weights = layer(x, x, x, need_weights=False)
+            results.append((y, weights, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])))
+    torch.testing.assert_close(*results)
+    assert "select_backward" not in operators.computing
+    with pytest.raises(AssertionError, match="embedding dimension"):
+        ours(*[randn(3, 4)] * 3, need_weights=False)
+
+
+def llama():
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=9)).to(DEVICE)
+
+
+TOKENS = [[3, 4, 5], [6, 7, 3]]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_checkpointing_a_converted_layer():
+    model, tokens, results = convert(llama()), torch.tensor(TOKENS, device=DEVICE), []
+    for _ in range(2):
+        with recording() as launches:
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+            results.append(torch.autograd.grad(loss, list(model.parameters())))
+        count = names(launches).count("normalize")
+        model.gradient_checkpointing_enable()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert count == 5
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_caches_hidden_states_and_adapters():
+    from peft import LoraConfig, inject_adapter_in_model
+
+    theirs, tokens, results = llama(), torch.tensor(TOKENS, device=DEVICE), []
+    for model in (convert(copy.deepcopy(theirs)), theirs):
+        first = model(tokens, use_cache=True)
+        torch.manual_seed(0)
+        inject_adapter_in_model(LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False), model)
+        second = model(tokens[:, :1], past_key_values=first.past_key_values, output_hidden_states=True)
+        results.append((first.logits, second.logits, second.hidden_states))
+    torch.testing.assert_close(*results)
