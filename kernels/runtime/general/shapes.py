@@ -72,7 +72,7 @@ class General:
         """After a call with a new signature. `launcher(values)` runs it again."""
         numbers: dict[str, int] = {}
         blanks = tuple(_walk(x, f"b{i}", numbers.__setitem__) for i, x in enumerate(values))
-        kind = self.kinds.setdefault((_group(values), blanks), _Kind(numbers))
+        kind = self.kinds.setdefault((_group(values), blanks, tuple(numbers)), _Kind(numbers))
         kind.changing.update(place for place, number in numbers.items() if number != kind.first[place])
         kind.shapes += 1
         if kind.shapes <= _STEADY_SHAPES or not kind.changing or kind.failures >= _FAILURES:
