@@ -1,7 +1,7 @@
 """Groups of horizontal bars, each with its figure beside it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullLocator
@@ -30,12 +30,7 @@ def draw_bars(
 
     A ratio's bar starts at 1, so that gains and losses point apart.
     """
-    thickness = 0.8 / max(*map(len, groups), 1)
-    bars = [
-        (place + (i - (len(group) - 1) / 2) * thickness, name, row, y.read(part, row))
-        for place, group in enumerate(groups)
-        for i, (name, row) in enumerate(group.items())
-    ]
+    bars = [(at, name, row, y.read(part, row)) for at, name, row, _ in _places(groups)]
     spans = [(at, reading) for at, _, _, reading in bars if reading]
     values = [reading.high for _, reading in spans]
     if y.is_ratio:
@@ -46,13 +41,43 @@ def draw_bars(
         start = _linear_axis(axes, y, values, room, ceiling(part, y))
     for at, name, row, reading in bars:
         if reading:
-            axes.barh(at, reading.value - start, 0.9 * thickness, start, **looks[name].bar)
+            axes.barh(at, reading.value - start, 0.9 * _thickness(groups), start, **looks[name].bar)
             note(axes, y.show(reading.value), max(reading.high, start), at)
         elif row.status != "ok" or (row.timing == "empty" and y.is_timed):
-            text = f"{short(name, 30)}: {'no launch' if row.status == 'ok' else row.status}"
-            note(axes, text, start, at, "#777777" if row.status in ("ok", "not run") else "#c1121f")
+            _note_status(axes, name, row, start, at)
     if whiskers := [(at, reading.low, reading.high) for at, reading in spans if reading.low < reading.high]:
         axes.hlines(*zip(*whiskers, strict=True), color="black", linewidth=0.8)
+
+
+def draw_shares(axes: Axes, part: Section, groups: Sequence[Group], y: Plottable, looks: Mapping[str, Look]) -> None:
+    """Each group on its own scale, for cases whose sizes lie far apart. The figures take the place of an axis."""
+    for at, name, row, group in _places(groups):
+        if reading := y.read(part, row):
+            longest = max(other.value for rival in group.values() if (other := y.read(part, rival)))
+            share = reading.value / (longest or 1)
+            axes.barh(at, share, 0.9 * _thickness(groups), **looks[name].bar)
+            note(axes, y.show(reading.value), share, at)
+        elif row.status != "ok":
+            _note_status(axes, name, row, 0, at)
+    axes.set(xlim=(0, 1.5), xticks=[])
+    axes.spines.bottom.set_visible(False)
+
+
+def _thickness(groups: Sequence[Group]) -> float:
+    return 0.8 / max(*map(len, groups), 1)
+
+
+def _places(groups: Sequence[Group]) -> Iterator[tuple[float, str, Row, Group]]:
+    """Each bar's height on the axis, with its name, row and group."""
+    thickness = _thickness(groups)
+    for place, group in enumerate(groups):
+        for i, (name, row) in enumerate(group.items()):
+            yield place + (i - (len(group) - 1) / 2) * thickness, name, row, group
+
+
+def _note_status(axes: Axes, name: str, row: Row, x: float, y: float) -> None:
+    text = f"{short(name, 30)}: {'no launch' if row.status == 'ok' else row.status}"
+    note(axes, text, x, y, "#777777" if row.status in ("ok", "not run") else "#c1121f")
 
 
 def _linear_axis(axes: Axes, y: Plottable, values: Sequence[float], room: float, limit: float) -> float:

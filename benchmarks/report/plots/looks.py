@@ -37,7 +37,7 @@ WORSE = "#d55e00"
 
 # From the palettes of Okabe and Ito and of Paul Tol, for colour-blind readers.
 _COLOURS = ("#009e73", "#cc79a7", WORSE, "#56b4e9", "#882255", "#999933", "#7b5fc9", "#222222")
-_MARKERS = "Dv+<x1p>h"
+_MARKERS = "Dv+<xph>1"
 _DASHES = [(6, 1.5, 1, 1.5), (2, 1), (8, 2), (3, 1, 1, 1, 1, 1), (1, 3), (6, 1, 3, 1), (3, 3), (9, 1, 1, 1)]
 _HATCHES = ("\\" * 6, "xxxxx", ".....", "||||||", "++++", "ooo", "-----", "\\" * 3)
 

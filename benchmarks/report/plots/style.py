@@ -61,7 +61,12 @@ class Plot(Figure):
 def frame(title: str, gpu: str | None, columns: int, height: float, lines: int = 1) -> tuple[Plot, list[Axes]]:
     """A report's picture, with panels that share their rows. `height` is theirs, in inches."""
     drawn = Plot(figsize=(PAGE if columns == 1 else 10, height + 1.4), layout="constrained")
-    drawn.suptitle(f"{short(title, 90)}\n{short(gpu or tables.NOT_TIMED, 90)}", x=0.01, ha="left", fontsize=10)
+    drawn.suptitle(
+        f"{short(title, 130 if columns > 1 else 90)}\n{short(gpu or tables.NOT_TIMED, 90)}",
+        x=0.01,
+        ha="left",
+        fontsize=10,
+    )
     panels = list(drawn.subplots(lines, columns, sharey=True, squeeze=False).flat)
     for axes in panels:
         axes.grid(axis="x")

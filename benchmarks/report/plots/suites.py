@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.analysis import Section
 from tilewise.benchmarks.report.charts import chart_of
-from tilewise.benchmarks.report.plots.bars import MOST_GROUPS, Group, draw_bars, height_of
+from tilewise.benchmarks.report.plots.bars import MOST_GROUPS, Group, draw_bars, draw_shares, height_of
 from tilewise.benchmarks.report.plots.figure import draw
 from tilewise.benchmarks.report.plots.looks import looks_of
 from tilewise.benchmarks.report.plots.style import RULE, Plot, frame, legend, name_rows, styled
@@ -82,10 +82,14 @@ def _counts(results: Results, part: Section) -> Plot:
     ys = [PLOTTABLE[name] for name in _COUNTS if name != "error" or not full_size]
     ys = [y for y in ys if any(y.read(part, row) for group in groups for row in group.values())] or ys[:1]
     passes = " or ".join(dict.fromkeys(pass_ for _, _, pass_ in keys))
-    drawn, panels = _frame(results, part, f"{part.suite.name}, {passes}: less is better", keys, len(ys))
+    title = f"{part.suite.name}, {passes}: less is better. Each case has its own scale"
+    drawn, panels = _frame(results, part, title, keys, len(ys))
     looks = looks_of(results)
     for axes, y in zip(panels, ys, strict=True):
-        draw_bars(axes, part, groups, y, looks, room=0.08 + 0.05 * len(ys))
+        if y is PLOTTABLE["error"]:
+            draw_bars(axes, part, groups, y, looks, room=0.35)
+        else:
+            draw_shares(axes, part, groups, y, looks)
         axes.set_title(y.title)
     return drawn
 
