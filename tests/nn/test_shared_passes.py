@@ -9,7 +9,9 @@ from helpers import DEVICE, FLOATS, compare, names, randn, saved_tensors
 from tilewise import activations, nn
 from tilewise.autograd.linear_groups import Mlp, Projections
 from tilewise.kernels.dropout.op import Dropout
+from tilewise.kernels.linear.shared import launcher
 from tilewise.kernels.runtime import pinned, recording
+from tilewise.kernels.runtime.settings import invalidate
 from tilewise.nn.convert.flow import Gate
 from tilewise.nn.fusion import run
 
@@ -47,14 +49,19 @@ def test_a_container_drops_as_its_separate_layers_do(width, launches):
     assert count == launches
 
 
-# With many rows, backward joins the layers into one. With few, they take turns.
-SIZES = pytest.mark.parametrize(("rows", "joins"), [(150, True), (3, False)])
+@pytest.fixture(params=[True, False], ids=["joined", "in turns"])
+def joins(request, monkeypatch):
+    """Backward joins layers into one, unless their weights are large."""
+    if not request.param:
+        monkeypatch.setattr(launcher, "_LAUNCHES", -(2**20))
+    invalidate()
+    yield request.param
+    invalidate()
 
 
-@SIZES
 @pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.core), torch.float32])
-def test_projections(rows, joins, dtype):
-    shapes = [(2, rows, 24), (16, 24), (16,), (5, 24), (8, 24), (8,)]
+def test_projections(joins, dtype):
+    shapes = [(2, 21, 24), (16, 24), (16,), (5, 24), (8, 24), (8,)]
 
     def by(function):
         def joined(x, q, q_bias, k, v, v_bias):
@@ -75,10 +82,9 @@ def test_a_projection_that_is_not_used_gets_no_gradient():
     assert a.grad is not None and b.grad is None
 
 
-@SIZES
 @pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.core), torch.float32])
-def test_a_gated_mlp(rows, joins, dtype):
-    op, dy = Mlp((activations.silu, None), gated=True), randn(rows, 16, dtype=dtype)
+def test_a_gated_mlp(joins, dtype):
+    op, dy = Mlp((activations.silu, None), gated=True), randn(40, 16, dtype=dtype)
     dy[::2] = 0
 
     def theirs(x, up, gate, bias, down):
@@ -87,7 +93,7 @@ def test_a_gated_mlp(rows, joins, dtype):
     def ours(x, up, gate, bias, down):
         return op(x, x, None, up, None, gate, bias, down, None)
 
-    inputs = [randn(*shape, dtype=dtype) for shape in [(rows, 16), (24, 16), (24, 16), (24,), (16, 24)]]
+    inputs = [randn(*shape, dtype=dtype) for shape in [(40, 16), (24, 16), (24, 16), (24,), (16, 24)]]
     with pinned("zero_rows", scan=True):
         launches = compare(ours, theirs, *inputs, grad_output=dy)
     assert ("copy_each" in names(launches)) == joins

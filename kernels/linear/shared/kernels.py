@@ -1,42 +1,33 @@
-"""Copying several matrices in one launch, with their column sums."""
+"""Copying several matrices in one launch."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, widen
+from tilewise.kernels.blocks.addressing import Strided, pointers, unhint
 from tilewise.kernels.linear.pointer.kernels import Bounded
 
 
 class Copy(NamedTuple):
     source: Bounded
-    target: Strided | None
-    sums: Strided | None  # [chunks, columns]
-    chunks: tuple[int, ...]  # programs that share the rows
+    target: Strided
 
 
 @triton.jit
-def copy_each_kernel(copies: tl.tuple, COUNT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
-    """The grid is (tiles of columns, chunks of rows, copies), and large enough for each copy."""
-    for i in tl.static_range(COUNT):
-        if tl.program_id(2) == i:
+def copy_each_kernel(copies: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
+    """Along axis 1, the programs take one copy each. Those along axis 0 share its tiles."""
+    for i in tl.static_range(len(copies)):
+        if tl.program_id(1) == i:
             _copy(copies[i], BLOCK_M, BLOCK_N)
 
 
 @triton.jit
 def _copy(copy: Copy, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
-    M, N, chunks = unhint(copy.source.sizes[0]), unhint(copy.source.sizes[1]), unhint(copy.chunks)
-    first, chunk = tl.program_id(0).to(tl.int64) * BLOCK_N, tl.program_id(1).to(tl.int64)
-    if (first < N) & (chunk < chunks):
-        cols = first + tl.arange(0, BLOCK_N)
-        sums = widen(tl.zeros((BLOCK_M, BLOCK_N), copy.source.ptr.dtype.element_ty))
-        for start in range(chunk * BLOCK_M, M, chunks * BLOCK_M):
-            rows = start + tl.arange(0, BLOCK_M)
-            coords, mask = (rows[:, None], cols[None, :]), (rows < M)[:, None] & (cols < N)[None, :]
-            tile = tl.load(pointers(copy.source, coords), mask=mask, other=0.0)
-            if copy.target is not None:
-                tl.store(pointers(copy.target, coords), tile, mask=mask)
-            sums += widen(tile)
-        if copy.sums is not None:
-            tl.store(pointers(copy.sums, (chunk, cols)), tl.sum(sums, axis=0), mask=cols < N)
+    M, N = unhint(copy.source.sizes[0]), unhint(copy.source.sizes[1])
+    across = tl.cdiv(N, BLOCK_N)
+    for tile in range(tl.program_id(0), tl.cdiv(M, BLOCK_M) * across, tl.num_programs(0)):
+        rows = tl.cast(tile // across, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+        cols = tile % across * BLOCK_N + tl.arange(0, BLOCK_N)
+        coords, mask = (rows[:, None], cols[None, :]), (rows < M)[:, None] & (cols < N)[None, :]
+        tl.store(pointers(copy.target, coords), tl.load(pointers(copy.source, coords), mask=mask), mask=mask)
