@@ -22,7 +22,8 @@ from helpers import (
     only_kernels,
     randn,
 )
-from tilewise.kernels.runtime import pinned, target_of
+from tilewise.kernels.conv.implicit import tiles
+from tilewise.kernels.runtime import H100, pinned, target_of
 from tilewise.nn import functional as F
 
 ALGORITHMS = ["implicit", "matrix", "direct", "im2col"]
@@ -176,6 +177,12 @@ def test_implicit_with_several_tiles_in_each_dimension(dtype, precision, splits)
         operands = layer(3, 40, 40, (11, 8), (3, 2), dtype=dtype, layout=channels_last)
         launched = names(check(*operands, activation="relu", stride=(2, 1), padding=1))
     assert launched.count("implicit_gemm") == 2 and "implicit_weight_gradient" in launched
+
+
+def test_implicit_splits_only_where_the_busiest_sm_gains():
+    half_full, idle = (tiles.Problem(rows, 256, 2304, 1, torch.bfloat16, False) for rows in (6272, 784))
+    assert tiles.choose(half_full, H100).splits == 1 < tiles.choose(idle, H100).splits
+    assert tiles.Tile(128, 128, 64, 8, 3, "native", 2, 128) in tiles.menu(half_full, H100)  # as a table may say
 
 
 def boxes_of(launches):

@@ -14,6 +14,7 @@ from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv.operation import Operation, is_planar
 from tilewise.kernels.linear.product import form_of
 from tilewise.kernels.runtime import Target, pinnable
+from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
 
 
@@ -47,6 +48,7 @@ class Tile(NamedTuple):
         return {**blocks, "PRECISION": self.precision, **options}
 
 
+@choice
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """`pins` overrides any field."""
     pins = checked_pins(pins)
@@ -72,17 +74,20 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     while tile.stages > 1 and shared_memory(tile, dtype) > target.shared_memory:
         tile = tile._replace(stages=tile.stages - 1)
 
-    steps = cdiv(K, tile.block_k)
-    tiles = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products
+    steps, tiles = cdiv(K, tile.block_k), _tile_count(tile, problem)
     counts = [pins["splits"]] if "splits" in pins else [1, target.sm_count // tiles, 2 * target.sm_count // tiles]
     options = [tile._replace(splits=even_chunks(steps, count)) for count in counts]
     return min(options, key=lambda option: _cycles(option, problem, target))
 
 
+def _tile_count(tile: Tile, problem: Problem) -> int:
+    return cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n) * problem.products
+
+
 def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     """Of the busiest SM, as for Linear's tiles. It is good only for comparing splits."""
     M, N, K, products, dtype = problem.M, problem.N, problem.K, problem.products, problem.dtype
-    waves = cdiv(cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * products * tile.splits, target.sm_count)
+    waves = cdiv(_tile_count(tile, problem) * tile.splits, target.sm_count)
     rate = {"bf16x6": 256, "tf32": 1024}.get(tile.precision, 2048 if dtype.itemsize == 2 else 64)
     loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
     step = max(tile.block_m * tile.block_n * tile.block_k / rate, loading)
@@ -105,8 +110,27 @@ def form(operation: Operation, epilogue: Epilogue | None, *tensors: torch.Tensor
 
 
 def alternatives(problem: Problem, target: Target) -> list[Tile]:
-    """What the tuner tries: the rules' tile with one thing changed. The precision stays, and so do whole mask words."""
+    """What the tuner tries: the rules' tile with one thing changed."""
     usual = choose(problem, target)
+    return _that_fit([choose(problem, target, change) for change in _changes(usual, problem)], problem, target)
+
+
+def menu(problem: Problem, target: Target) -> list[Tile]:
+    """What else a table may name: the same without boxes, in whole steps, and split for two programs an SM."""
+
+    def filling(change: dict[str, int]) -> Tile:
+        tile = choose(
+            problem, target, {"boxes": False, **({"block_k": 64} if problem.dtype.itemsize == 2 else {}), **change}
+        )
+        steps = cdiv(problem.K, tile.block_k)
+        splits = min(2 * target.sm_count // _tile_count(tile, problem), steps // 8) if steps >= 32 else 1
+        return tile if "splits" in change else tile._replace(splits=even_chunks(steps, splits))
+
+    return _that_fit([filling(change) for change in _changes(filling({}), problem)], problem, target)
+
+
+def _changes(usual: Tile, problem: Problem) -> list[dict[str, int]]:
+    """The first is none. The precision stays, and so do whole mask words."""
     m, n, k = usual.block_m, usual.block_n, usual.block_k
     changes: list[dict[str, int]] = [{}, {"stages": 4}, {"splits": 2 * usual.splits}, {"splits": cdiv(usual.splits, 2)}]
     if m > 64:
@@ -120,12 +144,16 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
         changes.append({"block_m": 256, "warps": 8})
     if problem.dtype.itemsize == 2 and problem.N > n:
         changes.append({"block_n": 2 * n, "warps": 8})
-    most_splits = max(usual.splits, 2**27 // (4 * problem.M * problem.N * problem.products))  # bounds the scratch
-    tiles = dict.fromkeys(choose(problem, target, change) for change in changes)
-    return [t for t in tiles if t.splits <= most_splits and shared_memory(t, problem.dtype) <= target.shared_memory]
+    return changes
 
 
-FAMILY = Family("implicit", alternatives, lambda problem: "K" if problem.form.startswith("dw") else "M")
+def _that_fit(tiles: list[Tile], problem: Problem, target: Target) -> list[Tile]:
+    most_splits = max(tiles[0].splits, 2**27 // (4 * problem.M * problem.N * problem.products))  # bounds the scratch
+    fitting = (tile for tile in tiles if shared_memory(tile, problem.dtype) <= target.shared_memory)
+    return list(dict.fromkeys(tile for tile in fitting if tile.splits <= most_splits))
+
+
+FAMILY = Family("implicit", alternatives, lambda problem: "K" if problem.form.startswith("dw") else "M", menu=menu)
 pinnable("implicit", **Tile.__annotations__)
 
 
