@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewise.autograd.op import Op
 from tilewise.kernels import checks
+from tilewise.kernels.arithmetic import add_product
 from tilewise.kernels.arithmetic import op as level_1
 from tilewise.kernels.arithmetic.op import Operand, operands
 from tilewise.kernels.runtime import Number
@@ -35,6 +36,10 @@ class Add(_Arithmetic, level_1.Add):
 
 
 class Multiply(_Arithmetic, level_1.Multiply):
+    pass
+
+
+class AddProduct(_Arithmetic, add_product.AddProduct):
     pass
 
 

@@ -126,9 +126,14 @@ class OwnWork:
     """In a chain: what its module computes besides calling its children. It fuses as a `FusesActivation` does."""
 
     activation: ActivationLike = None
+    activates = True  # its kernel can apply one
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
+
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.fused(x, None, None)
@@ -178,6 +183,10 @@ class Step:
     @property
     def is_bare(self) -> bool:
         return self.activation is None and self.dropout is None and self.join is None
+
+    @property
+    def can_activate(self) -> bool:
+        return self.activation is self.dropout is None and (not isinstance(self.layer, OwnWork) or self.layer.activates)
 
     @property
     def can_lead_on(self) -> bool:
@@ -246,7 +255,7 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
             if last is not None and is_affine(layer):
                 last.leads_on = last.can_lead_on
             steps.append(_paired(last, layer))
-        elif isinstance(layer, ActivationLayer) and last is not None and last.activation is last.dropout is None:
+        elif isinstance(layer, ActivationLayer) and last is not None and last.can_activate:
             last.activation, last.follower = layer.activation, layer
         elif isinstance(layer, Chain):
             ahead.extend(list(layer.data_flow())[::-1])

@@ -30,6 +30,7 @@ CASES = [
     ("add", {"scaled": True}, [(5, 7), (7,)], {"alpha": 3}),
     ("add", {}, [(5, 7), None], {"number": 1.5}),
     ("multiply", {}, [(5, 7), (5, 1)], {}),
+    ("add_product", {}, [(3, 5, 7), (3, 1, 7), (3, 5, 7)], {}),
     ("sum_to", {"shape": (1,)}, [(5, 7), None], {}),
     ("activate", {"activation": activations.gelu}, [(5, 7)], {}),
     ("activate", {"activation": activations.relu, "inplace": True}, [(5, 7)], {}),

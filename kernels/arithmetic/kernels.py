@@ -51,6 +51,23 @@ def multiply_kernel(
 
 
 @triton.jit
+def add_product_kernel(
+    x: Strided,
+    factor: Strided,
+    residual: Strided,
+    out: Strided,
+    walk: tl.tuple,
+    COMPUTE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    coords, mask = block_coords(walk, BLOCK)
+    product = tl.load(pointers(x, coords), mask=mask).to(COMPUTE) * tl.load(pointers(factor, coords), mask=mask).to(
+        COMPUTE
+    )
+    tl.store(pointers(out, coords), product + tl.load(pointers(residual, coords), mask=mask).to(COMPUTE), mask=mask)
+
+
+@triton.jit
 def _operand(
     tensor: Strided,
     number: tl.tensor,

@@ -102,7 +102,7 @@ class Add(Arithmetic):
         workspace: Workspace,
         accumulate: bool,
     ) -> None:
-        _scale_and_sum(dy, [(dinput, None), (dother, alpha if self.scaled else None)], workspace, accumulate)
+        scale_and_sum(dy, [(dinput, None), (dother, alpha if self.scaled else None)], workspace, accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs, *, alpha: Number) -> Tensors:
         factors = None, alpha if self.scaled else None
@@ -131,7 +131,7 @@ class Multiply(Arithmetic):
         workspace: Workspace,
         accumulate: bool,
     ) -> None:
-        _scale_and_sum(dy, list(zip(grads, operands(other, input, number), strict=True)), workspace, accumulate)
+        scale_and_sum(dy, list(zip(grads, operands(other, input, number), strict=True)), workspace, accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs, *, number: Number) -> Tensors:
         input, other = kept
@@ -168,7 +168,7 @@ def _encode_alpha(alpha: Number, dtype: torch.dtype) -> int:
     return encode(alpha, dtype)
 
 
-def _scale_and_sum(
+def scale_and_sum(
     dy: Tensor, pairs: Sequence[tuple[Tensor | None, Tensor | Variable | None]], workspace: Workspace, accumulate: bool
 ) -> None:
     """For each (gradient, factor): dy times the factor, summed to the gradient's shape."""

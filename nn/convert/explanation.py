@@ -27,6 +27,7 @@ from tilewise.nn.convert.flow import Gate, Parallel, Shortcut
 from tilewise.nn.convert.lookalikes import BatchNormAct
 from tilewise.nn.convert.loss import has_our_loss
 from tilewise.nn.convert.rotary import RotaryAttention
+from tilewise.nn.convert.scaling import DropsExamples
 from tilewise.nn.convert.step import StepCount, count_step
 from tilewise.nn.convert.swap import check_model, is_ours
 from tilewise.nn.module import Module
@@ -157,7 +158,7 @@ def _is_served(tensor: torch.Tensor) -> bool:
 def _computes(layer: torch.nn.Module) -> bool:
     """Whether it does more than hold, call or reshape."""
     if isinstance(layer, fusion.Chain):
-        return isinstance(layer, BatchNormAct)
+        return isinstance(layer, BatchNormAct | DropsExamples)
     if isinstance(layer, _STORES) or type(layer).forward in [cls.forward for cls in _COMPUTE_NOTHING]:
         return False
     return bool(layer._parameters) or not layer._modules or parametrize.is_parametrized(layer)
@@ -241,7 +242,7 @@ def _module_of(step: fusion.Step) -> torch.nn.Module:
 
 
 def _parts(step: fusion.Step) -> Iterator[str]:
-    yield type(_module_of(step)).__name__
+    yield step.layer.name if isinstance(step.layer, fusion.OwnWork) else type(step.layer).__name__
     if step.dropout is not None:
         yield type(step.dropout).__name__
     if step.join is not None:

@@ -23,6 +23,7 @@ from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.convert.attention import Attention
 from tilewise.nn.convert.bytecode import UntraceableError
 from tilewise.nn.convert.readings import is_called_plainly
+from tilewise.nn.convert.scaling import Scaling, is_layer_scale
 from tilewise.nn.convert.tracing import Found, Node, Pattern, Trace
 from tilewise.nn.fusion import (
     FORK,
@@ -116,6 +117,8 @@ class Sum(Join):
             return False
         if not self.in_place:
             return True
+        if isinstance(layer, Scaling):
+            return torch.promote_types(layer.result_dtype(x), kept.dtype) == layer.result_dtype(x)
         device = "cuda" if x.is_cuda else "cpu"
         if not torch.is_autocast_enabled(device):
             return x.dtype == kept.dtype
@@ -217,6 +220,9 @@ class _Arranger:
         if isinstance(node.function, Found) and len(node.args) == 1 and not node.kwargs and node.items is None:
             index = node.function.index
             return lambda found: found[index]
+        operands = [arg for arg in node.args if isinstance(arg, Found)]
+        if node.function in (operator.mul, "mul") and operands and node.items is None:
+            return partial(_scaling, node, source, operands[0].index)
         return partial(Call, node, source)
 
     def _as_activation(self, node: Node) -> ActivationLayer | None:
@@ -273,6 +279,11 @@ def _have_one_layout(x: Tensor, y: Tensor) -> bool:
 
 def _input(place: int, found: list[Any]) -> Callable[[object], object]:
     return lambda _: found[place]
+
+
+def _scaling(node: Node, source: Node, index: int, found: list[Any]) -> object:
+    """For a product with one of the block's own values."""
+    return Scaling(found[0], found[index]) if is_layer_scale(found[index]) else Call(node, source, found)
 
 
 def _run(steps: list[Any], x: object) -> Tensor:

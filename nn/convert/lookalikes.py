@@ -15,6 +15,7 @@ from tilewise.kernels.activation import ActivationLike
 from tilewise.nn import functional as F
 from tilewise.nn.convert.flow import Gate
 from tilewise.nn.convert.registry import register_lookalike
+from tilewise.nn.convert.scaling import DropPath, StochasticDepth
 from tilewise.nn.fusion import Chain, OwnWork
 from tilewise.nn.linear import Affine
 from tilewise.nn.module import Module
@@ -187,11 +188,13 @@ RMS_NORMS: dict[str, type[Module]] = {
 }
 
 OTHERS: dict[str, type[Module]] = {
+    "timm.layers.drop.DropPath": DropPath,
     "timm.layers.linear.Linear": nn.Linear,
     "timm.layers.norm.LayerNorm": TimmLayerNorm,
     "timm.layers.norm.LayerNorm2d": ChannelNorm,
     "timm.layers.norm_act.BatchNormAct2d": BatchNormAct,
     "torchvision.models.convnext.LayerNorm2d": ChannelNorm,
+    "torchvision.ops.stochastic_depth.StochasticDepth": StochasticDepth,
     "transformers.pytorch_utils.Conv1D": TransposedLinear,
     _in_transformers("convnext", "ConvNextLayerNorm"): ConvNextNorm,
     _in_transformers("phi3", "Phi3MLP"): PackedGatedMlp,

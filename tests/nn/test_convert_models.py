@@ -24,11 +24,11 @@ GATED = "Linear + SiLUActivation + product + Linear"
 # For each model, fusions that it must have, and which of those operators PyTorch still runs.
 EXPECTED = {
     "resnet18": ({"Conv2d + BatchNorm2d", "Conv2d + BatchNorm2d + ReLU", "Conv2d + BatchNorm2d + sum + ReLU"}, set()),
-    "mobilenet_v2": (
+    "mobilenet_v2": (  # it pools with a function
         {"Conv2d + BatchNorm2d", "Conv2d + BatchNorm2d + ReLU6", "Conv2d + BatchNorm2d + sum"},
         {"mean"},
-    ),  # it pools with a function
-    "convnext_tiny": ({"Linear + GELU + Linear"}, set()),
+    ),
+    "convnext_tiny": ({"Linear + GELU + Linear", "scale + sum"}, set()),
     "vit_b_16": ({"Linear + GELU + Linear + sum", "MultiheadAttention + sum"}, set()),
     "bert_base": ({MLP, QKV, "Linear + sum", "Linear + Tanh"}, set()),
     "gpt2": ({"Conv1D + NewGELUActivation + Conv1D + sum", "Conv1D + sum"}, set()),
