@@ -250,12 +250,12 @@ def sums_rows(tile: Tile, problem: Problem, target: Target) -> bool:
     """Whether `tile` gives the sums of a's rows for less than a pass over a costs.
 
     The float32 split measures them anyway. The persistent kernel spends 16 multiplies an element in each column of
-    tiles, and an H100 reads an element in the time of 266.
+    tiles. An H100 reads an element in the time of 266, and starts the pass's two launches in that of 1.6e9.
     """
     if tile.algorithm != "persistent":
         return tile.algorithm == "halves"
     has_room = shared_memory(tile, problem.dtype) + tile.block_k * 16 * 2 <= target.shared_memory
-    return has_room and cdiv(problem.N, tile.block_n) <= 16
+    return has_room and (16 * cdiv(problem.N, tile.block_n) - 266) * problem.M * problem.K <= 1.6e9
 
 
 def cuts_on_device(tile: Tile, work: int, K: int, target: Target) -> bool:
