@@ -193,13 +193,16 @@ selu = Activation("selu", _selu, _selu_derivative, F.selu)
 
 
 @triton.jit
-def _gelu(x: tl.tensor) -> tl.tensor:
-    return x * maths.normal_cdf(x)
+def _gelu(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return x * maths.normal_cdf(x, FAST)
 
 
 @triton.jit
-def _gelu_derivative(x: tl.tensor) -> tl.tensor:
-    return maths.normal_cdf(x) + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
+def _gelu_derivative(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST:  # the density's constants, folded into a power of two
+        return maths.normal_cdf(x, FAST) + x * tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361592)
+    else:
+        return maths.normal_cdf(x) + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
 
 
 gelu = Activation("gelu", _gelu, _gelu_derivative, F.gelu)

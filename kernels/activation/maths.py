@@ -89,7 +89,7 @@ def small_tanhshrink(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def normal_cdf(x: tl.tensor) -> tl.tensor:
+def normal_cdf(x: tl.tensor, FAST: tl.constexpr = False) -> tl.tensor:
     """(1 + erf(x / sqrt(2))) / 2."""
     if x.dtype == tl.float64:
         return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
@@ -97,13 +97,19 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
         # A minimax fit of the tail's log2, within 5e-8 of the tail, that falls all the way to -inf. It takes
         # half the instructions of erf, which counts in an epilogue, where the tensor cores wait.
         t = tl.abs(x)
-        p = -2.08549181e-06 * t + 3.09348252e-05
-        p = p * t - 0.000148944411
-        p = p * t - 0.000219010632
-        p = p * t + 0.00715904543
-        p = p * t - 0.0525533222
-        p = p * t - 0.459192723
-        p = p * t - 1.1511066
+        if FAST:  # within 1e-5 of the tail, and within a thousandth of its size up to 4
+            p = -0.000417115173 * t + 0.00669441091
+            p = p * t - 0.0509390559
+            p = p * t - 0.460707301
+            p = p * t - 1.15069249
+        else:
+            p = -2.08549181e-06 * t + 3.09348252e-05
+            p = p * t - 0.000148944411
+            p = p * t - 0.000219010632
+            p = p * t + 0.00715904543
+            p = p * t - 0.0525533222
+            p = p * t - 0.459192723
+            p = p * t - 1.1511066
         tail = tl.exp2(p * t - 1)
         return tl.where(x < 0, tail, 1 - tail)
 

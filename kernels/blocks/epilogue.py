@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import Act, apply, backpropagate, bind, mask_of
-from tilewise.kernels.blocks.addressing import Hinted, Place, Strided, cdiv, collapse, pointers, strided, unravel
+from tilewise.kernels.blocks.addressing import Hinted, Place, Strided, cdiv, collapse, pointers, strided, unravel, widen
 from tilewise.kernels.blocks.bits import MASK_BITS, bit_of, pack
 from tilewise.kernels.blocks.dropping import Dropping, DroppingArgument, drop_tile
 from tilewise.kernels.blocks.moments import Moments, Parts, store_moments
@@ -139,7 +139,7 @@ def finish(
     """
     if PIECES > 1 or (epilogue.dfactor is not None and acc.shape[1] > 32):  # a gate's five streams would spill
         half: tl.constexpr = acc.shape[1] // 2
-        left, right = tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, half)), (0, 2, 1)))
+        left, right = left_and_right(acc)
         finish(left, rows, row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2, row_tile)
         finish(right, rows, row_mask, first_col + half, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2, row_tile)
     else:
@@ -160,7 +160,7 @@ def finish(
         if epilogue.BACKWARD:
             saved = load_saved(epilogue.saved, row_coords, cols, mask)
             if epilogue.recomputed is not None:
-                activated = apply(FORWARD, saved.to(acc.dtype), epilogue.act)
+                activated = apply(FORWARD, widen(saved), epilogue.act)
                 if epilogue.factor is not None:
                     factor = tl.load(pointers(epilogue.factor, coords), mask=mask, other=0.0).to(acc.dtype)
                     tl.store(pointers(epilogue.dfactor, coords), acc * activated, mask=mask)
@@ -188,6 +188,12 @@ def finish(
         if row_tile is not None and epilogue.parts is not None:
             stored = acc.to(epilogue.out.ptr.dtype.element_ty).to(tl.float32)
             store_moments(stored, row_mask, cols, cols < end_col, epilogue.parts, row_tile)
+
+
+@triton.jit
+def left_and_right(tile: tl.tensor) -> tl.tuple:
+    """The two halves of its columns."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Hashable
 
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import collapse, hinted, opaque, strided
@@ -52,3 +54,12 @@ def view_as_matrix(x: Tensor) -> Tensor | None:
     if x.numel() and len(collapse([x], range(x.dim() - 1)).sizes) > 1:
         return None
     return x.view(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@triton.jit
+def load_tile(desc: tl.tensor_descriptor, row: tl.tensor, col: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """TMA fills what lies outside the matrix with zeros, and tensor cores read 16-bit tiles either way round."""
+    if TRANSPOSED:
+        return desc.load([col, row]).T
+    else:
+        return desc.load([row, col])

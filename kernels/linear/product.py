@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels import algorithms
-from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, index_type
+from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, index_type, strided
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.linear.halves import launcher as halves
@@ -18,7 +18,7 @@ from tilewise.kernels.linear.persistent.kernels import persistent_matmul_kernel
 from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
 from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.slices import Slices, add_slices
-from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose, cuts_on_device, sums_rows
+from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose, cuts_on_device, overlaps, sums_rows
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of, tf32_allowed
 from tilewise.kernels.runtime.tuning import PYTORCH, lookup, may_answer
@@ -52,6 +52,18 @@ class Product(NamedTuple):
         name = pins("matmul").get("algorithm", "pytorch" if is_slow else "")
         return name if algorithms.ALGORITHMS["matmul"].get(name) else None
 
+    @property
+    def has_long_epilogue(self) -> bool:
+        """Whether it is worth overlapping with the next tile, and can be.
+
+        Beside two tiles, the registers have no room for a mask, a gate, dropout or a ragged row's addresses.
+        """
+        epilogue, out = self.epilogue, self.epilogue.out
+        if epilogue.activation is None or epilogue.activation.saves == "mask" or out.dtype != self.a.dtype:
+            return False
+        is_small = epilogue.factor is epilogue.dropping is epilogue.moments is None and not epilogue.parameters
+        return is_small and out.shape[-1] % 8 == 0 and out.stride(-1) == 1
+
     def problem(self, tf32: bool) -> Problem:
         out, residual, saved = self.epilogue.out, self.epilogue.residual, self.epilogue.saved
         return Problem(
@@ -65,11 +77,14 @@ class Product(NamedTuple):
 
     def choose_tile(self, tf32: bool) -> Tile:
         problem = self.problem(tf32)
-        sparse = self.kept is not None and not self.along_k  # the table is asked as if no rows were skipped
         winner = lookup(FAMILY, problem, self.a)
         if isinstance(winner, Tile):
             return winner
-        return choose(problem._replace(sparse=sparse), target_of(self.a), pins("matmul"))
+        # These two are no part of a table's key.
+        sparse = self.kept is not None and not self.along_k
+        return choose(
+            problem._replace(sparse=sparse, long_epilogue=self.has_long_epilogue), target_of(self.a), pins("matmul")
+        )
 
     def can_sum_rows(self, tf32: bool) -> bool:
         """Whether the kernel can give the sums of a's rows for less than a pass over `a` costs."""
@@ -189,6 +204,11 @@ def _launch_persistent(
         spare = workspace.take((1, programs // cdiv(N, tile.block_n) * tile.block_m, N), torch.float32)
         slices = workspace.take((1,), torch.int32)
         unfinished.append(Slices(spare, product.epilogue, kept.argument(), slices))
+    is_overlapped, bias = product.has_long_epilogue and overlaps(tile, K), None
+    if is_overlapped and product.epilogue.bias is not None:
+        assert kept is None  # the loop that gathers would miss the bias
+        bias = strided(product.epilogue.bias.expand(N))
+        shared = {**shared, **product.epilogue._replace(bias=None).arguments()}
     a_block, b_block = _blocks(tile, tile.block_n - tile.rest_n, is_transposed(a), is_transposed(b))
     _, rest_block = _blocks(tile, tile.rest_n, is_transposed(a), is_transposed(b))
     launch(
@@ -201,10 +221,12 @@ def _launch_persistent(
         b=bounded(b) if gathers else None,
         spare_ptr=spare,
         slices_ptr=slices,
+        bias=bias,
         A_TRANSPOSED=is_transposed(a),
         B_TRANSPOSED=is_transposed(b),
         REST_N=tile.rest_n,
         PIECES=tile.pieces,
+        OVERLAP=is_overlapped,
         **shared,
     )
     return unfinished

@@ -12,6 +12,7 @@ import torch
 
 from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two, round_up
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
+from tilewise.kernels.linear.persistent import overlap
 from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
@@ -34,7 +35,8 @@ class Problem(NamedTuple):
     aligned: bool = True  # both operands can be read 16 bytes at a time as they lie
     sparse: bool = False  # many of the M rows may turn out to be skipped
     ragged: bool = False  # the epilogue has several operands, and must address them an element at a time
-    form: str = ""  # the layouts and the epilogue's parts. Only measured winners tell these apart
+    form: str = ""  # the layouts and the epilogue's parts, joined by "+"
+    long_epilogue: bool = False  # see `overlaps`
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -103,9 +105,10 @@ def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:
     if not _refusal("persistent", problem, target):
         return "persistent" if problem.aligned or _worth_repacking(problem) else "pointer"
     # The split moves up to 12 bytes an element, so each element must take part in enough products.
-    if not _refusal("halves", problem, target) and M * N >= (192 if problem.tf32 else 64) * (M + N):
-        return "halves"
-    return "pointer"
+    is_memory_bound = M * N * K < 100 * (M * K + K * N + M * N)
+    if _refusal("halves", problem, target) or is_memory_bound or (problem.tf32 and M * N < 192 * (M + N)):
+        return "pointer"
+    return "halves"
 
 
 def _refusal(algorithm: str, problem: Problem, target: Target) -> str | None:
@@ -258,6 +261,16 @@ def sums_rows(tile: Tile, problem: Problem, target: Target) -> bool:
     return has_room and (16 * cdiv(problem.N, tile.block_n) - 266) * problem.M * problem.K <= 1.6e9
 
 
+def overlaps(tile: Tile, K: int) -> bool:
+    """Whether a long epilogue runs during the next tile's steps. The narrower tiles have a second program for that."""
+    return (
+        tile.algorithm == "persistent"
+        and tile.block_n == 256
+        and tile.splits == 1
+        and K > overlap.PIECES.value * tile.block_k
+    )
+
+
 def cuts_on_device(tile: Tile, work: int, K: int, target: Target) -> bool:
     """Whether a tenth of the rows would leave half the card idle, for long enough to repay adding up slices."""
     return tile.splits == 1 and work <= 5 * target.sm_count * tile.resident and K >= 1024
@@ -289,6 +302,8 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     step += 100 / min(waves, tile.resident)  # barriers, which a second program on the SM hides
     # So it does the epilogue: 8 instructions an element, and as many for each further part, at 128 a cycle.
     between_tiles = area * (1 + problem.form.count("+")) / 16
+    if problem.long_epilogue and overlaps(tile, K):  # only the last is waited for
+        between_tiles = area / 32 + between_tiles / waves
     if tile.rest_n:  # its pipeline drains and fills again
         between_tiles += 1200 * (waves - 1) / waves
     cycles = waves * (steps * step + between_tiles / min(waves, tile.resident))

@@ -6,10 +6,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewise
-from helpers import DEVICE, FLOATS, LAYOUTS, compare, linear_reference, names, needs_interpreter, randn, sliced
+from helpers import (
+    DEVICE,
+    FLOATS,
+    LAYOUTS,
+    assert_accurate,
+    compare,
+    linear_reference,
+    names,
+    needs_interpreter,
+    randn,
+    sliced,
+)
 from tilewise import kernels
 from tilewise.kernels.linear.realign import realign
-from tilewise.kernels.runtime import pinned, recording, target_of
+from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_target
 from tilewise.nn import functional as F
 
 needs_tma = pytest.mark.skipif(not target_of(randn(0)).has_tma, reason="needs TMA")
@@ -59,6 +70,20 @@ def test_tiles_of_two_parts(width, splits, small_card):
     with pinned("matmul", algorithm="persistent", block_n=width, pieces=2, splits=splits):
         launched = check(*layer(140, 344, 344, torch.bfloat16), activation="relu" if width == 192 else None)
     assert launched.count("persistent_matmul") == 3
+
+
+@needs_tma
+@pytest.mark.core(activation="gelu")
+@pytest.mark.parametrize(("activation", "N"), [("gelu", 520), ("tanh", 264)])
+def test_a_long_epilogue_runs_during_the_next_tile(activation, N, runs_kernels):
+    x, w, b = layer(140, N, 520, torch.bfloat16)
+    tile = {"algorithm": "persistent", "block_m": 128, "block_n": 256, "warps": 8, "resident": 1, "splits": 1}
+    with use_target(H100._replace(sm_count=2)), pinned("matmul", **tile), recording() as launches:
+        y = F.linear(x, w, b, activation=activation)
+    assert launches[0].arguments["OVERLAP"]
+    function = tilewise.registered_activations().get(activation)
+    exact = linear_reference(x.double(), w.double(), b.double(), None, function)
+    assert_accurate(y, linear_reference(x, w, b, None, function), exact)
 
 
 @needs_tma

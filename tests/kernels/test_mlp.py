@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tilewise
 from helpers import DEVICE, FLOATS, LAYOUTS, compare, linear_reference, names, only_kernels, randn, saved_tensors
-from tilewise.kernels.runtime import pinned, recording, target_of
+from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_target
 from tilewise.nn import functional as F
 
 
@@ -54,6 +54,17 @@ def test_on_the_tensor_core_kernels(algorithm, dtype, splits, small_card):
     with pinned("matmul", algorithm=algorithm, splits=splits):
         launches = check(["gelu", None], x, x.clone(), *parameters(72, 136, 72, dtype=dtype))
     assert names(launches).count(f"{algorithm}_matmul") == 6
+
+
+@pytest.mark.skipif(not target_of(randn(0)).has_tma, reason="needs TMA")
+@pytest.mark.parametrize(("activation", "every"), [("gelu", 1), ("gelu", 3), ("tanh", 1)])
+def test_epilogues_that_overlap_the_next_tile(activation, every):
+    x, dy = (randn(136, 520, dtype=torch.bfloat16) for _ in range(2))
+    dy *= (torch.arange(136, device=DEVICE) % every == 0)[:, None]
+    tile = {"algorithm": "persistent", "block_m": 128, "block_n": 256, "warps": 8, "resident": 1, "splits": 1}
+    with use_target(H100._replace(sm_count=1)), pinned("matmul", **tile), pinned("zero_rows", scan=True):
+        launches = check([activation, None], x, None, *parameters(520, 72, 520, dtype=x.dtype), grad_output=dy)
+    assert sum(launch.arguments.get("OVERLAP", False) for launch in launches) == 2
 
 
 @pytest.mark.parametrize("activation", ["gelu", "relu"])

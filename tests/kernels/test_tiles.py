@@ -68,6 +68,7 @@ for dtype in (torch.bfloat16, torch.float32):
         (Problem(8192, 768, 50257, torch.bfloat16, aligned=False), "persistent", True),
         (Problem(384, 96, 100352, torch.bfloat16), "persistent", True),
         (Problem(4096, 3072, 768, torch.float32), "halves", False),
+        (Problem(100352, 384, 96, torch.float32), "pointer", False),
         (Problem(16, 11008, 4096, torch.bfloat16), "few_rows", False),
         (Problem(64, 64, 64, torch.float32), "pointer", False),
     ],

@@ -13,7 +13,7 @@ import triton.language as tl
 from tilewise.kernels.blocks.addressing import unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.linear.halves.split_kernels import LOSSY, NORM, PEAK, SCALE, fact_pointers
-from tilewise.kernels.linear.persistent.kernels import load_tile
+from tilewise.kernels.linear.operands import load_tile
 from tilewise.kernels.linear.pointer.kernels import Bounded, tile_product
 from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, kept_index, result_rows, steps_of
 

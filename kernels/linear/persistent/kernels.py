@@ -7,8 +7,10 @@ Triton's tiles have powers of two as sides, and those alone would often leave a 
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import unhint
+from tilewise.kernels.blocks.addressing import Strided, unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
+from tilewise.kernels.linear.operands import load_tile
+from tilewise.kernels.linear.persistent import overlap
 from tilewise.kernels.linear.pointer.kernels import Bounded, load_at
 from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, kept_index, result_rows, steps_of
 
@@ -25,6 +27,7 @@ def persistent_matmul_kernel(
     row_sums_ptr: tl.tensor,  # [splits, M]: of a
     spare_ptr: tl.tensor,  # room for a tile a program, in case few rows are kept and the reduction is cut here
     slices_ptr: tl.tensor,  # receives into how many slices
+    bias: Strided,  # with OVERLAP, it is not in the epilogue
     kept: Kept,
     M: int,
     N: tl.tuple,
@@ -40,6 +43,7 @@ def persistent_matmul_kernel(
     BLOCK_K: tl.constexpr,
     REST_N: tl.constexpr,
     PIECES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     MAIN_N: tl.constexpr = BLOCK_N - REST_N
     pid, programs, width = tl.program_id(0), tl.num_programs(0), unhint(N)
@@ -53,8 +57,26 @@ def persistent_matmul_kernel(
         tl.store(slices_ptr, slices, mask=pid == 0)
     steps = steps_of(terms, slices, BLOCK_K)
 
-    # With `a`, the loop is compiled twice, and one of the two runs.
-    for GATHER in tl.static_range(1 if a is None else 2):
+    # With `a`, the kernel holds a loop that gathers and one that does not, and one of the two runs.
+    if OVERLAP:
+        if a is None or not is_dropping:
+            overlap.multiply_and_finish(
+                a_desc,
+                b_desc,
+                bias,
+                M,
+                width,
+                K,
+                epilogue,
+                FORWARD,
+                DERIVATIVE,
+                A_TRANSPOSED,
+                B_TRANSPOSED,
+                BLOCK_M,
+                BLOCK_N,
+                BLOCK_K,
+            )
+    for GATHER in tl.static_range(1 if OVERLAP else 0, 1 if a is None else 2):
         if a is None or is_dropping == (GATHER == 1):
             # Flattening makes the two loops one pipeline, so the next tile's loads run during this tile's epilogue.
             # With several accumulators, it would make ptxas serialise the products.
@@ -101,15 +123,6 @@ def persistent_matmul_kernel(
                 finish(acc, rows, mask, first_n, width, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
                 if REST_N:
                     finish(rest, rows, mask, first_n + MAIN_N, width, epilogue, FORWARD, DERIVATIVE, 1, pid_m)
-
-
-@triton.jit
-def load_tile(desc: tl.tensor_descriptor, row: tl.tensor, col: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """TMA fills what lies outside the matrix with zeros, and tensor cores read 16-bit tiles either way round."""
-    if TRANSPOSED:
-        return desc.load([col, row]).T
-    else:
-        return desc.load([row, col])
 
 
 @triton.jit
