@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.autograd.function import OpFunction, Run, gradients_of, plus_skip
+from tilewise.autograd.function import OpFunction, Run, backward
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
 
@@ -58,11 +58,7 @@ class ForkFunction(OpFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-        (plan, numbers), (*own, skip) = ctx.call, grads
-        if all(grad is None for grad in own):
-            return None, None, skip, *[None] * (len(plan.inputs) - 1)
-        douts = [own[i] for i, _ in plan.results]
-        is_plain = all(type(grad) is Tensor for grad in (*douts, skip)) and not plan.only_passes
-        if is_plain and all(grad is None for grad in own[plan.seen :]):
-            return None, None, *gradients_of(plan, douts, ctx.saved_tensors, numbers, skip)
-        return None, None, *plus_skip(OpFunction.backward(ctx, *own)[2:], skip)
+        *own, skip = grads
+        if own[0] is None and all(grad is None for grad in own):  # what it saved may be gone
+            return None, None, skip, *[None] * (len(ctx.needs_input_grad) - 3)
+        return backward(ctx, own, skip)

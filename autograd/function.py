@@ -34,21 +34,26 @@ class OpFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-        (plan, numbers), kept = ctx.call, ctx.saved_tensors
-        if plan.only_passes:
-            return None, None, *[grads[0] if passed else None for passed in plan.passed]
-        douts, through_saved = grads, []
-        if len(grads) > 1:
-            douts = tuple([grads[i] for i, _ in plan.results])
-            through_saved = [grad for grad in grads[plan.seen :] if grad is not None]
-        if not (through_saved or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or plan.is_traced):
-            arguments = (*douts, *kept, None, plan, *numbers)
-            if recording := plan.op.launchers.backward.find(arguments):
-                return (None, None) + recording.run(None, arguments)
-        if zeros := zero_gradients(ctx, grads):
-            return zeros
-        found = gradients_of(plan, [*dense(plan, douts, grads), *through_saved], kept, numbers)
-        return None, None, *plan.reached(found, douts)
+        return backward(ctx, grads, None)
+
+
+def backward(ctx: Any, grads: Tensors, skip: Tensor | None) -> Tensors:
+    """`skip` is another gradient of the first input, which the result includes."""
+    (plan, numbers), kept = ctx.call, ctx.saved_tensors
+    if plan.only_passes:
+        return None, None, *plus_skip([grads[0] if passed else None for passed in plan.passed], skip)
+    douts, through_saved = grads, []
+    if len(grads) > 1:
+        douts = [grads[i] for i, _ in plan.results]
+        through_saved = [grad for grad in grads[plan.seen :] if grad is not None]
+    if not (through_saved or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or plan.is_traced):
+        arguments = (*douts, *kept, skip, plan, *numbers)
+        if recording := plan.op.launchers.backward.find(arguments):
+            return (None, None) + recording.run(None, arguments)
+    if zeros := zero_gradients(ctx, grads):
+        return None, None, *plus_skip(zeros[2:], skip)
+    found = gradients_of(plan, [*dense(plan, douts, grads), *through_saved], kept, numbers, skip)
+    return None, None, *plan.reached(found, douts)
 
 
 def dense(plan: Backward, douts: Tensors, others: Tensors = ()) -> Tensors:
@@ -80,5 +85,4 @@ def gradients_of(
 
 def plus_skip(grads: Tensors, skip: Tensor | None) -> Tensors:
     """With a skip connection's gradient added to the first input's, by PyTorch."""
-    first, *others = grads
-    return grads if skip is None else (skip if first is None else first + skip, *others)
+    return grads if skip is None else (skip if grads[0] is None else grads[0] + skip, *grads[1:])

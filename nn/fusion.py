@@ -279,9 +279,18 @@ def _paired(last: Step | None, layer: FusesActivation | OwnWork) -> Step:
     return step
 
 
-def run(layers: Iterable[object], x: Any) -> Any:
-    """Pass x through the layers."""
-    kept: list[Tensor | Skip] = []  # by the forks that are still open
+def run(layers: Iterable[object], x: Any, kept: Sequence[Tensor] = ()) -> Any:
+    """Pass x through the layers. Their last joins may add what earlier forks have `kept`."""
+    return _run(layers, x, list(kept))
+
+
+def run_open(layers: Iterable[object], x: Any) -> tuple[Any, list[Tensor]]:
+    """The result, and what is kept by the forks that have no join among these layers."""
+    kept: list[Tensor | Skip] = []
+    return _run(layers, x, kept), [y.tensor() if isinstance(y, Skip) else y for y in kept]
+
+
+def _run(layers: Iterable[object], x: Any, kept: list[Tensor | Skip]) -> Any:
     waiting: list[Step] = []  # the first layers of an `mlp`
     skip: Skip | None = None  # of a fork, until the step after it has run
     ahead = list(layers)[::-1]
@@ -354,7 +363,7 @@ def _mlp(
     return op(x, residual, draw_seed(x) if p else None, *[tensor for layer in layers for tensor in layer.operands()])
 
 
-def project(x: Tensor, layers: Sequence[Affine]) -> tuple[Tensor, ...]:
+def project(x: Tensor, layers: Iterable[Affine]) -> tuple[Tensor, ...]:
     """Each layer's result for x, by one Op."""
     return _PROJECTIONS(x, *[tensor for layer in layers for tensor in layer.operands()])
 

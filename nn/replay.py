@@ -52,10 +52,17 @@ class Conditional(Replayable):
         raise NotImplementedError
 
 
+class Part(NamedTuple):
+    """Some layers of a block that also runs unknown code. With the `plan`, they settle what a function does."""
+
+    plan: object
+    layers: tuple[torch.nn.Module, ...]
+
+
 class State(NamedTuple):
     """It holds no layer and no tensor, so equal chains share one, with all that was learnt."""
 
-    read: Callable[[torch.nn.Module], Tensors | None]  # the chain's tensors, if it is in this state
+    read: Callable[[Replayable | Part], Tensors | None]  # the chain's tensors, if it is in this state
     programs: Programs | None  # None if code of the user's would run
 
 
@@ -70,7 +77,7 @@ _histories = WeakIdKeyDictionary()
 _shared: list[tuple[object, State]] = []
 
 
-def replayed(chain: Replayable, inputs: Sequence[object], function: Callable[..., R], *arguments: object) -> R:
+def replayed(chain: Replayable | Part, inputs: Sequence[object], function: Callable[..., R], *arguments: object) -> R:
     """`function(*arguments)`, which is the chain's forward for these inputs."""
     if not torch.compiler.is_dynamo_compiling() and isinstance(inputs[0], Tensor) and has_kernels(inputs[0]):
         programs, tensors = _look_up(chain)
@@ -85,8 +92,9 @@ def is_known(function: object) -> bool:
     return package in ("torch", "tilewise") and not isinstance(function, MethodType)
 
 
-def _look_up(chain: Replayable) -> tuple[Programs | None, Tensors]:
-    history = _histories.get(chain) or _histories.setdefault(chain, _History())
+def _look_up(chain: Replayable | Part) -> tuple[Programs | None, Tensors]:
+    owner = chain.layers[0] if isinstance(chain, Part) else chain
+    history = _histories.get(owner) or _histories.setdefault(owner, _History())
     history.calls += 1
     for state in history.states:
         if (tensors := state.read(chain)) is not None:
@@ -105,13 +113,18 @@ class _Reader:
     It stops at the first layer that runs unknown code, since the rest then makes no difference.
     """
 
-    def __init__(self, chain: Replayable) -> None:
+    def __init__(self, chain: Replayable | Part) -> None:
         self.source = Source()
         self.lines: list[str] = []
         self.tensors: list[str] = []
         self.names: dict[int, str] = {}
         self.classes: set[type] = set()
-        self.is_known = self._visit(chain, "chain")
+        if isinstance(chain, Part):
+            count = len(chain.layers)
+            self._require(f"chain.plan is {self.source.constant(chain.plan)} and len(chain.layers) == {count}")
+            self.is_known = all(self._visit(chain.layers[i], f"chain.layers[{i}]") for i in range(count))
+        else:
+            self.is_known = self._visit(chain, "chain", is_root=True)
 
     def finish(self) -> State:
         lines = [*self.lines, f"return ({''.join(f'{tensor}, ' for tensor in self.tensors if self.is_known)})"]
@@ -124,13 +137,13 @@ class _Reader:
             _shared[:] = (key, state), *_shared[: _CAPACITY - 1]
         return state
 
-    def _visit(self, layer: torch.nn.Module | None, expression: str) -> bool:
+    def _visit(self, layer: torch.nn.Module | None, expression: str, is_root: bool = False) -> bool:
         """Whether the layer and its children are known."""
         if layer is None or id(layer) in self.names:
             self._require(f"{expression} is {self.names.get(id(layer))}")
             return True
         cls: Any = type(layer)
-        is_root, constant = not self.names, self.source.constant
+        constant = self.source.constant
         m, d = f"m{len(self.names)}", f"d{len(self.names)}"
         self.names[id(layer)] = m
         self.lines.append(f"{d} = ({m} := {expression}).__dict__")

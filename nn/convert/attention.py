@@ -35,7 +35,7 @@ class Attention(Module):
     _shared: ClassVar[Sequence[tuple[str, ...]]] = ()
 
     def _split(self, args: Sequence[object], kwargs: dict[str, object], count: int) -> Split | None:
-        """For a call whose result is unpacked into `count` items, or not at all. One argument is still a stand-in."""
+        """For a call whose result is unpacked into `count` items, or not at all. Only its constants are real yet."""
         raise NotImplementedError
 
 
@@ -51,7 +51,7 @@ def namespace_for(original: type[torch.nn.Module], replace: Replace | None = Non
     """What the subclass of `original` and `Attention` defines. Its `forward` gets `replace` of each global."""
     known = original.forward
     shared, ending = bytecode.shared_calls(known), bytecode.ending(known)
-    methods = {f"_shared_{name}": _sharing(group[i:]) for group in shared for i, name in enumerate(group)}
+    methods = {f"_shared_{name}": _sharing(group[i:], i == 0) for group in shared for i, name in enumerate(group)}
     whole = tuple((name, f"_shared_{name}") for group in shared for name in group)
     body = (*whole, *[(name, "_left_to_the_block") for name in (ending.names if ending else ())])
 
@@ -75,33 +75,52 @@ def namespace_for(original: type[torch.nn.Module], replace: Replace | None = Non
     return {"forward": forward, "_split": split, "_shared": shared, **methods, **functions}
 
 
-class _Early(threading.local):
-    """Results that were computed with an earlier layer's, until the code asks for them."""
+class _Early(NamedTuple):
+    """Children's results, from when they were computed together until the code asks for each."""
 
-    x: Tensor | None = None
-    state: object = None
-    results: dict[torch.nn.Module, Tensor] = {}  # noqa: RUF012
-
-
-_early = _Early()
+    layer: Attention
+    x: Tensor
+    state: object
+    results: dict[str, Tensor]
 
 
-def _sharing(names: Sequence[str]) -> Callable[[Attention, Any], object]:
+class _Local(threading.local):
+    early: _Early | None = None
+
+
+_local = _Local()
+
+
+def _sharing(names: Sequence[str], starts: bool) -> Callable[[Attention, Any], object]:
     """The method that stands for the first of these children. The code will call the others on the same variable."""
 
     def call(self: Attention, x: Any) -> object:
-        layer = getattr(self, names[0])
-        if not (isinstance(x, Tensor) and is_plain_affine(layer)) or x.is_inference() or has_global_hooks():
-            return layer(x)
-        state = internals.version_of(x), torch.is_grad_enabled()
-        if _early.x is not x or _early.state != state or layer not in _early.results:
-            layers = list(dict.fromkeys(filter(is_plain_affine, [getattr(self, name) for name in names])))
-            if len(layers) < 2:
-                return layer(x)
-            _early.x, _early.state, _early.results = x, state, dict(zip(layers, project(x, layers), strict=True))
-        result = _early.results.pop(layer)
-        if not _early.results:
-            _early.x = None
-        return result
+        early, _local.early = None if starts else _local.early, None  # an error may have left some behind
+        if early is None or early.layer is not self or early.x is not x or early.state != _state_of(x):
+            early = _compute(self, names, x)
+        result = None if early is None else early.results.pop(names[0], None)
+        if early is not None and early.results:
+            _local.early = early
+        return getattr(self, names[0])(x) if result is None else result
 
     return call
+
+
+def _compute(layer: Attention, names: Sequence[str], x: Any) -> _Early | None:
+    if not isinstance(x, Tensor) or x.is_inference():  # nothing tells of a write to an inference tensor
+        return None
+    children = side_by_side(layer, names)
+    if not children:
+        return None
+    return _Early(layer, x, _state_of(x), dict(zip(children, project(x, children.values()), strict=True)))
+
+
+def side_by_side(layer: Attention, names: Sequence[str]) -> dict[str, Any]:
+    """Those of the children that can be one Op, if there are several."""
+    children, hiding = layer._modules, vars(layer)
+    found = {name: children[name] for name in names if name not in hiding and is_plain_affine(children.get(name))}
+    return found if len(found) > 1 and not has_global_hooks() else {}
+
+
+def _state_of(x: Tensor) -> object:
+    return internals.version_of(x), torch.is_grad_enabled()

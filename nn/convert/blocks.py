@@ -15,8 +15,9 @@ from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.runtime.source import Source
 from tilewise.nn.convert.bytecode import UntraceableError, is_transparent
 from tilewise.nn.convert.conditions import conditions_of
-from tilewise.nn.convert.flow import Maker, chain_of, make
+from tilewise.nn.convert.flow import Call, Maker, chain_of, make, real
 from tilewise.nn.convert.readings import Reading, reread
+from tilewise.nn.convert.tail import Tail, tail_of
 from tilewise.nn.convert.tracing import Pattern, Trace, UnquietError
 from tilewise.nn.fusion import Chain, run
 from tilewise.nn.replay import Conditional, replayed
@@ -29,12 +30,37 @@ class Flow:
     """What one trace showed. It holds no layer, so it serves every block that gives the same readings."""
 
     readings: tuple[Reading, ...]
-    makers: tuple[Maker, ...]
-    refusal: str | None
-    may_pass: bool  # the refusal ends when a hook is removed or a child converted
-    assumptions: tuple[Callable[[Tensor], bool], ...]  # about the first input
-    items: int  # of unpacked results, which its steps hand to each other
-    is_simple: bool  # nothing but tensors pass along its chain, so that it can be part of another, or be compiled
+    refusal: str | None = None
+    may_pass: bool = False  # the refusal ends when a hook is removed or a child converted
+    makers: Sequence[Maker] = ()
+    fuses: bool = False  # or else all its steps are calls that nothing can join
+    tail: Tail | None = None
+    others: tuple[object, ...] | None = None  # if it returns a tuple: what follows the chain's result
+    assumptions: Sequence[Callable[[Tensor], bool]] = ()  # about the first input
+    items: int = 0  # of unpacked results, which its steps hand to each other
+    is_simple: bool = False  # each step takes one tensor and gives one, so it can be part of a chain, or be compiled
+
+    def slots(self, found: list[Any], inputs: Sequence[object]) -> list[Any]:
+        """What its makers get."""
+        return [*found, *[None] * self.items, *inputs[::-1]]
+
+
+def _flow_of(trace: Trace, pattern: Pattern) -> Flow:
+    result, others = trace.run(pattern)
+    makers = chain_of(trace, result)
+    tail = tail_of(trace, makers)
+    is_decorated = is_transparent(trace.found[1])
+    takes_one = all(node.items is None and node.operands == node.sources for node in trace.calls)
+    return Flow(
+        tuple(trace.readings),
+        makers=makers,
+        fuses=not all(getattr(maker, "func", None) is Call for maker in makers),
+        tail=tail,
+        others=others,
+        assumptions=trace.assumptions,
+        items=trace.given - len(pattern.values),
+        is_simple=takes_one and others is None and not trace.assumptions and not is_decorated,
+    )
 
 
 class Flows:
@@ -56,18 +82,14 @@ class Flows:
         return self.learn(block, pattern)
 
     def learn(self, block: torch.nn.Module, pattern: Pattern) -> tuple[Flow, list[Any]]:
-        trace, makers = Trace(block, self.original.forward), list[Maker]()
-        refusal, may_pass, is_simple = None, False, False
+        trace = Trace(block, self.original.forward)
         try:
-            makers, is_simple = chain_of(trace, pattern)
+            flow = _flow_of(trace, pattern)
         except UntraceableError as error:
-            refusal, may_pass = f"its forward {error}", isinstance(error, UnquietError)
+            flow = Flow(tuple(trace.readings), f"its forward {error}", may_pass=isinstance(error, UnquietError))
         except Exception as error:  # from the block's code, which asked more of a stand-in than it has
-            refusal = f"its forward cannot be traced ({type(error).__name__})"
-        self.calls_unknown_code |= refusal is not None or trace.calls_unknown_functions()
-        is_simple = is_simple and not trace.assumptions and not is_transparent(self.original.forward)
-        items = trace.given - len(pattern.values)
-        flow = Flow(tuple(trace.readings), tuple(makers), refusal, may_pass, tuple(trace.assumptions), items, is_simple)
+            flow = Flow(tuple(trace.readings), f"its forward cannot be traced ({type(error).__name__})")
+        self.calls_unknown_code |= flow.refusal is not None or trace.calls_unknown_functions()
         if pattern not in self.known and len(self.known) >= _KEPT:
             self.known.clear()
         self.known[pattern] = (flow, *self.known.get(pattern, ())[: _KEPT - 1])
@@ -90,7 +112,7 @@ class Block(Chain, Conditional):
 
     def data_flow(self) -> Iterable[object]:
         flow, found = _usual_flow(self)
-        if found is not None and flow.is_simple and len(self._flows.inputs) == 1:
+        if found is not None and flow.is_simple and flow.tail is None and len(self._flows.inputs) == 1:
             return make(flow.makers, found)  # no step refers to the first input
         return (lambda x: self.forward(x),)
 
@@ -120,19 +142,17 @@ def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
     return flow, reread(flow.readings, block, flows.original.forward) if flow.is_simple else None
 
 
-def steps_of(flow: Flow, found: list[Any], inputs: Sequence[object]) -> list[object]:
-    return make(flow.makers, [*found, *[None] * flow.items, *inputs[::-1]])
-
-
 def _as_planned(block: Block, inputs: Sequence[Any], pattern: Pattern | None = None) -> object:
     """The block's own forward runs unless a flow holds for these inputs."""
     flow, found = _usual_flow(block) if pattern is None else block._flows.find(block, pattern)
     x, names = inputs[0], () if pattern is None else pattern.names
     is_unexpected = flow.assumptions and not all(isinstance(x, Tensor) and holds(x) for holds in flow.assumptions)
-    if found is None or flow.refusal or is_unexpected:
+    if found is None or not flow.fuses or is_unexpected:
         count = len(inputs) - len(names)
         return block._flows.original.forward(block, *inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
-    return run(steps_of(flow, found, inputs), x)
+    slots = flow.slots(found, inputs)
+    y = run(make(flow.makers, slots), x) if flow.tail is None or is_dynamo_compiling() else flow.tail.run(slots, x)
+    return y if flow.others is None else (y, *[real(other, slots) for other in flow.others])
 
 
 def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:

@@ -21,9 +21,9 @@ from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.containers import Function
 from tilewise.nn.conv import PlainConvolution
 from tilewise.nn.convert import registry
-from tilewise.nn.convert.attention import Attention
-from tilewise.nn.convert.blocks import Block, steps_of
-from tilewise.nn.convert.flow import Gate, Parallel, Shortcut
+from tilewise.nn.convert.attention import Attention, side_by_side
+from tilewise.nn.convert.blocks import Block
+from tilewise.nn.convert.flow import Gate, Parallel, Shortcut, make
 from tilewise.nn.convert.lookalikes import BatchNormAct
 from tilewise.nn.convert.loss import has_our_loss
 from tilewise.nn.convert.rotary import RotaryAttention
@@ -104,8 +104,9 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
             report.ours.append(entry._replace(note=note))
     covered: set[torch.nn.Module] = set()  # an outer chain's plan includes those of the chains inside it
     for block, name in names.items():
-        for layers in _side_by_side(block):
-            report.fused.append(Entry(names[layers[0]], " | ".join(type(layer).__name__ for layer in layers)))
+        if isinstance(block, Attention):
+            groups = [list(side_by_side(block, group).values()) for group in block._shared]
+            report.fused += [Entry(names[g[0]], " | ".join(type(x).__name__ for x in g)) for g in groups if g]
         for layers, kind in _fusions(_steps(block)):
             if covered.isdisjoint(layers):
                 covered.update(names.keys() & layers)
@@ -205,15 +206,8 @@ def _steps(block: torch.nn.Module) -> Iterable[object]:
         return ()
     if isinstance(block, Block):
         flow, found = block._flows.find(block)
-        return () if flow.refusal else steps_of(flow, found, block._flows.usual.values)
+        return make(flow.makers, flow.slots(found, block._flows.usual.values))
     return block.data_flow()
-
-
-def _side_by_side(block: torch.nn.Module) -> list[list[torch.nn.Module]]:
-    """The layers of attention that read one input, and run as one Op."""
-    shared = block._shared if isinstance(block, Attention) and not has_global_hooks() else ()
-    groups = [list(filter(fusion.is_plain_affine, [getattr(block, name, None) for name in names])) for names in shared]
-    return [layers for layers in groups if len(layers) > 1]  # type: ignore[misc]
 
 
 def _fusions(layers: Iterable[object]) -> Iterator[tuple[list[torch.nn.Module], str]]:

@@ -24,7 +24,7 @@ from tilewise.nn.convert.attention import Attention
 from tilewise.nn.convert.bytecode import UntraceableError
 from tilewise.nn.convert.readings import is_called_plainly
 from tilewise.nn.convert.scaling import Scaling, is_layer_scale
-from tilewise.nn.convert.tracing import Found, Node, Pattern, Trace
+from tilewise.nn.convert.tracing import Found, Node, Trace
 from tilewise.nn.fusion import (
     FORK,
     Fork,
@@ -133,17 +133,14 @@ class Call:
         """A `body` is called in the place of the node's function."""
         self.node, self.source, self.found, self.body = node, source, found, body
 
-    def arguments(self, x: object) -> tuple[list[Any], dict[str, Any]]:
+    def __call__(self, x: Any) -> object:
         node, source, found = self.node, self.source, self.found
-        args = [x if arg is source else _real(arg, found) for arg in node.args]
-        return args, {name: x if arg is source else _real(arg, found) for name, arg in node.kwargs.items()}
-
-    def __call__(self, x: object) -> object:
-        node, (args, kwargs) = self.node, self.arguments(x)
+        args = [x if arg is source else real(arg, found) for arg in node.args]
+        kwargs = {name: x if arg is source else real(arg, found) for name, arg in node.kwargs.items()}
         if isinstance(node.function, str):
             result = getattr(args[0], node.function)(*args[1:], **kwargs)
         else:
-            result = (self.body or _real(node.function, self.found))(*args, **kwargs)
+            result = (self.body or real(node.function, self.found))(*args, **kwargs)
         if node.items is None:
             return result
         first, *others = result
@@ -156,23 +153,20 @@ class AttentionCall(Call, Stretch):
     """The layers at the end of an attention layer join the chain, so that they can add its skip connection."""
 
     def data_flow(self) -> Sequence[object] | None:
-        node, layer = self.node, _real(self.node.function, self.found)
+        node, layer = self.node, real(self.node.function, self.found)
         if torch.compiler.is_compiling() or not is_called_plainly(layer, None):
             return None
-        split = layer._split(*self.arguments(self.source), 0 if node.items is None else 1 + len(node.items))
+        split = layer._split(node.args, node.kwargs, 0 if node.items is None else 1 + len(node.items))
         return None if split is None else [Call(node, self.source, self.found, split.body), *split.ending]
 
 
-def chain_of(trace: Trace, pattern: Pattern) -> tuple[list[Maker], bool]:
-    """Run the trace, and arrange its calls. Also, whether each of them takes one tensor and gives one."""
-    result, others = trace.run(pattern)
+def chain_of(trace: Trace, result: Node) -> list[Maker]:
+    """Arrange a trace's calls."""
     arranger = _Arranger(trace)
     makers = arranger.between(trace.start, result)
     if next(arranger.turns) != len(trace.calls):
         raise UntraceableError("makes a call whose result it does not use")
-    if others is not None:
-        makers.append(lambda found: lambda x: (x, *[_real(other, found) for other in others]))
-    return makers, others is None and all(node.items is None and node.operands == node.sources for node in trace.calls)
+    return makers
 
 
 def make(makers: Sequence[Maker], found: list[Any]) -> list[object]:
@@ -290,8 +284,8 @@ def _run(steps: list[Any], x: object) -> Tensor:
     return steps[0](x) if len(steps) == 1 else run(steps, x)
 
 
-def _real(operand: object, found: list[Any]) -> Any:
-    """A node here is an input or an item."""
+def real(operand: object, found: list[Any]) -> Any:
+    """What an operand stands for in one call. A node here is an input or an item."""
     if isinstance(operand, Node):
         return found[operand.turn]
     return found[operand.index] if isinstance(operand, Found) else operand

@@ -104,13 +104,18 @@ def original_forward(block: Any, _: None) -> object:
 
 def is_quiet(layer: Any, _: None) -> bool:
     """Whether calling it runs no hook and no unknown code, either of which might store something."""
-    cls = type(layer)
-    is_stock = has_stock_forward(layer) or cls.__module__.startswith("torch.nn.modules.")
-    if not is_stock or cls is Function or is_watched(layer):
-        return False
-    if hasattr(cls, "_calls_unknown_code") and cls._calls_unknown_code():  # it was converted, and runs code of its own
-        return False
-    return all(inner is None or is_quiet(inner, None) for inner in layer._modules.values())
+    ahead = [layer]
+    while ahead:
+        layer = ahead.pop()
+        cls = type(layer)
+        is_stock = has_stock_forward(layer) or cls.__module__.startswith("torch.nn.modules.")
+        if not is_stock or cls is Function or is_watched(layer):
+            return False
+        if layer._modules:
+            if hasattr(cls, "_calls_unknown_code") and cls._calls_unknown_code():  # it was converted
+                return False
+            ahead += [inner for inner in layer._modules.values() if inner is not None]
+    return True
 
 
 def is_idle(layer: torch.nn.Module, _: None) -> object:

@@ -151,7 +151,7 @@ class Trace:
         return [self._shown(self.read(readings.child, owner, name)) for name in names]
 
     def call(self, index: int, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        """The block's own methods are followed, and so are blocks in which branches meet. Anything else is one call."""
+        """The block's own methods are followed, and so are some blocks. Anything else is one call, whatever it does."""
         callee, reading = self.found[index], self.readings[index - 2]
         is_own = isinstance(callee, MethodType) and callee.__self__ is self.found[reading.owner]
         if is_own and reading.owner in self._blocks:
@@ -161,10 +161,7 @@ class Trace:
         if isinstance(callee, FunctionType) and (meaning := _UNDERSTOOD.get((callee.__module__, callee.__qualname__))):
             self.rely_on(index)
             return meaning(self, *args, **kwargs)
-        branches = {x._node_ for x in (*args, *kwargs.values()) if isinstance(x, Value) and x._node_.turn >= _FIRST}
-        if len(branches) > 1 and hasattr(type(callee), "_flows"):
-            if not self.rely_on(index, readings.is_called_plainly):
-                raise UnquietError("passes two tensors to a block that has a hook or a wrapper")
+        if hasattr(type(callee), "_flows") and self._follows_block(index, (*args, *kwargs.values())):
             self._blocks.add(index)
             return self._follow(self.read(readings.original_forward, index), index, args, kwargs)
         self._note_use(index)
@@ -218,6 +215,16 @@ class Trace:
         return function(*inputs)
 
     # The rest.
+
+    def _follows_block(self, index: int, arguments: Sequence[object]) -> bool:
+        """A chain can take in another only if one tensor goes in and one comes out."""
+        block = self.found[index]
+        meet = len({x._node_ for x in arguments if isinstance(x, Value) and x._node_.turn >= _FIRST}) > 1
+        if not meet and block._flows.find(block)[0].others is None:
+            return False
+        if not self.rely_on(index, readings.is_called_plainly) and meet:
+            raise UnquietError("passes two tensors to a block that has a hook or a wrapper")
+        return self.rely_on(index, readings.is_called_plainly)
 
     def _includes_input(self, node: object) -> bool:
         """Whether it is a sum whose dtype is at least as wide as the first input's."""

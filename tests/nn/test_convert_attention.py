@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from helpers import DEVICE, Operators, names, randn
+from helpers import DEVICE, Operators, names, randn, same_bits
 from tilewise import convert, explain
 from tilewise.kernels.runtime import recording
 from tilewise.nn.convert import bytecode
@@ -174,3 +174,40 @@ def test_caches_hidden_states_and_adapters():
         second = model(tokens[:, :1], past_key_values=first.past_key_values, output_hidden_states=True)
         results.append((first.logits, second.logits, second.hidden_states))
     torch.testing.assert_close(*results)
+
+
+def bert_layer():
+    config = transformers.BertConfig(hidden_size=8, intermediate_size=12, num_attention_heads=2)
+    config._attn_implementation = "sdpa"
+    return transformers.models.bert.modeling_bert.BertLayer(config)
+
+
+def vit_layer():
+    from torchvision.models.vision_transformer import EncoderBlock
+
+    return EncoderBlock(2, 8, 12, dropout=0.0, attention_dropout=0.0)
+
+
+@pytest.mark.parametrize("build", [bert_layer, vit_layer])
+def test_what_follows_attention_is_replayed_while_it_stays_the_same(build):
+    layer, x = convert(build().to(DEVICE)), randn(2, 3, 8, grad=True)
+    last = [child for child in layer.modules() if isinstance(child, torch.nn.Linear)][-1]
+
+    def step():
+        torch.manual_seed(0)
+        y = layer(x)
+        return y.grad_fn.name(), y, *torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
+
+    def assert_as_written(is_replayed):
+        name, *found = step()
+        with recording():  # whoever watches the launches sees every call
+            _, *expected = step()
+        assert all(map(same_bits, found, expected)) and ("Block" in name) == is_replayed
+
+    for _ in range(3):
+        step()
+    assert_as_written(True)
+    last.bias = torch.nn.Parameter(randn(8))
+    assert_as_written(True)
+    negated(last)
+    assert_as_written(False)
