@@ -6,7 +6,6 @@ The convolution's epilogue gives each tile's moments while it holds the tile, wh
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewise.kernels.batch_norm.op import BatchNorm
@@ -99,7 +98,7 @@ class ConvBatchNorm(Windowed, BatchNorm):
     ) -> None:
         *norm_kept, dx = rest[: -_NORM_INPUTS - 2]
         *norm_grads, dfilters, doffsets = rest[-_NORM_INPUTS - 2 :]
-        dz: Any = None if dx is dfilters is doffsets is None else torch.empty_like(z)
+        dz: Any = None if dx is dfilters is doffsets is None else Spec.like(z).empty(z.device)
         with workspace.frame():
             super().backward(dy, z, *norm_kept, dz, *norm_grads, workspace=workspace, accumulate=False, skip=None)
         if dz is not None:

@@ -63,10 +63,18 @@ def opaque(n: int) -> Hinted:
     return (2 * n + 1,) if n < 2**30 else hinted(n)
 
 
+def batched(n: int, each: int) -> Hinted:
+    """A size that counts whole images of `each` pixels, with only the hint that holds for every batch size."""
+    factor = next(factor for factor in (8, 4, 2, 1) if each % factor == 0)
+    return (*opaque(n // factor), tl.constexpr(factor), _ONE) if n < 2**30 else hinted(n)
+
+
 @triton.jit
 def unhint(n: tl.tuple) -> tl.tensor:
     if len(n) == 1:
         return n[0] >> 1
+    elif len(n) == 3:
+        return (n[0] >> 1) * n[1]
     else:
         return n[0] * n[1]
 

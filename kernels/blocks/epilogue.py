@@ -186,7 +186,7 @@ def finish(
                 acc *= tl.load(pointers(epilogue.factor, coords), mask=mask, other=0.0).to(acc.dtype)
         tl.store(pointers(epilogue.out, coords), acc, mask=mask)
         if row_tile is not None and epilogue.parts is not None:
-            stored = acc.to(epilogue.out.ptr.dtype.element_ty).to(tl.float32)
+            stored = widen(acc.to(epilogue.out.ptr.dtype.element_ty))
             store_moments(stored, row_mask, cols, cols < end_col, epilogue.parts, row_tile)
 
 

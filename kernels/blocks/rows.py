@@ -19,6 +19,7 @@ from tilewise.kernels.blocks.addressing import (
     Hinted,
     Place,
     Strided,
+    batched,
     cdiv,
     collapse,
     even_chunks,
@@ -145,7 +146,7 @@ class Matrix:
         self.operands = list(map(strided, tensors, [(1,)] * len(tensors) if ragged else strides))
         self.view = View(
             hinted(M) if across and M else plain(M),
-            opaque(N) if across else hinted(N) if N else plain(N),
+            _width(cols.sizes, across),
             rows.inner_sizes,
             cols.inner_sizes,
             tl.constexpr(index_type(M, N)),
@@ -159,6 +160,14 @@ class Matrix:
         """Run `kernel(*args, ..., view, BLOCK_M, BLOCK_N)`, by default with one program a tile of rows."""
         blocks = {"view": self.view, "BLOCK_M": self.tile.block_m, "BLOCK_N": self.tile.block_n}
         launch(kernel, grid or (self.row_tiles,), *args, num_warps=self.tile.warps, **blocks, **named)
+
+
+def _width(sizes: Sequence[int], across: bool) -> Hinted:
+    """Only a run of memory needs a hint. BatchNorm's rows are a batch of such runs, whose size should not matter."""
+    N = math.prod(sizes)
+    if across or not N:
+        return opaque(N)
+    return batched(N, sizes[-1]) if len(sizes) > 1 else hinted(N)
 
 
 def runs_across(x: Tensor, row_dims: Sequence[int]) -> bool:

@@ -123,7 +123,7 @@ def _size(n: int | Hinted) -> int:
     """As `unhint` reads it in the kernel."""
     if isinstance(n, int):
         return n
-    return n[0] >> 1 if len(n) == 1 else math.prod(map(int, n))
+    return math.prod(map(int, n if len(n) == 2 else (n[0] >> 1, *n[1:])))
 
 
 def _share(halves: Any, kept: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import cdiv, collapse, compute_dtype, hinted, opaque, round_up, strided
+from tilewise.kernels.blocks.addressing import batched, cdiv, collapse, compute_dtype, hinted, opaque, round_up, strided
 from tilewise.kernels.blocks.copy import copy_into
 from tilewise.kernels.blocks.elementwise import launch_elementwise
 from tilewise.kernels.blocks.epilogue import Epilogue
@@ -64,7 +64,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         strided(source),
         strided(filters),
         *(descriptors or (None, None)),
-        M=opaque(out.shape[0]) if box else hinted(M) if is_planar else opaque(M),
+        M=opaque(out.shape[0]) if box else batched(M, math.prod(pixel_sizes)) if is_planar else opaque(M),
         pixel_sizes=divisors(counts_of(pixel_sizes, box), index) if planes is None else (hinted(sizes[0]),),
         splits=tile.splits,
         split_rows=opaque(rows) if tile.splits > 1 else hinted(0),
@@ -116,7 +116,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         (tile.splits * groups * cdiv(operation.taps * depth, tile.block_m) * cdiv(width, tile.block_n),),
         strided(x),
         strided(dy, (*row_strides, dy.stride(-2) if groups > 1 else 0, dy.stride(-1))),
-        M=opaque(dy.shape[0]) if box else hinted(M) if has_planes else opaque(M),
+        M=opaque(dy.shape[0]) if box else batched(M, math.prod(sizes)) if has_planes else opaque(M),
         pixel_sizes=divisors(counts_of(sizes, box), index) if planes is None else (hinted(sizes[0]),),
         dy_sizes=rows.inner_sizes,
         steps=cdiv(steps, tile.splits),

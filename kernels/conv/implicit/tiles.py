@@ -67,7 +67,8 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     # Two programs share an SM, so that one's epilogue overlaps the other's products.
     warps = 8 if block_m * block_n > (8192 if dtype.itemsize == 2 else 4096 if on_tensor_cores else 2048) else 4
     # A box shape is one more kernel to compile, and TMA's descriptors take microseconds: not for a small product.
-    boxes = on_tensor_cores and M * N * K * products >= 2**28
+    # A wide TF32 tile has no registers left for a box's offsets.
+    boxes = M * N * K * products >= 2**28 and (dtype.itemsize == 2 or (precision == "tf32" and block_n <= 64))
     tile = Tile(block_m, block_n, block_k, warps, 3, precision, boxes=boxes)._replace(**pins)
     if on_tensor_cores and tile.warps == 8 and tile.block_m * tile.block_n <= 128 * 128 and target.capability == 90:
         tile = tile._replace(registers=pins.get("registers", 128))
