@@ -69,11 +69,8 @@ class NormAfterConv(NamedTuple):
 
 def after_conv(layer: object, norm: BatchNorm) -> NormAfterConv | None:
     """Only training takes the moments of its input."""
-    return (
-        NormAfterConv(layer, norm)
-        if norm.training and isinstance(layer, PlainConvolution) and layer._is_one_op()
-        else None
-    )
+    fuses = norm.training and isinstance(layer, PlainConvolution) and layer._is_one_op()
+    return NormAfterConv(layer, norm) if fuses else None  # type: ignore[arg-type]
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):

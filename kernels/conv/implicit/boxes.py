@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import round_up, unravel
+from tilewise.kernels.blocks.addressing import cdiv, round_up, unravel
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.window import unravel_quickly
 
@@ -31,6 +31,10 @@ def box_of(batch: int, sizes: Sequence[int], pixels: int) -> Box | None:
 def counts_of(sizes: Sequence[int], box: Box | None) -> list[int]:
     """How many boxes lie along each side of an image. Without a box, how many pixels."""
     return list(sizes) if box is None else [size // side for size, side in zip(sizes, box[1:], strict=True)]
+
+
+def box_count(batch: int, sizes: Sequence[int], box: Box) -> int:
+    return cdiv(batch, box[0]) * math.prod(counts_of(sizes, box))
 
 
 def spans_of(box: Box, kernel: Sequence[int], geometry: Geometry) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import add_up, reduce_partials
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.implicit import tiles
-from tilewise.kernels.conv.implicit.boxes import box_of, counts_of, spans_of
+from tilewise.kernels.conv.implicit.boxes import box_count, box_of, counts_of, spans_of
 from tilewise.kernels.conv.implicit.edges import word_type
 from tilewise.kernels.conv.implicit.gradient_kernels import implicit_weight_gradient_kernel
 from tilewise.kernels.conv.implicit.kernels import implicit_gemm_kernel, round_kernel
@@ -45,9 +45,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
 
     descriptors = _descriptors(source, filters, pixel_sizes, geometry, tile) if planes is None else None
     box = None if descriptors is None else descriptors[0].block[:-1]
-    row_tiles = (
-        cdiv(M, tile.block_m) if box is None else cdiv(out.shape[0], box[0]) * math.prod(counts_of(pixel_sizes, box))
-    )
+    row_tiles = cdiv(M, tile.block_m) if box is None else box_count(out.shape[0], pixel_sizes, box)
 
     rows = out.numel() // out.shape[-1]
     stored = epilogue
@@ -103,7 +101,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
     spans = () if box is None else spans_of(box, operation.kernel, geometry)
     if word_type(spans) is None:
         box, spans = None, ()
-    steps = cdiv(M, tile.block_k) if box is None else cdiv(dy.shape[0], box[0]) * math.prod(counts_of(sizes, box))
+    steps = cdiv(M, tile.block_k) if box is None else box_count(dy.shape[0], sizes, box)
 
     is_final = tile.splits == 1 and not accumulate and dw.stride(-1) <= 1
     stored = dw[None] if is_final else workspace.take((tile.splits, *dw.shape), compute_dtype(x.dtype))
@@ -181,9 +179,8 @@ def _subsampled(x: Tensor, operation: Operation) -> tuple[Tensor, Geometry]:
     geometry = operation.geometry
     if operation.taps > 1 or geometry.transposed or any(geometry.before):
         return x, geometry
-    return x[(slice(None), *(slice(None, None, step) for step in geometry.stride))], geometry._replace(
-        stride=(1,) * geometry.rank
-    )
+    used = tuple(slice(None, None, step) for step in (1, *geometry.stride))
+    return x[used], geometry._replace(stride=(1,) * geometry.rank)
 
 
 def _descriptors(
