@@ -19,7 +19,9 @@ class Scaling(OwnWork):
 
     activates = False
 
-    def __init__(self, module: Chain, scale: Tensor | None = None, drops: "DropsExamples | None" = None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, scale: Tensor | None = None, drops: "DropsExamples | None" = None
+    ) -> None:
         super().__init__(module)
         self.scale, self.drops = scale, drops
 
