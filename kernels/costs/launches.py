@@ -4,7 +4,9 @@ It moves each tensor that it is given once. It is a matrix product if it has BLO
 the sizes M, N and K, or one tile a program and the `steps` of each. The exceptions are in `_moved`.
 """
 
+import itertools
 import math
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -32,6 +34,7 @@ def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
     given = call.arguments
     if not given.keys() >= {"BLOCK_M", "BLOCK_N", "BLOCK_K"}:
         return None
+    steps: float
     block_m, block_n, block_k = (given[f"BLOCK_{side}"] for side in "MNK")
     if given.keys() >= {"M", "N", "K"}:
         M, N, K = (_size(given[side]) for side in "MNK")
@@ -43,11 +46,11 @@ def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
         items, steps = tiles * splits, cdiv(cdiv(K, block_k), splits)
         block_n += 16 if given.get("row_sums_ptr") is not None else 0
     elif "steps" in given:
-        items, steps = math.prod(call.grid), given["steps"]
+        items, steps = math.prod(call.grid), _mean_steps(call)
     else:
         return None
     parts = 3 if given.get("a_low_desc") is not None else 6 if given.get("PRECISION") == "bf16x6" else 1
-    return Tiling(items, items * max(steps, 1) * block_m * block_n * block_k * parts) if items else None
+    return Tiling(items, round(items * max(steps, 1)) * block_m * block_n * block_k * parts) if items else None
 
 
 def launch_cost(call: Launch, kept: float = 1.0) -> Cost:
@@ -57,15 +60,33 @@ def launch_cost(call: Launch, kept: float = 1.0) -> Cost:
 
 def rows_left(call: Launch, nonzero: float) -> float | None:
     """If it lists the rows that the next products use: their share, given that of the rows which are not zero."""
-    if call.name == "compact_kernel":
+    if _our_name(call) == "compact":
         return nonzero if nonzero * call.arguments["M"] <= call.arguments["most"] else 1.0
-    return nonzero if call.name == "order_rows_kernel" else None
+    return nonzero if _our_name(call) == "order_rows" else None
+
+
+def _our_name(call: Launch) -> str:
+    """Empty for a user's kernel, which may be called `matmul_kernel` too."""
+    return call.name.removesuffix("_kernel") if call.kernel.fn.__module__.startswith("tilewise.") else ""
+
+
+def _mean_steps(call: Launch) -> float:
+    """Each phase of a strided, transposed convolution has only some of the filter's taps."""
+    given = call.arguments
+    if _our_name(call) != "implicit_gemm" or given["filter"].PHASES.value == 1:
+        return given["steps"]
+    counts = []
+    for axis in given["axes"]:
+        phases = [tap * axis.DILATION.value % axis.STRIDE.value for tap in range(axis.KERNEL.value)]
+        counts.append([phases.count(phase) for phase in range(axis.STRIDE.value)])
+    depths = [math.prod(taps) * given["filter"].DEPTH.value for taps in itertools.product(*counts)]
+    return fmean(max(cdiv(cdiv(K, given["BLOCK_K"]), given["splits"]), 1) for K in depths)
 
 
 def _moved(call: Launch, kept: float) -> float:
     given, dropped = call.arguments, 1 - kept
     everything = bytes_of(call.tensors)
-    match call.name.removesuffix("_kernel"):
+    match name := _our_name(call):
         case "scan":  # the first columns settle a row that is not zero
             return everything - kept * bytes_of(given["dz"].ptr[:, FIRST_LOOK.value :])
         case "compact":
@@ -86,7 +107,7 @@ def _moved(call: Launch, kept: float) -> float:
             return everything - bytes_of(given["norm"]) + bytes_of(given["norm"].x)
         case "cross_entropy" | "cross_entropy_backward" if given["targets"].order_ptr is not None:
             return everything - dropped * bytes_of(given["x"], given["dx"] if given.get("CLEARED") else None)
-    return _multiplied(call, kept) if call.name.endswith("matmul_kernel") else everything
+    return _multiplied(call, kept) if name.endswith("matmul") else everything
 
 
 def _multiplied(call: Launch, kept: float) -> float:

@@ -14,9 +14,11 @@ import torch
 from tilewise.kernels.costs import launches, operators
 from tilewise.kernels.costs.cost import Cost, bytes_of
 from tilewise.kernels.op import Op
-from tilewise.kernels.runtime import H100, Launch, recording
+from tilewise.kernels.runtime import H100, Launch, Workspace, recording
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, is_plain, tensors_in
 from tilewise.kernels.runtime.settings import changed
+
+_Owner = torch.UntypedStorage | Workspace
 
 
 @contextmanager
@@ -33,7 +35,7 @@ class _CudaLayouts(OperatorMode):
 
 @dataclass
 class _Allocation:
-    size: int
+    size: int = 0
     is_used: bool = False  # host code also makes meta tensors only to work out shapes
 
 
@@ -49,7 +51,7 @@ class Tally(OperatorMode):
         self.product_bytes = 0  # the operands of PyTorch's products, convolutions and attention
         self._nonzero, self._kept = nonzero, 1.0
         self._tilings: list[launches.Tiling] = []
-        self._allocations: weakref.WeakKeyDictionary[torch.UntypedStorage, _Allocation] = weakref.WeakKeyDictionary()
+        self._allocations: weakref.WeakKeyDictionary[_Owner, _Allocation] = weakref.WeakKeyDictionary()
         self._changes: list[tuple[_Allocation, int]] = []  # 1 when it is allocated, and -1 when it is freed
         self._blocks = ExitStack()
 
@@ -84,21 +86,34 @@ class Tally(OperatorMode):
         self.add(call, launches.launch_cost(call, self._kept))
 
     def handle(self, call: OperatorCall) -> object:
-        if any(frame.f_code is Op.outputs.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):
+        frames = {frame.f_code: frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
+        if Op.outputs.__code__ in frames:
             return call.run()  # a reference, which runs only for its shapes
         result = self.run(call)
+        if taking := frames.get(Workspace.take.__code__):
+            # Once it is replayed, a launcher holds all its scratch as one block, to its end.
+            workspace = taking.f_locals["self"]
+            self._allocation(workspace).size = workspace.needed
+            self._allocation(workspace).is_used = True
+            return result
         operands = _storages((call.args, call.kwargs))
         for storage in _storages(result):
-            if storage not in operands and storage not in self._allocations:
-                allocation = self._allocations[storage] = _Allocation(storage.nbytes())
-                self._changes.append((allocation, 1))
-                weakref.finalize(storage, self._changes.append, (allocation, -1)).atexit = False
+            if storage not in operands:
+                self._allocation(storage).size = storage.nbytes()
         if (cost := operators.operator_cost(call, result)).launches:
             self._use((call.args, call.kwargs, result))
             self.add(call, cost)
             if operators.is_product(call):
                 self.product_bytes += bytes_of(call.args, result)
         return result
+
+    def _allocation(self, owner: _Owner) -> _Allocation:
+        """It lasts as long as its owner."""
+        if owner not in self._allocations:
+            allocation = self._allocations[owner] = _Allocation()
+            self._changes.append((allocation, 1))
+            weakref.finalize(owner, self._changes.append, (allocation, -1)).atexit = False
+        return self._allocations[owner]
 
     def _use(self, tensors: object) -> None:
         for storage in _storages(tensors):

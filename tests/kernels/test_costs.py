@@ -4,11 +4,13 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch.nn import functional as TF
 
 from helpers import needs_interpreter, randn
 from tilewise.kernels.costs import Tally, Tiling, as_on_h100, launches, tiling_of
-from tilewise.kernels.runtime import H100, pinned, recording, use_target
+from tilewise.kernels.runtime import H100, pinned, recording, replayed, use_target
 from tilewise.nn import functional as F
 
 HALF, SINGLE = torch.bfloat16, torch.float32
@@ -36,6 +38,7 @@ CASES = {
     "cut on the device": (F.linear, [(256, 96), (2048, 96), (2048,)], HALF, GATHERED, 0.5),
     "ignored labels": (head, [(256, 32), (64, 32)], HALF, {}, 0.5),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), [IMAGE, (24, 16, 3, 3)], HALF, {}, 1),
+    "strided": (lambda x, w: F.conv2d(x, w, None, 2, 1), [IMAGE, (48, 16, 3, 3)], HALF, {}, 1),
     "transposed": (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), [IMAGE, (16, 8, 4, 4)], HALF, {}, 1),
     "depthwise": (lambda x, w: F.conv2d(x, w, groups=16), [IMAGE, (16, 1, 3, 3)], HALF, {}, 1),
     "batch norm": (batch_norm, [(32, 2, 32, 32), (2,), (2,), (32, 2, 32, 32)], SINGLE, {}, 1),
@@ -123,3 +126,28 @@ def test_the_peak_follows_frees_and_ignores_what_is_never_used():
         F.relu(F.relu(x.sin().view(2, -1))).cos()
     assert (tally.total.launches, tally.total.bytes, tally.peak_bytes) == (4, 8 * x.nbytes, 2 * x.nbytes)
     assert only_a_shape.is_meta
+
+
+def test_scratch_is_one_block_as_in_a_replay():
+    @replayed
+    def launcher(workspace, x):
+        with workspace.frame():
+            first = workspace.take((2, 1024), HALF).zero_()
+        return workspace.take((1024,), HALF).copy_(x) + first[0]
+
+    x = meta(1024).detach()
+    with as_on_h100(), Tally() as tally:
+        launcher(None, launcher(None, x))
+    assert tally.peak_bytes == 4 * x.nbytes
+
+
+@triton.jit
+def matmul_kernel(a, b, c, M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
+    pass
+
+
+def test_a_users_product_is_counted_by_its_arguments():
+    a, b, c = meta(100, 64), meta(64, 32), meta(100, 32)
+    with as_on_h100(), Tally() as tally:
+        matmul_kernel[(2,)](a, b, c, 100, 32, 64, BLOCK_M=64, BLOCK_N=32, BLOCK_K=16)
+    assert (tally.total.bytes, tally.total.multiplies) == (a.nbytes + b.nbytes + c.nbytes, 128 * 32 * 64)
