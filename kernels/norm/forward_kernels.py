@@ -77,7 +77,8 @@ def normalize_kernel(
     else:
         first, count = chunk_steps(view, steps, BLOCK_N)
         if parts is not None:
-            _, mean, squares = _merge_parts(parts, norm, view, rows, 0, tile_count(parts.length, BLOCK_N), BLOCK_N)
+            WIDTH: tl.constexpr = min(BLOCK_N, 256)  # the parts are few, and a wide tile of them would spill
+            _, mean, squares = _merge_parts(parts, norm, view, rows, 0, tile_count(parts.length, WIDTH), WIDTH)
             variance = squares / unhint(view.N)
         elif given is None:
             mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
