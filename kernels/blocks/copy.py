@@ -15,6 +15,7 @@ from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import Act, backpropagate, bind
 from tilewise.kernels.blocks.addressing import (
     Strided,
+    batched,
     cdiv,
     compute_dtype,
     even_chunks,
@@ -75,7 +76,10 @@ class EpilogueBackward(NamedTuple):
             sums = dbias
             if dbias is not None and (chunks > 1 or self.accumulate or not dbias.is_contiguous()):
                 sums = workspace.take((chunks, N), compute_dtype(dy.dtype))
-            sizes = row_sizes, hinted(M) if along_rows and M else opaque(M), hinted(N), hinted(width)
+            rows = opaque(M)
+            if along_rows and M:
+                rows = batched(M, math.prod(dy.shape[1:-1])) if row_sizes else hinted(M)
+            sizes = row_sizes, rows, hinted(N), hinted(width)
             tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index_type(M, width), "num_warps": 8}
             grid = (cdiv(width, block_n), chunks)
             launch(copy_kernel, grid, *operands, sums, *sizes, **self.functions(), **tile)

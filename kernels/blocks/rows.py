@@ -114,6 +114,7 @@ class Matrix:
     """Tensors of one shape as matrices, and a tile for them. The first tensor's strides decide the tile.
 
     `options` go to `choose_tile`. A kernel that reads rows only through `piece` may allow `ragged`.
+    With `as_wide_as`, narrower matrices get the tile of that many columns, and so share its kernels.
     """
 
     def __init__(
@@ -125,6 +126,7 @@ class Matrix:
         ragged: bool = False,
         across: bool | None = None,
         tile: RowTile | None = None,
+        as_wide_as: int = 0,
         **options: int,
     ) -> None:
         present = [tensor for tensor in tensors if tensor is not None]
@@ -137,9 +139,10 @@ class Matrix:
         ragged = ragged and N % 8 > 0 and all(s in (None, (N if M > 1 else 0, 1)) for s in strides)
         if ragged:  # a second read, from cache, costs less than narrow loads
             options["longest"] = 4096
+        width = max(N, as_wide_as)
         if tile is None:
             itemsizes = [8 if compute == torch.float64 else tensor.element_size() for tensor in present]
-            tile = choose_tile(M, N, across, itemsizes, **options)._replace(**pins("rows"))
+            tile = choose_tile(M, width, across, itemsizes, **options)._replace(**pins("rows"))
         self.tile = tile
         self.row_tiles, self.steps = cdiv(M, tile.block_m), cdiv(N, tile.block_n)
         ragged = ragged and self.steps > 1 and tile.block_m == 1
@@ -151,7 +154,7 @@ class Matrix:
             cols.inner_sizes,
             tl.constexpr(index_type(M, N)),
             tl.constexpr(tl.float64 if compute == torch.float64 else tl.float32),
-            tl.constexpr(self.steps == 1),
+            tl.constexpr(0 < width <= tile.block_n),
             tl.constexpr(ragged),
             tl.constexpr(tile.stages),
         )

@@ -11,7 +11,16 @@ from torch import Tensor
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import bind
-from tilewise.kernels.blocks.addressing import Strided, cdiv, compute_dtype, power_of_two, scalar, strided
+from tilewise.kernels.blocks.addressing import (
+    Strided,
+    cdiv,
+    compute_dtype,
+    hinted,
+    opaque,
+    power_of_two,
+    scalar,
+    strided,
+)
 from tilewise.kernels.blocks.bits import MASK_BITS, unpack_in_pytorch
 from tilewise.kernels.blocks.broadcast import expanded
 from tilewise.kernels.blocks.moments import Parts
@@ -29,6 +38,9 @@ from tilewise.kernels.runtime import Workspace, target_of
 
 Pair = tuple[Strided | None, ...]
 
+# BatchNorm gives smaller batches this one's tile, so that a short last batch compiles nothing. A lone image and a few
+# channels keep their own.
+_USUAL_BATCH, _MANY_CHANNELS = 32, 64
 _MOST_PARTS = 256  # that every program merges for itself. A launch that merges them once costs about as much
 
 
@@ -60,6 +72,8 @@ class Sweep:
         tensors = [x, *(expanded(tensor, x.shape) for tensor in (*broadcast, *terms.parameters)), *others]
         across = None if mask is None else packs_channels(mask, x)
         least = 1 if mask is None else MASK_BITS
+        if terms.per_row and list(terms.row_dims) == [1] and x.shape[0] > 1 and x.shape[1] >= _MANY_CHANNELS:
+            options["as_wide_as"] = _USUAL_BATCH * math.prod(x.shape[2:])
         self.matrix = matrix = Matrix(tensors, terms.row_dims, compute, across=across, least=least, **options)  # type: ignore[arg-type]
         source, added, scale, shift, *rest = matrix.operands
         if terms.per_row:
@@ -71,7 +85,7 @@ class Sweep:
             weight=scale,
             bias=shift,
             residual=added,
-            mask=strided(mask),
+            mask=strided(mask) if mask is None or across else _words(mask),
             eps=scalar(terms.eps, compute),
             act=self.functions.pop("act"),
             CENTER=tl.constexpr(terms.centers),
@@ -195,6 +209,11 @@ def pair(tensors: Tensor | Tensors) -> Pair:
 def packs_channels(mask: Tensor, x: Tensor) -> bool:
     """BatchNorm's mask is packed along memory: words [channels / 32, positions], or [channels, positions / 32]."""
     return mask.shape[0] != x.shape[1]
+
+
+def _words(mask: Tensor) -> Strided:
+    """The length of a channel's words follows the batch, and is not worth a kernel variant."""
+    return Strided(mask, (opaque(mask.stride(0)), hinted(mask.stride(1))))
 
 
 def positions(x: Tensor) -> int:

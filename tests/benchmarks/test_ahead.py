@@ -6,10 +6,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torchvision
 import triton
+import triton.language as tl
 
 from helpers import DEVICE, names, randn
-from tilewise import nn
+from tilewise import convert, nn
 from tilewise.benchmarks import precompile
 from tilewise.benchmarks.run import ahead
 from tilewise.kernels.runtime import H100, INTERPRETING, recording, target_of
@@ -37,6 +39,31 @@ def test_the_launches_found_are_those_of_the_step(mode):
         if y.requires_grad:
             y.backward(torch.ones_like(y))
     assert launches and outline(found) == outline(launches)
+
+
+def specialisation(value):
+    """What Triton compiles in."""
+    if isinstance(value, tuple):
+        return tuple(map(specialisation, value))
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    return (value == 1, value % 16 == 0) if type(value) is int else repr(value)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_short_last_batch_needs_other_kernels_only_for_its_products(layout):
+    with torch.device("meta"):
+        model = convert(torchvision.models.resnet50().to(torch.bfloat16, memory_format=layout))
+
+    def variants(batch):
+        x = torch.empty(batch, 3, 224, 224, dtype=torch.bfloat16, device="meta", memory_format=layout)
+        for call in ahead.launches_of_step(model, [x], {}, torch.empty(0), H100):
+            unspecialised = getattr(call.kernel, "kwargs", vars(call.kernel))["do_not_specialize"] or ()
+            kept = {name: value for name, value in call.arguments.items() if name not in unspecialised}
+            constants = [name for name, kind in call.kernel.fn.__annotations__.items() if kind is tl.constexpr]
+            yield call.name, *(value if name in constants else specialisation(value) for name, value in kept.items())
+
+    assert {name for name, *_ in set(variants(17)) - set(variants(32)) if "matmul" not in name} <= {"unfold_kernel"}
 
 
 def test_a_step_that_needs_values_gives_its_first_launches():

@@ -109,6 +109,13 @@ def test_batch_norm_shapes_and_layouts(shape, layout, small_card):
     assert y.stride() == TF.batch_norm(x[:2], None, None, training=True).stride() or 1 in shape or len(shape) == 3
 
 
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_batch_norm_in_the_tile_of_a_larger_batch(layout):
+    x, w, b = operands("batch_norm", 2, 64, 3, 3, dtype=torch.bfloat16)
+    x = layout(x)
+    check("batch_norm", x, w, b, torch.randn_like(x), "relu")
+
+
 @pytest.mark.core(op="layer_norm", shape=(21, 768))
 @pytest.mark.parametrize("op", OPS[1:])
 @pytest.mark.parametrize("shape", [(3, 1), (1025, 3), (21, 768), (2, 8192), (6, 8203)])
