@@ -16,6 +16,7 @@ from tilewise.benchmarks.run.plan import quick_sample
 from tilewise.benchmarks.run.processes import Failure, in_parallel
 from tilewise.benchmarks.run.supervisor import TIMEOUT
 from tilewise.benchmarks.run.workload import run_ours
+from tilewise.kernels.costs import tiling_of
 from tilewise.kernels.runtime import Launch, Target, ahead, compiling_for, offline
 from tilewise.kernels.runtime.offline import MachineCode
 
@@ -122,7 +123,7 @@ def write_code(variants: Sequence[Variant], target: Target, folder: Path) -> Non
 def collect(
     suites: Sequence[Suite], target: Target, everything: bool = False, quick: bool = False
 ) -> tuple[list[Variant], list[str]]:
-    """One variant for each kernel, dtype and tile, or every one; and the cases that failed before a launch."""
+    """One variant for each kernel, dtype and tile, or every one; and the faults that show without compiling."""
     chosen: dict[Hashable, Variant] = {}
     failures = []
     for suite in suites:
@@ -135,13 +136,14 @@ def collect(
                 with compiling_for(target) as launches:
                     run_ours(suite, case, "meta")
                 for variant in (Variant(call, origin) for call in launches):
+                    failures += [f"{origin}: {fault}" for fault in idleness_of(variant, target)]
                     key = (variant.call.kernel, variant.dtype, *variant.tile.values())
                     key = offline.variant(variant.call, target) if everything else key
                     if key not in chosen or variant.demand > chosen[key].demand:
                         chosen[key] = variant
             except Exception as error:
                 failures.append(f"{origin}: {Failure.of(error).why}")
-    return sorted(chosen.values(), key=lambda v: (v.call.name, v.dtype, str(v.tile))), failures
+    return sorted(chosen.values(), key=lambda v: (v.call.name, v.dtype, str(v.tile))), list(dict.fromkeys(failures))
 
 
 def spread(variants: Sequence[Variant], count: int) -> list[Variant]:
@@ -168,6 +170,21 @@ def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: i
             "a large product is not pipelined": large_product and code.stages < 2 < stages_asked,
         }
     return [fault for fault, found in faults.items() if found]
+
+
+def idleness_of(variant: Variant, target: Target) -> list[str]:
+    """A product of 20 us or more on an H100 must fill it. That depends on its sizes, and not on its machine code.
+
+    Once it is split or takes several waves, a finer cut costs traffic, so it may leave a quarter of the SMs idle.
+    """
+    tiling = tiling_of(variant.call)
+    if target.name != "sm_90" or tiling is None or tiling.multiplies < 2**33 or not variant.is_large:
+        return []
+    is_cut = tiling.items > target.sm_count or variant.call.arguments.get("splits", 1) > 1
+    idle = 1 - tiling.busy(target)
+    if idle <= (0.25 if is_cut else 0.15):
+        return []
+    return [f"{variant.call.name} leaves {idle:.0%} of the SMs idle: {tiling.items} tiles for {target.sm_count}"]
 
 
 def examine_all(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import Hinted, cdiv, round_up
 from tilewise.kernels.costs.cost import Cost, bytes_of
-from tilewise.kernels.linear.persistent.kernels import LEAST_STEPS
+from tilewise.kernels.linear.persistent.gather import LEAST_STEPS
 from tilewise.kernels.linear.zero_rows.kernels import FIRST_LOOK
 from tilewise.kernels.runtime import Launch, Target
 

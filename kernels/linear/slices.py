@@ -20,7 +20,7 @@ class Slices(NamedTuple):
     partials: Tensor  # [slices, rows, columns]
     epilogue: Epilogue
     kept: Kept | None = None
-    count_on_device: Tensor | None = None  # if the product chose how many. 1 says that it has finished by itself
+    count_on_device: Tensor | None = None  # if the product chooses how many. With one, it has finished by itself
 
 
 class Stack(NamedTuple):
@@ -98,7 +98,7 @@ def _add(
     slices, width = unhint(stack.slices), unhint(stack.N)
     height = unhint(stack.M) if kept is None else kept_count(kept)
     if slices_ptr is not None:
-        slices = tl.load(slices_ptr)
+        slices = tl.load(slices_ptr, mask=height < unhint(kept.size), other=1)
         height = tl.where(slices > 1, height, 0)
     across = tl.cdiv(width, stack.BLOCK_N)
     for tile in range(tl.program_id(0), tl.cdiv(height, stack.BLOCK_M) * across, tl.num_programs(0)):

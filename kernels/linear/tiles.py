@@ -87,8 +87,10 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
     cycles = {tile: _cycles(tile, problem, target) for tile in options}
     best = min(cycles, key=cycles.__getitem__)
-    if not problem.sparse or algorithm == "persistent":  # which cuts its reduction on the device
+    if not problem.sparse:
         return best
+    if algorithm == "persistent":  # if the host leaves the reduction whole, the device can cut it to suit the rows
+        return min(options, key=lambda tile: cycles[tile] * (1 if tile.splits == 1 else 1.15))
     # Skipping rows gains nothing once the tiles no longer fill the card, so prefer small work items if they are free.
     thinned = problem._replace(M=cdiv(problem.M, 4))
     as_good = [tile for tile in options if cycles[tile] <= 1.02 * cycles[best]]
@@ -125,6 +127,12 @@ def _refusal(algorithm: str, problem: Problem, target: Target) -> str | None:
     return None
 
 
+def _streams_through_tensor_cores(problem: Problem, target: Target) -> bool:
+    """Multiply-adds read their operands from shared memory too slowly to keep up with a large float32 weight."""
+    is_large = min(problem.N, problem.K) >= 256 and problem.N * problem.K >= 2**21
+    return problem.dtype == torch.float32 and target.has_fast_tensor_cores and is_large
+
+
 def _worth_repacking(problem: Problem) -> bool:
     """Unaligned tiles load an element at a time and without a pipeline. A copy pays once they are reread."""
     return min(problem.M, problem.N) >= 128 and problem.multiplies >= 2**26
@@ -154,6 +162,8 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
         # The weights are read once, so only bandwidth counts: long rows of them, deeply pipelined, and no
         # more FMA work than the rows need.
         yield Tile(algorithm, 16 if size == 2 or M > 4 else 4, 32, power_of_two(K, 16, 256 // size), 4, 4, resident=4)
+        if _streams_through_tensor_cores(problem, target):
+            yield Tile(algorithm, 16, 128, 16, 2, 4, "bf16x6", resident=4)
         return
     # With 16 terms or fewer, a product only waits for its stores.
     precision = choose_precision(dtype, problem.tf32, problem.multiplies, target) if K > 16 else "native"
@@ -277,11 +287,13 @@ def cuts_on_device(tile: Tile, work: int, K: int, target: Target) -> bool:
 
 
 def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[str, Any]) -> set[int]:
-    """No split, and those that just fill a few waves. Every slice gets at least one step."""
+    """No split, those that just fill a few waves, and for few large tiles 2 to 7. No slice is empty."""
     steps = max(cdiv(problem.K, tile.block_k), 1)
     tiles = max(cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n), 1)
     slots = target.sm_count * tile.resident
     counts = {1, target.sm_count // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
+    if tile.algorithm in _RESIDENT and tiles < 3 * slots:
+        counts |= {count for count in range(2, 8) if 4 * count * problem.M * problem.N <= _MOST_PARTIAL_BYTES}
     if "splits" in pins:
         counts = {pins["splits"]}
     return {even_chunks(steps, count) for count in counts}
@@ -298,6 +310,8 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     native = 2048 if dtype.itemsize == 2 else 64
     rate = {"fp16x3": 2048 / 3, "bf16x6": 2048 / 8, "tf32": 1024, "native": native}[tile.precision]
     loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
+    if tile.algorithm == "few_rows" and tile.precision == "native" and _streams_through_tensor_cores(problem, target):
+        loading *= 4
     step = max(area * tile.block_k / rate, loading)
     step += 100 / min(waves, tile.resident)  # barriers, which a second program on the SM hides
     # So it does the epilogue: 8 instructions an element, and as many for each further part, at 128 a cycle.
@@ -307,6 +321,9 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     if tile.rest_n:  # its pipeline drains and fills again
         between_tiles += 1200 * (waves - 1) / waves
     cycles = waves * (steps * step + between_tiles / min(waves, tile.resident))
-    if tile.splits > 1:  # another launch, and float32 partial sums out and back at 2000 bytes a cycle
-        cycles += 8000 + tile.splits * M * N * 8 / 2000
+    if tile.splits > 1:  # another launch, and float32 partial sums out and back, mostly through L2
+        cycles += 6000 + tile.splits * M * N * 8 / 2800
+    # L2's rate is a guess, and idle SMs are a fact.
+    if tile.algorithm in _RESIDENT and work < 0.85 * waves * target.sm_count:
+        cycles *= 1.1
     return cycles

@@ -12,11 +12,12 @@ import triton
 from typer.testing import CliRunner
 
 from helpers import run_python
+from tilewise import kernels
 from tilewise.benchmarks import cli, load, suites
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.run.inspection import Variant, faults_of
+from tilewise.benchmarks.run.inspection import Variant, faults_of, idleness_of
 from tilewise.benchmarks.run.supervisor import Watch
-from tilewise.kernels.runtime import H100, TARGETS, Launch
+from tilewise.kernels.runtime import H100, TARGETS, Launch, compiling_for, pinned
 from tilewise.kernels.runtime.offline import MachineCode
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_benchmark.py"
@@ -178,6 +179,25 @@ def test_faults(change, fault, elsewhere):
     (found,) = faults_of(clean._replace(**change), H100, True, 3)
     assert fault in found
     assert bool(faults_of(clean._replace(**change), TARGETS["sm_86"], True, 3)) == elsewhere
+
+
+@pytest.mark.parametrize(
+    ("sizes", "pins", "idle"),
+    [
+        ((4096, 768, 3072), {}, None),
+        ((4096, 768, 3072), {"block_n": 256, "splits": 1}, "27%"),
+        ((2304, 768, 8192), {"block_n": 128, "splits": 1}, "18%"),
+        ((2304, 768, 8192), {"block_n": 256, "splits": 2}, None),
+        ((3072, 768, 4096), {"block_n": 128, "splits": 1}, "45%"),
+        ((4096, 768, 768), {"block_n": 256, "splits": 1}, None),
+    ],
+)
+def test_a_long_product_must_fill_the_card(sizes, pins, idle):
+    M, N, K = sizes
+    with compiling_for(H100) as launches, pinned("matmul", block_m=128, **pins):
+        kernels.linear(*(torch.empty(rows, K, dtype=torch.bfloat16, device="meta") for rows in (M, N)))
+    faults = idleness_of(Variant(launches[0], ""), H100)
+    assert [f"leaves {idle} of the SMs idle" in fault for fault in faults] == ([True] if idle else [])
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from helpers import (
 )
 from tilewise import kernels
 from tilewise.kernels.linear.realign import realign
+from tilewise.kernels.linear.tiles import Problem, choose
 from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_target
 from tilewise.nn import functional as F
 
@@ -155,6 +156,16 @@ def test_tma_kernels_take_any_layout(algorithm, dtype, layout):
 @pytest.mark.parametrize("rows", [1, 4, 5, 16, 17, 1025])
 def test_few_and_many_rows(rows, dtype):
     check(*layer(rows, 70, 130, dtype), activation="relu")
+
+
+@pytest.mark.skipif(not target_of(randn(0)).has_fast_tensor_cores, reason="needs a data-centre card")
+@pytest.mark.core
+def test_a_row_streams_a_large_float32_weight_through_the_tensor_cores():
+    tile = choose(Problem(1, 4096, 4096, torch.float32), H100)
+    assert (tile.algorithm, tile.precision) == ("few_rows", "bf16x6")
+    x, w, b = layer(1, 130, 70)
+    with pinned("matmul", **tile._replace(splits=2)._asdict()):
+        check(x, w, b)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from helpers import FLOATS, run_python
 from tilewise.kernels.blocks.addressing import cdiv
+from tilewise.kernels.costs import Tiling
 from tilewise.kernels.linear.tiles import Problem, choose, shared_memory
-from tilewise.kernels.runtime import H100, TARGETS
+from tilewise.kernels.runtime import H100, TARGETS, compiling_for
+from tilewise.nn import functional as F
 
 sizes = st.one_of(st.integers(0, 300), st.integers(1, 200_000))
 
@@ -76,6 +78,30 @@ for dtype in (torch.bfloat16, torch.float32):
 def test_known_shapes_on_an_h100(problem, algorithm, is_split):
     tile = choose(problem, H100)
     assert (tile.algorithm, tile.splits > 1) == (algorithm, is_split)
+
+
+@pytest.mark.parametrize("sizes", [(4096, 768, 768), (4096, 3072, 768), (4096, 768, 3072), (8192, 576, 576)])
+def test_a_transformer_s_products_fill_an_h100(sizes):
+    rows, out, features = sizes
+    for M, N, K in (sizes, (rows, features, out), (out, features, rows)):
+        tile = choose(Problem(M, N, K, torch.bfloat16), H100)
+        items = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
+        assert Tiling(items, 0).busy(H100) >= 0.9
+
+
+@pytest.mark.parametrize(("dtype", "linear", "mlp"), [(torch.bfloat16, 6, 11), (torch.float32, 11, 22)])
+@pytest.mark.parametrize(("rows", "width"), [(4096, 768), (6272, 384)])
+def test_launches_forward_and_backward(rows, width, dtype, linear, mlp):
+    shapes = [(rows, width), (4 * width, width), (4 * width,), (width, 4 * width), (width,)]
+    x, w1, b1, w2, b2 = (torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes)
+    for call, most in (
+        (lambda: F.linear(x, w1, b1), linear),
+        (lambda: F.mlp(x, [(w1, b1, "gelu"), (w2, b2, None)]), mlp),
+    ):
+        with compiling_for(H100) as launches:
+            y = call()
+            y.backward(torch.empty_like(y))
+        assert 3 < len(launches) <= most
 
 
 def test_batch_sizes_share_few_kernels():
