@@ -74,7 +74,7 @@ def racing_pytorch(monkeypatch, card):
     def install(ours, theirs):
         def multiply(*args, real=launcher._multiply):
             card.work("ours", ours)
-            real(*args)
+            return real(*args)
 
         def multiply_outside(*args, real=launcher._multiply_outside):
             card.work("pytorch", theirs)
