@@ -16,10 +16,9 @@ class Copy(NamedTuple):
 
 @triton.jit
 def copy_each_kernel(copies: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
-    """Along axis 1, the programs take one copy each. Those along axis 0 share its tiles."""
+    """All programs share the tiles of each copy in turn."""
     for i in tl.static_range(len(copies)):
-        if tl.program_id(1) == i:
-            _copy(copies[i], BLOCK_M, BLOCK_N)
+        _copy(copies[i], BLOCK_M, BLOCK_N)
 
 
 @triton.jit

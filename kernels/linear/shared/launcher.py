@@ -90,7 +90,7 @@ def _copy_each(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     if pairs:
         copies = tuple(Copy(bounded(source), strided(target, target.stride())) for source, target in pairs)
         tiles = max(cdiv(source.shape[0], _BLOCK_M) * cdiv(source.shape[1], _BLOCK_N) for source, _ in pairs)
-        grid = min(tiles, 4 * target_of(pairs[0][0]).sm_count), len(pairs)
+        grid = (min(tiles, 8 * target_of(pairs[0][0]).sm_count),)
         launch(copy_each_kernel, grid, copies, BLOCK_M=_BLOCK_M, BLOCK_N=_BLOCK_N, num_warps=8)
 
 
