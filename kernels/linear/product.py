@@ -97,6 +97,7 @@ def form_of(epilogue: Epilogue | None, *words: str) -> str:
     """For a table of winners: `words`, and the parts of the epilogue that cost registers or traffic."""
     if epilogue is not None:
         parts = {"residual": epilogue.residual is not None, "saved": epilogue.saved is not None}
+        parts |= {"dropout": epilogue.dropping is not None, "gate": epilogue.factor is not None}
         words += (epilogue.activation.name,) if epilogue.activation else ()
         words += tuple(name for name, present in (parts | {"backward": epilogue.backward}).items() if present)
     return "+".join(words)

@@ -147,8 +147,9 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
         yield Tile(algorithm, 128, 256, 64, 8, 4, pieces=4, repack=True)
         yield Tile(algorithm, 128, 192, 64, 8, 4, pieces=2, repack=True)
         yield Tile(algorithm, 128, 160, 64, 8, 5, pieces=2, repack=True)
-        yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=4, resident=2, repack=True)
-        yield Tile(algorithm, 128, 96, 64, 4, 3, pieces=2, resident=2, repack=True)
+        if not problem.form.endswith("gate+backward"):  # whose five streams would spill
+            yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=4, resident=2, repack=True)
+            yield Tile(algorithm, 128, 96, 64, 4, 3, pieces=2, resident=2, repack=True)
         yield Tile(algorithm, 64, 128, 64, 4, 4, pieces=2, resident=2, repack=True)
         return
     if algorithm == "halves":
