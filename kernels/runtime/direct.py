@@ -54,8 +54,8 @@ def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], argument
     """The code of one launch."""
     source.expression(kernel)  # its module is unloaded with it
     arguments = list(map(_unnamed, arguments))
+    launcher, layouts = kernel.run, getattr(kernel.metadata, "tensordesc_meta", None) or ()  # `run` loads `function`
     head = (*grid, STREAM, kernel.function, kernel.packed_metadata, None, None, None)
-    launcher, layouts = kernel.run, getattr(kernel.metadata, "tensordesc_meta", None) or ()
     descriptors = [value for value in arguments if type(value) is Descriptor]
     if not _is_plain(launcher) or len(layouts) != len(descriptors):
         filled = [source.call(_Filled, device, *x) if type(x) is Descriptor else x for x in arguments]
