@@ -18,7 +18,16 @@ from tilewise.kernels.linear.persistent.kernels import persistent_matmul_kernel
 from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
 from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.slices import Slices, add_slices
-from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose, cuts_on_device, overlaps, sums_rows
+from tilewise.kernels.linear.tiles import (
+    FAMILY,
+    Problem,
+    Tile,
+    choose,
+    cuts_on_device,
+    overlaps,
+    sums_rows,
+    worth_parts,
+)
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of, tf32_allowed
 from tilewise.kernels.runtime.tuning import PYTORCH, lookup, may_answer
@@ -124,6 +133,10 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
                 with workspace.frame():
                     _multiply_outside(product, name, workspace)
                 continue
+            if parts := _aligned_parts(product):
+                for part in parts:
+                    multiply_all([part], tf32, workspace)
+                continue
             tile = product.choose_tile(tf32)
             if tile.repack:
                 b_kept = product.kept if product.along_k else None
@@ -133,6 +146,30 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
                 add_slices(unfinished)
                 unfinished.clear()
         add_slices(unfinished)
+
+
+def _aligned_parts(product: Product) -> list[Product]:
+    """A long product of a width such as 50257, as products that store 16 bytes at a time. Otherwise nothing.
+
+    Every eighth row starts equally far from a boundary, so without its first few columns it is aligned.
+    Two thin products then write the first and last columns of all rows.
+    """
+    a, b, epilogue, (M, N, K) = product.a, product.b, product.epilogue, product.sizes
+    if N % 8 == 0 or a.element_size() != 2 or not worth_parts(M, N, K):
+        return []
+    is_bare = epilogue.residual is epilogue.activation is epilogue.dropping is epilogue.moments is product.kept is None
+    is_dense = epilogue.out.is_contiguous() and epilogue.out.dtype == a.dtype and epilogue.out.data_ptr() % 16 == 0
+    if not (is_bare and is_dense and is_aligned(a) and is_aligned(b) and is_transposed(b) and not is_transposed(a)):
+        return []
+    out, bias = epilogue.out.view(M, N), None if epilogue.bias is None else epilogue.bias.expand(N)
+
+    def part(rows: slice, cols: slice) -> Product:
+        return Product(a[rows], b[:, cols], Epilogue(out[rows, cols], None if bias is None else bias[cols]))
+
+    period, width = 8 // math.gcd(N, 8), N // 8 * 8 - 8
+    skews = [-row * N % 8 for row in range(period)]
+    aligned = [part(slice(row, M, period), slice(skew, skew + width)) for row, skew in enumerate(skews)]
+    return [*aligned, part(slice(M), slice(8)), part(slice(M), slice(width, N))]
 
 
 def _multiply_outside(product: Product, name: str, workspace: Workspace) -> None:

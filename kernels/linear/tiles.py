@@ -282,6 +282,11 @@ def overlaps(tile: Tile, K: int) -> bool:
     )
 
 
+def worth_parts(M: int, N: int, K: int) -> bool:
+    """Whether aligned stores repay nine more launches, each of which must fill the card several times."""
+    return M >= 1024 and N >= 8192 and M * N >= 2**27 and K <= 4096
+
+
 def cuts_on_device(tile: Tile, work: int, K: int, target: Target) -> bool:
     """Whether a tenth of the rows would leave half the card idle, for long enough to repay adding up slices."""
     return tile.splits == 1 and work <= 5 * target.sm_count * tile.resident and K >= 1024

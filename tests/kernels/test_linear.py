@@ -19,6 +19,8 @@ from helpers import (
     sliced,
 )
 from tilewise import kernels
+from tilewise.kernels.linear import product
+from tilewise.kernels.linear.operands import is_aligned
 from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.tiles import Problem, choose
 from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_target
@@ -100,6 +102,17 @@ def test_the_weight_gradient_s_product_sums_the_bias_gradient(algorithm, dtype, 
         db = sliced(b)
         kernels.linear_backward(dy, x, w, out=(None, torch.zeros_like(w), db), accumulate=True)
     torch.testing.assert_close(db, (b.double() + dy.double().sum(0)).to(dtype), equal_nan=True)
+
+
+@pytest.mark.parametrize(("N", "parts"), [(41, 10), (46, 6), (44, 4)])
+def test_a_long_product_of_an_odd_width_stores_aligned_parts(N, parts, monkeypatch, runs_kernels):
+    monkeypatch.setattr(product, "worth_parts", lambda M, N, K: N > 16)
+    x, w, b = layer(27, N, 8, torch.bfloat16)
+    with recording() as launches:
+        y = kernels.linear(x, w, b)
+    outs = [launch.arguments["epilogue"].out.ptr for launch in launches]
+    assert len(outs) == parts and all(map(is_aligned, outs[:-2]))
+    assert_accurate(y, linear_reference(x, w, b, None, None), x.double() @ w.double().T + b.double())
 
 
 @pytest.mark.core(dtype=torch.bfloat16, width=777)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from helpers import DEVICE, compare, linear_reference, names, needs_interpreter, randn
 from tilewise import activations, kernels
-from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_target
+from tilewise.kernels.runtime import H100, compiling_for, pinned, recording, target_of, use_target
 from tilewise.nn import functional as F
 
 KERNELS = [("pointer", torch.bfloat16), ("pointer", torch.float32)]
@@ -94,18 +94,29 @@ def test_accumulating_and_replaying_as_the_zero_rows_move(runs_kernels):
     torch.testing.assert_close(grads, expected)
 
 
-def test_small_products_are_not_scanned(runs_kernels):
-    with recording() as launches:
-        kernels.linear_backward(randn(64, 32), randn(64, 32), randn(32, 32))
-    assert "scan" not in names(launches)
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "scans"),
+    [
+        ((64, 32, 32), torch.float32, False),
+        ((4096, 768, 768), torch.float32, True),
+        ((4096, 768, 768), torch.bfloat16, False),
+        ((4096, 3072, 768), torch.bfloat16, True),
+        ((100352, 384, 96), torch.bfloat16, False),
+    ],
+)
+def test_only_layers_that_can_gain_are_scanned(sizes, dtype, scans):
+    M, N, K = sizes
+    with compiling_for(H100) as launches:
+        kernels.linear_backward(*(torch.empty(shape, dtype=dtype, device="meta") for shape in ((M, N), (M, K), (N, K))))
+    assert ("scan" in names(launches)) == scans
 
 
 @needs_interpreter
 @pytest.mark.parametrize(("share", "most"), [(0.5, 0.58), (0.9, 0.2)])
-def test_the_work_saved_by_default(share, most):
-    x, w, dy = (randn(rows, 1024, dtype=torch.bfloat16) for rows in (2048, 1024, 2048))  # the least that is scanned
-    with recording() as launches:
+def test_the_work_saved(share, most):
+    x, w, dy = (randn(rows, 256, dtype=torch.bfloat16) for rows in (2048, 256, 2048))
+    with pinned("matmul", algorithm="persistent", splits=1), pinned("zero_rows", scan=True), recording() as launches:
         grads = kernels.linear_backward(with_zero_rows(dy, share), x, w)
-    assert 0 < sum(launch.work.multiplies for launch in launches) <= most * 2 * 2048 * 1024 * 1024
+    assert 0 < sum(launch.work.multiplies for launch in launches) <= most * 2 * 2048 * 256 * 256
     torch.testing.assert_close(grads.input.float(), dy.float() @ w.float(), rtol=1e-2, atol=1e-2)
     torch.testing.assert_close(grads.weight.float(), dy.float().T @ x.float(), rtol=1e-2, atol=1e-2)

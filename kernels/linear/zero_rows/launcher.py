@@ -52,17 +52,21 @@ class KeptRows(NamedTuple):
 
 
 def worth_scanning(dz: Tensor, x: Tensor | None, features: int) -> bool:
-    """Whether the products are long enough to repay two more launches."""
+    """Whether the products are long enough to repay the scan."""
     M, N = dz.shape
     matrices = [dz] if x is None else [dz, x]
     if not all(rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] > 1 for rows in matrices):
         return False
-    multiplies = M * N * features * (1 if dz.element_size() == 2 else 4)
-    wide = N * features >= (128 if dz.element_size() == 2 else 32) * (N + features)  # or memory is the limit
-    large = M >= 512 and wide and multiplies >= 2**31
+    if dz.element_size() == 2 and target_of(dz).has_tma:
+        # With half its rows zero, a layer must save the time of three launches, and of a pass over those rows.
+        large = M * N * features >= 2_400_000_000 + 133 * M * (N + 2 * features)
+    else:
+        multiplies = M * N * features * (1 if dz.element_size() == 2 else 4)
+        wide = N * features >= (128 if dz.element_size() == 2 else 32) * (N + features)  # or memory is the limit
+        large = wide and multiplies >= 2**31
     # Aligned rows are not repacked, and would be gathered an element at a time if they end within 16 bytes.
     is_ragged = any(is_aligned(rows) and rows.shape[1] * rows.element_size() % 16 for rows in matrices)
-    return 0 < M < 2**30 and features > 0 and pins("zero_rows").get("scan", large and not is_ragged)
+    return 0 < M < 2**30 and features > 0 and pins("zero_rows").get("scan", M >= 512 and large and not is_ragged)
 
 
 def most_rows(M: int, leaves_tma: bool) -> int:
