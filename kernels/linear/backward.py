@@ -7,8 +7,9 @@ from torch import Tensor
 
 from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.operands import as_matrix, is_aligned, view_as_matrix
-from tilewise.kernels.linear.product import Product, multiply_all
+from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.zero_rows import launcher as zero_rows
 from tilewise.kernels.linear.zero_rows.launcher import Flags
 from tilewise.kernels.runtime import Workspace, tf32_allowed

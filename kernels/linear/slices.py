@@ -36,30 +36,32 @@ class Stack(NamedTuple):
 
 
 def add_slices(jobs: Sequence[Slices]) -> None:
-    """Up to three. Only the first may have an activation or kept rows."""
-    if not jobs:
-        return
-    first, *others = jobs
-    if not others and first.kept is None:
-        reduce_partials(first.partials, first.epilogue)
-        return
-    assert len(others) <= 2 and all(job.kept is job.epilogue.activation is None for job in others)
-    stacks: list[Stack | None] = [None] * 3
-    epilogues: list[EpilogueArguments | None] = [None] * 2
-    tiles = 0
-    for i, job in enumerate(jobs):
+    """A launch takes three, of which only the first may have an activation or kept rows."""
+    batches: list[list[Slices]] = []
+    for job in jobs:
+        if batches and len(batches[-1]) < 3 and job.kept is job.epilogue.activation is None:
+            batches[-1].append(job)
+        else:
+            batches.append([job])
+    for batch in batches:
+        if len(batch) == 1 and batch[0].kept is None:
+            reduce_partials(batch[0].partials, batch[0].epilogue)
+        else:
+            _launch(batch)
+
+
+def _launch(jobs: Sequence[Slices]) -> None:
+    stacks, tiles = [], []
+    for job in jobs:
         slices, M, N = job.partials.shape
-        block_s, block_m, block_n = choose_blocks(slices, M, N)
-        stacks[i] = Stack(
-            job.partials, opaque(slices), opaque(M), hinted(N), *map(tl.constexpr, (block_s, block_m, block_n))
-        )
-        tiles = max(tiles, cdiv(M, block_m) * cdiv(N, block_n))
-    for i, job in enumerate(others):
-        epilogues[i] = job.epilogue.arguments()["epilogue"]
-    grid = (min(tiles, 8 * target_of(first.partials).sm_count), len(jobs))
-    launch(
-        add_slices_kernel, grid, *stacks, first.kept, first.count_on_device, *epilogues, **first.epilogue.arguments()
-    )
+        _, block_m, block_n = blocks = choose_blocks(slices, M, N)
+        stacks.append(Stack(job.partials, opaque(slices), opaque(M), hinted(N), *map(tl.constexpr, blocks)))
+        tiles.append(cdiv(M, block_m) * cdiv(N, block_n))
+    first, absent = jobs[0], [None] * (3 - len(jobs))
+    epilogues = [job.epilogue.arguments()["epilogue"] for job in jobs[1:]]
+    grid = (min(max(tiles), 8 * target_of(first.partials).sm_count), len(jobs))
+    arguments = (*stacks, *absent, first.kept, first.count_on_device, *epilogues, *absent)
+    launch(add_slices_kernel, grid, *arguments, **first.epilogue.arguments())
 
 
 @triton.jit

@@ -11,7 +11,8 @@ from torch import Tensor
 from tilewise.kernels.blocks.addressing import cdiv, hinted, power_of_two, round_up, strided
 from tilewise.kernels.blocks.copy import padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.linear.product import Product, multiply_all
+from tilewise.kernels.linear.launcher import multiply_all
+from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.linear_cross_entropy.kernels import move_rows_kernel, order_rows_kernel
 from tilewise.kernels.runtime import Workspace, launch, pinnable, pins, tf32_allowed

@@ -25,8 +25,7 @@ from tilewise.benchmarks.run.timing import Clocked, Spread
 from tilewise.benchmarks.tuning import search
 from tilewise.benchmarks.tuning.undo import undone
 from tilewise.kernels.conv import outside
-from tilewise.kernels.linear import backward, tiles
-from tilewise.kernels.linear import product as launcher
+from tilewise.kernels.linear import backward, launcher, product, tiles
 from tilewise.kernels.linear.tiles import Problem, Tile
 from tilewise.kernels.runtime import H100, INTERPRETING, TARGETS, pinned, recording, table
 from tilewise.kernels.runtime.settings import changed
@@ -61,8 +60,8 @@ def three_tiles(monkeypatch, card):
         card.work("rules", 1)
         return DEEP
 
-    monkeypatch.setattr(launcher, "FAMILY", Family("matmul", lambda problem, target: [NARROW, WIDE, DEEP]))
-    monkeypatch.setattr(launcher, "choose", by_the_rules)
+    monkeypatch.setattr(product, "FAMILY", Family("matmul", lambda problem, target: [NARROW, WIDE, DEEP]))
+    monkeypatch.setattr(product, "choose", by_the_rules)
     monkeypatch.setattr(launcher, "launch", launch)
     monkeypatch.setattr(sys.modules["tilewise.kernels.runtime.replay"], "observers", [[]])  # the clock needs the Python
 
@@ -80,7 +79,7 @@ def racing_pytorch(monkeypatch, card):
             card.work("pytorch", theirs)
             real(*args)
 
-        monkeypatch.setattr(launcher, "FAMILY", tiles.FAMILY._replace(alternatives=lambda problem, target: []))
+        monkeypatch.setattr(product, "FAMILY", tiles.FAMILY._replace(alternatives=lambda problem, target: []))
         monkeypatch.setattr(launcher, "_multiply", multiply)
         monkeypatch.setattr(launcher, "_multiply_outside", multiply_outside)
         monkeypatch.setattr(sys.modules["tilewise.kernels.runtime.replay"], "observers", [[]])

@@ -19,8 +19,11 @@ from helpers import (
     sliced,
 )
 from tilewise import kernels
+from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear import product
+from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.operands import is_aligned
+from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.tiles import Problem, choose
 from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_target
@@ -191,6 +194,18 @@ def test_a_deep_product_splits_and_repeats_its_bits():
     x, w, b = layer(17, 8, 6000, torch.bfloat16)
     assert check(x, w, b, activation="relu")[:2] == ["pointer_matmul", "reduce_partials"]
     assert torch.equal(F.linear(x, w, b), F.linear(x, w, b))
+
+
+def test_the_slices_of_many_products_share_launches(runs_kernels):
+    x, workspace = randn(20, 70), kernels.Workspace()
+    weights, outs = [randn(70, 9) for _ in range(5)], [randn(20, 9) for _ in range(5)]
+    functions = [None, None, None, None, tilewise.activations.relu]
+    products = [Product(x, w, Epilogue(out, activation=f)) for w, out, f in zip(weights, outs, functions, strict=True)]
+    workspace.begin(x.device)
+    with pinned("matmul", block_k=16, splits=2), recording() as launches:
+        multiply_all(products, False, workspace)
+    assert names(launches)[5:] == ["add_slices", "reduce_partials", "reduce_partials"]
+    torch.testing.assert_close(outs, [*(x @ w for w in weights[:4]), (x @ weights[4]).relu()])
 
 
 def test_the_bias_gradient_of_many_rows(small_card):

@@ -17,8 +17,9 @@ from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.conv.operation import Operation, is_planar, merged
 from tilewise.kernels.conv.tapwise import launcher as tapwise
+from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.operands import as_matrix
-from tilewise.kernels.linear.product import Product, multiply_all
+from tilewise.kernels.linear.product import Product
 from tilewise.kernels.runtime import pinnable, pins
 
 BYTES = 32 * 2**20  # of im2col matrix at a time; an H100 has 50 MB of L2

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from tilewise.kernels import checks, reference
 from tilewise.kernels.blocks.epilogue import Epilogue
+from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.op import Linear, result_shape
 from tilewise.kernels.linear.operands import as_matrix
-from tilewise.kernels.linear.product import Product, multiply_all
+from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.shared.launcher import Part, shared_gradients
 from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import Workspace, tf32_allowed
