@@ -45,7 +45,7 @@ class TransposedLinear(Affine):
     bias: Tensor
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
-        return self.weight.T, self.bias
+        return self.weight.t(), self.bias
 
 
 class LlamaNorm(Module):

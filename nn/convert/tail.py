@@ -28,7 +28,7 @@ class Tail:
         call: Any = self.attention(found)
         body, *ending = call.data_flow() or [call]
         y, kept = run_open([*make(self.before, found), body], x)
-        layers = [step.module.out_proj if isinstance(step, OwnProjection) else step for step in ending]
+        layers: list[Any] = [step.module.out_proj if isinstance(step, OwnProjection) else step for step in ending]
         part = Part(self, (*layers, *[found[index] for index in self.layers]))
         return replayed(part, (y, *kept), self._finish, found, ending, y, kept)
 

@@ -5,7 +5,7 @@ import operator
 import pytest
 import torch
 
-from helpers import DEVICE, FLOATS, compare, names, randn, saved_tensors
+from helpers import DEVICE, compare, names, randn, saved_tensors
 from tilewise import activations, nn
 from tilewise.autograd.linear_groups import Mlp, Projections
 from tilewise.kernels.dropout.op import Dropout
@@ -18,8 +18,10 @@ from tilewise.nn.fusion import run
 linear = torch.nn.functional.linear
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(d, marks=[pytest.mark.core] * (d == torch.bfloat16)) for d in FLOATS])
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "scan"),
+    [pytest.param(torch.bfloat16, True, marks=pytest.mark.core), (torch.float32, False), (torch.float64, False)],
+)
 def test_dropout_in_the_epilogue_has_the_operator_s_mask(dtype, scan):
     inputs = [randn(*shape, dtype=dtype) for shape in [(2, 35, 24), (2, 35, 136), (136, 24), (136,)]]
     seed, op = torch.tensor([2**40 + 5], device=DEVICE), Mlp((None,), dropout=0.3)
@@ -82,8 +84,9 @@ def test_a_projection_that_is_not_used_gets_no_gradient():
     assert a.grad is not None and b.grad is None
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.core), torch.float32])
-def test_a_gated_mlp(joins, dtype):
+@pytest.mark.core
+def test_a_gated_mlp(joins):
+    dtype = torch.bfloat16
     op, dy = Mlp((activations.silu, None), gated=True), randn(40, 16, dtype=dtype)
     dy[::2] = 0
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, unhint
+from tilewise.kernels.blocks.addressing import pointers, unhint
 from tilewise.kernels.linear.pointer.kernels import Bounded
 
 
 class Copy(NamedTuple):
     source: Bounded
-    target: Strided
+    target: Bounded
 
 
 @triton.jit

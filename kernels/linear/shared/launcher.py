@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import cdiv, round_up, strided
+from tilewise.kernels.blocks.addressing import cdiv, round_up
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.backward import gradients
@@ -88,7 +88,7 @@ def _as_one_layer(
 def _copy_each(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """From each first matrix to its second."""
     if pairs:
-        copies = tuple(Copy(bounded(source), strided(target, target.stride())) for source, target in pairs)
+        copies = tuple(Copy(bounded(source), bounded(target)) for source, target in pairs)
         tiles = max(cdiv(source.shape[0], _BLOCK_M) * cdiv(source.shape[1], _BLOCK_N) for source, _ in pairs)
         grid = (min(tiles, 8 * target_of(pairs[0][0]).sm_count),)
         launch(copy_each_kernel, grid, copies, BLOCK_M=_BLOCK_M, BLOCK_N=_BLOCK_N, num_warps=8)
