@@ -19,7 +19,7 @@ from tilewise.kernels.runtime.introspection import OperatorCall, tensors_in
 # Besides views and allocations, these start no kernel.
 _FREE = {"set_", "resize_", "_unsafe_view", "_local_scalar_dense", "scalar_tensor", "lift_fresh"}
 _FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_"}
-_ATTENTION = "_scaled_dot_product_efficient_attention"
+_ATTENTION = internals.efficient_attention.__name__
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -153,7 +153,7 @@ def _attention(
 ) -> Tensor:
     """Without its mask, which is small beside the operands."""
     operands = [x[(None,) * (4 - x.dim())].flatten(0, -4) for x in (query, key, value)]
-    result = getattr(torch.ops.aten, _ATTENTION)(*operands, None, True, 0.0, causal)[0]
+    result = internals.efficient_attention(*operands, None, True, 0.0, causal)[0]
     return result if query.dim() == 4 else result.reshape(*query.shape[:-1], value.shape[-1])
 
 

@@ -23,6 +23,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 cast_operator = torch.ops.aten._to_copy.default
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 disable_dynamo = torch._disable_dynamo
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 empty_on_current_gpu = guards._empty_strided_cuda  # type: ignore[attr-defined]
 float32_precision = torch._C._get_fp32_precision_getter
 is_profiling = torch._C._autograd._profiler_enabled
