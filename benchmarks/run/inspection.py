@@ -175,14 +175,15 @@ def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: i
 def idleness_of(variant: Variant, target: Target) -> list[str]:
     """A product of 20 us or more on an H100 must fill it. That depends on its sizes, and not on its machine code.
 
-    Once it is split or takes several waves, a finer cut costs traffic, so it may leave a quarter of the SMs idle.
+    It may leave a quarter of the SMs idle where filling them would cost traffic: if it is already split or takes
+    several waves, or in float32, whose tiles have one width.
     """
     tiling = tiling_of(variant.call)
     if target.name != "sm_90" or tiling is None or tiling.multiplies < 2**33 or not variant.is_large:
         return []
     is_cut = tiling.items > target.sm_count or variant.call.arguments.get("splits", 1) > 1
     idle = 1 - tiling.busy(target)
-    if idle <= (0.25 if is_cut else 0.15):
+    if idle <= (0.25 if is_cut or variant.call.name == "halves_matmul_kernel" else 0.15):
         return []
     return [f"{variant.call.name} leaves {idle:.0%} of the SMs idle: {tiling.items} tiles for {target.sm_count}"]
 

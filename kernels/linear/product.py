@@ -53,12 +53,12 @@ class Product(NamedTuple):
     def has_long_epilogue(self) -> bool:
         """Whether it is worth overlapping with the next tile, and can be.
 
-        Beside two tiles, the registers have no room for a mask, a gate, dropout or a ragged row's addresses.
+        Beside two tiles, the registers have no room for a mask, a gate's gradient, dropout or a ragged row's addresses.
         """
         epilogue, out = self.epilogue, self.epilogue.out
         if epilogue.activation is None or epilogue.activation.saves == "mask" or out.dtype != self.a.dtype:
             return False
-        is_small = epilogue.factor is epilogue.dropping is epilogue.moments is None and not epilogue.parameters
+        is_small = epilogue.dfactor is epilogue.dropping is epilogue.moments is None and not epilogue.parameters
         return is_small and out.shape[-1] % 8 == 0 and out.stride(-1) == 1
 
     def problem(self, tf32: bool) -> Problem:

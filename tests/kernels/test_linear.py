@@ -30,6 +30,7 @@ from tilewise.kernels.runtime import H100, pinned, recording, target_of, use_tar
 from tilewise.nn import functional as F
 
 needs_tma = pytest.mark.skipif(not target_of(randn(0)).has_tma, reason="needs TMA")
+WIDEST = {"algorithm": "persistent", "block_m": 128, "block_n": 256, "warps": 8, "resident": 1, "splits": 1}
 KERNELS = [
     pytest.param("pointer", torch.float32, "pointer_matmul"),
     pytest.param("pointer", torch.float64, "pointer_matmul"),
@@ -83,13 +84,26 @@ def test_tiles_of_two_parts(width, splits, small_card):
 @pytest.mark.parametrize(("activation", "N"), [("gelu", 520), ("tanh", 264)])
 def test_a_long_epilogue_runs_during_the_next_tile(activation, N, runs_kernels):
     x, w, b = layer(140, N, 520, torch.bfloat16)
-    tile = {"algorithm": "persistent", "block_m": 128, "block_n": 256, "warps": 8, "resident": 1, "splits": 1}
-    with use_target(H100._replace(sm_count=2)), pinned("matmul", **tile), recording() as launches:
+    with use_target(H100._replace(sm_count=2)), pinned("matmul", **WIDEST), recording() as launches:
         y = F.linear(x, w, b, activation=activation)
     assert launches[0].arguments["OVERLAP"]
     function = tilewise.registered_activations().get(activation)
     exact = linear_reference(x.double(), w.double(), b.double(), None, function)
     assert_accurate(y, linear_reference(x, w, b, None, function), exact)
+
+
+@needs_tma
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_overlapped_epilogue_has_a_gate_and_a_residual(dtype, runs_kernels):
+    x, w, b = layer(136, 264, 520, dtype)
+    out, saved, r, factor = (randn(136, 264, dtype=dtype) for _ in range(4))
+    gate = Epilogue(out, b, r, tilewise.activations.silu, saved, factor=factor)
+    with use_target(H100._replace(sm_count=1)), pinned("matmul", **WIDEST), recording() as launches:
+        multiply_all([Product(x, w.T, gate)], False, kernels.Workspace())
+    assert launches[0].arguments["OVERLAP"]
+    z, exact = x @ w.T + b + r, x.double() @ w.double().T + b.double() + r.double()
+    assert_accurate(saved, z, exact)
+    assert_accurate(out, torch.nn.functional.silu(z) * factor, torch.nn.functional.silu(exact) * factor.double())
 
 
 @needs_tma

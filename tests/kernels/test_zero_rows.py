@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import DEVICE, compare, linear_reference, names, needs_interpreter, randn
+from helpers import DEVICE, assert_accurate, compare, linear_reference, names, needs_interpreter, randn
 from tilewise import activations, kernels
 from tilewise.kernels.runtime import H100, compiling_for, pinned, recording, target_of, use_target
 from tilewise.nn import functional as F
@@ -56,6 +56,26 @@ def test_the_reduction_is_cut_to_fill_the_card_with_the_rows_that_are_left(share
         launches = check(x, w, b, dy, None, "persistent")
     assert names(launches)[-6:] == ["scan", "compact", "realign", *["persistent_matmul"] * 2, "add_slices"]
     assert slices is None or launches[-1].arguments["slices_ptr"] == slices
+
+
+@settings(max_examples=8)
+@given(st.sampled_from(KERNELS), st.randoms(use_true_random=True))
+def test_any_gradients_of_any_layer_accumulate(kernel, random):
+    algorithm, dtype = kernel
+    M, N, K = random.choice([20, 140]), random.choice([24, 259, 1024]), random.choice([8, 100, 263])
+    x, w = randn(M, K, dtype=dtype), randn(N, K, dtype=dtype)
+    dy = with_zero_rows(randn(M, N, dtype=dtype), random.choice([0, 0.1, 0.5, 0.95, 1]))
+    before = [randn(*shape, dtype=dtype) if random.random() < 0.8 else None for shape in ((M, K), (N, K), (N,))]
+    grads = [None if grad is None else grad.clone() for grad in before]
+    tile = {"algorithm": algorithm, "splits": random.choice([1, 1, 3])}
+    if algorithm == "persistent":
+        tile |= {"block_n": random.choice([96, 128, 192]), "pieces": 2}
+    with use_target(target_of(x)._replace(sm_count=3)), pinned("zero_rows", scan=True), pinned("matmul", **tile):
+        kernels.linear_backward(dy, x, w, out=grads, accumulate=True)
+    exact = dy.double() @ w.double(), dy.double().T @ x.double(), dy.double().sum(0)
+    for grad, start, added, theirs in zip(grads, before, exact, (dy @ w, dy.T @ x, dy.sum(0)), strict=True):
+        if grad is not None:
+            assert_accurate(grad, start + theirs, start.double() + added)
 
 
 @settings(max_examples=16)

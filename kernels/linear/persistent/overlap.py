@@ -38,7 +38,7 @@ def multiply_and_finish(
     count = tl.cdiv(tiles_m * tiles_n - pid, programs) * steps
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     work, step, first_m, first_n = pid - programs, -1, 0, 0
-    held, held_m, held_n = acc.to(a_desc.dtype), M, 0
+    held, held_m, held_n = _paired(acc.to(a_desc.dtype)), M, 0
     for i in tl.range(count, disable_licm=True):  # there are no registers for what would be hoisted
         step = tl.where(step == steps - 1, 0, step + 1)
         if step == 0:
@@ -53,13 +53,13 @@ def multiply_and_finish(
             if bias is not None:
                 cols = first_n + tl.arange(0, BLOCK_N)
                 acc += widen(tl.load(pointers(bias, (cols,)), mask=cols < N, other=0.0))[None, :]
-            held, held_m, held_n = acc.to(a_desc.dtype), first_m, first_n
+            held, held_m, held_n = _paired(acc.to(a_desc.dtype)), first_m, first_n
             acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
         # The last tile is finished here too. After the loop, Triton would hold it in a second layout, and spill.
         for index in tl.static_range(PIECES):
             if (i == count - 1) | ((step == index) & (held_m < M)):
-                piece, rows = widen(_piece(held, index, PIECES.value)), held_m + tl.arange(0, BLOCK_M)
+                piece, rows = _unpaired(_piece(held, index, PIECES.value), a_desc.dtype), held_m + tl.arange(0, BLOCK_M)
                 finish(piece, rows, rows < M, held_n + index * piece.shape[1], N, epilogue, FORWARD, DERIVATIVE)
 
 
@@ -70,3 +70,16 @@ def _piece(tile: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr) -> tl.tens
         return tile
     else:
         return _piece(left_and_right(tile)[2 * INDEX // COUNT], INDEX % (COUNT // 2), COUNT // 2)
+
+
+@triton.jit
+def _paired(tile: tl.tensor) -> tl.tensor:
+    """Two 16-bit neighbours to a word. Left to itself, the compiler may give each a register."""
+    even, odd = tl.split(tl.reshape(tile.to(tl.uint16, bitcast=True), (tile.shape[0], tile.shape[1] // 2, 2)))
+    return even.to(tl.uint32) | (odd.to(tl.uint32) << 16)
+
+
+@triton.jit
+def _unpaired(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    halves = tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+    return widen(halves.to(dtype, bitcast=True))

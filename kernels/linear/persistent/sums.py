@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
+from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish, left_and_right
 
 
 class Sums(NamedTuple):
@@ -61,6 +61,11 @@ def finish_sums(
 def store_tile(
     ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, mask: tl.tensor, first_col: tl.tensor, width: tl.tensor
 ) -> None:
-    """Into a contiguous matrix of `width` columns."""
-    cols = first_col + tl.arange(0, tile.shape[1])
-    tl.store(ptr + rows[:, None] * width + cols[None, :], tile, mask=mask[:, None] & (cols < width)[None, :])
+    """Into a contiguous matrix of `width` columns. A wide tile would spill while it changes its layout."""
+    if tile.shape[1] > 64:
+        left, right = left_and_right(tile)
+        store_tile(ptr, left, rows, mask, first_col, width)
+        store_tile(ptr, right, rows, mask, first_col + left.shape[1], width)
+    else:
+        cols = first_col + tl.arange(0, tile.shape[1])
+        tl.store(ptr + rows[:, None] * width + cols[None, :], tile, mask=mask[:, None] & (cols < width)[None, :])
