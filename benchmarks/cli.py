@@ -13,6 +13,7 @@ import torch
 import typer
 
 from tilewise.benchmarks import suites, tuning
+from tilewise.benchmarks.declare import is_pin
 from tilewise.benchmarks.report import comparison, export, figures, pages, readings, terminal
 from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Results, load
@@ -97,7 +98,7 @@ def bench(
 ) -> None:
     """Measure suites against PyTorch, and write the result file, a report and plots.
 
-    Without a GPU, small cases run in the interpreter and no speed is measured.
+    Without a GPU, full-size cases are counted, small ones are interpreted, and no speed is measured.
 
     Exits with 1 if one of our results is wrong or failed.
     """
@@ -108,7 +109,9 @@ def bench(
     job = partial(_bench, names or [], _deadline(budget), options)
     with _plain_errors():
         timeout = timeout or (QUICK_TIMEOUT if quick else TIMEOUT)
-        found = supervise(job, timeout, interpreting=INTERPRETING or not torch.cuda.is_available())
+        sweeps_a_pin = any(is_pin(name.strip()) for text in sweep or () for name in text.partition("=")[0].split(","))
+        compiles = torch.cuda.is_available() or sweeps_a_pin
+        found = supervise(job, timeout, interpreting=INTERPRETING or not compiles)
     if any(row.is_broken for part in sections(found) for row in part.rows if part.is_ours(row.provider)):
         raise typer.Exit(1)
 

@@ -6,18 +6,20 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from triton import OutOfResources
 
-from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
+from tilewise.benchmarks.declare import Case, Pass, Provider, Suite, is_pin
 from tilewise.benchmarks.report.results import Row
 from tilewise.benchmarks.run.timing import no_collection
-from tilewise.benchmarks.run.workload import Contender, Inputs
+from tilewise.benchmarks.run.workload import Contender, Inputs, run_ours
 from tilewise.kernels.costs import Cost, Tally, as_on_h100
 from tilewise.kernels.costs.cost import bytes_of
+from tilewise.kernels.runtime import H100, INTERPRETING, compiling_for, offline
 from tilewise.kernels.runtime.introspection import is_plain, tensors_in
 
 # Up to these, the interpreter checks a case in about a second.
-_FEW_BYTES = 2**20
-_FEW_MULTIPLIES = 2**25
+INTERPRETED = Cost(bytes=2**20, multiplies=2**25)
+_MOST_WARPS = 32  # of a program
 
 
 @contextmanager
@@ -49,12 +51,14 @@ class Count:
     @property
     def is_small(self) -> bool:
         """Whether the interpreter can check the case too."""
-        if not self.totals or self.inputs.nbytes > _FEW_BYTES:
+        if not self.totals or self.inputs.nbytes > INTERPRETED.bytes:
             return False
-        return all(total.bytes <= _FEW_BYTES and total.multiplies <= _FEW_MULTIPLIES for total in self.totals)
+        return all(total.fits(INTERPRETED) for total in self.totals)
 
     def fill(self, row: Row) -> None:
         provider = self.suite.provider(row.provider)
+        if row.provider in self.suite.ours and any(map(is_pin, row.parameters)) and not INTERPRETING:
+            self._compile(row.provider)
         tally, saved, found = self._run(provider)
         self.totals.append(tally.total)
         row.launches, row.bytes_moved, row.peak_bytes = tally.total.launches, tally.total.bytes, tally.peak_bytes
@@ -73,6 +77,16 @@ class Count:
             backward = {"forward": 0.0, "backward": 1.0, "forward+backward": 2 / 3}[self.pass_]
             needed = self.least_multiplies * (1 - backward * (1 - self.suite.nonzero_rows(self.case)))
             row.least_multiplies = round(needed if row.flops is None else row.flops / 2)
+
+    def _compile(self, name: str) -> None:
+        """Raises where an H100 would. The rules' own tiles need no such proof, but a swept pin may be anything."""
+        with compiling_for(H100) as launches:
+            run_ours(self.suite, self.case, "meta", [self.pass_], [name])
+        for call in launches:
+            if (warps := call.options["num_warps"]) > _MOST_WARPS:
+                raise OutOfResources(warps, _MOST_WARPS, "warps")
+            if (shared := offline.build(call, H100).metadata.shared) > H100.shared_memory:
+                raise OutOfResources(shared, H100.shared_memory, "shared memory")
 
     def _run(self, provider: Provider) -> tuple[Tally, int, object]:
         with as_on_h100():

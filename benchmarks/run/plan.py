@@ -10,6 +10,7 @@ import torch
 from tilewise.benchmarks.declare import Amount, Case, Goal, Measure, Pass, Suite
 from tilewise.benchmarks.report.results import BenchmarkError, GoalRecord, Row, SuiteRecord
 from tilewise.benchmarks.run import sweeps
+from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.provenance import digest_of
 from tilewise.benchmarks.run.sweeps import Point, Sweep, Sweeps
 from tilewise.benchmarks.run.workload import takes_part
@@ -164,7 +165,11 @@ def _compiles(suite: Suite, case: Case, pass_: Pass, selection: Selection, sampl
 
 def _row(point: Point, pass_: Pass, provider: str, counted: bool) -> Row:
     suite, case, pins = point
-    flops, nbytes = (_share(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
+    try:
+        flops, nbytes = (_share(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
+    except Exception as error:  # as for a swept value that the suite does not know
+        why = Failure.of(error).why
+        raise BenchmarkError(f"suite {suite.name!r} cannot state the work of {case.name}: {why}") from error
     parameters = json.loads(json.dumps(case.parameters | pins, default=lambda x: getattr(x, "__name__", str(x))))
     comparable = provider not in suite.providers or not suite.provider(provider).tolerance
     declared = {

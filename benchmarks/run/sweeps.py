@@ -158,6 +158,8 @@ def _like(old: object, value: object, name: str) -> object:
     """`value`, if it can take the place of `old`."""
     if isinstance(old, str) and value is not None:
         return str(value)
+    if type(old) is int and type(value) is float and value.is_integer():  # as 1e4 is
+        value = int(value)
     kinds = type(old), type(value)
     if kinds[0] is not kinds[1] and kinds != (float, int) and type(None) not in kinds:
         raise ValueError(f"{name} takes values like {old!r}, but got {value!r}")

@@ -15,6 +15,10 @@ class Cost:
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.launches + other.launches, self.bytes + other.bytes, self.multiplies + other.multiplies)
 
+    def fits(self, limit: "Cost") -> bool:
+        """In its bytes and multiplies."""
+        return self.bytes <= limit.bytes and self.multiplies <= limit.multiplies
+
 
 def bytes_of(*operands: object) -> int:
     """Of the tensors in any nest. An element that a view repeats counts once."""

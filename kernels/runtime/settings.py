@@ -74,6 +74,7 @@ def disabled() -> AbstractContextManager[None]:
 
 # By family and field: the type of its values, or a collection of them all.
 PINNABLE: dict[str, dict[str, type | Collection[object]]] = {}
+_MAY_BE_ZERO = ("stages", "most")  # any other whole number is a size or a count
 
 
 def pinnable(family: str, **fields: type | Collection[object]) -> None:
@@ -91,6 +92,8 @@ def pinned(family: str, **fields: object) -> AbstractContextManager[None]:
             _check_among(f"pinned({family!r}): the {name}", value, allowed)
         elif not isinstance(value, allowed):
             raise TypeError(f"pinned({family!r}): {name} must be {allowed.__name__}, but got {value!r}")
+        elif type(value) is int and allowed is int and value < (least := 0 if name in _MAY_BE_ZERO else 1):
+            raise ValueError(f"pinned({family!r}): {name} must be {least} or more, but got {value}")
     return _pinning(family, fields)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from helpers import needs_interpreter
+from helpers import needs_interpreter, run_python
 from tilewise.benchmarks import BenchmarkError, Case, cli, load, run, suites
 from tilewise.benchmarks.run import runner, sweeps
 from tilewise.benchmarks.run.plan import Selection, plan
@@ -76,6 +76,8 @@ def test_any_text_is_a_sweep_or_a_clear_error(name, text):
         (["rows=1", "out=1", "features=1"], "one or two sweeps"),
         (["matmul.blok_m=32"], "Did you mean 'block_m'"),
         (["matmul.algorithm=pointer,fast"], "'fast' does not exist"),
+        (["matmul.block_m=64,0"], "block_m must be 1 or more, but got 0"),
+        (["rows=None"], "cannot state the work of rows=None"),
         (["rows=1:1e12:+1"], "may have 1,000 points"),
         (["rows=1:1e12:x1.000000001"], "may have 1,000 points"),
         (["rows=1:100:+1", "out=1:100:+1"], "may have 1,000 points"),
@@ -96,6 +98,7 @@ def test_every_parameter_of_every_suite_can_be_swept(name):
 
 
 def test_names_can_move_together_and_reach_into_a_tuple():
+    assert planned("linear", "rows=1e3")[0][0]["rows"] == 1000
     assert planned("linear", "rows,out=8,16")[0] == [{"rows": n, "out": n, "features": 768} for n in (8, 16)]
     assert [found["shape"] for found in planned("norm", "shape[1]=8,16")[0]] == [[32, n, 112, 112] for n in (8, 16)]
 
@@ -133,6 +136,30 @@ def test_without_a_gpu_a_sweep_is_counted_at_full_size_and_never_timed(tmp_path,
     rows = load(tmp_path / "run").table()
     assert [row["multiplies"] for row in rows[1::2]] == [3 * n * 768 * 768 for n in (4096, 8192, 16384)]
     assert not {"median_ms", "wall_ms", "host_us", "tflops", "speedup"} & rows[0].keys()
+
+
+@needs_interpreter
+def test_without_a_gpu_a_pin_that_no_card_could_run_is_a_failed_row(tmp_path):
+    swept = ["--sweep", "matmul.block_m=16,24", "--sweep", "matmul.block_k=16,256"]
+    code = f"""
+from tilewise.benchmarks import cli
+from tilewise.benchmarks.run import counting
+counting.H100 = counting.H100._replace(shared_memory=8192)  # a tile that exceeds the real one compiles slowly
+def supervise(job, timeout, interpreting):
+    assert not interpreting
+    return job(cli.Watch())
+cli.supervise, cli.pages.write = supervise, lambda results, path: path
+cli.app(["bench", "suite.py", "--out", "run", *{swept}], standalone_mode=False)
+"""
+    (tmp_path / "suite.py").write_text(
+        "from tilewise import benchmarks as b, nn\n"
+        "suite = b.Suite('s', inputs=lambda c: (c.randn(64, c.k), c.randn(64, c.k)), cases=[b.Case(k=200)],\n"
+        "    providers={'ours': nn.functional.linear, 'eager': lambda x, w: x @ w.T})\n"
+    )
+    run_python("-c", code, interpret=False, cwd=tmp_path)
+    fits, too_large, *odd = load(tmp_path / "run").rows[::2]
+    assert fits.status == "ok" and fits.launches and "shared memory" in too_large.message
+    assert all(row.status == "failed" and "power of 2" in row.message for row in odd)
 
 
 @needs_interpreter

@@ -41,11 +41,13 @@ def set_ticks(axis: Axis, show: Callable[[float], str], values: Sequence[float],
 
 
 def tick_label(value: object) -> str:
-    """Round binary sizes in short, such as 16K for 16384."""
+    """Round sizes in short, such as 16K for 16384, and 1e6."""
     if type(value) is int and value >= 1024:
         for letter, unit in (("G", 2**30), ("M", 2**20), ("K", 2**10)):
             if value % unit == 0 and value < 1024 * unit and (value // unit).bit_count() <= 2:
                 return f"{value // unit}{letter}"
+        if value >= 10**6 and len(digits := str(value).rstrip("0")) == 1:
+            return f"{digits}e{len(str(value)) - 1}"
     return f"{value:g}" if type(value) is float else short(str(value), 24)
 
 
