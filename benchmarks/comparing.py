@@ -4,7 +4,9 @@ from pathlib import Path
 
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from tilewise.benchmarks import agreement
 from tilewise.benchmarks.layers import Arguments, Twins
 from tilewise.benchmarks.report import gains, terminal
 from tilewise.benchmarks.report.report import Report
@@ -23,13 +25,16 @@ from tilewise.nn.convert.swap import check_model
 def compare(model: torch.nn.Module, /, *inputs: object, **named: object) -> Report:
     """Measure a training step on these inputs, converted and not, whole and by layer, and print where it gains.
 
-    On a GPU the step is timed, and otherwise counted on the meta device. It runs on copies, so the model, its
-    gradients and buffers, and the random streams stay as they were. No file is written.
+    On a GPU the step is timed, and otherwise counted on the meta device. Its results and gradients are then checked
+    against float64. It runs on copies, so the model, its gradients and buffers, and the random streams stay as they
+    were. No file is written.
     """
     check_model("compare", model)
     if isinstance(model, DistributedDataParallel | DataParallel):
         model = model.module
-    device = _device_for(model)
+    if any(map(is_lazy, model.parameters())):
+        raise BenchmarkError("compare(): the model has lazy layers that lack their sizes: call it once first")
+    device, arguments = _device_for(model), Arguments(inputs, named)
     autocast = torch.get_autocast_dtype("cuda") if device.type == "cuda" and torch.is_autocast_enabled("cuda") else None
     with (
         in_isolation(device if device.type == "cuda" else torch.device("cpu")),
@@ -38,16 +43,20 @@ def compare(model: torch.nn.Module, /, *inputs: object, **named: object) -> Repo
         introspection.cudnn_benchmark(),
     ):
         try:
-            suite = Twins(model, Arguments(inputs, named), device, autocast).suite()
+            twins = Twins(model, arguments, device, autocast)
         except Exception as error:
             why = Failure.of(error).why
             raise BenchmarkError(f"compare(): the model's step does not run on {device}: {why}") from error
         timer = Timer(seconds=0.1) if device.type == "cuda" else None
-        tasks, (record,) = plan([suite], Selection(compile="none"), on_gpu=timer is not None)
+        tasks, (record,) = plan([twins.suite], Selection(compile="none"), on_gpu=timer is not None)
         watch: Watch[Step, Path] = Watch()
         with terminal.progress_bar() as bar:
-            for task in bar.track(tasks, description=suite.name):
+            for task in bar.track(tasks, description=twins.suite.name):
                 Measurement(task, timer, watch, check=False).run()
+        if timer is not None:
+            agreement.check(tasks, twins)
+        else:
+            agreement.check_on_cpu(tasks, model, arguments)
 
     record.plotted = ["speedup", "peak/eager"] if timer else ["moved/eager", "peak/eager", "launches/eager"]
     busy = [task for task in tasks if task.case.large or not all(map(gains.is_idle, task.rows))]

@@ -1,6 +1,6 @@
 """A user's model as a suite: a case for the whole step, and one for each distinct layer, on the inputs that it gets.
 
-Everything works on copies. To be timed they are on the GPU, and to be counted on the meta device.
+Everything works on copies: on the GPU to be timed, on the meta device to be counted, and on the CPU to be checked.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from torch.nn import Module, Parameter
 
 from tilewise.benchmarks.declare import Case, Provider, Suite
 from tilewise.kernels.costs import as_on_h100
-from tilewise.kernels.runtime import disabled
+from tilewise.kernels.runtime import disabled, tf32_allowed
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, map_tensors, tensors_in
 from tilewise.nn.convert import convert, revert
 from tilewise.nn.convert.hollow import Values, hollow_copy
@@ -23,6 +23,7 @@ from tilewise.nn.convert.step import roots_of
 from tilewise.nn.convert.swap import is_ours
 
 WHOLE = "whole model"
+_TF32_ERROR = 5e-3  # accepted where PyTorch is allowed TF32, since it does not always use it
 
 
 class Arguments(NamedTuple):
@@ -40,7 +41,7 @@ class _Use:
 
 
 class _Copies(Values):
-    """For `hollow_copy`, to make real tensors on a GPU. Both twins share each one."""
+    """For `hollow_copy`, to make real tensors. Both twins share each one."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -90,8 +91,11 @@ class Twins:
         (eager, self.arguments), (converted, _) = (hollow_copy(model, arguments, self.values) for _ in range(2))
         self.eager, self.converted = revert(_training(eager)), convert(_training(converted))
         self.uses: dict[str, _Use] = {}
+        self.device = device
+        self.generator: torch.Generator | None = None  # to seed before every step
+        self.suite = self._suite()
 
-    def suite(self) -> Suite:
+    def _suite(self) -> Suite:
         """Runs the forward pass once, to see what each layer gets."""
         for use in self._watch():
             self.uses[self._name(use)] = use
@@ -110,6 +114,19 @@ class Twins:
             passes=("forward+backward",),
             context=lambda case: _Through(self.values) if self.is_counted else nullcontext(),
         )
+
+    def remove_chance(self) -> None:
+        """Turn dropout off, since its masks are not eager's, and give any other noise to both twins alike.
+
+        Norms keep their mode, and cuDNN's RNNs have no backward pass in another.
+        """
+        for layer in (*self.eager.modules(), *self.converted.modules()):
+            if isinstance(layer, torch.nn.RNNBase):
+                layer.dropout = 0.0
+            elif "track_running_stats" not in vars(layer):
+                vars(layer)["training"] = False
+        is_cuda = self.device.type == "cuda"
+        self.generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
 
     def _watch(self) -> list[_Use]:
         """Of the model, and of the layers that `convert` changes something in."""
@@ -148,6 +165,7 @@ class Twins:
             name,
             dtype=self.autocast or next(dtypes, torch.get_default_dtype()),
             large=not use.layer,  # so that the headline is the whole model's
+            tolerance=_TF32_ERROR if self.device.type == "cuda" and _may_use_tf32(layer) else 0.0,
             passes=() if learns else ("forward",),
             layer=use.layer,
             kind=type(layer).__name__,
@@ -162,7 +180,10 @@ class Twins:
         return [x for x in tensors if x.requires_grad or not self.is_counted]
 
     def _inputs(self, case: Case) -> tuple[object, ...]:
-        return dict(self.eager.get_submodule(case.layer).named_parameters()), *self._tensors(case)
+        """Real buffers are among them, to become float64 with the rest."""
+        layer = self.eager.get_submodule(case.layer)
+        buffers = {} if self.is_counted else dict(layer.named_buffers())
+        return dict(layer.named_parameters()) | buffers, *self._tensors(case)
 
     def _step(self, model: Module, case: Case) -> Callable[..., list[Tensor]]:
         layer, arguments, tensors = model.get_submodule(case.layer), self.uses[case.name].arguments, self._tensors(case)
@@ -170,6 +191,8 @@ class Twins:
         def step(parameters: dict[str, Tensor], *copies: Tensor) -> list[Tensor]:
             given = {x: _Computed.apply(y) if y.requires_grad else y for x, y in zip(tensors, copies, strict=True)}
             inputs, named = map_tensors(lambda x: given.get(x, x), arguments)
+            if self.generator is not None:
+                self.generator.manual_seed(0)
             with self._precision():
                 return roots_of(torch.func.functional_call(layer, parameters, tuple(inputs), dict(named)))
 
@@ -186,6 +209,11 @@ def _training(model: Module) -> Module:
         if hasattr(config := getattr(layer, "config", None), "use_cache"):
             config.use_cache = False  # type: ignore[union-attr]
     return model if model.training else model.train()
+
+
+def _may_use_tf32(layer: Module) -> bool:
+    has_convolution = any(x.dim() > 2 for x in layer.parameters())
+    return tf32_allowed("matmul") or (has_convolution and tf32_allowed("conv"))
 
 
 def _kind_of(layer: Module, arguments: Arguments) -> str:

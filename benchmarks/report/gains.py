@@ -6,6 +6,7 @@ from tilewise.benchmarks.report import tables, terminal
 from tilewise.benchmarks.report.analysis import Section, sections
 from tilewise.benchmarks.report.readings import PLOTTABLE, Plottable
 from tilewise.benchmarks.report.results import Key, Results, Row
+from tilewise.kernels.runtime import INTERPRETING
 
 _LEVEL = 1.02  # a ratio up to this is no gain or loss
 _NAMED = 3  # layers in a sentence
@@ -32,8 +33,7 @@ def show(results: Results) -> None:
     for sentence in summary(part):
         terminal.console().print(tables.printable(sentence), soft_wrap=True)
     source = f"Timed on {results.environment.gpu}" if part.timed else f"{tables.NOT_TIMED} Counted for an H100"
-    closing = f"{source}, in {part.rows[0].dtype}. Results were not checked against float64."
-    terminal.console().print(closing, soft_wrap=True)
+    terminal.console().print(f"{source}, in {part.rows[0].dtype}. {_verdict(part)}", soft_wrap=True)
 
 
 def table(part: Section) -> tables.Table:
@@ -64,14 +64,31 @@ def summary(part: Section) -> list[str]:
             changes[key[0]] = (pair.ours - pair.eager) * part.groups[key]["eager"].parameters["calls"]
     for verb, sign in (("gains", -1), ("loses", 1)):
         largest = sorted(((sign * change, name) for name, change in changes.items() if sign * change > 0), reverse=True)
-        named = "; ".join(f"{name} ({_amount(costs[0], change)})" for change, name in largest[:_NAMED])
+        own = [(change, name) for change, name in largest if not _lies_in_a_child(name, change, largest)]
+        named = "; ".join(f"{name} ({_amount(costs[0], change)})" for change, name in own[:_NAMED])
         if layers:
             sentences.append(f"In {costs[0].title}, it {verb} {f'most in {named}' if named else 'in no layer'}.")
     return sentences
 
 
+def _verdict(part: Section) -> str:
+    if wrong := [row.case for row in part.rows if row.status == "wrong"]:
+        return tables.printable(f"Converted, these are WRONG: {'; '.join(wrong)}.")
+    ours, eager = (row.error for row in part.rows[:2])
+    if ours is None or eager is None:
+        return "The whole step was not checked against float64."
+    by = "" if part.timed or INTERPRETING else " on the CPU, where no kernel runs,"
+    return f"Checked{by} against float64: the largest error is {tables.error(ours)}, and eager's {tables.error(eager)}."
+
+
 def _costs(part: Section) -> list[Plottable]:
     return [PLOTTABLE[name] for name in (("time", "wall", "peak") if part.timed else ("moved", "launches", "peak"))]
+
+
+def _lies_in_a_child(name: str, change: float, changes: list[tuple[float, str]]) -> bool:
+    """Or else one gain would be named again for each block round it."""
+    path = name.partition(":")[0]
+    return any(other.startswith(f"{path}.") and amount > 2 / 3 * change for amount, other in changes)
 
 
 def _amount(cost: Plottable, value: float) -> str:

@@ -64,7 +64,7 @@ class Measurement:
     def __init__(self, task: Task, timer: Timer | None, watch: Watch[Step, Path], *, check: bool = True) -> None:
         self.suite, self.case, self.pass_, self.rows = task
         self.timer, self.watch, self.device = timer, watch, timer.device if timer else "cpu"
-        self.check = check  # against float64, which a user's model, with its dropout, may not allow
+        self.check = check  # against float64, which `compare` does afterwards
         self.right: list[tuple[Row, Contender]] = []
 
     def run(self) -> None:

@@ -10,6 +10,8 @@ from torch import nn
 import tilewise
 from helpers import needs_interpreter
 from tilewise.benchmarks import BenchmarkError, compare, load
+from tilewise.kernels.algorithms import ALGORITHMS
+from tilewise.kernels.runtime import pinned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -80,6 +82,32 @@ def test_without_a_gpu_it_counts_the_same_however_the_model_was_built(capsys):
         plain.plot(y="speedup")
 
 
+def test_it_checks_the_converted_layers_against_the_originals(capsys, monkeypatch):
+    def statuses():
+        return [(row.status, row.error is not None) for row in compare(model, x).rows[::2]]
+
+    model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.5), nn.BatchNorm1d(16)).to(DEVICE)
+    x = torch.randn(12, 8, device=DEVICE)
+    assert statuses() == [("ok", True)] * 4 and "against float64: the largest error" in capsys.readouterr().out
+
+    monkeypatch.setitem(ALGORITHMS["matmul"], "twice", lambda a, b, out: torch.mm(2 * a, b, out=out))
+    with pinned("matmul", algorithm="twice"):
+        assert statuses() == [("wrong", True)] * 2 + [("ok", True)] * 2
+    assert "these are WRONG: whole model; 0: Linear." in capsys.readouterr().out
+
+
+def test_a_check_that_cannot_be_made_says_why_and_keeps_the_figures():
+    class InFloat32(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.float())
+
+    overflowing = nn.Linear(8, 8, dtype=torch.float16)
+    nn.init.constant_(overflowing.weight, 6e4)
+    for model, why in ((InFloat32(8, 8), "not checked: RuntimeError"), (overflowing, "not checked: unconverted")):
+        rows = compare(model.to(DEVICE), torch.ones(4, 8, dtype=model.weight.dtype, device=DEVICE)).rows
+        assert rows[0].message.startswith(why) and all(row.status == "ok" and row.peak_bytes for row in rows)
+
+
 def test_a_frozen_layer_is_measured_forward():
     model = nn.Sequential(nn.Linear(8, 16).requires_grad_(False), nn.Linear(16, 8))
     assert [row["pass"] for row in compare(model, torch.randn(4, 8)).table()[::2]] == [
@@ -97,6 +125,8 @@ def test_mistakes_are_named():
         compare(model)
     with pytest.raises(BenchmarkError, match="nothing that requires a gradient"):
         compare(nn.ReLU(), x)
+    with pytest.raises(BenchmarkError, match="call it once first"):
+        compare(nn.LazyLinear(4), x)
     model.forward = lambda x: nn.BatchNorm1d.forward(model, x)
     with pytest.raises(BenchmarkError, match="calls the model itself"):
         compare(model, x)
