@@ -44,7 +44,7 @@ class Replayable(Module):
 class Conditional(Replayable):
     """One that runs other code, and says what that reads."""
 
-    def _conditions(self, source: Source, name: str) -> list[str] | None:
+    def _replay_conditions(self, source: Source, name: str) -> list[str] | None:
         """Code that is true while the module of that name does what this one does, given equal children.
 
         None if that cannot be told.
@@ -167,7 +167,7 @@ class _Reader:
             return False
 
         if isinstance(layer, Conditional):
-            conditions = layer._conditions(self.source, m)
+            conditions = layer._replay_conditions(self.source, m)
             if conditions is None:
                 return False
             self._require(" and ".join(conditions) or "True")

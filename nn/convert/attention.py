@@ -32,9 +32,9 @@ class Split(NamedTuple):
 class Attention(Module):
     """The base of every converted attention layer."""
 
-    _shared: ClassVar[Sequence[tuple[str, ...]]] = ()
+    _projection_groups: ClassVar[Sequence[tuple[str, ...]]] = ()
 
-    def _split(self, args: Sequence[object], kwargs: dict[str, object], count: int) -> Split | None:
+    def _body_and_ending(self, args: Sequence[object], kwargs: dict[str, object], count: int) -> Split | None:
         """For a call whose result is unpacked into `count` items, or not at all. Only its constants are real yet."""
         raise NotImplementedError
 
@@ -51,8 +51,10 @@ def namespace_for(original: type[torch.nn.Module], replace: Replace | None = Non
     """What the subclass of `original` and `Attention` defines. Its `forward` gets `replace` of each global."""
     known = original.forward
     shared, ending = bytecode.shared_calls(known), bytecode.ending(known)
-    methods = {f"_shared_{name}": _sharing(group[i:], i == 0) for group in shared for i, name in enumerate(group)}
-    whole = tuple((name, f"_shared_{name}") for group in shared for name in group)
+    methods = {
+        f"_projection_of_{name}": _sharing(group[i:], i == 0) for group in shared for i, name in enumerate(group)
+    }
+    whole = tuple((name, f"_projection_of_{name}") for group in shared for name in group)
     body = (*whole, *[(name, "_left_to_the_block") for name in (ending.names if ending else ())])
 
     @wraps(known, updated=())  # libraries read its signature
@@ -72,7 +74,7 @@ def namespace_for(original: type[torch.nn.Module], replace: Replace | None = Non
         "_left_to_the_block": staticmethod(lambda x: x),
         "_calls_unknown_code": staticmethod(calls_unknown_code),
     }
-    return {"forward": forward, "_split": split, "_shared": shared, **methods, **functions}
+    return {"forward": forward, "_body_and_ending": split, "_projection_groups": shared, **methods, **functions}
 
 
 class _Early(NamedTuple):

@@ -18,7 +18,7 @@ from tilewise.nn.convert.conditions import conditions_of
 from tilewise.nn.convert.flow import Call, Maker, chain_of, make, real
 from tilewise.nn.convert.readings import Reading, reread
 from tilewise.nn.convert.tail import Tail, tail_of
-from tilewise.nn.convert.tracing import Pattern, Trace, UnquietError
+from tilewise.nn.convert.tracing import Pattern, Trace, UnquietError, pattern_of
 from tilewise.nn.fusion import Chain, run
 from tilewise.nn.replay import Conditional, replayed
 
@@ -39,6 +39,7 @@ class Flow:
     assumptions: Sequence[Callable[[Tensor], bool]] = ()  # about the first input
     items: int = 0  # of unpacked results, which its steps hand to each other
     is_simple: bool = False  # each step takes one tensor and gives one, so it can be part of a chain, or be compiled
+    is_repeatable: bool = False  # it is simple, and a replay would notice all that can change its calls
 
     def slots(self, found: list[Any], inputs: Sequence[object]) -> list[Any]:
         """What its makers get."""
@@ -51,6 +52,7 @@ def _flow_of(trace: Trace, pattern: Pattern) -> Flow:
     tail = tail_of(trace, makers)
     is_decorated = is_transparent(trace.found[1])
     takes_one = all(node.items is None and node.operands == node.sources for node in trace.calls)
+    is_simple = takes_one and others is None and not trace.assumptions and not is_decorated
     return Flow(
         tuple(trace.readings),
         makers=makers,
@@ -59,7 +61,8 @@ def _flow_of(trace: Trace, pattern: Pattern) -> Flow:
         others=others,
         assumptions=trace.assumptions,
         items=trace.given - len(pattern.values),
-        is_simple=takes_one and others is None and not trace.assumptions and not is_decorated,
+        is_simple=is_simple,
+        is_repeatable=is_simple and all(map(trace.is_repeatable, trace.calls)),
     )
 
 
@@ -108,34 +111,36 @@ def flows_of(original: type[torch.nn.Module]) -> Flows:
 class Block(Chain, Conditional):
     """The base of every block whose data flow is learnt."""
 
-    _flows: ClassVar[Flows]
+    _traced_flows: ClassVar[Flows]
 
     def data_flow(self) -> Iterable[object]:
         flow, found = _usual_flow(self)
-        if found is not None and flow.is_simple and flow.tail is None and len(self._flows.inputs) == 1:
+        if found is not None and flow.is_simple and flow.tail is None and len(self._traced_flows.inputs) == 1:
             return make(flow.makers, found)  # no step refers to the first input
         return (lambda x: self.forward(x),)
 
     @classmethod
     def _calls_unknown_code(cls) -> bool:
-        return cls._flows.calls_unknown_code
+        return cls._traced_flows.calls_unknown_code
 
-    def _conditions(self, source: Source, name: str) -> list[str] | None:
-        flow, found = self._flows.find(self)
-        if not flow.is_simple or self._flows.calls_unknown_code:
+    def _replay_conditions(self, source: Source, name: str) -> list[str] | None:
+        flow, found = self._traced_flows.find(self)
+        if not flow.is_repeatable or self._traced_flows.calls_unknown_code:
             return None
-        return conditions_of(flow.readings, found, source, [name, f"{source.constant(self._flows.original)}.forward"])
+        return conditions_of(
+            flow.readings, found, source, [name, f"{source.constant(self._traced_flows.original)}.forward"]
+        )
 
     @internals.assume_constant_result
     def _publish_flow(self) -> str:
         """Find the flow outside the compiler, and make it an attribute, which the compiler can read and guard."""
-        flow = self._flows.find(self)[0]
-        setattr(self._flows, f"flow_{id(flow)}", flow)
+        flow = self._traced_flows.find(self)[0]
+        setattr(self._traced_flows, f"flow_{id(flow)}", flow)
         return f"flow_{id(flow)}"
 
 
 def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
-    flows = block._flows
+    flows = block._traced_flows
     if not is_dynamo_compiling():
         return flows.find(block)
     flow = getattr(flows, block._publish_flow())
@@ -144,12 +149,14 @@ def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
 
 def _as_planned(block: Block, inputs: Sequence[Any], pattern: Pattern | None = None) -> object:
     """The block's own forward runs unless a flow holds for these inputs."""
-    flow, found = _usual_flow(block) if pattern is None else block._flows.find(block, pattern)
+    flow, found = _usual_flow(block) if pattern is None else block._traced_flows.find(block, pattern)
     x, names = inputs[0], () if pattern is None else pattern.names
     is_unexpected = flow.assumptions and not all(isinstance(x, Tensor) and holds(x) for holds in flow.assumptions)
     if found is None or not flow.fuses or is_unexpected:
         count = len(inputs) - len(names)
-        return block._flows.original.forward(block, *inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+        return block._traced_flows.original.forward(
+            block, *inputs[:count], **dict(zip(names, inputs[count:], strict=True))
+        )
     slots = flow.slots(found, inputs)
     y = run(make(flow.makers, slots), x) if flow.tail is None or is_dynamo_compiling() else flow.tail.run(slots, x)
     return y if flow.others is None else (y, *[real(other, slots) for other in flow.others])
@@ -164,7 +171,7 @@ def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:
         while kwargs and len(args) < len(flows.inputs) and flows.inputs[len(args)] in kwargs:
             args = (*args, kwargs.pop(flows.inputs[len(args)]))
         inputs = (*args, *kwargs.values())
-        values = tuple([x if x is None or type(x) is bool else ... for x in inputs])
+        values = pattern_of(inputs)
         if args and values[0] is ... and not has_global_hooks():
             if not kwargs and values == flows.usual.values:
                 return replayed(self, inputs, _as_planned, self, inputs)
@@ -172,7 +179,7 @@ def namespace_for(original: type[torch.nn.Module]) -> dict[str, object]:
                 return _as_planned(self, inputs, Pattern(values, tuple(kwargs)))
         return original.forward(self, *args, **kwargs)
 
-    return {"forward": forward, "_flows": flows}
+    return {"forward": forward, "_traced_flows": flows}
 
 
 def required_inputs(forward: Callable[..., object]) -> list[str]:

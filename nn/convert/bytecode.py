@@ -26,25 +26,49 @@ def checked_globals(code: CodeType) -> tuple[str, ...]:
     """The globals that the code reads. Raises for what it could do without any stand-in noticing."""
     if code.co_exceptiontable:
         raise UntraceableError("has a try, a with or a yield")
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    stores = [step for i, step in enumerate(steps) if "STORE_FAST" in step.opname and not _stores_getattr(steps, i)]
-    assigned = " ".join(step.argrepr for step in stores).replace(",", " ").split()
-    for i, step in enumerate(steps):
+    steps = _steps(code)
+    for step in steps:
         action, _, place = step.opname.partition("_")
         is_outer = place == "GLOBAL" or (place == "DEREF" and step.argval in code.co_freevars)
         if action == "IMPORT" or (action in ("STORE", "DELETE") and is_outer):
             raise UntraceableError("has a side effect")
         if action == "MATCH" or (place in ("ATTR", "METHOD") and step.argval.startswith("__")):
             raise UntraceableError("inspects an object")
-        # A stand-in is never None, nor any other object. That is known to be right only for what was read or given.
-        if action == "IS" or place.endswith("_NONE"):
-            tested = steps[i - 2] if action == "IS" and steps[i - 1].opname == "LOAD_CONST" else steps[i - 1]
-            is_given = tested.opname.startswith("LOAD_FAST") and tested.argval not in assigned
-            is_read = tested.opname in ("LOAD_ATTR", "LOAD_GLOBAL")
-            if not (is_given or is_read) or (action == "IS" and tested is steps[i - 1]):
-                raise UntraceableError("branches on the identity of a result")
-    inner = [name for const in code.co_consts if isinstance(const, CodeType) for name in checked_globals(const)]
+    inner = [name for const in _inner(code) for name in checked_globals(const)]
     return (*[step.argval for step in steps if step.opname == "LOAD_GLOBAL"], *inner)
+
+
+@cache
+def tested_variables(code: CodeType) -> frozenset[str]:
+    """Those of which the code asks `is None`, or the like.
+
+    A stand-in is never None. That is known to be right only for what was read or given, so any other test raises.
+    """
+    steps, names = _steps(code), set()
+    stores = [step for i, step in enumerate(steps) if "STORE_FAST" in step.opname and not _stores_getattr(steps, i)]
+    assigned = " ".join(step.argrepr for step in stores).replace(",", " ").split()
+    for i, step in enumerate(steps):
+        if step.opname == "IS_OP" or step.opname.endswith("_NONE"):
+            has_constant = step.opname == "IS_OP" and steps[i - 1].opname == "LOAD_CONST"
+            tested = steps[i - 1 - has_constant]
+            name = tested.argrepr.rpartition(", ")[2]  # since Python 3.13, one instruction may load two
+            is_given = "LOAD_FAST" in tested.opname and name not in assigned
+            is_read = tested.opname in ("LOAD_ATTR", "LOAD_GLOBAL")
+            if not (is_given or is_read) or (step.opname == "IS_OP" and not has_constant):
+                raise UntraceableError("branches on the identity of a result")
+            if is_given:
+                names.add(name)
+    if any(map(tested_variables, _inner(code))):
+        raise UntraceableError("branches on the identity of a result")
+    return frozenset(names)
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+def _inner(code: CodeType) -> list[CodeType]:
+    return [const for const in code.co_consts if isinstance(const, CodeType)]
 
 
 def _stores_getattr(steps: list[dis.Instruction], end: int) -> bool:

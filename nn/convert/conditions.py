@@ -14,8 +14,9 @@ def conditions_of(
 ) -> list[str] | None:
     """None if it reads a layer that is no child, or a tensor that is no layer's. `roots` name the first of `found`."""
     names, conditions = list(roots), []
-    for reading, value in zip(readings, found[len(roots) :], strict=True):
-        owner, name = found[reading.owner], names[reading.owner]
+    owners = {reading.owner for reading in readings}
+    for index, reading in enumerate(readings, len(roots)):
+        value, owner, name = found[index], found[reading.owner], names[reading.owner]
         if reading.is_child:
             names.append(f"{name}._modules[{reading.key!r}]")
             continue
@@ -28,4 +29,6 @@ def conditions_of(
             conditions.append(f"x == {source.constant(value)}")
         elif callable(value) and not isinstance(value, MethodType):
             conditions.append(f"{names[-1]} is {source.constant(value)}")
+        elif not (reading.is_structure or index in owners):  # the code may have asked whether it is None
+            conditions.append(f"type({names[-1]}) is {source.constant(reading.kind)}")
     return conditions

@@ -105,7 +105,7 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
     covered: set[torch.nn.Module] = set()  # an outer chain's plan includes those of the chains inside it
     for block, name in names.items():
         if isinstance(block, Attention):
-            groups = [list(side_by_side(block, group).values()) for group in block._shared]
+            groups = [list(side_by_side(block, group).values()) for group in block._projection_groups]
             report.fused += [Entry(names[g[0]], " | ".join(type(x).__name__ for x in g)) for g in groups if g]
         for layers, kind in _fusions(_steps(block)):
             if covered.isdisjoint(layers):
@@ -184,7 +184,7 @@ def _why_left(layer: torch.nn.Module, probed: registry.Probed) -> str | None:
     if isinstance(layer, Function):
         return "a plain function"
     if isinstance(layer, Block):
-        return layer._flows.find(layer)[0].refusal
+        return layer._traced_flows.find(layer)[0].refusal
     if is_ours(layer):
         for tensor in layer._parameters.values():
             if tensor is not None and not _is_served(tensor):
@@ -205,8 +205,8 @@ def _steps(block: torch.nn.Module) -> Iterable[object]:
     if has_global_hooks() or not isinstance(block, fusion.Chain):
         return ()
     if isinstance(block, Block):
-        flow, found = block._flows.find(block)
-        return make(flow.makers, flow.slots(found, block._flows.usual.values))
+        flow, found = block._traced_flows.find(block)
+        return make(flow.makers, flow.slots(found, block._traced_flows.usual.values))
     return block.data_flow()
 
 

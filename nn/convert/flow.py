@@ -156,7 +156,7 @@ class AttentionCall(Call, Stretch):
         node, layer = self.node, real(self.node.function, self.found)
         if torch.compiler.is_compiling() or not is_called_plainly(layer, None):
             return None
-        split = layer._split(node.args, node.kwargs, 0 if node.items is None else 1 + len(node.items))
+        split = layer._body_and_ending(node.args, node.kwargs, 0 if node.items is None else 1 + len(node.items))
         return None if split is None else [Call(node, self.source, self.found, split.body), *split.ending]
 
 
@@ -202,12 +202,9 @@ class _Arranger:
                 raise UntraceableError("has crossing branches, or makes a call whose result it does not use")
         return makers
 
-    def _callee(self, node: Node) -> object:
-        return self.trace.found[node.function.index] if isinstance(node.function, Found) else None
-
     def _step(self, node: Node) -> Maker:
         (source,) = node.sources
-        if isinstance(self._callee(node), Attention):
+        if isinstance(self.trace.callee(node), Attention):
             return partial(AttentionCall, node, source)
         if node.items is None and (layer := self._as_activation(node) or self._as_dropout(node)) is not None:
             return lambda _: layer
@@ -223,7 +220,7 @@ class _Arranger:
         """The layer for a call such as `F.gelu(x)`, `torch.relu(x)` or `x.tanh()`."""
         if "out" in node.kwargs or not _has_plain_settings(node):
             return None
-        callee = self._callee(node)
+        callee = self.trace.callee(node)
         for name, layer in _LAYERS.items():
             if any(callee is getattr(library, name, layer) for library in (torch, torch_functional, F)):
                 self.trace.rely_on(node.function.index)
@@ -233,7 +230,7 @@ class _Arranger:
         return None
 
     def _as_dropout(self, node: Node) -> nn.Dropout | None:
-        if self._callee(node) not in (torch_functional.dropout, F.dropout) or not _has_plain_settings(node):
+        if self.trace.callee(node) not in (torch_functional.dropout, F.dropout) or not _has_plain_settings(node):
             return None
         self.trace.rely_on(node.function.index)
         return _dropout_layer(*node.args[1:], **node.kwargs)  # type: ignore[arg-type]
@@ -247,14 +244,14 @@ class _Arranger:
         early_is_left = node.args[0] is early
         combine = function if early_is_left else lambda a, b: function(b, a)
         # Only the result of one of our layers is known to be no alias, so that nobody misses a write to it.
-        writes_alias = early_is_left and not (first and isinstance(self._callee(early), FusesActivation))
+        writes_alias = early_is_left and not (first and isinstance(self.trace.callee(early), FusesActivation))
         if function is operator.add or (function is operator.iadd and not writes_alias):
             join = Sum(combine, in_place=function is operator.iadd, kept_is_left=early_is_left)
             fork: Maker = (lambda found: Shortcut(make(first, found))) if first else (lambda _: FORK)
             return [fork, *second, lambda _: join]
         # A gate's activation runs late, so no other step may be able to reach its input.
         is_gate = function is operator.mul and len(first) > 1 and len(early.sources) == 1
-        kind = Gate if is_gate and isinstance(self._callee(early.sources[0]), FusesActivation) else Parallel
+        kind = Gate if is_gate and isinstance(self.trace.callee(early.sources[0]), FusesActivation) else Parallel
         return [lambda found: kind(make(first, found), make(second, found), combine)]
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as torch_functional
 
 from tilewise.kernels.runtime import uses_kernels
 from tilewise.nn import functional as F
+from tilewise.nn.convert import redirect
 from tilewise.nn.convert.attention import Attention, Split
 from tilewise.nn.convert.redirect import Scope, redirected
 from tilewise.nn.fusion import Affine, OwnWork
@@ -38,7 +39,7 @@ class MultiheadAttention(Attention, torch.nn.MultiheadAttention):
             return OwnProjection(self)(self._attend(query)[0]), None
         return redirected(forward, _with_our_linear)(self, query, key, value, *args, **kwargs)
 
-    def _split(self, args: Sequence[object], kwargs: dict[str, object], count: int) -> Split | None:
+    def _body_and_ending(self, args: Sequence[object], kwargs: dict[str, object], count: int) -> Split | None:
         return Split(self._attend, [OwnProjection(self)]) if count == 2 and self._is_plain(args, kwargs) else None
 
     def _is_plain(self, args: Sequence[object], kwargs: dict[str, object]) -> bool:
@@ -63,6 +64,8 @@ class MultiheadAttention(Attention, torch.nn.MultiheadAttention):
         )
         return y.movedim(-2, length).flatten(-2), None
 
+
+vars(redirect)["MultiheadAttention"] = MultiheadAttention  # where earlier pickles look for it
 
 _PLAIN: dict[str, object] = {"need_weights": False, "attn_mask": None, "key_padding_mask": None, "is_causal": False}
 

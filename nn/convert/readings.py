@@ -99,7 +99,7 @@ def truth(module: torch.nn.Module, _: None) -> object:
 
 
 def original_forward(block: Any, _: None) -> object:
-    return block._flows.original.forward
+    return block._traced_flows.original.forward
 
 
 def is_quiet(layer: Any, _: None) -> bool:

@@ -77,12 +77,9 @@ class Value:
         object.__setattr__(self, "_node_", node)
 
     def __getattr__(self, name: str) -> object:
-        if name in ("dim", "dtype", "shape"):
-            fact = Fact(self._trace_, self._node_, name)
-            return (lambda: fact) if name == "dim" else fact
-        if not callable(getattr(torch.Tensor, name, None)):
+        if name not in ("dtype", "shape") and not callable(getattr(torch.Tensor, name, None)):
             raise UntraceableError(f"reads a tensor's {name}")
-        return lambda *args, **kwargs: self._trace_.record(name, (self, *args), kwargs)
+        return Fact(self._trace_, self._node_, name)
 
     def __iter__(self) -> Iterator[Value]:
         if not (count := unpacked_count(sys._getframe(1))):
@@ -101,16 +98,30 @@ class Value:
 
 
 class Fact:
-    """For a value's `dim()`, `dtype` or `shape`. The trace understands a few uses of them, and refuses the others."""
+    """For a value's method, `dim()`, `dtype` or `shape`. The trace refuses it unless it understands its use.
+
+    An argument need not be a tensor, so `options.norm` may be a flag, or None, and no method.
+    """
 
     def __init__(self, trace: Trace, node: Node, name: str) -> None:
         self._trace_, self._node_, self._name_ = trace, node, name
+        trace.unexplained[self._text_] = self
+
+    @property
+    def _text_(self) -> str:
+        return f"<fact {id(self)}>"
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Fact | Value:
+        if self._name_ == "dim":
+            return self
+        self._trace_.explained(self)
+        return self._trace_.record(self._name_, (Value(self._trace_, self._node_), *args), kwargs)
 
     def __eq__(self, other: object) -> Fact | bool:  # type: ignore[override]
         return self._trace_.compare(self, other)
 
     def __format__(self, _: str) -> str:
-        return self._trace_.print(self)
+        return self._text_
 
     def refuse(self, *_: object) -> NoReturn:
         raise UntraceableError(f"reads a tensor's {self._name_}")

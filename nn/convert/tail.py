@@ -44,11 +44,11 @@ def tail_of(trace: Trace, makers: Sequence[Maker]) -> Tail | None:
     attention: Any = makers[places[-1]]
     layers = []
     for node in trace.calls[attention.args[0].turn + 1 :]:
-        if not _takes_only_results(node, trace.start):
+        if not (_takes_only_results(node, trace.start) and trace.is_repeatable(node)):
             return None
         if not isinstance(node.function, Found):
             continue
-        if isinstance(trace.found[node.function.index], torch.nn.Module):
+        if isinstance(trace.callee(node), torch.nn.Module):
             layers.append(node.function.index)
         elif not is_known(trace.rely_on(node.function.index)):
             return None

@@ -8,6 +8,7 @@ Those are all taken before the first call. So where the code reads data after a 
 call is quiet: while it runs no hook and no unknown code, which might store that data.
 """
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from tilewise import nn
 from tilewise.nn.convert import readings
-from tilewise.nn.convert.bytecode import UntraceableError, checked_globals, is_transparent
+from tilewise.nn.convert.bytecode import UntraceableError, checked_globals, is_transparent, tested_variables
 from tilewise.nn.convert.readings import MISSING, Fetch, Reading, is_plain
 from tilewise.nn.convert.stand_ins import Claim, Fact, StandIn, Value
 from tilewise.nn.replay import is_known
@@ -28,7 +29,6 @@ from tilewise.nn.replay import is_known
 _HARMLESS = (enumerate, len, range, reversed, zip)
 _MAY_BE_IDLE = (torch.nn.Identity, nn.Identity, torch.nn.Sequential, nn.Sequential)
 _IN_ORDER = (torch.nn.Sequential.__iter__, torch.nn.ModuleList.__iter__)
-_PRINTED = "<a fact about a tensor>"
 _FIRST = -1  # the first input's turn
 
 
@@ -41,6 +41,10 @@ class Pattern(NamedTuple):
 
     values: tuple[object, ...]  # None, True and False as they are, and ... for anything else
     names: tuple[str, ...] = ()  # of the last of them
+
+
+def pattern_of(arguments: Sequence[object]) -> tuple[object, ...]:
+    return tuple([x if x is None or type(x) is bool else ... for x in arguments])
 
 
 @dataclass(eq=False)
@@ -82,13 +86,13 @@ class Trace:
         self.start = Node(_FIRST)
         self.given = 0  # inputs and items
         self.assumptions: list[Callable[[Tensor], bool]] = []  # about the first input
+        self.unexplained: dict[str, Fact] = {}  # by their text, until the code makes a known use of them
         self._known: dict[tuple[object, ...], int] = {}
         self._blocks = {0}  # whose code was followed
         self._roots = [0, 1]  # for each thing found, the attribute or global through which it was reached
         self._called: set[int] = set()  # roots
         self._callees: list[int] = []  # all that was called, or that could be by what it was passed to
         self._reads_outer_data = False  # in a global or in its closure, at a time that no stand-in can tell
-        self._printed: Fact | None = None  # until the text turns out to be an assertion's message
 
     def run(self, pattern: Pattern) -> tuple[Node, tuple[object, ...] | None]:
         """The result. If that is a tuple: its first item, and the others."""
@@ -100,10 +104,10 @@ class Trace:
         result = self._follow(1, 0, values[:count], dict(zip(pattern.names, values[count:], strict=True)))
         first, *rest = result if type(result) is tuple and result else (result,)
         others = tuple(map(self._operand, rest))
-        if not isinstance(first, Value) or any(isinstance(x, Node) and x.turn >= 0 for x in others):
+        if not isinstance(first, Value) or any(type(x) is list or (type(x) is Node and x.turn >= 0) for x in others):
             raise UntraceableError("returns something other than one tensor, and what it only hands on")
-        if self._printed is not None:
-            self._printed.refuse()
+        for fact in self.unexplained.values():
+            fact.refuse()
         if self._reads_outer_data:
             self._rely_on_quiet("a global")
         return self._node(first), others if type(result) is tuple else None
@@ -111,6 +115,19 @@ class Trace:
     def calls_unknown_functions(self) -> bool:
         callees = [self.found[index] for index in self._callees]
         return not all(isinstance(callee, torch.nn.Module) or is_known(callee) for callee in callees)
+
+    def is_repeatable(self, node: Node) -> bool:
+        """Whether a replay would notice all that can change the call.
+
+        It knows nothing of what an object holds, and of a layer only what that does with one argument.
+        """
+        operands = (*node.args, *node.kwargs.values())
+        if isinstance(self.callee(node), torch.nn.Module) and len(operands) > 1:
+            return False
+        return all(isinstance(self.found[x.index], Tensor) for x in operands if isinstance(x, Found))
+
+    def callee(self, node: Node) -> object:
+        return self.found[node.function.index] if isinstance(node.function, Found) else None
 
     def read(self, fetch: Fetch, owner: int, key: object = None, *, exact: bool = False) -> int:
         """Note a reading, and return the place of its result in `found`."""
@@ -161,9 +178,12 @@ class Trace:
         if isinstance(callee, FunctionType) and (meaning := _UNDERSTOOD.get((callee.__module__, callee.__qualname__))):
             self.rely_on(index)
             return meaning(self, *args, **kwargs)
-        if hasattr(type(callee), "_flows") and self._follows_block(index, (*args, *kwargs.values())):
+        if hasattr(type(callee), "_traced_flows") and self._follows_block(index, args, kwargs):
             self._blocks.add(index)
             return self._follow(self.read(readings.original_forward, index), index, args, kwargs)
+        has_list = any(type(x) is list for x in (*args, *kwargs.values()))
+        if has_list and (isinstance(callee, torch.nn.Module) or not is_known(self.rely_on(index))):
+            raise UntraceableError("passes a list to code that may change it")
         self._note_use(index)
         return self.record(Found(index), args, kwargs)
 
@@ -187,6 +207,7 @@ class Trace:
         return [Value(self, item) for item in (self.calls[-1], *items)]
 
     def compare(self, fact: Fact, other: object) -> Fact | bool:
+        self.explained(fact)
         if fact._name_ == "dim" and fact._node_ is self.start and type(other) is int:
             return Claim(fact, other)
         if fact._name_ != "dtype" or other is not torch.float16 or not self._includes_input(fact._node_):
@@ -194,11 +215,8 @@ class Trace:
         self.assumptions.append(_keeps_sums_from_float16)
         return False
 
-    def print(self, fact: Fact) -> str:
-        if self._printed is not None:
-            fact.refuse()
-        self._printed = fact
-        return _PRINTED
+    def explained(self, fact: Fact) -> None:
+        self.unexplained.pop(fact._text_, None)
 
     # Functions whose meaning is known.
 
@@ -206,8 +224,9 @@ class Trace:
         if not isinstance(claim, Claim):
             raise UntraceableError("asserts something other than its input's rank")
         self.assumptions.append(partial(_has_rank, claim.rank))
-        if isinstance(message, str) and _PRINTED in message:
-            self._printed = None
+        self.explained(claim)
+        if isinstance(message, str):
+            self.unexplained = {text: fact for text, fact in self.unexplained.items() if text not in message}
 
     def _in_chunks(self, function: Callable[..., object], size: object, dim: object, *inputs: object) -> object:
         if type(size) is not int or size > 0:
@@ -216,11 +235,12 @@ class Trace:
 
     # The rest.
 
-    def _follows_block(self, index: int, arguments: Sequence[object]) -> bool:
+    def _follows_block(self, index: int, args: Sequence[object], kwargs: dict[str, object]) -> bool:
         """A chain can take in another only if one tensor goes in and one comes out."""
-        block = self.found[index]
+        block, arguments = self.found[index], (*args, *kwargs.values())
+        flow, _ = block._traced_flows.find(block, Pattern(pattern_of(arguments), tuple(kwargs)))
         meet = len({x._node_ for x in arguments if isinstance(x, Value) and x._node_.turn >= _FIRST}) > 1
-        if not meet and block._flows.find(block)[0].others is None:
+        if not meet and flow.others is None:
             return False
         if not self.rely_on(index, readings.is_called_plainly) and meet:
             raise UnquietError("passes two tensors to a block that has a hook or a wrapper")
@@ -266,7 +286,7 @@ class Trace:
             return Found(x._index_)
         if not is_plain(tuple(x) if type(x) is list else x):
             raise UntraceableError("passes on itself, or a collection of tensors")
-        return x
+        return x.copy() if type(x) is list else x
 
     def _shown(self, index: int) -> object:
         """What the code gets in place of a thing found."""
@@ -282,8 +302,6 @@ class Trace:
 
     def _follow(self, index: int, block: int, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """Run a copy of a block's method, with stand-ins for its globals and its closure."""
-        if any(isinstance(x, Value) and x._node_.is_item for x in (*args, *kwargs.values())):
-            raise UntraceableError("hands an item of a result to a method, which may ask whether it is None")
         while is_transparent(self.found[index]):
             function = self.rely_on(index)
             cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
@@ -299,6 +317,10 @@ class Trace:
         closure = [CellType(self._outer(readings.cell, index, i)) for i in range(len(code.co_freevars))]
         copy = FunctionType(code, {**names, "__builtins__": {}}, None, defaults, tuple(closure))
         copy.__kwdefaults__ = keywords
+        given = inspect.signature(copy).bind(None, *args, **kwargs).arguments
+        for x in map(given.get, tested_variables(code)):
+            if isinstance(x, Value) and (x._node_.turn >= 0 or x._node_.is_item):
+                raise UntraceableError("branches on the identity of a result")
         return copy(StandIn(self, block), *args, **kwargs)
 
 

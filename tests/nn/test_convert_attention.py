@@ -20,8 +20,11 @@ class Attention(torch.nn.Module):
         self.q, self.k, self.v, self.out = (torch.nn.Linear(4, 4) for _ in range(4))
         self.between = torch.nn.Identity()
 
+    def _split(self, x):  # a common name, which the converted class must leave to it
+        return x
+
     def forward(self, x, mask=None):
-        query = self.between(self.q(x))
+        query = self._split(self.between(self.q(x)))
         scores = query @ self.k(x).mT / x.shape[-1]
         weights = scores.softmax(-1)
         y = weights @ self.v(x)
@@ -139,6 +142,12 @@ def test_self_attention_copies_no_projection(batch_first, shape):
     assert "select_backward" not in operators.computing
     with pytest.raises(AssertionError, match="embedding dimension"):
         ours(*[randn(3, 4)] * 3, need_weights=False)
+
+
+def test_an_earlier_pickle_of_multihead_attention_opens():
+    layer = convert(torch.nn.MultiheadAttention(4, 1))
+    earlier = pickle.dumps(layer, protocol=2).replace(b"convert.multihead\n", b"convert.redirect\n")
+    assert b"redirect" in earlier and type(pickle.loads(earlier)) is type(layer)
 
 
 def llama():

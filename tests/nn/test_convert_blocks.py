@@ -5,7 +5,9 @@ import inspect
 import pickle
 import random
 import weakref
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -31,6 +33,9 @@ class Parts(torch.nn.Module):
 
     def helper(self, x):
         return self.act(self.a(x))
+
+    def either(self, x, y):
+        return x if y is None else y
 
 
 def block_with(forward):
@@ -205,6 +210,9 @@ REFUSED = [
     (crossing, "crossing"),
     (asking_about_a_result, "identity"),
     (asking_about_either, "identity"),
+    (lambda s, x: s.either(x, s.a(x)), "identity"),
+    (lambda s, x: s.a(s.b(x, [])), "a list"),
+    (lambda s, x: (s.helper(x), []), "one tensor"),
     (lambda s, x: s.helper(x) if getattr(x, "__class__", None) else x, "inspects"),
     (reading_late, "may have changed"),
     (lambda s, x: s.helper(x) if x.sum() > 0 else x, "branches on a tensor"),
@@ -260,6 +268,48 @@ def test_a_flow_is_used_only_while_it_holds(monkeypatch):
         change(ours), change(theirs)
         assert_same(ours, theirs, randn(3, 4))
     assert ours.calls == 1 and "side effect" in explain(ours).unfused[0].note
+
+
+def scaled_if_asked(self, x, scales=False):
+    return self.helper(x) * self.scale if scales else self.helper(x)
+
+
+UNSEEN = {  # a forward, its `extra`, and a change to that
+    "a numpy number": (lambda s, x: s.helper(x) * s.extra, np.float64(2), lambda _: np.float64(3)),
+    "a list": (lambda s, x: TF.pad(s.helper(x), s.extra), [1, 0], lambda extra: extra.reverse() or extra),
+    "an object": (lambda s, x: s.helper(x) if s.extra is None else s.b(x), {}, lambda _: None),
+    "another path of a child": (
+        lambda s, x: s.helper(s.extra(x, True)),
+        block_with(scaled_if_asked),
+        lambda extra: setattr(extra, "scale", 3.0) or extra,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_no_replay_misses_a_change(name):
+    forward, extra, change = UNSEEN[name]
+    theirs, x = block_with(forward), randn(3, 4)
+    theirs.extra = copy.deepcopy(extra)
+    ours = convert(copy.deepcopy(theirs))
+    for _ in range(3):
+        ours(x)
+    ours.extra, theirs.extra = change(ours.extra), change(theirs.extra)
+    torch.testing.assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x, options: s.b(x) if options.norm else s.helper(x),
+        lambda s, x, options: s.helper(x) if options.norm is None else s.b(x),
+        lambda s, x, options: s.helper(x) if options.type == "plain" else s.b(x),
+        lambda s, x, options: s.helper(x) if options.dtype is None else s.b(x),
+    ],
+)
+def test_an_argument_s_attribute_may_have_the_name_of_a_tensor_s(forward):
+    (ours, theirs), x, options = pair(forward), randn(3, 4), SimpleNamespace(norm=None, type="plain", dtype=None)
+    torch.testing.assert_close(ours(x, options), theirs(x, options))
 
 
 def assert_same_batches(theirs, hook=None):
@@ -416,7 +466,9 @@ def test_a_block_keeps_its_own_methods_and_can_be_freed():
         def close(self):
             return "its own"
 
-    block = convert(Own())
+    block = Own()
+    block._flows = block._conditions = []
+    convert(block)(torch.randn(3, 4))
     assert fusions(block) and block.close() == "its own"
     child = weakref.ref(block.a)
     del block
