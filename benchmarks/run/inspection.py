@@ -16,9 +16,20 @@ from tilewise.benchmarks.run.plan import quick_sample
 from tilewise.benchmarks.run.processes import Failure, in_parallel
 from tilewise.benchmarks.run.supervisor import TIMEOUT
 from tilewise.benchmarks.run.workload import run_ours
+from tilewise.kernels.blocks.epilogue import EpilogueArguments
 from tilewise.kernels.costs import tiling_of
 from tilewise.kernels.runtime import Launch, Target, ahead, compiling_for, offline
 from tilewise.kernels.runtime.offline import MachineCode
+
+# Optional arguments, of a kernel or of its epilogue.
+_EXTRAS = {
+    "dropping": "dropout",
+    "factor": "gate",
+    "dfactor": "backward",
+    "parts": "moments",
+    "row_sums_ptr": "dbias",
+    "spare_ptr": "cut",
+}
 
 
 class Variant(NamedTuple):
@@ -37,6 +48,20 @@ class Variant(NamedTuple):
         constants = {p.name: self.call.arguments[p.name] for p in self.call.kernel.params if p.is_constexpr}
         sizes = {name: value for name, value in constants.items() if type(value) in (int, str, tuple)}
         return {**sizes, "warps": self.call.options["num_warps"], "stages": self.call.options["num_stages"]}
+
+    @property
+    def extras(self) -> list[str]:
+        """What it does beside a product or a copy. Each has code of its own, which may spill where the others fit."""
+        given = self.call.arguments
+        epilogue = {name: getattr(given.get("epilogue"), name, None) for name in EpilogueArguments._fields}
+        present = {name for name, value in (*given.items(), *epilogue.items()) if value is not None}
+        words = [word for name, word in _EXTRAS.items() if name in present]
+        words += ["gather"] if {"a_desc", "a", "kept"} <= present else []
+        return words + (["overlap"] if given.get("OVERLAP") else [])
+
+    @property
+    def label(self) -> str:
+        return " ".join([*(f"{key.removeprefix('BLOCK_')}={value}" for key, value in self.tile.items()), *self.extras])
 
     @property
     def is_large(self) -> bool:
@@ -88,13 +113,12 @@ def inspect(
     rows = []
     for index, variant in enumerate(variants):
         (code, found), name = findings[index], variant.call.name.removesuffix("_kernel")
-        tile = " ".join(f"{key.removeprefix('BLOCK_')}={value}" for key, value in variant.tile.items())
         figures = ["-"] * 6
         if code is not None:
             sizes = map(str, (code.registers, code.spilled_bytes, code.shared_memory))
             figures = [*sizes, code.tensor_instruction or "-", code.loads, str(code.stages)]
-        rows.append([name, variant.dtype, tile, *figures, "FAULT" if found else "ok"])
-        faults += [f"{name} {variant.dtype} {tile} ({variant.origin}): {fault}" for fault in found]
+        rows.append([name, variant.dtype, variant.label, *figures, "FAULT" if found else "ok"])
+        faults += [f"{name} {variant.dtype} {variant.label} ({variant.origin}): {fault}" for fault in found]
     headings = ["kernel", "dtype", "tile", "registers", "spills", "shared", "tensor cores", "loads", "depth", ""]
     terminal.show_table(tables.Table(headings, rows, text_columns=3))
     shown = terminal.console()
@@ -112,8 +136,7 @@ def write_code(variants: Sequence[Variant], target: Target, folder: Path) -> Non
     folder.mkdir(parents=True, exist_ok=True)
     seen: Counter[str] = Counter()
     for variant in variants:
-        tile = [f"{key.removeprefix('BLOCK_')}={value}" for key, value in variant.tile.items()]
-        stem = re.sub(r"[^\w=]+", "-", " ".join([variant.call.name, variant.dtype, target.name, *tile]))[:200]
+        stem = re.sub(r"[^\w=]+", "-", " ".join([variant.call.name, variant.dtype, target.name, variant.label]))[:200]
         seen[stem] += 1
         stem += f"-{seen[stem]}" if seen[stem] > 1 else ""
         for suffix, text in offline.listings(variant.call, target).items():
@@ -123,7 +146,7 @@ def write_code(variants: Sequence[Variant], target: Target, folder: Path) -> Non
 def collect(
     suites: Sequence[Suite], target: Target, everything: bool = False, quick: bool = False
 ) -> tuple[list[Variant], list[str]]:
-    """One variant for each kernel, dtype and tile, or every one; and the faults that show without compiling."""
+    """One variant for each kernel, dtype, tile and set of extras, or all; and the faults that need no compiler."""
     chosen: dict[Hashable, Variant] = {}
     failures = []
     for suite in suites:
@@ -137,7 +160,7 @@ def collect(
                     run_ours(suite, case, "meta")
                 for variant in (Variant(call, origin) for call in launches):
                     failures += [f"{origin}: {fault}" for fault in idleness_of(variant, target)]
-                    key = (variant.call.kernel, variant.dtype, *variant.tile.values())
+                    key = (variant.call.kernel, variant.dtype, variant.label)
                     key = offline.variant(variant.call, target) if everything else key
                     if key not in chosen or variant.demand > chosen[key].demand:
                         chosen[key] = variant

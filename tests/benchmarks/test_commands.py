@@ -200,6 +200,33 @@ def test_a_long_product_must_fill_the_card(sizes, pins, idle):
     assert [f"leaves {idle} of the SMs idle" in fault for fault in faults] == ([True] if idle else [])
 
 
+GATED = """
+import torch
+from tilewise import activations
+from tilewise.autograd.linear_groups import Mlp
+from tilewise.benchmarks import Case, Suite
+from tilewise.benchmarks.run.inspection import collect
+from tilewise.kernels.runtime import H100, pinned
+
+def inputs(case):
+    return case.randn(4096, 768), case.randn(3072, 768), case.randn(768, 3072), torch.zeros(1, dtype=torch.int64)
+
+def gated(x, first, last, seed):
+    return Mlp((activations.silu, None), True, 0.1)(x, None, seed, first, None, first, None, last, None)
+
+providers = {"tilewise": gated, "eager": gated}
+suite = Suite("gated", inputs=inputs, providers=providers, cases=[Case("one")], passes=("forward+backward",))
+with pinned("matmul", block_m=128, block_n=256, splits=1):
+    variants, _ = collect([suite], H100)
+print(*(variant.label.partition("stages=4")[2] for variant in variants if "matmul" in variant.call.name), sep=",")
+"""
+
+
+def test_dropout_and_gates_are_inspected_beside_the_plain_product_of_their_tile():
+    extras = {words.strip() for words in run_python("-c", GATED, interpret=False).split(",")}
+    assert extras >= {"", "dropout", "gate overlap", "gate backward gather"}
+
+
 @pytest.mark.parametrize(
     ("M", "N", "K", "is_large"),
     [
