@@ -17,11 +17,7 @@ from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
 from tilewise.kernels.linear.product import Product, aligned_parts
 from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.slices import Slices, add_slices
-from tilewise.kernels.linear.tiles import (
-    Tile,
-    cuts_on_device,
-    overlaps,
-)
+from tilewise.kernels.linear.tiles import Tile, cuts_on_device, overlaps
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.runtime import Tiles, Workspace, launch, target_of
 
@@ -33,10 +29,11 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
     def aligned(x: Tensor, kept: KeptRows | None) -> Tensor:
         if is_aligned(x):
             return x
-        if identity(x) not in copies:
-            rows = None if kept is None or kept.are_first else kept.argument()
-            copies[identity(x)] = realign(as_stored(x), rows, workspace)
-        return copies[identity(x)].T if is_transposed(x) else copies[identity(x)]
+        rows = None if kept is None or kept.are_first else kept.argument()
+        key = identity(x), rows is None  # a gradient may be the weight too, of which all rows are read
+        if key not in copies:
+            copies[key] = realign(as_stored(x), rows, workspace)
+        return copies[key].T if is_transposed(x) else copies[key]
 
     with workspace.frame():
         unfinished: list[Slices] = []

@@ -8,14 +8,7 @@ from torch import Tensor
 from tilewise.kernels import algorithms
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.operands import is_aligned, is_transposed
-from tilewise.kernels.linear.tiles import (
-    FAMILY,
-    Problem,
-    Tile,
-    choose,
-    sums_rows,
-    worth_parts,
-)
+from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose, sums_rows, worth_parts
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.runtime import pins, target_of, tf32_allowed
 from tilewise.kernels.runtime.tuning import PYTORCH, lookup, may_answer
@@ -106,7 +99,7 @@ def aligned_parts(product: Product) -> list[Product]:
     Two thin products then write the first and last columns of all rows.
     """
     a, b, epilogue, (M, N, K) = product.a, product.b, product.epilogue, product.sizes
-    if N % 8 == 0 or a.element_size() != 2 or not worth_parts(M, N, K):
+    if N % 8 == 0 or a.element_size() != 2 or product.row_sums is not None or not worth_parts(M, N, K):
         return []
     is_bare = epilogue.residual is epilogue.activation is epilogue.dropping is epilogue.moments is product.kept is None
     is_dense = epilogue.out.is_contiguous() and epilogue.out.dtype == a.dtype and epilogue.out.data_ptr() % 16 == 0

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two, round_up
+from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
 from tilewise.kernels.linear.persistent import overlap
 from tilewise.kernels.runtime import Target, pinnable
@@ -83,7 +84,7 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     algorithm = pins.get("algorithm") or _choose_algorithm(problem, target)
     if refusal := _refusal(algorithm, problem, target):
         raise ValueError(f"the {algorithm!r} product {refusal}")
-    tiles = [_fitted(tile._replace(**pins), problem, target) for tile in _candidates(algorithm, problem, target)]
+    tiles = [_fitted(_pinned(tile, pins), problem, target) for tile in _candidates(algorithm, problem, target)]
     options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
     cycles = {tile: _cycles(tile, problem, target) for tile in options}
     best = min(cycles, key=cycles.__getitem__)
@@ -95,6 +96,17 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     thinned = problem._replace(M=cdiv(problem.M, 4))
     as_good = [tile for tile in options if cycles[tile] <= 1.02 * cycles[best]]
     return min(as_good, key=lambda tile: _cycles(tile, thinned, target))
+
+
+def _pinned(tile: Tile, pins: Mapping[str, Any]) -> Tile:
+    tile = tile._replace(**pins)
+    for name in ("block_m", "block_n", "block_k", "pieces"):
+        size, has_two_parts = getattr(tile, name), name == "block_n" and tile.algorithm == "persistent"
+        if size != power_of_two(size) and not (has_two_parts and size in (96, 160, 192)):
+            allowed = "a power of two or 96, 160 or 192" if has_two_parts else "a power of two"
+            raise ValueError(f"{name} of the {tile.algorithm!r} product must be {allowed}, but got {size}")
+    most = max((tile.block_n - tile.rest_n) // MASK_BITS, 1)  # a piece is whole words of a mask
+    return tile if "pieces" in pins else tile._replace(pieces=min(tile.pieces, most))
 
 
 def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:

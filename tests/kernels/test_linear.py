@@ -74,8 +74,8 @@ def test_several_tiles_in_each_dimension(algorithm, dtype, kernel, splits, small
 @pytest.mark.core(width=160, splits=1)
 @pytest.mark.parametrize(("width", "splits"), [(96, 1), (160, 1), (192, 2)])
 def test_tiles_of_two_parts(width, splits, small_card):
-    with pinned("matmul", algorithm="persistent", block_n=width, pieces=2, splits=splits):
-        launched = check(*layer(140, 344, 344, torch.bfloat16), activation="relu" if width == 192 else None)
+    with pinned("matmul", algorithm="persistent", block_n=width, splits=splits):
+        launched = check(*layer(140, 344, 344, torch.bfloat16), activation=None if width == 160 else "relu")
     assert launched.count("persistent_matmul") == 3
 
 
@@ -130,6 +130,16 @@ def test_a_long_product_of_an_odd_width_stores_aligned_parts(N, parts, monkeypat
     outs = [launch.arguments["epilogue"].out.ptr for launch in launches]
     assert len(outs) == parts and all(map(is_aligned, outs[:-2]))
     assert_accurate(y, linear_reference(x, w, b, None, None), x.double() @ w.double().T + b.double())
+
+
+@needs_tma
+def test_a_weight_gradient_of_an_odd_width_still_sums_the_bias_gradient(monkeypatch, runs_kernels):
+    monkeypatch.setattr(product, "worth_parts", lambda M, N, K: N > 16)
+    x, dy = (randn(width, 24, dtype=torch.bfloat16).T for width in (41, 16))
+    dw, db = x.new_empty(16, 41), x.new_full((16,), torch.nan)
+    with pinned("matmul", algorithm="persistent"):
+        kernels.linear_backward(dy, x, dw.clone(), out=(None, dw, db))
+    torch.testing.assert_close((dw, db), (dy.T @ x, dy.sum(0)))
 
 
 @pytest.mark.core(dtype=torch.bfloat16, width=777)

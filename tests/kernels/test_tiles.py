@@ -123,3 +123,21 @@ for dtype in (torch.bfloat16, torch.float32):
 def test_a_pinned_algorithm_says_why_it_cannot_serve():
     with pytest.raises(ValueError, match="needs TMA, which sm_80 lacks"):
         choose(Problem(64, 64, 64, torch.bfloat16), TARGETS["sm_80"], {"algorithm": "persistent"})
+
+
+@pytest.mark.parametrize(
+    ("pins", "message"),
+    [
+        (
+            {"algorithm": "pointer", "block_n": 96},
+            "block_n of the 'pointer' product must be a power of two, but got 96",
+        ),
+        ({"block_n": 224}, "must be a power of two or 96, 160 or 192, but got 224"),
+        ({"block_m": 96}, "block_m"),
+        ({"block_k": 0}, "block_k"),
+        ({"pieces": 3}, "pieces"),
+    ],
+)
+def test_a_pinned_tile_that_cannot_be_built(pins, message):
+    with pytest.raises(ValueError, match=message):
+        choose(Problem(4096, 768, 768, torch.bfloat16), H100, pins)

@@ -52,7 +52,7 @@ def test_every_kernel(algorithm, dtype, share, splits, small_card):
 def test_the_reduction_is_cut_to_fill_the_card_with_the_rows_that_are_left(share, slices, runs_kernels):
     x, w, b = (randn(*shape, dtype=torch.bfloat16) for shape in ((400, 88), (1027, 88), (1027,)))
     dy = with_zero_rows(randn(400, 1027, dtype=x.dtype), share)
-    with use_target(H100._replace(sm_count=4)), pinned("matmul", block_m=128, block_n=96, pieces=2, resident=1):
+    with use_target(H100._replace(sm_count=4)), pinned("matmul", block_m=128, block_n=96, resident=1):
         launches = check(x, w, b, dy, None, "persistent")
     assert names(launches)[-6:] == ["scan", "compact", "realign", *["persistent_matmul"] * 2, "add_slices"]
     assert slices is None or launches[-1].arguments["slices_ptr"] == slices
@@ -69,7 +69,7 @@ def test_any_gradients_of_any_layer_accumulate(kernel, random):
     grads = [None if grad is None else grad.clone() for grad in before]
     tile = {"algorithm": algorithm, "splits": random.choice([1, 1, 3])}
     if algorithm == "persistent":
-        tile |= {"block_n": random.choice([96, 128, 192]), "pieces": 2}
+        tile |= {"block_n": random.choice([96, 128, 192])}
     with use_target(target_of(x)._replace(sm_count=3)), pinned("zero_rows", scan=True), pinned("matmul", **tile):
         kernels.linear_backward(dy, x, w, out=grads, accumulate=True)
     exact = dy.double() @ w.double(), dy.double().T @ x.double(), dy.double().sum(0)
@@ -87,6 +87,15 @@ def test_inf_and_nan_land_where_dense_puts_them(kernel, special, random):
     for tensor in random.sample([x, w, dy], random.randint(1, 2)):
         tensor[random.randrange(len(tensor)), random.randrange(11)] = special
     check(x, w, None, dy, None, algorithm)
+
+
+def test_the_gradient_may_be_the_weight(runs_kernels):
+    x, w = randn(259, 259, dtype=torch.bfloat16), with_zero_rows(randn(259, 259, dtype=torch.bfloat16), 0.5)
+    workspace, dx = kernels.Workspace(), torch.empty_like(x)
+    workspace.reserve(2**20, x.device).fill_(255)
+    with pinned("zero_rows", scan=True), pinned("matmul", repack=True):
+        kernels.linear_backward(w, x, w, out=(dx, None, None), workspace=workspace)
+    assert_accurate(dx, w @ w, w.double() @ w.double())
 
 
 @pytest.mark.parametrize("width", [1100, 1101])
