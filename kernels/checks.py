@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.runtime import Workspace, internals
-from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.runtime.memory import are_apart
 from tilewise.kernels.spec import Spec
 
 Sizes = int | Sequence[int]
@@ -158,8 +158,7 @@ def _coincide(a: Tensor, b: Tensor) -> bool:
 def _overlap(a: Tensor, b: Tensor) -> bool:
     if a.is_meta or b.layout is not torch.strided or not a.data_ptr() or not b.data_ptr():
         return False
-    first, second = span(a), span(b)
-    if first.stop <= second.start or second.stop <= first.start or a.device != b.device:
+    if are_apart(a, b) or a.device != b.device:
         return False
     # Interleaved slices of one buffer can be disjoint. NumPy decides that from addresses alone.
     try:

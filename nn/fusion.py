@@ -21,7 +21,7 @@ from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.module import Module, has_stock_forward
-from tilewise.nn.replay import Replayable, replayed
+from tilewise.nn.replay import Replayable, can_replay, replayed
 from tilewise.nn.shapes import Identity
 
 
@@ -232,8 +232,11 @@ def plan(layers: Iterable[object]) -> list[Step]:
     return steps
 
 
-def _next_steps(ahead: list[Any]) -> list[Step]:
-    """Take layers off the stack, up to one that does not fuse: its hook or its own code may change those after it."""
+def _next_steps(ahead: list[Any], keeps_whole: bool = False) -> list[Step]:
+    """Take layers off the stack, up to one that does not fuse: its hook or its own code may change those after it.
+
+    If it `keeps_whole`, a chain that fuses with neither of its neighbours is one step, and so can be replayed.
+    """
     # torch.jit.trace checks that a run without gradients records the same, and there `mlp` takes another path.
     if has_global_hooks() or torch.jit.is_tracing():
         return [Step(ahead.pop(), False)]
@@ -258,7 +261,10 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
         elif isinstance(layer, ActivationLayer) and last is not None and last.can_activate:
             last.activation, last.follower = layer.activation, layer
         elif isinstance(layer, Chain):
-            ahead.extend(list(layer.data_flow())[::-1])
+            if keeps_whole and all(map(_starts_anew, ahead[-1:])) and (last is None or _starts_anew(layer)):
+                steps.append(Step(layer.forward, False))
+            else:
+                ahead.extend(list(layer.data_flow())[::-1])
         elif not isinstance(layer, torch.nn.Dropout):
             steps.append(Step(layer, False))
         elif layer.p == 0 or not layer.training:
@@ -268,6 +274,15 @@ def _next_steps(ahead: list[Any]) -> list[Step]:
         else:
             steps.append(Step(layer, False))
     return steps
+
+
+def _starts_anew(layer: object) -> bool:
+    """Whether the step before the layer can neither take over any of its work nor lead on to it."""
+    while isinstance(layer, Chain) and can_bypass(layer):
+        layer = next(iter(layer.data_flow()), None)
+    if isinstance(layer, FusesActivation):
+        return not is_affine(layer) and type(layer).after is FusesActivation.after
+    return not isinstance(layer, Join | OwnWork | ActivationLayer | torch.nn.Dropout | torch.nn.Identity | None)
 
 
 def _paired(last: Step | None, layer: FusesActivation | OwnWork) -> Step:
@@ -295,7 +310,7 @@ def _run(layers: Iterable[object], x: Any, kept: list[Tensor | Skip]) -> Any:
     skip: Skip | None = None  # of a fork, until the step after it has run
     ahead = list(layers)[::-1]
     while ahead:
-        for step in _next_steps(ahead):
+        for step in _next_steps(ahead, keeps_whole=can_replay(x)):
             if step.leads_on:
                 waiting.append(step)
             elif isinstance(step.layer, Fork):

@@ -5,6 +5,7 @@ at each call: the classes, attributes, hooks and children. That takes about a mi
 """
 
 import numbers
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -77,13 +78,28 @@ _histories = WeakIdKeyDictionary()
 _shared: list[tuple[object, State]] = []
 
 
+class _Local(threading.local):
+    is_inside = False  # of a chain that has programs, which will cover the chains in it
+
+
+_local = _Local()
+
+
+def can_replay(x: object) -> bool:
+    """Whether a chain that is called now, on x, may have programs of its own."""
+    return not (torch.compiler.is_dynamo_compiling() or _local.is_inside) and isinstance(x, Tensor) and has_kernels(x)
+
+
 def replayed(chain: Replayable | Part, inputs: Sequence[object], function: Callable[..., R], *arguments: object) -> R:
     """`function(*arguments)`, which is the chain's forward for these inputs."""
-    if not torch.compiler.is_dynamo_compiling() and isinstance(inputs[0], Tensor) and has_kernels(inputs[0]):
-        programs, tensors = _look_up(chain)
-        if programs is not None and not has_global_hooks():
-            return programs.run((*inputs, *tensors), function, *arguments)
-    return function(*arguments)
+    programs, tensors = _look_up(chain) if can_replay(inputs[0]) else (None, ())
+    if programs is None or has_global_hooks():
+        return function(*arguments)
+    _local.is_inside = True
+    try:
+        return programs.run((*inputs, *tensors), function, *arguments)
+    finally:
+        _local.is_inside = False
 
 
 def is_known(function: object) -> bool:

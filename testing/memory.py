@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode
-from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.runtime.memory import extent
 
 _FENCE = 2**16  # bytes on each side: more than a tile without a mask overshoots by
 _POISON = 0xFF  # NaN in every floating-point dtype
@@ -25,7 +25,7 @@ class Fences(OperatorMode):
         if "empty" not in call.name or result.is_meta or not result.numel():
             return result
         with internals.unwatched():
-            arena = torch.full((len(span(result)) + 2 * _FENCE,), _POISON, dtype=torch.uint8, device=result.device)
+            arena = torch.full((extent(result) + 2 * _FENCE,), _POISON, dtype=torch.uint8, device=result.device)
             self.arenas.append(arena)
             return result.set_(arena.untyped_storage(), _FENCE // result.element_size(), result.shape, result.stride())
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, index_type, plain, unhint, unravel
 from tilewise.kernels.conv.geometry import Geometry
-from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.runtime.memory import extent
 
 
 class ConvAxis(NamedTuple):
@@ -70,7 +70,7 @@ def axes_of(
 
 def offset_type(*tensors: Tensor | None) -> tl.dtype:
     """For `offset`, which must reach every element of `tensors`."""
-    return index_type(*(max(len(span(x)) // x.element_size(), x.numel()) for x in tensors if x is not None))
+    return index_type(*(max(extent(x) // x.element_size(), x.numel()) for x in tensors if x is not None))
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Running products: prepare the operands, launch, and add up the slices."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.linear.halves import launcher as halves
 from tilewise.kernels.linear.halves.kernels import halves_matmul_kernel
-from tilewise.kernels.linear.operands import as_stored, bounded, identity, is_aligned, is_transposed
+from tilewise.kernels.linear.operands import as_stored, bounded, is_aligned, is_same, is_transposed
 from tilewise.kernels.linear.persistent.kernels import persistent_matmul_kernel
 from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
 from tilewise.kernels.linear.product import Product, aligned_parts
@@ -24,16 +24,19 @@ from tilewise.kernels.runtime import Tiles, Workspace, launch, target_of
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:
     """Compute the products in order. An operand that several use is repacked only once."""
-    copies: dict[Hashable, Tensor] = {}
+    # By whether they hold all rows: a gradient may be the weight too.
+    copies: dict[bool, list[tuple[Tensor, Tensor]]] = {False: [], True: []}
 
     def aligned(x: Tensor, kept: KeptRows | None) -> Tensor:
         if is_aligned(x):
             return x
         rows = None if kept is None or kept.are_first else kept.argument()
-        key = identity(x), rows is None  # a gradient may be the weight too, of which all rows are read
-        if key not in copies:
-            copies[key] = realign(as_stored(x), rows, workspace)
-        return copies[key].T if is_transposed(x) else copies[key]
+        made = copies[rows is None]
+        copy = next((copy for source, copy in made if is_same(source, x)), None)
+        if copy is None:
+            copy = realign(as_stored(x), rows, workspace)
+            made.append((x, copy))
+        return copy.T if is_transposed(x) else copy
 
     with workspace.frame():
         unfinished: list[Slices] = []

@@ -1,7 +1,6 @@
 """Bringing operands into the form that a kernel reads fastest."""
 
 import math
-from collections.abc import Hashable
 
 import triton
 import triton.language as tl
@@ -29,10 +28,12 @@ def is_aligned(x: Tensor) -> bool:
     return x.stride(1) == 1 and x.stride(0) >= x.shape[1] and pitch % 16 == 0 and x.data_ptr() % 16 == 0
 
 
-def identity(x: Tensor) -> Hashable:
-    """Equal for a matrix and its transpose, which share a repacking."""
-    x = as_stored(x)
-    return x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
+def is_same(a: Tensor, b: Tensor) -> bool:
+    """Whether they are one matrix in memory, or a matrix and its transpose. Meta tensors differ only in storage."""
+    a, b = as_stored(a), as_stored(b)
+    if a.untyped_storage() is not b.untyped_storage():
+        return False
+    return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
 
 
 def bounded(x: Tensor) -> Bounded:

@@ -33,7 +33,8 @@ _TORCH_MODULES = (
 )
 _TORCH_QUERIES = (torch.Size, torch.Tensor, torch.finfo, torch.iinfo, torch.device, torch.no_grad, torch.is_tensor)
 _TORCH_QUERIES += (torch.cuda.get_device_properties, torch.cuda.get_device_capability)  # type: ignore[assignment]
-_UNSEEN_METHODS = {"tolist", "numpy", "data_ptr", "untyped_storage"}  # no operator shows what they read
+# No operator shows what these read.
+_UNSEEN_METHODS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage_offset"}
 _SIDE_EFFECTS = {"STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME"}
 _GENERATED = {"__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "__replace__"}
 _NOT_REPLAYED = ("reference", "flops", "autocast")  # how the names of an Op's other methods start

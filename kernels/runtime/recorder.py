@@ -70,7 +70,7 @@ class Recorder(internals.Observer):
 
     def wrote(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            self.guard.keep_apart(tensor)
+            self._keep_apart(tensor)
         self.lines.append(self.source.call(torch.autograd.graph.increment_version, list(map(self._view, tensors))))
 
     def launch(self, call: Launch) -> CompiledKernel | None:
@@ -134,6 +134,9 @@ class Recorder(internals.Observer):
         lines += self._with_lifetimes([*self.lines, f"return {returned}"])
         body = self.source.define("replay", "workspace, arguments", self._completed(lines))
         return Recording(self._matches(), partial(_profiled, body, name))
+
+    def _keep_apart(self, written: Tensor) -> None:
+        self.guard.keep_apart(written)
 
     def _completed(self, lines: list[str]) -> list[str]:
         return lines

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import tilewise
 from helpers import DEVICE, randn, same_bits
 from tilewise.kernels.launchers import Launchers
-from tilewise.kernels.runtime import recording
+from tilewise.kernels.runtime import Replayed, recording
+from tilewise.kernels.runtime.general import shapes as general_shapes
 from tilewise.kernels.runtime.general.sizes import Arithmetic, concrete
 from tilewise.kernels.runtime.general.views import Layout
 from tilewise.kernels.runtime.settings import invalidate
@@ -61,26 +62,65 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_shapes_never_seen(name, monkeypatch):
-    function, shapes = CASES[name]
-    weights, written = parameters(*shapes), []
-    fill = Launchers._fill
+@pytest.fixture
+def count_replays(monkeypatch):
+    """Call a function at each shape, compare it with the same call as written, and count those that ran no Python."""
+    written, fill = [], Launchers._fill
     monkeypatch.setattr(Launchers, "_fill", lambda *args: written.append(None) or fill(*args))
     invalidate()
+
+    def count(function, weights, shapes):
+        replayed = 0
+        for shape in shapes:
+            x, results = randn(*shape, grad=True), []
+            for watcher in (contextlib.nullcontext(), recording()):
+                written.clear()
+                torch.manual_seed(1)
+                with watcher as launches:
+                    y = function(x, *weights)
+                    results.append([y, *torch.autograd.grad(y, [x, *weights], y.detach())])
+                replayed += launches is None and not written
+            assert all(same_bits(ours, theirs) for ours, theirs in zip(*results, strict=True))
+        return replayed
+
+    return count
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shapes_never_seen(name, count_replays):
+    function, shapes = CASES[name]
     sizes = random.Random(0).sample([(batch, length) for batch in (2, 3, 4) for length in range(2, 12)], 13)
-    replayed = 0
-    for batch, length in [*sizes, (1, 5), (3, 1), (0, 4)]:
-        x, results = randn(batch, length, 16, grad=True), []
-        for watcher in (recording(), contextlib.nullcontext())[::-1]:
-            written.clear()
-            torch.manual_seed(1)
-            with watcher as launches:
-                y = function(x, *weights)
-                results.append([y, *torch.autograd.grad(y, [x, *weights], y.detach())])
-            replayed += launches is None and not written
-        assert all(same_bits(ours, theirs) for ours, theirs in zip(*results, strict=True))
-    assert replayed >= 3
+    inputs = [(batch, length, 16) for batch, length in [*sizes, (1, 5), (3, 1), (0, 4)]]
+    assert count_replays(function, parameters(*shapes), inputs) >= 3
+
+
+LENGTHWISE = {
+    "conv": (lambda x, w: F.conv1d(x, w, stride=2), [(8, 4, 3)]),
+    "depthwise": (lambda x, w: F.conv1d(x, w, padding=1, groups=4), [(4, 1, 3)]),
+    "gelu": (F.gelu, []),
+}
+
+
+@pytest.mark.parametrize("name", LENGTHWISE)
+def test_a_last_dimension_that_keeps_changing(name, count_replays, monkeypatch):
+    monkeypatch.setattr(general_shapes, "_STEADY_WIDTHS", 1)
+    function, shapes = LENGTHWISE[name]
+    assert count_replays(function, parameters(*shapes), [(1, 4, n) for n in (5, *range(35, 62, 4))]) >= 1
+
+
+def test_running_statistics_at_shapes_never_seen(count_replays):
+    def function(x):
+        mean, variance = torch.zeros(4, device=DEVICE), torch.ones(4, device=DEVICE)
+        return F.batch_norm(x, mean, variance, training=True) * mean + variance
+
+    assert count_replays(function, [], [(rows, 4) for rows in range(17, 25)]) >= 3
+
+
+def test_an_integer_and_none_are_different_kinds():
+    launcher = Replayed(lambda _, x, sizes: x.shape[0] + (sizes[0] or 0), generalises=True)
+    for rows in range(2, 12):
+        extra = rows if rows % 2 else None
+        assert launcher(None, randn(rows, 4), (extra,)) == rows + (extra or 0)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -88,11 +128,12 @@ def test_shapes_never_seen(name, monkeypatch):
 def test_a_view_is_right_for_all_sizes_that_meet_its_conditions(data):
     recorded, other = (data.draw(st.lists(st.integers(2, 5), min_size=3, max_size=3)) for _ in range(2))
     bound = st.none() | st.integers(-4, 4)
-    item = st.integers(-2, 1) | st.none() | st.builds(slice, bound, bound)
+    item = st.integers(-2, 1) | st.none() | st.builds(slice, bound, bound, st.none() | st.integers(1, 3))
     steps = st.one_of(
         st.tuples(st.just("subscript"), st.tuples(st.tuples(item) | st.tuples(st.just(...), item))),
         st.tuples(st.sampled_from(["transpose", "movedim"]), st.tuples(st.integers(-1, 0), st.integers(-1, 0))),
         st.sampled_from([("flatten", (0, -2)), ("view", (-1,)), ("view", (2, -1)), ("view", (1, -1, 1))]),
+        st.tuples(st.just("unflatten"), st.tuples(st.integers(-1, 0), st.just((2, -1)))),
     )
     arithmetic = Arithmetic(Source())
     layout = Layout.dense([arithmetic.size(f"shape[{dim}]", size) for dim, size in enumerate(recorded)])

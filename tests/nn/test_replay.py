@@ -184,6 +184,14 @@ def test_code_of_the_users_runs_at_every_call():
             assert len(calls) == 1
 
 
+def test_the_blocks_beside_code_of_the_users_are_still_replayed():
+    blocks = [nn.Residual(nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(2)]
+    fusing = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)), nn.Sequential(nn.Tanh())
+    model, x = warmed(lambda: (nn.Sequential(*blocks, lambda x: -x, *fusing).to(DEVICE), randn(2, 4)))
+    assert nodes(model(x)) == ["LinearBackward", "LayerNormBackward", "NegBackward0", *["BlockBackward"] * 2]
+    assert_same(step(model, x), as_written(model, x))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_may_recompute_by_another_way(reentrant):
     model, x = mlp()

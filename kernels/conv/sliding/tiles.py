@@ -16,6 +16,7 @@ from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.sliding.strips import Pattern
 from tilewise.kernels.runtime import Target, pinnable
+from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
 
 THREADS = 128
@@ -173,7 +174,7 @@ def pattern_of(
         "DILATION": (down.dilation, across.dilation),
         "WIDTH": width,
         "SOURCE_WIDTH": source_width,
-        "GRAIN": math.gcd(source_width, source_size),
+        "GRAIN": choice(math.gcd)(source_width, source_size),
         "RUN_COUNT": len(runs),
         "RUN_STARTS": starts,
         "RUN_LENGTHS": lengths,

@@ -14,12 +14,13 @@ from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.general.sizes import Arithmetic, Size, concrete, map_sizes, tracing
 from tilewise.kernels.runtime.general.views import VIEWS, Layout, listed
 from tilewise.kernels.runtime.launch import Launch, Tiles, compiled_for, local, replace_in
+from tilewise.kernels.runtime.memory import are_apart
 from tilewise.kernels.runtime.recorder import Recorder, Recording, constexprs, unspecialised
 from tilewise.kernels.runtime.variable import Variable
 
 # What these answer does not depend on a tensor's sizes.
-_STEADY = {"dtype", "device", "ndim", "dim", "requires_grad", "element_size", "get_device"}
-_STEADY |= {"promote_types", "can_cast", "_set_grad_enabled"}
+_STEADY = {"dtype", "device", "layout", "ndim", "dim", "requires_grad", "element_size", "get_device", "is_inference"}
+_STEADY |= {"promote_types", "can_cast", "untyped_storage", "_set_grad_enabled"}
 _STEADY |= {f"is_{what}" for what in ("cuda", "cpu", "meta", "nested", "floating_point", "complex", "conj", "neg")}
 _QUERIES: dict[str, Callable[..., object]] = {
     "shape": lambda x: x.shape,
@@ -78,8 +79,9 @@ class GeneralRecorder(Recorder):
         start = self.arithmetic.size(f"p{slot}", start) if slot < self.arity else start
         return start + layout.offset * tensor.element_size()
 
-    def wrote(self, tensors: list[Tensor]) -> None:
-        raise NotImplementedError  # whether arguments overlap depends on their sizes
+    def _keep_apart(self, written: Tensor) -> None:
+        if not all(x is written or are_apart(x, written) for x in self.guard.tensors.values()):
+            raise NotImplementedError
 
     def launch(self, call: Launch) -> CompiledKernel | None:
         fixed, plain = constexprs(call.kernel), unspecialised(call.kernel)

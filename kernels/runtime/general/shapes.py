@@ -15,6 +15,7 @@ from tilewise.kernels.runtime.recorder import Recording
 from tilewise.kernels.runtime.variable import Variable
 
 _STEADY_SHAPES = 3  # a model whose shapes are fixed has about so many: training, a short last batch and evaluation
+_STEADY_WIDTHS = 16
 _FAILURES = 3  # after which a kind of arguments is taken to be beyond this
 _RECORDINGS, _CALLS_A_RECORDING = 32, 4  # a launcher may have so many, and one more for so many calls that they serve
 _MOST_RECORDINGS = 1024
@@ -40,12 +41,13 @@ class General:
         self.recordings: dict[Hashable, list[Recording]] = {}  # by `_group`
         self.near: dict[Hashable, list[Recording]] = {}  # those that have served about the same size
         self.calls: Counter[Hashable] = Counter()
+        self.widths: set[torch.Size] = set()
         self.served = 0
 
     def find(self, arguments: tuple[Any, ...]) -> Recording | None:
         if type(arguments[0]) is not Tensor or arguments[0].is_nested:
             return None
-        group, size = _group(arguments), arguments[0].numel()
+        group, size = self._group(arguments), arguments[0].numel()
         if group not in self.recordings:
             return None
         if len(self.calls) > _CAPACITY:
@@ -56,7 +58,7 @@ class General:
         return recording
 
     def _search(self, arguments: tuple[Any, ...]) -> Recording | None:
-        group, size = _group(arguments), arguments[0].numel()
+        group, size = self._group(arguments), arguments[0].numel()
         scale = max(size.bit_length() - 7, 0)
         near = self.near.setdefault((group, scale, size >> scale), [])
         for recording in near:
@@ -70,9 +72,11 @@ class General:
 
     def learn(self, launcher: Callable[[list[Any]], object], values: list[Any], code: object, name: str) -> None:
         """After a call with a new signature. `launcher(values)` runs it again."""
+        if len(self.widths) < _STEADY_WIDTHS:
+            self.widths.add(values[0].shape[-1:])
         numbers: dict[str, int] = {}
         blanks = tuple(_walk(x, f"b{i}", numbers.__setitem__) for i, x in enumerate(values))
-        kind = self.kinds.setdefault((_group(values), blanks, tuple(numbers)), _Kind(numbers))
+        kind = self.kinds.setdefault((self._group(values), blanks, tuple(numbers)), _Kind(numbers))
         kind.changing.update(place for place, number in numbers.items() if number != kind.first[place])
         kind.shapes += 1
         if kind.shapes <= _STEADY_SHAPES or not kind.changing or kind.failures >= _FAILURES:
@@ -83,11 +87,12 @@ class General:
             recording = _record(launcher, values, kind, code, name)
             kind.failures += recording is None
             if recording is not None:
-                self.recordings.setdefault(_group(values), []).append(recording)
+                self.recordings.setdefault(self._group(values), []).append(recording)
 
-
-def _group(arguments: Sequence[Any]) -> Hashable:
-    return arguments[0].shape[-1:], arguments[0].dim()
+    def _group(self, arguments: Sequence[Any]) -> Hashable:
+        """The first few widths are taken to be those of a model's layers, and any others to be lengths."""
+        width = arguments[0].shape[-1:]
+        return width if width in self.widths else None, arguments[0].dim()
 
 
 def _walk(value: Any, code: str, change: Callable[[str, int], Any]) -> Any:

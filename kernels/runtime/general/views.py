@@ -58,6 +58,10 @@ class Layout(NamedTuple):
         shape, end = self.shape, last % len(self.shape) + 1
         return self.view(*shape[:first], math.prod(shape[first:end]), *shape[end:])
 
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> "Layout":
+        dim %= len(self.shape)
+        return self.view(*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
+
     def view(self, *shape: Any) -> "Layout":
         """Each run of dimensions that is dense in memory is cut into new ones."""
         shape, count = listed(shape), math.prod(self.shape)
@@ -85,9 +89,11 @@ class Layout(NamedTuple):
         dims, offset, kept = zip(self.shape, self.strides, strict=True), self.offset, []
         for item in items:
             size, stride = (1, 0) if item is None else next(dims)
-            if item is None or (type(item) is slice and item.step is None):
-                start, stop = (0, 1) if item is None else (_bound(item.start, 0, size), _bound(item.stop, size, size))
-                kept.append((max(stop - start, 0), stride))
+            if item is None:
+                kept.append((size, stride))
+            elif type(item) is slice:
+                start, stop, step = _bound(item.start, 0, size), _bound(item.stop, size, size), item.step or 1
+                kept.append(((max(stop - start, 0) + step - 1) // step, stride * step))
                 offset = offset + start * stride
             elif isinstance(item, int) and -size <= item < size:
                 offset = offset + item % size * stride
@@ -106,7 +112,10 @@ def _bound(index: int | None, default: int, size: int) -> int:
 
 
 VIEWS: dict[str, Callable[..., Layout]] = {
-    **{name: getattr(Layout, name) for name in ("permute", "T", "transpose", "movedim", "expand", "flatten", "view")},
+    **{name: getattr(Layout, name) for name in ("permute", "T", "transpose", "movedim", "expand")},
+    **{name: getattr(Layout, name) for name in ("flatten", "unflatten", "view")},
+    "mT": lambda layout: layout.transpose(-2, -1),
+    "unsqueeze": lambda layout, dim: layout.subscript(None).movedim(0, dim),
     "reshape": Layout.view,
     "broadcast_to": Layout.expand,
     "__getitem__": Layout.subscript,
