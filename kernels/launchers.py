@@ -61,10 +61,12 @@ class Launchers:
         name, numbers = f"tilewise::{op.name}", len(op.signature.numbers)
         self.inputs = slice(-numbers or None)  # among the arguments
         self.in_place, self.updated = op.overwrites_first, [op.signature.inputs.index(name) for name in op.updated]
-        self.infer = Replayed(self._infer, name, numbers, op, generalises=True)
-        self.train = Replayed(self._train, name, numbers, op, generalises=True)
-        self.backward = Replayed(self._backward, f"{name}_backward", numbers, op, generalises=True)
-        self.functional = Replayed(self._functional, name, numbers, op, generalises=True)
+        # A replay asks neither `serves` nor `shortcut`, and a user's may decide by sizes.
+        generalises = all(f.__module__.startswith("tilewise.") for f in (op.serves, getattr(op, "shortcut", op.serves)))
+        self.infer = Replayed(self._infer, name, numbers, op, generalises)
+        self.train = Replayed(self._train, name, numbers, op, generalises)
+        self.backward = Replayed(self._backward, f"{name}_backward", numbers, op, generalises)
+        self.functional = Replayed(self._functional, name, numbers, op, generalises)
         self.into = Replayed(self._into, name, numbers, op)
         self.backward_into = Replayed(self._backward_into, f"{name}_backward", numbers, op)
 

@@ -15,9 +15,13 @@ Numbers = tuple[Number, ...]
 
 
 class Value(NamedTuple):
+    shape: torch.Size
     dtype: torch.dtype
-    nbytes: int
     requires_grad: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
 
 
 class OpCall(NamedTuple):
@@ -39,6 +43,7 @@ class TorchCall(NamedTuple):
     inputs: Slots
     outputs: Slots
     gives_tuple: bool
+    may_save: bool  # tensors for backward
 
 
 Call = OpCall | TorchCall

@@ -64,6 +64,8 @@ class Node:
 
     def _forward(self, workspace: Workspace, *inputs: Tensor) -> tuple[Tensors, Tensors, Tensors]:
         """The `results`, the `constants`, and what is `kept`."""
+        if [x.shape for x in inputs] != [self.values[slot].shape for slot in self.inputs]:  # backward would overrun
+            raise RuntimeError("a PyTorch call in this block gave another shape for the same inputs")
         tensors: dict[int | None, Tensor | None] = {None: None} | dict(zip(self.inputs, inputs, strict=True))
         groups = self.results, self.constants, self.kept
         for i, call in enumerate(self.calls):

@@ -211,6 +211,9 @@ def _is_weight_cast(call: OpCall, arity: int) -> bool:
 
 
 def _can_overtake(call: TorchCall, waiting: Sequence[Call]) -> bool:
-    """Whether the call may come before these, as drawing a seed or transposing a weight may."""
+    """Whether the call may come before these, as drawing a seed or transposing a weight may.
+
+    Checkpointing tells saved tensors apart by their order.
+    """
     touched = {slot for other in waiting for slot in (*other.inputs, *other.outputs)}
-    return touched.isdisjoint(call.inputs) and set(call.outputs).isdisjoint(call.inputs)
+    return not call.may_save and touched.isdisjoint(call.inputs) and set(call.outputs).isdisjoint(call.inputs)

@@ -1,6 +1,6 @@
 """Writing down the Ops and the PyTorch functions that some code calls, while it runs as usual."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local, replace_in
+from tilewise.kernels.runtime.recorder import READS_VALUES
 
 # What these answer follows from the shapes, strides and dtypes, which a program's guard covers.
 _QUERIES = {"__get__", "__len__", "dim", "size", "stride", "numel", "element_size", "promote_types", "result_type"}
@@ -49,7 +50,8 @@ class Watcher(TorchFunctionMode):
         super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        result = func(*args, **(kwargs or {}))
+        with _ValueReader(self):
+            result = func(*args, **(kwargs or {}))
         is_query = not isinstance(result, Tensor) and getattr(func, "__name__", None) in _QUERIES
         if not is_query and not (func in _MAY_BE_IDLE and result is args[0]):
             self._note(func, args, kwargs or {}, result)
@@ -104,9 +106,11 @@ class Watcher(TorchFunctionMode):
         gives_tensors = bool(results) and all(type(x) in (Tensor, torch.nn.Parameter) for x in results)
         self.repeatable &= gives_tensors and _modes() == self._modes
         if self.repeatable:
-            inputs, outputs = self.slots(tensors_in((args, kwargs))), self._made(results)
+            tensors = tensors_in((args, kwargs))
+            may_save = any(y.requires_grad and not _is_view_of(y, tensors) for y in results)
+            inputs, outputs = self.slots(tensors), self._made(results)
             args, kwargs = self.as_code((args, kwargs))
-            self.calls.append(TorchCall(function, args, kwargs, inputs, outputs, result is not results[0]))
+            self.calls.append(TorchCall(function, args, kwargs, inputs, outputs, result is not results[0], may_save))
 
     def _made(self, tensors: Tensors) -> Slots:
         """A result that was written over an input keeps its slot."""
@@ -114,7 +118,7 @@ class Watcher(TorchFunctionMode):
 
     def _new_slot(self, x: Tensor) -> int:
         self._slots.setdefault(x, len(self.values))
-        self.values.append(Value(x.dtype, x.numel() * x.element_size(), x.requires_grad))
+        self.values.append(Value(x.shape, x.dtype, x.requires_grad))
         return len(self.values) - 1
 
     @contextmanager
@@ -126,6 +130,23 @@ class Watcher(TorchFunctionMode):
                 yield
         finally:
             local.watcher = self
+
+
+class _ValueReader(internals.Observer):
+    """Notices a shape or a number that follows from a tensor's values, as in `x[mask]`."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        self.watcher.repeatable &= READS_VALUES.isdisjoint(func.tags)
+        return func(*args, **(kwargs or {}))
+
+
+def _is_view_of(y: Tensor, tensors: Sequence[Tensor]) -> bool:
+    base = internals.base_of(y)
+    return base is not None and any(base is x or base is internals.base_of(x) for x in tensors)
 
 
 def _modes() -> tuple[bool, bool]:

@@ -46,13 +46,13 @@ class Readings:
         self.conditions: dict[str, None] = {}
         self.are_known = True
         self._followed: dict[int, object] = {}
-        self._names: set[str] = set()  # that the followed code uses
+        self.names: set[str] = set()  # that the followed code uses
         self._members: list[tuple[type, str]] = []  # of the followed classes, until some code uses their name
 
     def follow(self, value: object) -> None:
         """A function, kernel or Op that runs while a launcher is recorded."""
         self.are_known &= self._is_fixed(value)
-        while used := [(cls, name) for cls, name in self._members if name in self._names]:
+        while used := [(cls, name) for cls, name in self._members if name in self.names]:
             self._members = [member for member in self._members if member not in used]
             self.are_known &= all(self._member(cls, name) for cls, name in used)
 
@@ -126,7 +126,7 @@ class Readings:
     def _function(self, function: FunctionType) -> bool:
         code = function.__code__
         self._require(f"{self.source.constant(function)}.__code__", code)  # IPython's autoreload replaces it
-        self._names.update(names_in(code))
+        self.names.update(names_in(code))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not self._are_fixed([function.__defaults__, *(function.__kwdefaults__ or {}).values()]):
             return False

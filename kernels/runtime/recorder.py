@@ -23,7 +23,8 @@ from tilewise.kernels.runtime.workspace import Workspace
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _QUERIES = {"promote_types", "result_type", "can_cast"}
-_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_UNREPEATABLE = {*READS_VALUES, torch.Tag.inplace_view}
 
 
 class Recording(NamedTuple):

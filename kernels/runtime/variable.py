@@ -26,7 +26,9 @@ class Variable:
         first = self.function
         if isinstance(function, FunctionType) and function.__closure__:  # a loop may rebind what it has captured
             cells = tuple(CellType(cell.cell_contents) for cell in function.__closure__)
-            function = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+            copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+            copy.__kwdefaults__ = function.__kwdefaults__
+            function = copy
         mapped = Variable(self.slot, self.number, function if first is None else lambda n: function(first(n)))
         mapped.origin = self.origin
         return mapped

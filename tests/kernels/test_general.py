@@ -19,6 +19,7 @@ from tilewise.kernels.runtime.general.sizes import Arithmetic, concrete
 from tilewise.kernels.runtime.general.views import Layout
 from tilewise.kernels.runtime.settings import invalidate
 from tilewise.kernels.runtime.source import Source
+from tilewise.kernels.runtime.variable import Variable, fixed
 from tilewise.nn import functional as F
 
 
@@ -121,6 +122,53 @@ def test_an_integer_and_none_are_different_kinds():
     for rows in range(2, 12):
         extra = rows if rows % 2 else None
         assert launcher(None, randn(rows, 4), (extra,)) == rows + (extra or 0)
+
+
+FACTORS = {
+    "round": lambda rows, p: round(0.3 * rows),
+    "ratio": lambda rows, p: (rows / 2).as_integer_ratio()[1] + 1,
+    "type": lambda rows, p: 2 if type(rows) is int else 3,
+    "captured": lambda rows, p: p.map(lambda p, *, rows=rows: p / rows),
+    "compared": lambda rows, p: p.map(lambda p, *, most=9.0: most if p > rows else p),
+}
+
+
+@pytest.mark.parametrize("factor", FACTORS.values(), ids=FACTORS)
+def test_what_a_size_cannot_follow_runs_as_written(factor):
+    class Scale(tilewise.Op):
+        def reference(self, x, *, p):
+            return x * fixed(factor(len(x), Variable(None, p)))
+
+        def outputs(self, x, *, p):
+            return tilewise.Spec(x.shape, x.dtype)
+
+        def forward(self, x, out, *, p):
+            scale_kernel[(1,)](x, out, x.numel(), factor(x.shape[0], p), BLOCK=128)
+
+    for rows in (7, 9, 11, 13, 17, 19, 23, 3):
+        x = randn(rows, 2)
+        torch.testing.assert_close(Scale()(x, p=6.0), Scale().reference(x, p=6.0))
+
+
+def test_a_users_rule_is_asked_about_each_new_shape():
+    class Few(ByRows):
+        def serves(self, x):
+            return x.shape[0] < 20
+
+        def forward(self, x, out):
+            scale_kernel[(1,)](x, out, x.numel(), x.shape[0], BLOCK=64)
+
+    for rows in (3, 5, 7, 9, 11, 13, 41):
+        x = randn(rows, 2)
+        torch.testing.assert_close(Few()(x), x * rows)
+
+
+def test_an_empty_argument():
+    def launcher(workspace, x, nothing):
+        return x.shape[0] + nothing.data_ptr() % 1
+
+    replayed = Replayed(launcher, code=len, generalises=True)
+    assert [replayed(None, randn(rows, 2), randn(0)) for rows in range(2, 9)] == list(range(2, 9))
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

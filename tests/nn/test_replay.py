@@ -164,6 +164,22 @@ def test_what_a_traced_block_reads_is_read_again(name, value):
     torch.testing.assert_close(model(x), Scaled.forward(model, x))
 
 
+class Selecting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        self.register_buffer("keep", torch.tensor([True, False, False]))
+
+    def forward(self, x):
+        return self.second(self.first(x).relu()[self.keep])
+
+
+def test_a_shape_that_follows_from_values():
+    model, x = warmed(lambda: (tilewise.convert(Selecting().to(DEVICE)), randn(3, 4, grad=True)))
+    model.keep.fill_(True)
+    assert_same(step(model, x), as_written(model, x))
+
+
 def test_code_of_the_users_runs_at_every_call():
     calls = []
 
@@ -192,16 +208,34 @@ def test_the_blocks_beside_code_of_the_users_are_still_replayed():
     assert_same(step(model, x), as_written(model, x))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_may_recompute_by_another_way(reentrant):
-    model, x = mlp()
+class Branches(torch.nn.Module):
+    """One branch starts with a PyTorch call that saves its input, while the other's Ops wait for their node."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.first(x.sin()) + self.second(x.cos())
+
+
+def branches():
+    return tilewise.convert(Branches().to(DEVICE)), randn(4, 4, grad=True)
+
+
+@pytest.mark.parametrize(("build", "reentrant"), [(mlp, False), (mlp, True), (branches, False)])
+def test_checkpointing_may_recompute_by_another_way(build, reentrant):
+    model, x = build()
     with recording():
         torch.manual_seed(1)
         expected = torch.autograd.grad(model(x).sum(), x)
+    losses = []
     for _ in range(3):
-        x.grad = None
         torch.manual_seed(1)
-        checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+        losses.append(checkpoint(model, x, use_reentrant=reentrant).sum())
+    for loss in losses:
+        x.grad = None
+        loss.backward()
         assert_same([x.grad], expected)
 
 

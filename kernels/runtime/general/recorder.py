@@ -23,7 +23,7 @@ _STEADY = {"dtype", "device", "layout", "ndim", "dim", "requires_grad", "element
 _STEADY |= {"promote_types", "can_cast", "untyped_storage", "_set_grad_enabled"}
 _STEADY |= {f"is_{what}" for what in ("cuda", "cpu", "meta", "nested", "floating_point", "complex", "conj", "neg")}
 _QUERIES: dict[str, Callable[..., object]] = {
-    "shape": lambda x: x.shape,
+    "shape": Layout.size,
     "size": Layout.size,
     "stride": Layout.stride,
     "numel": lambda x: math.prod(x.shape),
@@ -76,7 +76,7 @@ class GeneralRecorder(Recorder):
         """A new buffer's differs from call to call, but is always aligned and apart from all others."""
         _, slot, layout = self.placed[id(tensor)]
         start = self.buffers[slot].data_ptr()
-        start = self.arithmetic.size(f"p{slot}", start) if slot < self.arity else start
+        start = self.arithmetic.size(f"p{slot}", start) if slot in self.guard.spans else start
         return start + layout.offset * tensor.element_size()
 
     def _keep_apart(self, written: Tensor) -> None:
@@ -104,6 +104,10 @@ class GeneralRecorder(Recorder):
             if isinstance(value, int) and not -(2**31) <= value < 2**31:
                 _ = value % 16 == 0, value < 2**63
             return value
+        if type(value) is Variable:  # a replay calls its function, which must then have captured no size
+            before = self.arithmetic.steps
+            if type(value.value) is Size or self.arithmetic.steps != before:
+                raise NotImplementedError
         if type(value) is Tiles:
             value = Tiles(value.tensor, _fixed(value.block))
         if isinstance(value, Tensor):

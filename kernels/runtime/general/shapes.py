@@ -114,6 +114,8 @@ def _record(
 ) -> Recording | None:
     recorder = GeneralRecorder(values, values[0].device)
     recorder.follow(code)
+    if not recorder.guard.readings.are_known or "type" in recorder.guard.readings.names:  # a `Size`'s is not int
+        return None
     arithmetic, sizes = recorder.arithmetic, dict[tuple[int, int], Any]()
 
     def as_size(place: str, number: int) -> int:
@@ -138,6 +140,6 @@ def _record(
             arithmetic.require(f"b{i} == {arithmetic.source.expression(arithmetic.code(general[i]))}")
             recorder.guard.loosen(i)
     try:
-        return recorder.run(lambda: launcher(general), name) if recorder.guard.readings.are_known else None
+        return recorder.run(lambda: launcher(general), name)
     except Exception:  # the launcher has just run without one, so it has met something that a `Size` cannot do
         return None

@@ -26,12 +26,15 @@ class Arithmetic:
         self.source = source
         self.names: dict[str, str] = {}  # by expression
         self.conditions: dict[str, None] = {}
+        self.steps = 0
         self.is_fixed = False  # a size that came in was used as a plain integer, so the run holds for that one alone
 
     def size(self, expression: str, value: Any, is_input: bool = False) -> Any:
+        self.steps += 1
         return Size(self, self.names.setdefault(expression, f"n{len(self.names)}"), value, is_input)
 
     def require(self, condition: str) -> None:
+        self.steps += 1
         self.conditions[condition] = None
 
     def code(self, value: Any) -> Any:
@@ -90,7 +93,7 @@ class Size(torch.SymInt):
         return type(self.value)
 
     __int__ = __index__
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = __round__ = as_integer_ratio = None  # type: ignore[assignment]
 
 
 def map_sizes(value: Any, change: Callable[[Any], object]) -> Any:
@@ -102,7 +105,8 @@ def map_sizes(value: Any, change: Callable[[Any], object]) -> Any:
     if isinstance(value, dict):
         return {name: map_sizes(item, change) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([map_sizes(item, change) for item in value])
+        kind = tuple if type(value) is torch.Size else type(value)  # that holds nothing but integers
+        return getattr(value, "_make", kind)([map_sizes(item, change) for item in value])
     return value
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 Sizes = tuple[int, ...]
 
 
@@ -21,7 +23,7 @@ class Layout(NamedTuple):
         return Layout(tuple(shape), tuple(strides))
 
     def size(self, dim: int | None = None) -> Sizes | int:
-        return self.shape if dim is None else self.shape[dim]
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
 
     def stride(self, dim: int | None = None) -> Sizes | int:
         return self.strides if dim is None else self.strides[dim]
