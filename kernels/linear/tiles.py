@@ -84,7 +84,10 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     algorithm = pins.get("algorithm") or _choose_algorithm(problem, target)
     if refusal := _refusal(algorithm, problem, target):
         raise ValueError(f"the {algorithm!r} product {refusal}")
-    tiles = [_fitted(_pinned(tile, pins), problem, target) for tile in _candidates(algorithm, problem, target)]
+    # A pinned width gets the warps and stages of a candidate that has it, if there is one.
+    candidates = list(_candidates(algorithm, problem, target))
+    candidates = [tile for tile in candidates if tile.block_n == pins.get("block_n")] or candidates
+    tiles = [_fitted(_pinned(tile, pins), problem, target) for tile in candidates]
     options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
     cycles = {tile: _cycles(tile, problem, target) for tile in options}
     best = min(cycles, key=cycles.__getitem__)

@@ -125,6 +125,11 @@ def test_a_pinned_algorithm_says_why_it_cannot_serve():
         choose(Problem(64, 64, 64, torch.bfloat16), TARGETS["sm_80"], {"algorithm": "persistent"})
 
 
+def test_a_pinned_width_brings_its_own_warps():
+    tile = choose(Problem(4096, 3072, 768, torch.bfloat16, form="nt+silu+saved+gate"), H100, {"block_n": 256})
+    assert (tile.warps, tile.resident) == (8, 1)
+
+
 @pytest.mark.parametrize(
     ("pins", "message"),
     [

@@ -62,7 +62,7 @@ def store_tile(
     ptr: tl.tensor, tile: tl.tensor, rows: tl.tensor, mask: tl.tensor, first_col: tl.tensor, width: tl.tensor
 ) -> None:
     """Into a contiguous matrix of `width` columns. A wide tile would spill while it changes its layout."""
-    if tile.shape[1] > 64:
+    if tile.shape[1] > 32:
         left, right = left_and_right(tile)
         store_tile(ptr, left, rows, mask, first_col, width)
         store_tile(ptr, right, rows, mask, first_col + left.shape[1], width)
