@@ -57,9 +57,11 @@ def chart_of(
 ) -> Chart:
     """The arguments are those of `Report.plot`."""
     suite, where = part.suite, where or {}
+    if not isinstance(where, Mapping):
+        raise BenchmarkError(f"where must be a dict, such as {{'pass': 'forward'}}, but got {where!r}")
     x = x or suite.sweep or "case"
     by = by or {suite.sweep: suite.second_sweep, suite.second_sweep: suite.sweep}.get(x, "")
-    names = readings.usual(part) if y is None else [y] if isinstance(y, str) else list(y)
+    names = readings.usual(part) if y is None else readings.names_in(y)
     ys = [readings.plottable(name, part.timed) for name in names]
     rows = _rows(part, [name for name in (x, by) if name], where, counts=names != ["error"])
     for name, its in zip(names, ys, strict=True):
@@ -110,7 +112,8 @@ def _rows(part: Section, axes: Sequence[str], where: Mapping[str, object], count
             raise BenchmarkError(f"suite {part.suite.name!r} has no {name!r}: choose among {', '.join(known)}")
     for name, wanted in where.items():
         values = dict.fromkeys(facts[name] for _, facts in found if name in facts)
-        allowed = list(wanted) if isinstance(wanted, list | set | range) else [wanted]
+        allowed = [wanted, *wanted] if isinstance(wanted, list | tuple | set | range) else [wanted]
+        allowed = list(map(_hashable, allowed))  # a shape may be given as a list, as the result file has it
         found = [(row, facts) for row, facts in found if name in facts and facts[name] in allowed]
         if not found:
             raise BenchmarkError(f"no row has {name}={wanted!r}: choose among {', '.join(map(repr, values))}")

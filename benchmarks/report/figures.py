@@ -21,7 +21,7 @@ class Request:
     @classmethod
     def of(cls, formats: str | Sequence[str], plots: str | Sequence[str], is_timed: bool) -> "Request":
         """From the options, whose mistakes are refused here, before anything is measured."""
-        panels = [text.replace(" ", "").split(",") for text in ([plots] if isinstance(plots, str) else plots)]
+        panels = [readings.names_in(text) for text in ([plots] if isinstance(plots, str) else plots)]
         for names in panels:
             for name in names:
                 readings.plottable(name, is_timed)

@@ -1,6 +1,6 @@
 """What can be plotted, by the name that `plot(y=...)` and `--plot` take, and how it is read from a row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -89,6 +89,12 @@ PLOTTABLE = {
     "busy": Plottable("busy SMs", partial(_count, "busy_sms"), tables.percent, is_rate=True),
     "error": Plottable("error against float64", partial(_count, "error"), tables.error),
 }
+
+
+def names_in(given: str | Iterable[str]) -> list[str]:
+    """From "speedup,peak", or a list."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(given) if is_list else str(given).replace(" ", "").split(",")
 
 
 def plottable(name: str, is_timed: bool) -> Plottable:

@@ -47,7 +47,7 @@ def _difference(x: Tensor | None, y: Tensor | None) -> Tensor | None:
 def _norms(x: Tensor | None) -> Error:
     if x is None or not x.numel():
         return Error(0.0, 0.0)
-    norms = (float(torch.linalg.vector_norm(x.double(), order)) for order in (math.inf, 2))
+    norms = (float(torch.linalg.vector_norm(x.detach().double(), order)) for order in (math.inf, 2))
     return Error(*(math.inf if math.isnan(norm) else norm for norm in norms))
 
 

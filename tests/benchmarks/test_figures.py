@@ -109,6 +109,8 @@ def test_where_picks_rows_and_a_wrong_one_is_a_named_gap():
         ({"y": []}, "nothing to plot"),
         ({"where": {"n": 3}}, "no row has n=3: choose among 1, 2"),
         ({"where": {"provider": "eager"}, "y": "speedup"}, "no row to plot"),
+        ({"where": "n"}, "where must be a dict"),
+        ({"y": 3}, "cannot plot '3'"),
         ({"heat_map": True}, "needs two parameters"),
         ({"suite": "t"}, "suite= takes one of 's'"),
         ({"width": "column"}, "width must be from 2"),
@@ -117,6 +119,13 @@ def test_where_picks_rows_and_a_wrong_one_is_a_named_gap():
 def test_a_bad_plot_is_named(arguments, message):
     with pytest.raises(BenchmarkError, match=message):
         swept(n=[1, 2]).plot(**arguments)
+
+
+def test_the_command_s_spellings_work_in_python_and_a_suffix_is_never_a_stem(tmp_path):
+    figure = swept(n=[1, 2, 4]).plot(y="time,peak", where={"n": (1, 2)})
+    assert [list(axes.lines[0].get_xdata()) for axes in figure.axes] == [[1, 2], [1, 2]]
+    with pytest.raises(BenchmarkError, match=r"for a\.eps, call savefig"):
+        figure.save(tmp_path / "a.eps")
 
 
 def test_no_two_providers_look_alike_and_each_keeps_its_look():

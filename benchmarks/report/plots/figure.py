@@ -39,8 +39,11 @@ class PaperFigure(Plot):
     def save(self, stem: Path | str, formats: str | Sequence[str] = export.FORMATS) -> list[Path]:
         """Write STEM.pdf, .svg and .png, and its numbers as STEM.csv and .tex. With a suffix, only that file."""
         stem = Path(stem)
-        if stem.suffix[1:] in export.FORMATS:
-            stem, formats = stem.with_suffix(""), stem.suffix[1:]
+        suffix = stem.suffix[1:].lower()
+        if suffix in export.FORMATS:
+            stem, formats = stem.with_suffix(""), suffix
+        elif suffix in self.canvas.get_supported_filetypes():
+            raise BenchmarkError(f"save() writes {', '.join(export.FORMATS)}: for {stem.name}, call savefig()")
         files = {Path(f"{stem}.{name}"): self.content(name) for name in export.formats_of(formats)}
         stem.parent.mkdir(parents=True, exist_ok=True)
         for path, content in files.items():
