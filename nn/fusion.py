@@ -97,7 +97,7 @@ class Join:
 
     def fits(self, layer: FusesActivation, x: Tensor, kept: Tensor) -> bool:
         """Whether the layer's epilogue can add. It cannot enlarge its result, as a global context block's sum does."""
-        return isinstance(x, Tensor) and isinstance(kept, Tensor) and kept.shape == tuple(layer.result_shape(x))
+        return has_shape(x) and has_shape(kept) and kept.shape == tuple(layer.result_shape(x))
 
     def lay_out(self, y: Tensor, kept: Tensor) -> Tensor:
         """An epilogue's sum, in the layout that `add` would give it."""
@@ -193,6 +193,10 @@ class Step:
         if self.activation is None or self.join is not None or self.learns or not is_affine(self.layer):
             return False
         return self.up is None or self.activation.saves == "input"
+
+
+def has_shape(x: object) -> bool:
+    return isinstance(x, Tensor) and not x.is_nested
 
 
 def is_affine(layer: object) -> bool:

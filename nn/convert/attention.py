@@ -4,6 +4,7 @@ Such a layer reads shapes and keeps caches, so no trace can follow it. Its real 
 children have other names. Those that read one input become one Op, and those at its end are left to the block round it.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -50,31 +51,35 @@ def fits(layer: torch.nn.Module) -> bool:
 def namespace_for(original: type[torch.nn.Module], replace: Replace | None = None) -> dict[str, object]:
     """What the subclass of `original` and `Attention` defines. Its `forward` gets `replace` of each global."""
     known = original.forward
-    shared, ending = bytecode.shared_calls(known), bytecode.ending(known)
-    methods = {
-        f"_projection_of_{name}": _sharing(group[i:], i == 0) for group in shared for i, name in enumerate(group)
-    }
-    whole = tuple((name, f"_projection_of_{name}") for group in shared for name in group)
+    inner = inspect.unwrap(known)
+    code, groups, ending = getattr(inner, "__code__", None), bytecode.shared_calls(known), bytecode.ending(known)
+    renames = {name: f"_projection_of_{name}" for group in groups for name in group}
+    methods = {renames[name]: _sharing(group[i:], i == 0) for group in groups for i, name in enumerate(group)}
+    whole = tuple(renames.items())
     body = (*whole, *[(name, "_left_to_the_block") for name in (ending.names if ending else ())])
+
+    def is_unchanged() -> bool:
+        """A notebook's autoreload gives the same function new code."""
+        return original.forward is known and getattr(inner, "__code__", None) is code
 
     @wraps(known, updated=())  # libraries read its signature
     def forward(self: Attention, *args: object, **kwargs: object) -> object:
-        return redirected(original.forward, replace, whole if original.forward is known else ())(self, *args, **kwargs)
+        return redirected(original.forward, replace, whole if is_unchanged() else ())(self, *args, **kwargs)
 
     def split(self: Attention, args: Sequence[object], kwargs: dict[str, object], count: int) -> Split | None:
-        if ending is None or ending.items != count or original.forward is not known:
+        if ending is None or ending.items != count or not is_unchanged():
             return None
         layers = [None if name in vars(self) else self._modules.get(name) for name in ending.names]
         return None if None in layers else Split(partial(redirected(known, replace, body), self), layers)
 
     def calls_unknown_code() -> bool:
-        return original.forward is not known or not original.__module__.startswith(_LIBRARIES)
+        return not is_unchanged() or not original.__module__.startswith(_LIBRARIES)
 
     functions = {
         "_left_to_the_block": staticmethod(lambda x: x),
         "_calls_unknown_code": staticmethod(calls_unknown_code),
     }
-    return {"forward": forward, "_body_and_ending": split, "_projection_groups": shared, **methods, **functions}
+    return {"forward": forward, "_body_and_ending": split, "_projection_groups": groups, **methods, **functions}
 
 
 class _Early(NamedTuple):
@@ -97,6 +102,8 @@ def _sharing(names: Sequence[str], starts: bool) -> Callable[[Attention, Any], o
     """The method that stands for the first of these children. The code will call the others on the same variable."""
 
     def call(self: Attention, x: Any) -> object:
+        if torch.compiler.is_dynamo_compiling():  # the forward's own decorator compiles it
+            return getattr(self, names[0])(x)
         early, _local.early = None if starts else _local.early, None  # an error may have left some behind
         if early is None or early.layer is not self or early.x is not x or early.state != _state_of(x):
             early = _compute(self, names, x)

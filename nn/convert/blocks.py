@@ -124,12 +124,11 @@ class Block(Chain, Conditional):
         return cls._traced_flows.calls_unknown_code
 
     def _replay_conditions(self, source: Source, name: str) -> list[str] | None:
-        flow, found = self._traced_flows.find(self)
-        if not flow.is_repeatable or self._traced_flows.calls_unknown_code:
+        flows = self._traced_flows
+        flow, found = flows.find(self)
+        if not flow.is_repeatable or flows.calls_unknown_code:
             return None
-        return conditions_of(
-            flow.readings, found, source, [name, f"{source.constant(self._traced_flows.original)}.forward"]
-        )
+        return conditions_of(flow.readings, found, source, [name, f"{source.constant(flows.original)}.forward"])
 
     @internals.assume_constant_result
     def _publish_flow(self) -> str:
@@ -149,14 +148,13 @@ def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
 
 def _as_planned(block: Block, inputs: Sequence[Any], pattern: Pattern | None = None) -> object:
     """The block's own forward runs unless a flow holds for these inputs."""
-    flow, found = _usual_flow(block) if pattern is None else block._traced_flows.find(block, pattern)
+    flows = block._traced_flows
+    flow, found = _usual_flow(block) if pattern is None else flows.find(block, pattern)
     x, names = inputs[0], () if pattern is None else pattern.names
     is_unexpected = flow.assumptions and not all(isinstance(x, Tensor) and holds(x) for holds in flow.assumptions)
     if found is None or not flow.fuses or is_unexpected:
         count = len(inputs) - len(names)
-        return block._traced_flows.original.forward(
-            block, *inputs[:count], **dict(zip(names, inputs[count:], strict=True))
-        )
+        return flows.original.forward(block, *inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
     slots = flow.slots(found, inputs)
     y = run(make(flow.makers, slots), x) if flow.tail is None or is_dynamo_compiling() else flow.tail.run(slots, x)
     return y if flow.others is None else (y, *[real(other, slots) for other in flow.others])

@@ -34,6 +34,7 @@ from tilewise.nn.fusion import (
     Step,
     Stretch,
     can_bypass,
+    has_shape,
     is_plain_affine,
     run,
 )
@@ -84,7 +85,7 @@ class Gate(Parallel, Gating):
         if layer is None:
             return super().__call__(x)
         gate, up = _run(self.first[:-1], x), _run(self.second, x)
-        if isinstance(up, Tensor) and _have_one_layout(gate, up):
+        if has_shape(up) and _have_one_layout(gate, up):
             return F.gated(gate, up, layer.activation)
         return self.combine(layer(gate), up)
 
@@ -118,7 +119,8 @@ class Sum(Join):
         if not self.in_place:
             return True
         if isinstance(layer, Scaling):
-            return torch.promote_types(layer.result_dtype(x), kept.dtype) == layer.result_dtype(x)
+            own = layer.result_dtype(x)
+            return torch.promote_types(own, kept.dtype) == (kept.dtype if self.kept_is_left else own)
         device = "cuda" if x.is_cuda else "cpu"
         if not torch.is_autocast_enabled(device):
             return x.dtype == kept.dtype

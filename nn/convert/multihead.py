@@ -10,7 +10,6 @@ from torch.nn import functional as torch_functional
 
 from tilewise.kernels.runtime import uses_kernels
 from tilewise.nn import functional as F
-from tilewise.nn.convert import redirect
 from tilewise.nn.convert.attention import Attention, Split
 from tilewise.nn.convert.redirect import Scope, redirected
 from tilewise.nn.fusion import Affine, OwnWork
@@ -50,6 +49,10 @@ class MultiheadAttention(Attention, torch.nn.MultiheadAttention):
         weight = self.in_proj_weight
         if weight is None or self.bias_k is not None or self.add_zero_attn or not uses_kernels(weight):
             return False
+        if _is_patched(torch.nn.MultiheadAttention.forward) or _is_patched(
+            torch_functional.multi_head_attention_forward
+        ):
+            return False
         return self.training or (weight.requires_grad and torch.is_grad_enabled())  # or PyTorch has a fast path
 
     def _attend(self, x: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
@@ -65,9 +68,12 @@ class MultiheadAttention(Attention, torch.nn.MultiheadAttention):
         return y.movedim(-2, length).flatten(-2), None
 
 
-vars(redirect)["MultiheadAttention"] = MultiheadAttention  # where earlier pickles look for it
-
 _PLAIN: dict[str, object] = {"need_weights": False, "attn_mask": None, "key_padding_mask": None, "is_causal": False}
+
+
+def _is_patched(function: object) -> bool:
+    # Not `__module__`, which a decorator copies to its wrapper.
+    return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
 
 
 def _with_our_linear(value: object) -> object:

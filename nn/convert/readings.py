@@ -11,6 +11,7 @@ import torch
 from tilewise.nn.containers import Function
 from tilewise.nn.fusion import is_watched
 from tilewise.nn.module import has_stock_forward
+from tilewise.nn.replay import is_known
 
 Fetch = Callable[[Any, Any], object]
 
@@ -116,6 +117,10 @@ def is_quiet(layer: Any, _: None) -> bool:
                 return False
             ahead += [inner for inner in layer._modules.values() if inner is not None]
     return True
+
+
+def stores_nothing(function: object, _: None) -> bool:
+    return not isinstance(function, torch.nn.Module) and is_known(function)
 
 
 def is_idle(layer: torch.nn.Module, _: None) -> object:

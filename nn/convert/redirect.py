@@ -33,7 +33,7 @@ def redirected(function: Callable[..., Any], replace: Replace | None, renames: R
 
     The compiler cannot follow such a copy, and gets the function itself.
     """
-    if torch.compiler.is_compiling() or not isinstance(function, FunctionType):
+    if torch.compiler.is_compiling() or not isinstance(function, FunctionType) or not (replace or renames):
         return function
     return _copy(function, replace, renames)
 

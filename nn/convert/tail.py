@@ -12,7 +12,7 @@ from tilewise.nn.convert.flow import AttentionCall, Maker, make
 from tilewise.nn.convert.multihead import OwnProjection
 from tilewise.nn.convert.tracing import Found, Node, Trace
 from tilewise.nn.fusion import run, run_open
-from tilewise.nn.replay import Part, is_known, replayed
+from tilewise.nn.replay import Part, replayed
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ def tail_of(trace: Trace, makers: Sequence[Maker]) -> Tail | None:
             continue
         if isinstance(trace.callee(node), torch.nn.Module):
             layers.append(node.function.index)
-        elif not is_known(trace.rely_on(node.function.index)):
+        elif not trace.stores_nothing(node.function.index):
             return None
     return Tail(makers[: places[-1]], attention, makers[places[-1] + 1 :], layers) if layers else None
 

@@ -145,6 +145,13 @@ class Trace:
         """What was found, or `fetch` of it. From now on the trace holds only for that very value."""
         return self.found[self.read(fetch, index, exact=True)]
 
+    def stores_nothing(self, index: int) -> bool:
+        """Whether it is a known function. Only then does the trace keep it: any other may hold a model."""
+        if not readings.stores_nothing(self.found[index], None):
+            return self.rely_on(index, readings.stores_nothing)
+        self.rely_on(index)
+        return True
+
     # What the stand-ins report.
 
     def attribute(self, owner: int, name: str) -> object:
@@ -182,7 +189,7 @@ class Trace:
             self._blocks.add(index)
             return self._follow(self.read(readings.original_forward, index), index, args, kwargs)
         has_list = any(type(x) is list for x in (*args, *kwargs.values()))
-        if has_list and (isinstance(callee, torch.nn.Module) or not is_known(self.rely_on(index))):
+        if has_list and not self.stores_nothing(index):
             raise UntraceableError("passes a list to code that may change it")
         self._note_use(index)
         return self.record(Found(index), args, kwargs)
@@ -247,8 +254,14 @@ class Trace:
         return self.rely_on(index, readings.is_called_plainly)
 
     def _includes_input(self, node: object) -> bool:
-        """Whether it is a sum whose dtype is at least as wide as the first input's."""
-        if not isinstance(node, Node) or node.function not in (operator.add, operator.iadd):
+        """Whether it is a sum, or a LayerNorm of one, whose dtype is at least as wide as the first input's."""
+        if not isinstance(node, Node):
+            return False
+        if type(self.callee(node)) in (torch.nn.LayerNorm, nn.LayerNorm) and len(node.args) == 1:
+            if not self.rely_on(node.function.index, readings.is_quiet):
+                raise UnquietError("reads the dtype of a result that a hook may have changed")
+            return self._includes_input(node.args[0])
+        if node.function not in (operator.add, operator.iadd):
             return node is self.start
         return any(map(self._includes_input, node.args if node.function is operator.add else node.args[:1]))
 
@@ -260,7 +273,7 @@ class Trace:
     def _rely_on_quiet(self, what: str) -> None:
         for index in self._callees:
             if not isinstance(self.found[index], torch.nn.Module):
-                if not is_known(self.rely_on(index)):
+                if not self.stores_nothing(index):
                     raise UntraceableError(f"reads {what} after unknown code that may have changed it")
             elif not self.rely_on(index, readings.is_quiet):
                 raise UnquietError(f"reads {what} after a hook or an unknown layer that may have changed it")

@@ -103,6 +103,23 @@ def test_a_patch_of_the_class_takes_effect(monkeypatch):
     torch.testing.assert_close(model(x)[0], x + model.attention.q(model.norm(x)))
 
 
+def test_reloaded_code_takes_effect(monkeypatch):
+    model, x = convert(Layer()).to(DEVICE), randn(3, 4)
+    model(x)
+    monkeypatch.setattr(Attention.forward, "__code__", (lambda self, x, mask=None: (self.q(x), None)).__code__)
+    torch.testing.assert_close(model(x)[0], x + model.attention.q(model.norm(x)))
+
+
+def test_a_forward_that_its_decorator_compiles():
+    class CompiledAttention(Attention):
+        @torch.compile(fullgraph=True, backend="eager")
+        def forward(self, x):
+            return self.q(x) * self.k(x) / x.shape[-1]
+
+    theirs, x = CompiledAttention().to(DEVICE), randn(3, 4)
+    torch.testing.assert_close(convert(copy.deepcopy(theirs))(x), theirs(x))
+
+
 def doubling(forward):
     return functools.wraps(forward)(lambda self, x: 2 * forward(self, x))
 
@@ -142,6 +159,15 @@ def test_self_attention_copies_no_projection(batch_first, shape):
     assert "select_backward" not in operators.computing
     with pytest.raises(AssertionError, match="embedding dimension"):
         ours(*[randn(3, 4)] * 3, need_weights=False)
+
+
+@pytest.mark.parametrize(
+    "place", ["torch.nn.functional.multi_head_attention_forward", "torch.nn.MultiheadAttention.forward"]
+)
+def test_self_attention_gives_way_to_a_patch(place, monkeypatch):
+    layer, x = convert(torch.nn.MultiheadAttention(4, 1)).to(DEVICE), randn(3, 4)
+    monkeypatch.setattr(place, lambda *_, **__: (x, None))
+    assert layer(x, x, x, need_weights=False)[0] is x
 
 
 def test_an_earlier_pickle_of_multihead_attention_opens():
@@ -189,6 +215,21 @@ def bert_layer():
     config = transformers.BertConfig(hidden_size=8, intermediate_size=12, num_attention_heads=2)
     config._attn_implementation = "sdpa"
     return transformers.models.bert.modeling_bert.BertLayer(config)
+
+
+def bart_layer():
+    config = transformers.BartConfig(d_model=8, encoder_ffn_dim=12, encoder_attention_heads=2, dropout=0.0)
+    config._attn_implementation = "sdpa"
+    return transformers.models.bart.modeling_bart.BartEncoderLayer(config).to(DEVICE)
+
+
+def test_a_layer_may_ask_whether_its_last_norm_gave_float16():
+    theirs, x = bart_layer(), randn(2, 3, 8)
+    ours = convert(copy.deepcopy(theirs))
+    assert "Linear + GELUActivation + Linear + sum" in {entry.kind for entry in explain(ours).fused}
+    torch.testing.assert_close(ours(x, None), theirs(x, None))
+    ours.final_layer_norm.register_forward_hook(lambda _, __, y: y.half() / 0)
+    assert ours(x, None).isfinite().all()
 
 
 def vit_layer():

@@ -1,6 +1,7 @@
 """A block's data flow is learnt from its own forward, and is used only while it holds."""
 
 import copy
+import gc
 import inspect
 import pickle
 import random
@@ -409,10 +410,18 @@ def test_what_a_trace_assumed_of_the_input_is_checked():
     torch.testing.assert_close(ours.half()(x), theirs.half()(x), atol=2e-3, rtol=0)
 
 
-def test_a_sum_in_place_keeps_its_dtype():
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("forward", [FLOWS["skip"][0], lambda s, x: s.act(s.a(x)) * x])
+def test_a_nested_tensor(forward):
+    (ours, theirs), x = pair(forward), torch.nested.nested_tensor([randn(2, 4), randn(3, 4)])
+    torch.testing.assert_close(ours(x).unbind(), theirs(x).unbind())
+
+
+@pytest.mark.parametrize("scales", [False, True])
+def test_a_sum_in_place_keeps_its_dtype(scales):
     def forward(self, x):
         out = self.a(x)
-        out += x
+        out += self.c.bias * self.b(x) if scales else x
         return out
 
     ours, theirs = pair(forward)
@@ -473,6 +482,15 @@ def test_a_block_keeps_its_own_methods_and_can_be_freed():
     child = weakref.ref(block.a)
     del block
     assert child() is None
+
+
+def test_a_refused_trace_holds_no_layer():
+    block = block_with(lambda s, x: s.inner.helper(x) * s.scale)
+    block.inner = Parts()
+    inner = weakref.ref(convert(block).inner)
+    del block
+    gc.collect()
+    assert inner() is None
 
 
 def test_a_class_that_watches_its_subclasses_is_left():
