@@ -184,7 +184,7 @@ class Measurement:
         return True
 
     def _step(self, provider: str | None) -> AbstractContextManager[None]:
-        step = Step(self.suite.name, self.case.name, self.case.dtype_name, self.pass_, provider)
+        step = Step(self.suite.name, self.rows[0].case, self.case.dtype_name, self.pass_, provider)
         return self.watch.step(step, self.timer, _COMPILING if provider == "compile" else 1)
 
 

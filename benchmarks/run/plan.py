@@ -64,7 +64,7 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
         suites = [suite for suite in suites if any(case.role == role for case in suite.cases)] or suites
     for suite in suites:
         declared = [case for case in suite.cases if case.role == role]
-        small = [] if on_gpu else _small_cases(suite, declared)
+        small = [] if on_gpu else [case for case in suite.cases if case.role == "small"]
         if not (declared or small or selection.shapes):
             raise BenchmarkError(f"suite {suite.name!r} has no case with role={role!r}")
         sample = quick_sample(suite, declared, on_gpu) + quick_sample(suite, small, on_gpu) if selection.quick else None
@@ -96,11 +96,10 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
     return tasks, records
 
 
-def _small_cases(suite: Suite, others: Sequence[Case]) -> list[Case]:
-    """With names of their own, since they share a run with the `others`."""
-    taken = {case.name for case in others}
-    small = [case for case in suite.cases if case.role == "small"]
-    return [case.with_(f"small {case.name}") if case.name in taken else case for case in small]
+def _label(suite: Suite, case: Case) -> str:
+    """In the results, where a small case may meet a full-size namesake. The suite's own code sees the name it gave."""
+    is_taken = case.role == "small" and any(other.role != "small" and other.name == case.name for other in suite.cases)
+    return f"small {case.name}" if is_taken else case.name
 
 
 def quick_sample(suite: Suite, cases: Sequence[Case], on_gpu: bool = True) -> list[Work]:
@@ -180,7 +179,7 @@ def _row(point: Point, pass_: Pass, provider: str, counted: bool) -> Row:
         "flops": flops,
         "bytes": nbytes,
     }
-    return Row(suite.name, case.name, case.dtype_name, pass_, provider, "not run", **declared)
+    return Row(suite.name, _label(suite, case), case.dtype_name, pass_, provider, "not run", **declared)
 
 
 def _share(amount: Amount, pass_: Pass) -> float | None:
@@ -217,7 +216,7 @@ def _records(
             each=goal.each,
             slack_us=goal.slack_us,
             provider=goal.provider or suite.subject,
-            keys=[[case.name, case.dtype_name, pass_] for case, pass_ in judged],
+            keys=[[_label(suite, case), case.dtype_name, pass_] for case, pass_ in judged],
             left_out=len(covered) - len(judged),
         )
         for of in measures

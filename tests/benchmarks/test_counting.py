@@ -129,3 +129,10 @@ def test_the_report_has_wins_and_losses_and_goals_at_full_size(toy, tmp_path):
     assert tables.losses(results).rows[0] == ["toy", "launches", "n=16777216", "3", "1", "1 of 2"]
     assert [line[3] for line in tables.goals(results).rows] == ["missed", "not measured"]
     assert "agree with float64 in 1 of 1 checks" in tables.claim(results)
+
+
+def test_a_small_case_keeps_the_name_that_its_suite_reads(toy, tmp_path):
+    cases = [Case("a", n=2**30), Case("a", n=4, role="small")]
+    suite = toy(inputs=lambda case: (case.randn({"a": case.n}[case.name]),), cases=cases)
+    rows = run(suite, out=tmp_path).rows[::2]
+    assert [(row.case, row.status, row.error) for row in rows] == [("a", "ok", None), ("small a", "ok", 0)]

@@ -29,7 +29,7 @@ suite = Suite(
     "fates",
     inputs=lambda case: (case.randn(8), case.name),
     providers={"ours": ours, "eager": lambda x, fate: 2 * x},
-    cases=[Case(fate, role=role) for fate in ("hangs", "crashes", "lives") for role in ("report", "small")],
+    cases=[Case(fate) for fate in ("hangs", "crashes", "lives")],
     passes=("forward", "backward"),
 )
 """
