@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -104,8 +104,10 @@ def replayed(chain: Replayable | Part, inputs: Sequence[object], function: Calla
 
 def is_known(function: object) -> bool:
     """Whether it is PyTorch's or ours, and so stores nothing."""
-    package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return package in ("torch", "tilewise") and not isinstance(function, MethodType)
+    # A wrapper copies `__module__`, and keeps its own globals or class.
+    home = function.__globals__.get("__name__") if isinstance(function, FunctionType) else type(function).__module__
+    homes = [getattr(function, "__module__", None), *([] if isinstance(function, BuiltinFunctionType) else [home])]
+    return all(str(name).partition(".")[0] in ("torch", "tilewise") for name in homes)
 
 
 def _look_up(chain: Replayable | Part) -> tuple[Programs | None, Tensors]:
@@ -166,8 +168,9 @@ class _Reader:
         self._require(f"type({m}) is {constant(cls)} and len({d}) == {len(vars(layer))}")
         if cls not in self.classes:
             self.classes.add(cls)
-            self._require(f"{constant(cls)}.forward is {constant(cls.forward)}")
-        if not _runs_known_code(cls, cls.forward):
+            for name in ("forward", "__call__"):
+                self._require(f"{constant(cls)}.{name} is {constant(getattr(cls, name))}")
+        if not is_known(cls.__call__) or not _runs_known_code(cls, cls.forward):
             return False
 
         # The chain's own hooks and wrappers have run by now.
@@ -230,7 +233,7 @@ def _runs_known_code(cls: type, forward: object) -> bool:
     known = [base for base in cls.__mro__ if base.__module__.startswith(_PACKAGES)]
     layers = [base for base in known if base not in Module.__mro__]
     used = _WAYS_IN.union(*[[name for name in vars(base) if not name.startswith("__")] for base in layers])
-    used -= {"forward", "extra_repr", "reset_parameters"}
+    used -= {"forward", "_stock_forward", "extra_repr", "reset_parameters"}
     if not issubclass(cls, Conditional):
         used |= {name for base in cls.__mro__ for name, member in vars(base).items() if isinstance(member, property)}
     owners = [next(base for base in cls.__mro__ if name in vars(base)) for name in used]

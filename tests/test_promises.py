@@ -1,5 +1,7 @@
 """`tilewise.testing.check` over every built-in Op."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -91,18 +93,36 @@ def test_the_op_keeps_the_promises(name, settings, inputs, numbers, runs_kernels
 FIRST_ORDER = [case for case in CASES if case[0] != "conv_weight_gradient"]  # it serves second derivatives
 
 
-@pytest.mark.parametrize(("name", "settings", "inputs", "numbers"), FIRST_ORDER, ids=[name for name, *_ in FIRST_ORDER])
-def test_its_flops_are_the_references(name, settings, inputs, numbers, runs_kernels):
+first_order = pytest.mark.parametrize("case", FIRST_ORDER, ids=[name for name, *_ in FIRST_ORDER])
+
+
+def differentiable_call(name, settings, inputs, numbers):
+    """The results, and the leaves that they depend on."""
     op, tensors = OPS[name](**settings), [None if x is None else x() if callable(x) else randn(*x) for x in inputs]
     tensors, numbers = op.signature.split(op.signature.bind(op, tuple(tensors), dict(numbers)))
+    pairs = zip(tensors, op.gradients(*tensors), strict=True)
+    leaves = {i: x.requires_grad_() for i, (x, spec) in enumerate(pairs) if spec and x is not None}
+    results = op(*[x.clone() if i in leaves else x for i, x in enumerate(tensors)], **numbers)
+    return as_tuple(results), list(leaves.values())
 
+
+@first_order
+def test_its_flops_are_the_references(case, runs_kernels):
     def flops():
-        pairs = zip(tensors, op.gradients(*tensors), strict=True)
-        arguments = [x.detach().requires_grad_().clone() if spec and x is not None else x for x, spec in pairs]
         with FlopCounterMode(display=False) as counter:
-            sum(y.sum() for y in as_tuple(op(*arguments, **numbers))).backward()
+            sum(y.sum() for y in differentiable_call(*case)[0]).backward()
         return counter.get_total_flops()
 
     ours = flops()
     with tilewise.disabled():
         assert ours == flops()
+
+
+@first_order
+def test_batched_gradients_are_those_of_each_alone(case, runs_kernels, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    (y, *_), leaves = differentiable_call(*case)
+    dys = randn(2, *y.shape, dtype=y.dtype)
+    grad = partial(torch.autograd.grad, y, leaves, retain_graph=True, allow_unused=True)
+    batched = [None if grads is None else grads[1] for grads in grad(dys, is_grads_batched=True)]
+    torch.testing.assert_close(batched, list(grad(dys[1])), rtol=1e-4, atol=1e-4)

@@ -57,6 +57,9 @@ class Node:
         self.constants = [slot for slot in made if slot in needed and slot not in differentiable]
         passed = [call.outputs[-1] for call in calls if call.forks]
         self.aliases = [i for i, slot in enumerate(self.results) if slot in passed]
+        # A gradient of these reaches an input without any kernel.
+        passed_inputs = [call.outputs[-1] for call in calls if call.forks and call.inputs[0] in self.inputs]
+        self.skips = [i for i in self.aliases if self.results[i] in passed_inputs]
 
         name = "tilewise::" + "+".join(call.op.name for call in calls)
         self.forward = Replayed(self._forward, name)
@@ -119,8 +122,10 @@ class Block(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-        node, kept = ctx.node, ctx.saved_tensors
-        douts = grads[: node.seen]
+        node = ctx.node
+        if node.skips and all(grad is None for i, grad in enumerate(grads) if i not in node.skips):
+            return None, None, None, *node.gradients(grads, (), gradients_of)  # what it saved may be gone
+        douts, kept = grads[: node.seen], ctx.saved_tensors
         is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         is_plain = is_plain and all(grad is None for grad in grads[node.seen :])
         if is_plain and (recording := node.backward.find(arguments := douts + kept)):

@@ -182,10 +182,10 @@ class Norm(Fused):
             z = z if residual is None else z + residual
             return z if activation is None else activation.reference(z, *tensors)
 
-        pairs = zip((dy.new_zeros(dy.shape) if x is None else x, weight, bias, residual), specs, strict=False)
-        x, weight, bias, residual = (dy.new_zeros(spec.shape) if t is None and spec else t for t, spec in pairs)
+        pairs = zip((statistics.new_zeros(dy.shape) if x is None else x, weight, bias, residual), specs, strict=False)
+        x, weight, bias, residual = (statistics.new_zeros(spec.shape) if t is None and spec else t for t, spec in pairs)
         if weight is None and bias is not None:  # PyTorch's second derivatives want a weight beside a bias
-            weight = dy.new_ones(bias.shape)
+            weight = statistics.new_ones(bias.shape)
         inputs = [None if t is None else t.to(dy.dtype) for t in (x, weight, bias, residual, *parameters)]
         dx, dweight, dbias, dresidual, *dparameters = reference.vjp(function, inputs, dy)
         return dx, dweight, dbias, dresidual, *[None] * (len(specs) - len(inputs)), *dparameters

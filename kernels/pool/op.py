@@ -87,7 +87,8 @@ class Pool(Op):
         )
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Sequence[Spec]) -> Tensors:
-        return reference.vjp(self.reference, [douts[0].new_zeros(specs[0].shape)], douts)
+        x = torch.zeros(specs[0].shape, dtype=douts[0].dtype, device=douts[0].device)  # unbatched, whatever douts are
+        return reference.vjp(self.reference, [x], douts)
 
     def covers(self, sizes: Sequence[int]) -> bool:
         """Whether a lone window is the whole image."""
@@ -177,7 +178,8 @@ class MaxPool2d(Pool):
             row, column = top + taps // self.size[1] * self.dilation[0], left + taps % self.size[1] * self.dilation[1]
             indices = torch.where(taps == _NO_TAP, area, row * shape[-1] + column)
         indices = torch.where((indices < 0) | (indices > area), area, indices)  # a last slot takes the empty windows
-        sums = dy.new_zeros((*shape[:-2], area + 1)).scatter_add(-1, indices.flatten(-2), dy.flatten(-2))
+        indices = indices.flatten(-2)
+        sums = dy.new_zeros((*shape[:-2], area + 1)).scatter_add(-1, indices, dy.reshape(indices.shape))
         return [sums[..., :area].reshape(shape)]
 
     def _corners(self, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -50,7 +50,7 @@ class Rotary(Op):
 
 
 def _quarter_turn(x: Tensor) -> Tensor:
-    first, second = x.unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    first, second = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2).unbind(-2)
     return torch.cat((-second, first), dim=-1)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,6 +33,14 @@ class Recording(NamedTuple):
     run: Callable[[Workspace | None, tuple[object, ...]], Any]
 
 
+class Allocation(NamedTuple):
+    """It does not keep the memory, or recording a block would hold all its intermediate results at once."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    identity: tuple[object, ...]
+    span: range
+
+
 class Recorder(internals.Observer):
     """Buffer i is `b{i}` at address `p{i}`: first the arguments, then the scratch and the allocations.
 
@@ -43,10 +52,10 @@ class Recorder(internals.Observer):
         self.guard, self.device = Guard(arguments, device), device
         self.source = self.guard.source
         self.guard.watch_addresses()
-        self.buffers = dict(self.guard.tensors)
+        self.allocations: dict[int, Allocation] = {}
         self.count = self.arity = len(arguments)
         self.lines: list[str] = []
-        self.used: set[int] = set()
+        self.used: set[int | None] = set()
         self.repeatable, self.is_unwritten = True, False
 
     def __enter__(self) -> "Recorder":
@@ -112,7 +121,7 @@ class Recorder(internals.Observer):
             args, kwargs = replace_in((args, kwargs), Tensor, self._view)
             step = self.source.call(partial(_operate, func), *args, **kwargs)
             targets = [self._new_buffer(x) if x is not None and self._is_new(x) else "_" for x in results]
-            self.used.update(i for i, buffer in self.buffers.items() if any(buffer is x for x in results))
+            self.used.update(self._same(x) for x in results if x is not None)
             self.lines.append(f"{''.join(f'{target}, ' for target in targets)}*_ = {step}")
         else:
             self.repeatable = False
@@ -167,7 +176,9 @@ class Recorder(internals.Observer):
         return self.source.call(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=self.device)
 
     def _new_buffer(self, tensor: Tensor) -> str:
-        self.buffers[self.count] = tensor
+        self.allocations = {i: known for i, known in self.allocations.items() if known.storage() is not None}
+        storage = weakref.ref(tensor.untyped_storage())
+        self.allocations[self.count] = Allocation(storage, _identity(tensor), span(tensor))
         self.count += 1
         return f"b{self.count - 1}"
 
@@ -176,13 +187,17 @@ class Recorder(internals.Observer):
 
     def _same(self, tensor: Tensor) -> int | None:
         """Under a dispatch mode, PyTorch hands out an alias of what it has allocated."""
-        for i, buffer in self.buffers.items():
-            if buffer is tensor or (i >= self.arity and _identity(buffer) == _identity(tensor)):
-                return i
-        return None
+        slots = [i for i, x in self.guard.tensors.items() if x is tensor]
+        storage, identity = tensor.untyped_storage(), _identity(tensor)
+        slots += [i for i, made in self.allocations.items() if made.storage() is storage and made.identity == identity]
+        return slots[0] if slots else None
 
     def _owner(self, address: int) -> int | None:
-        return next((i for i, buffer in self.buffers.items() if buffer.numel() and address in span(buffer)), None)
+        alive = {i: known.span for i, known in self.allocations.items() if known.storage() is not None}
+        return next((i for i, addresses in (self.guard.spans | alive).items() if address in addresses), None)
+
+    def _start(self, slot: int) -> int:
+        return self.guard.tensors[slot].data_ptr() if slot < self.arity else self.allocations[slot].span.start
 
     def _place(self, tensor: Tensor) -> tuple[int, int]:
         """(The buffer that a tensor lies in, how many bytes into it)."""
@@ -192,7 +207,7 @@ class Recorder(internals.Observer):
             self.repeatable = False
             return 0, 0
         self.used.add(slot)
-        return slot, tensor.data_ptr() - self.buffers[slot].data_ptr()
+        return slot, tensor.data_ptr() - self._start(slot)
 
     def _address(self, tensor: Tensor) -> Code:
         slot, offset = self._place(tensor)
@@ -260,7 +275,7 @@ def _is_repeatable(operator: Any, named: dict[str, object], results: Sequence[ob
 
 
 def _identity(x: Tensor) -> tuple[object, ...]:
-    return id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype
+    return x.storage_offset(), x.shape, x.stride(), x.dtype
 
 
 def runs_directly(device: torch.device) -> bool:

@@ -91,16 +91,14 @@ class Replayed:
         count = len(arguments) - self.numbers
         values = [*arguments[:count], *(_variable(i, arguments[i]) for i in range(count, len(arguments)))]
         signature = tuple(map(_signature_of, values))
-        scratch = Workspace() if workspace is None else workspace
-        scratch.begin(device)
-
         seen = self.seen.get(signature)
+        if self.general and seen is None and type(values[0]) is Tensor and not (is_observed() or settings.offline):
+            self.general.learn(partial(self._as_written, _begun(None, device)), values, self.code, self.name)
+
+        scratch = _begun(workspace, device)
         if seen is None or not seen.attempts or is_observed():
             result = self._as_written(scratch, values)
             self.seen.setdefault(signature, _Seen(scratch.needed))
-            if self.general and seen is None and type(values[0]) is Tensor and not (is_observed() or settings.offline):
-                scratch.begin(device)
-                self.general.learn(partial(self._as_written, scratch), values, self.code, self.name)
             if workspace is not None and scratch.needed:
                 workspace.reserve(scratch.needed, device)
         else:
@@ -158,6 +156,12 @@ def mark_written(tensors: Sequence[Tensor | None]) -> None:
         torch.autograd.graph.increment_version(written)
         if local.recorder is not None:
             local.recorder.wrote(written)
+
+
+def _begun(workspace: Workspace | None, device: torch.device) -> Workspace:
+    workspace = Workspace() if workspace is None else workspace
+    workspace.begin(device)
+    return workspace
 
 
 def _variable(slot: int, number: Any) -> Variable:

@@ -1,6 +1,7 @@
 """A chain of layers as one autograd node. Every test compares it with the same chain, run call by call."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import tilewise
 from helpers import DEVICE, randn, same_bits
 from tilewise import nn
+from tilewise.kernels.launchers import Launchers
 from tilewise.kernels.runtime import recording
 from tilewise.kernels.runtime.settings import invalidate
 from tilewise.nn import functional as F
@@ -93,6 +95,15 @@ def test_every_call_gives_the_same_bits(build, mode):
 @pytest.mark.parametrize("build", [mlp, resnet_block])
 def test_a_block_is_one_node(build):
     model, x = warmed(build)
+    assert nodes(model(x)) == ["BlockBackward"]
+
+
+def test_a_subclass_that_only_builds_is_one_node_too():
+    class Net(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.LayerNorm(4), nn.Linear(4, 4))
+
+    model, x = warmed(lambda: (Net().to(DEVICE), randn(2, 4)))
     assert nodes(model(x)) == ["BlockBackward"]
 
 
@@ -188,6 +199,7 @@ def test_code_of_the_users_runs_at_every_call():
             calls.append("layer")
             return super().operands()
 
+    @functools.wraps(torch.tanh)
     def function(x):
         calls.append("function")
         return x
@@ -262,6 +274,32 @@ def test_backward_twice_and_a_write_to_a_saved_tensor():
         model[0].weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_skip_connection_outlives_the_backward_of_its_branch():
+    seen = []
+    model = nn.Residual(nn.Linear(4, 4), lambda y: seen.append(y) or y.detach()).to(DEVICE)
+    for _ in range(WARM):
+        x = randn(3, 4, dtype=torch.bfloat16, grad=True)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = model(x)
+        seen[-1].sum().backward()
+        assert torch.equal(*torch.autograd.grad(y.sum(), x), torch.ones_like(x))
+
+
+def test_recording_a_node_holds_no_more_than_running_it(monkeypatch):
+    results, most, fill = [], [], Launchers._fill
+
+    def counting(self, inputs, outputs, *rest):
+        results.append(weakref.ref(outputs[0].untyped_storage()))
+        most.append(sum(result() is not None for result in results))
+        fill(self, inputs, outputs, *rest)
+
+    monkeypatch.setattr(Launchers, "_fill", counting)
+    model, x = nn.Sequential(*[nn.Softmax(-1) for _ in range(5)]), randn(2, 4)
+    for _ in range(WARM):
+        model(x)
+    assert max(most) == max(most[:3])  # as in the first call, which runs as written
 
 
 def test_lazy_gradients():

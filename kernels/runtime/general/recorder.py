@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import triton.language as tl
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 from triton.compiler import CompiledKernel
 
 from tilewise.kernels.runtime import internals
@@ -33,7 +35,6 @@ _QUERIES: dict[str, Callable[..., object]] = {
 
 
 class Placed(NamedTuple):
-    tensor: Tensor  # held, so that its id stays its own
     slot: int  # of the buffer that it lies in
     layout: Layout
 
@@ -44,7 +45,8 @@ class GeneralRecorder(Recorder):
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         super().__init__(arguments, device)
         self.arithmetic = Arithmetic(self.guard.source)
-        self.placed: dict[int, Placed] = {}
+        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.placed = WeakIdKeyDictionary()
 
     def run(self, launcher: Callable[..., object], name: str) -> Recording | None:
         local.recorder = self
@@ -61,21 +63,22 @@ class GeneralRecorder(Recorder):
         rows = zip(shape, strides, tensor.stride(), strict=True)
         if shape != tensor.shape or any(size > 1 and ours != theirs for size, ours, theirs in rows):
             raise NotImplementedError
-        if offset * tensor.element_size() != tensor.data_ptr() - self.buffers[slot].data_ptr():
+        if offset * tensor.element_size() != tensor.data_ptr() - self._start(slot):
             raise NotImplementedError
-        self.placed.setdefault(id(tensor), Placed(tensor, slot, layout))
+        self.placed.setdefault(tensor, Placed(slot, layout))
         return tensor
 
     def allocate(self, layout: Layout, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty_strided(*concrete((layout.shape, layout.strides)), dtype=dtype, device=self.device)
         shape, strides = self.arithmetic.code((layout.shape, layout.strides))
         self.lines.append(f"{self._new_buffer(tensor)} = {self._allocation(shape, strides, dtype)}")
+        self.made[self.count - 1] = tensor
         return self.place(tensor, self.count - 1, layout)
 
     def address(self, tensor: Tensor) -> int:
         """A new buffer's differs from call to call, but is always aligned and apart from all others."""
-        _, slot, layout = self.placed[id(tensor)]
-        start = self.buffers[slot].data_ptr()
+        slot, layout = self.placed[tensor]
+        start = self._start(slot)
         start = self.arithmetic.size(f"p{slot}", start) if slot in self.guard.spans else start
         return start + layout.offset * tensor.element_size()
 
@@ -121,16 +124,18 @@ class GeneralRecorder(Recorder):
         return value
 
     def _place(self, tensor: Tensor) -> tuple[int, Any]:
-        _, slot, layout = self.placed[id(tensor)]
+        slot, layout = self.placed[tensor]
         self.used.add(slot)
         return slot, self.arithmetic.code(layout.offset * tensor.element_size())
 
     def _layout(self, tensor: Tensor) -> tuple[Any, Any]:
-        _, _, layout = self.placed[id(tensor)]
+        _, layout = self.placed[tensor]
         return self.arithmetic.code((layout.shape, layout.strides))
 
     def _same(self, tensor: Tensor) -> int | None:
-        return next((i for i, buffer in self.buffers.items() if buffer is tensor), None)
+        """A view is never its buffer, even if at these sizes it covers all of it."""
+        slot, _ = self.placed.get(tensor, (None, None))
+        return slot if self.guard.tensors.get(slot) is tensor or self.made.get(slot) is tensor else None
 
     def _completed(self, lines: list[str]) -> list[str]:
         return self.arithmetic.with_definitions(lines)
@@ -159,7 +164,7 @@ class _Mode(TorchFunctionMode):
         if name == "result_type":  # of tensors, and of numbers that the guard knows the types of
             return func(*replace_in(args, Variable, lambda variable: variable.value))
 
-        x, slot, layout = recorder.placed[id(args[0])]
+        x, (slot, layout) = args[0], recorder.placed[args[0]]
         if name == "data_ptr":
             return recorder.address(x)
         if name in _QUERIES:

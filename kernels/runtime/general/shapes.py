@@ -71,7 +71,7 @@ class General:
         return None
 
     def learn(self, launcher: Callable[[list[Any]], object], values: list[Any], code: object, name: str) -> None:
-        """After a call with a new signature. `launcher(values)` runs it again."""
+        """Before a call with a new signature, whose results then need no room beside those of `launcher(values)`."""
         if len(self.widths) < _STEADY_WIDTHS:
             self.widths.add(values[0].shape[-1:])
         numbers: dict[str, int] = {}
@@ -131,7 +131,7 @@ def _record(
 
     general = list(values)
     for i, value in enumerate(values):
-        if isinstance(value, Tensor) and i in recorder.buffers:
+        if isinstance(value, Tensor) and i in recorder.guard.tensors:
             *_, layout = _walk(value, f"b{i}", as_size)
             recorder.place(value, i, layout)
             recorder.guard.loosen(i, *map_sizes((layout.shape, layout.strides), lambda _: None))
@@ -141,5 +141,5 @@ def _record(
             recorder.guard.loosen(i)
     try:
         return recorder.run(lambda: launcher(general), name)
-    except Exception:  # the launcher has just run without one, so it has met something that a `Size` cannot do
+    except Exception:  # something that a `Size` cannot do, or an error that the call itself is about to raise
         return None
