@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import Strided, cdiv, hinted, pointers, power_of_two, strided, unhint, widen
+from tilewise.kernels.blocks.addressing import Strided, batched, cdiv, hinted, pointers, power_of_two, unhint, widen
 from tilewise.kernels.blocks.epilogue import Epilogue, EpilogueArguments, finish
 from tilewise.kernels.runtime import launch
 
@@ -33,7 +33,8 @@ def reduce_partials(partials: Tensor, epilogue: Epilogue) -> None:
     block_s, block_m, block_n = choose_blocks(slices, M, N)
     grid = (cdiv(M, block_m) * cdiv(N, block_n),)
     blocks = {"BLOCK_S": block_s, "BLOCK_M": block_m, "BLOCK_N": block_n}
-    source = strided(partials, partials.stride())
+    step = batched(M * N, N) if partials.is_contiguous() else hinted(partials.stride(0))
+    source = Strided(partials, (step, hinted(partials.stride(1)), hinted(partials.stride(2))))
     launch(reduce_partials_kernel, grid, source, slices, M, hinted(N), **epilogue.arguments(), **blocks)
 
 
