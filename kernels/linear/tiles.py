@@ -106,7 +106,7 @@ def _pinned(tile: Tile, pins: Mapping[str, Any]) -> Tile:
     for name in ("block_m", "block_n", "block_k", "pieces"):
         size, has_two_parts = getattr(tile, name), name == "block_n" and tile.algorithm == "persistent"
         if size != power_of_two(size) and not (has_two_parts and size in (96, 160, 192)):
-            allowed = "a power of two or 96, 160 or 192" if has_two_parts else "a power of two"
+            allowed = "a power of 2, or 96, 160 or 192" if has_two_parts else "a power of 2"
             raise ValueError(f"{name} of the {tile.algorithm!r} product must be {allowed}, but got {size}")
     most = max((tile.block_n - tile.rest_n) // MASK_BITS, 1)  # a piece is whole words of a mask
     return tile if "pieces" in pins else tile._replace(pieces=min(tile.pieces, most))

@@ -135,9 +135,9 @@ def test_a_pinned_width_brings_its_own_warps():
     [
         (
             {"algorithm": "pointer", "block_n": 96},
-            "block_n of the 'pointer' product must be a power of two, but got 96",
+            "block_n of the 'pointer' product must be a power of 2, but got 96",
         ),
-        ({"block_n": 224}, "must be a power of two or 96, 160 or 192, but got 224"),
+        ({"block_n": 224}, "must be a power of 2, or 96, 160 or 192, but got 224"),
         ({"block_m": 96}, "block_m"),
         ({"block_k": 0}, "block_k"),
         ({"pieces": 3}, "pieces"),
