@@ -131,7 +131,7 @@ def test_convolutions_and_norms_take_the_sum_and_the_activation():
 
 def test_dropout_separates_neighbours_only_while_it_drops():
     model = nn.Sequential(linear(), nn.Dropout(0.5), nn.ReLU())
-    assert len(launched(model)) == 3 and len(launched(model.eval())) == 1
+    assert launched(model)[1:] == ["activate"] and len(launched(model.eval())) == 1
 
 
 def test_lora_is_not_fused_across():
