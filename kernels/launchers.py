@@ -110,6 +110,10 @@ class Launchers:
             with reference.staged(outputs, op.strided) as targets:
                 tensors = [*(inputs if op.strided else reference.contiguous(inputs)), *targets]
                 call(op, "forward", tensors, {**numbers, "workspace": workspace})
+        else:  # what is saved may have elements all the same, such as the statistics of an empty batch
+            for x in outputs:
+                if x is not None and x.numel():
+                    x.zero_()
 
     def _destinations(
         self, inputs: Tensors, numbers: dict[str, Any], out: Tensors, saved: Tensors, save: bool = False

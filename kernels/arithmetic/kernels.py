@@ -61,10 +61,10 @@ def add_product_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     coords, mask = block_coords(walk, BLOCK)
-    product = tl.load(pointers(x, coords), mask=mask).to(COMPUTE) * tl.load(pointers(factor, coords), mask=mask).to(
-        COMPUTE
-    )
-    tl.store(pointers(out, coords), product + tl.load(pointers(residual, coords), mask=mask).to(COMPUTE), mask=mask)
+    value = tl.load(pointers(x, coords), mask=mask).to(COMPUTE)
+    value *= tl.load(pointers(factor, coords), mask=mask).to(COMPUTE)
+    value += tl.load(pointers(residual, coords), mask=mask).to(COMPUTE)
+    tl.store(pointers(out, coords), value, mask=mask)
 
 
 @triton.jit

@@ -151,11 +151,13 @@ def test_any_shape_with_or_without_parameters(op, shape, has_weight, has_bias):
         check(op, x, w if has_weight else None, b if has_bias else None)
 
 
+@pytest.mark.filterwarnings("error:.*no kernel or operator has written")
 @pytest.mark.parametrize("op", OPS)
 def test_empty(op):
     x, w, b = (t.requires_grad_() for t in operands(op, 0, 4, 4))
-    y = norm(F, op, x, w, b)
-    y.sum().backward()
+    for _ in range(3):  # as written, recorded and replayed
+        y = norm(F, op, x, w, b)
+        y.sum().backward()
     assert y.shape == x.grad.shape == x.shape
     assert w.grad.tolist() == [0] * 4
 

@@ -124,12 +124,8 @@ def _phase(index: tl.tensor, axes: tl.tuple, filter: Filter) -> Phase:
     counts: tl.tuple = ()
     taps = 1
     for dim in tl.static_range(len(axes)):
-        residue, first, count, start = (
-            0,
-            0,
-            axes[dim].KERNEL,
-            axes[dim].padding,
-        )  # constants keep divisions out of the loop
+        # Constants keep divisions out of the loop.
+        residue, first, count, start = 0, 0, axes[dim].KERNEL, axes[dim].padding
         if filter.TRANSPOSED and axes[dim].STRIDE > 1:
             residue, index = index % axes[dim].STRIDE, index // axes[dim].STRIDE
             first, count, start = phase_of(residue, axes[dim])
@@ -185,7 +181,7 @@ def _target_tile(
                 row_mask &= position < axes[dim].target
             rows = rows * axes[dim].target + position
         if filter.PHASES == 1:  # for wide stores to planes
-            RUN: tl.constexpr = BOX[len(axes)]
+            RUN: tl.constexpr = min(BOX[len(axes)], rows.shape[0])
             rows = tl.max_contiguous(tl.multiple_of(rows, RUN), RUN)
     column: tl.tuple = ()
     for dim in tl.static_range(len(pixel)):

@@ -120,9 +120,8 @@ def menu(problem: Problem, target: Target) -> list[Tile]:
     """What else a table may name: the same without boxes, in whole steps, and split for two programs an SM."""
 
     def filling(change: dict[str, int]) -> Tile:
-        tile = choose(
-            problem, target, {"boxes": False, **({"block_k": 64} if problem.dtype.itemsize == 2 else {}), **change}
-        )
+        whole_steps = {"block_k": 64} if problem.dtype.itemsize == 2 else {}
+        tile = choose(problem, target, {"boxes": False, **whole_steps, **change})
         steps = cdiv(problem.K, tile.block_k)
         splits = min(2 * target.sm_count // _tile_count(tile, problem), steps // 8) if steps >= 32 else 1
         return tile if "splits" in change else tile._replace(splits=even_chunks(steps, splits))
