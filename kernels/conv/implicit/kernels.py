@@ -50,7 +50,7 @@ def implicit_gemm_kernel(
     pixel_sizes: tl.tuple,  # their spatial sizes, in boxes if there is a BOX: hinted, or from `divisors`
     splits: tl.tensor,  # slices of the reduction
     split_rows: tl.tuple,  # of each one's partial result
-    steps: int,  # in one slice. As a constant, it would have the loop unrolled, which takes more registers
+    steps: int,  # in one slice of all taps. As a constant, it would have loops unrolled, which takes more registers
     axes: tl.tuple,
     filter: Filter,
     epilogue: EpilogueArguments,
@@ -73,8 +73,8 @@ def implicit_gemm_kernel(
     offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     pixel = _pixels(pid_m, tl.arange(0, BLOCK_M), pixel_sizes, BOX, BLOCK_M)
     tile = _target_tile(pid_m * BLOCK_M + tl.arange(0, BLOCK_M), pixel, offs_n, group, phase, M, axes, filter, BOX)
-    if filter.PHASES > 1:
-        steps = tl.cdiv(tl.cdiv(phase.K, BLOCK_K), splits)
+    if filter.PHASES > 1:  # a phase has fewer taps. The minimum keeps the compiler from finding a constant
+        steps = tl.minimum(steps, tl.cdiv(tl.cdiv(phase.K, BLOCK_K), splits))
     if BOX is None:
         acc = _sum_taps(source, weight, tile, split * steps, steps, axes, filter, PRECISION, WORD, BLOCK_K)
     else:
@@ -96,7 +96,8 @@ def implicit_gemm_kernel(
     first_col, end_col = group * filter.WIDTH + pid_n * BLOCK_N, (group + 1) * filter.WIDTH
     first_row = split * unhint(split_rows)
     if not MAY_FAIL or accepted:
-        PIECES: tl.constexpr = (BLOCK_N + 63) // 64
+        # Wider pieces spill where the elements are large, or each has an address of its own.
+        PIECES: tl.constexpr = max(BLOCK_N // (32 if PRECISION == "tf32" or filter.WIDTH % 2 else 64), 1)
         rows = first_row + tile.rows
         finish(acc, rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
     else:

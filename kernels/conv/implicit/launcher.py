@@ -66,7 +66,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         pixel_sizes=divisors(counts_of(pixel_sizes, box), index) if planes is None else (hinted(sizes[0]),),
         splits=tile.splits,
         split_rows=opaque(rows) if tile.splits > 1 else hinted(0),
-        steps=cdiv(cdiv(K, tile.block_k), tile.splits),
+        steps=cdiv(cdiv(operation.taps * depth, tile.block_k), tile.splits),
         axes=axes,
         filter=filter_of(groups, operation.taps, depth, width, phases, geometry.transposed),
         **stored.arguments(0 if geometry.transposed else row_tiles),
