@@ -115,8 +115,8 @@ def pool_backward_kernel(
             left, right, width = _window(across, j, COUNT_PADDING)
             exists = (i >= 0) & (i < down.outputs) & (j >= 0) & (j < across.outputs)
             grad = widen(tl.load(_pointers(dy, image, i, last_j, channel, -back), mask=mask & exists, other=0.0))
-            if saved is None:
-                grad /= tl.where(exists, height * width, 1) if divisor is None else divisor
+            if saved is None:  # the channels share one division
+                grad *= 1 / tl.cast(tl.where(exists, height * width, 1) if divisor is None else divisor, grad.dtype)
             else:
                 where = tl.load(_pointers(saved, image, i, last_j, channel, -back), mask=mask & exists, other=0)
             added: tl.tuple = ()

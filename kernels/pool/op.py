@@ -134,7 +134,8 @@ class Pool(Op):
         else:
             taps = size
         overhangs = not size or (outputs - 1) * stride - padding + (size - 1) * dilation >= inputs
-        constants = size, stride, padding, dilation, taps, choose_unroll(taps), overhangs
+        would_spill = backward and (not size or (dim == 0 and x.element_size() == 8))
+        constants = size, stride, padding, dilation, taps, 1 if would_spill else choose_unroll(taps), overhangs
         return PoolAxis(inputs, outputs, *map(tl.constexpr, constants))
 
 
