@@ -96,8 +96,8 @@ def implicit_gemm_kernel(
     first_col, end_col = group * filter.WIDTH + pid_n * BLOCK_N, (group + 1) * filter.WIDTH
     first_row = split * unhint(split_rows)
     if not MAY_FAIL or accepted:
-        # Wider pieces spill where the elements are large, or each has an address of its own.
-        PIECES: tl.constexpr = max(BLOCK_N // (32 if PRECISION == "tf32" or filter.WIDTH % 2 else 64), 1)
+        # Wider pieces spill where the elements are large, or the stores narrow.
+        PIECES: tl.constexpr = max(BLOCK_N // (32 if PRECISION == "tf32" or filter.WIDTH % 8 else 64), 1)
         rows = first_row + tile.rows
         finish(acc, rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
     else:
