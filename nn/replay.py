@@ -30,6 +30,7 @@ Tensors = tuple[Tensor | None, ...]
 
 _STATES = 4  # kept for a chain, such as training and evaluation
 _CALLS_A_STATE = 64  # beyond those. A setting that changes at every step must not cost a new state each time
+_CALLS_A_RETRY = 256  # a state with unknown code does not notice all that may have removed it
 _CAPACITY = 256  # states that chains may share
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _PLAIN = (type(None), numbers.Number, str, torch.dtype, torch.device, torch.memory_format)
@@ -114,6 +115,8 @@ def _look_up(chain: Replayable | Part) -> tuple[Programs | None, Tensors]:
     owner = chain.layers[0] if isinstance(chain, Part) else chain
     history = _histories.get(owner) or _histories.setdefault(owner, _History())
     history.calls += 1
+    if history.calls % _CALLS_A_RETRY == 0:
+        history.states = tuple(state for state in history.states if state.programs is not None)
     for state in history.states:
         if (tensors := state.read(chain)) is not None:
             return state.programs, tensors

@@ -62,7 +62,7 @@ def _flow_of(trace: Trace, pattern: Pattern) -> Flow:
         assumptions=trace.assumptions,
         items=trace.given - len(pattern.values),
         is_simple=is_simple,
-        is_repeatable=is_simple and all(map(trace.is_repeatable, trace.calls)),
+        is_repeatable=is_simple and all(map(trace.is_repeatable, trace.calls)) and not trace.calls_unknown_functions(),
     )
 
 
@@ -92,7 +92,7 @@ class Flows:
             flow = Flow(tuple(trace.readings), f"its forward {error}", may_pass=isinstance(error, UnquietError))
         except Exception as error:  # from the block's code, which asked more of a stand-in than it has
             flow = Flow(tuple(trace.readings), f"its forward cannot be traced ({type(error).__name__})")
-        self.calls_unknown_code |= flow.refusal is not None or trace.calls_unknown_functions()
+        self.calls_unknown_code |= (flow.refusal is not None and not flow.may_pass) or trace.calls_unknown_functions()
         if pattern not in self.known and len(self.known) >= _KEPT:
             self.known.clear()
         self.known[pattern] = (flow, *self.known.get(pattern, ())[: _KEPT - 1])
@@ -126,7 +126,7 @@ class Block(Chain, Conditional):
     def _replay_conditions(self, source: Source, name: str) -> list[str] | None:
         flows = self._traced_flows
         flow, found = flows.find(self)
-        if not flow.is_repeatable or flows.calls_unknown_code:
+        if not flow.is_repeatable:
             return None
         return conditions_of(flow.readings, found, source, [name, f"{source.constant(flows.original)}.forward"])
 

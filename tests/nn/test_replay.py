@@ -92,9 +92,16 @@ def test_every_call_gives_the_same_bits(build, mode):
         assert "BlockBackward" in nodes(ours[0])
 
 
-@pytest.mark.parametrize("build", [mlp, resnet_block])
-def test_a_block_is_one_node(build):
-    model, x = warmed(build)
+def test_a_block_is_one_node():
+    model, x = warmed(mlp)
+    assert nodes(model(x)) == ["BlockBackward"]
+
+
+def test_a_hook_in_one_block_leaves_the_others_of_its_class_alone():
+    hooked, x = resnet_block()
+    hooked.conv1.register_forward_hook(doubled)
+    hooked(x)
+    model, x = warmed(resnet_block)
     assert nodes(model(x)) == ["BlockBackward"]
 
 
