@@ -133,6 +133,27 @@ def _repair_language(module: Any) -> None:
         return original(function)
 
 
+def _remember_types() -> None:
+    """Every operation builds the same few shapes anew, which is a third of the interpreter's time."""
+    blocks: dict[tuple[object, ...], dict[str, object]] = {}
+    tensors: dict[str, dict[str, object]] = {}
+
+    @wraps(tl.block_type, "__init__")
+    def _(original: Any, self: Any, element_ty: Any, shape: Any) -> None:
+        key = element_ty.name, *shape
+        if key not in blocks:
+            original(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    @wraps(tl.tensor, "__init__")
+    def _(original: Any, self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            original(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+
 @cache
 def _languages_of(function: Any) -> tuple[bool, bool]:
     visible = {id(value) for value in function.__globals__.values()}
@@ -170,4 +191,5 @@ def _watch_memory(module: Any) -> None:
 if INTERPRETING:
     _repair_arithmetic(interpreter)
     _repair_language(interpreter)
+    _remember_types()
     _watch_memory(interpreter)
