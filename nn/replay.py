@@ -6,6 +6,7 @@ at each call: the classes, attributes, hooks and children. That takes about a mi
 
 import numbers
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewise.autograd.tape import Programs
 from tilewise.kernels.activation import Activation
@@ -75,7 +75,7 @@ class _History:
     changes: int = 0
 
 
-_histories = WeakIdKeyDictionary()
+_histories: dict[int, _History] = {}  # by the layer's id
 _shared: list[tuple[object, State]] = []
 
 
@@ -113,7 +113,9 @@ def is_known(function: object) -> bool:
 
 def _look_up(chain: Replayable | Part) -> tuple[Programs | None, Tensors]:
     owner = chain.layers[0] if isinstance(chain, Part) else chain
-    history = _histories.get(owner) or _histories.setdefault(owner, _History())
+    if (history := _histories.get(id(owner))) is None:
+        history = _histories[id(owner)] = _History()
+        weakref.finalize(owner, _histories.pop, id(owner), None)
     history.calls += 1
     if history.calls % _CALLS_A_RETRY == 0:
         history.states = tuple(state for state in history.states if state.programs is not None)

@@ -43,7 +43,7 @@ class TorchCall(NamedTuple):
     inputs: Slots
     outputs: Slots
     gives_tuple: bool
-    may_save: bool  # tensors for backward
+    gives_views: bool
 
 
 Call = OpCall | TorchCall

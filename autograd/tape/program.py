@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewise.autograd import autocast
 from tilewise.autograd.fork import Skip, offered
 from tilewise.autograd.op import Op
-from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, variable
+from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, Value, variable
 from tilewise.autograd.tape.node import Node, attach
 from tilewise.autograd.tape.watcher import Watcher
 from tilewise.kernels.runtime import internals, uses_kernels
@@ -142,7 +142,9 @@ class _Writer:
                 waiting.append(call)
                 if not self._is_complete(waiting, i):
                     continue
-            elif _can_overtake(call, waiting):
+            elif call.gives_views and not self._needed_after(i, call.outputs):
+                continue  # such as a transposed weight, of which only the shape was read
+            elif _can_overtake(call, waiting, self.tape.values):
                 self._write_call(call)
                 continue
             self._write_node(waiting, i - isinstance(call, TorchCall))
@@ -210,10 +212,11 @@ def _is_weight_cast(call: OpCall, arity: int) -> bool:
     return all(slot is not None and slot < arity for slot in call.inputs) and 0 not in call.inputs
 
 
-def _can_overtake(call: TorchCall, waiting: Sequence[Call]) -> bool:
+def _can_overtake(call: TorchCall, waiting: Sequence[Call], values: Sequence[Value]) -> bool:
     """Whether the call may come before these, as drawing a seed or transposing a weight may.
 
     Checkpointing tells saved tensors apart by their order.
     """
     touched = {slot for other in waiting for slot in (*other.inputs, *other.outputs)}
-    return not call.may_save and touched.isdisjoint(call.inputs) and set(call.outputs).isdisjoint(call.inputs)
+    may_save = not call.gives_views and any(slot is not None and values[slot].requires_grad for slot in call.outputs)
+    return not may_save and touched.isdisjoint(call.inputs) and set(call.outputs).isdisjoint(call.inputs)

@@ -107,10 +107,10 @@ class Watcher(TorchFunctionMode):
         self.repeatable &= gives_tensors and _modes() == self._modes
         if self.repeatable:
             tensors = tensors_in((args, kwargs))
-            may_save = any(y.requires_grad and not _is_view_of(y, tensors) for y in results)
+            gives_views = all(y not in self._slots and _is_view_of(y, tensors) for y in results)
             inputs, outputs = self.slots(tensors), self._made(results)
             args, kwargs = self.as_code((args, kwargs))
-            self.calls.append(TorchCall(function, args, kwargs, inputs, outputs, result is not results[0], may_save))
+            self.calls.append(TorchCall(function, args, kwargs, inputs, outputs, result is not results[0], gives_views))
 
     def _made(self, tensors: Tensors) -> Slots:
         """A result that was written over an input keeps its slot."""

@@ -94,7 +94,7 @@ class Guard:
             "try:",
             f"    if not ({' and '.join(self.conditions | self.readings.conditions)}): return False",
             *(f"    {line}" for line in [*checks, "return True"]),
-            "except (LookupError, AttributeError, ValueError): return False",  # a name is gone
+            "except (LookupError, AttributeError, ValueError, ArithmeticError): return False",  # as if a name is gone
         ]
         return self.source.define("matches", "arguments", lines)
 

@@ -92,7 +92,8 @@ class Recorder(internals.Observer):
     def _write_launch(self, call: Launch, compiled: CompiledKernel | None) -> None:
         values = [self._as_tiles(value) for value in call.arguments.values()]
         self.repeatable &= not any(map(self._hides_memory, values))
-        plain, constants = unspecialised(call.kernel), constexprs(call.kernel)
+        plain = [name for name in unspecialised(call.kernel) if call.kernel.fn.__annotations__.get(name) == tl.int64]
+        constants = constexprs(call.kernel)
         for i, name in enumerate(call.arguments):
             as_code = self._number if name in plain else self._specialised
             values[i] = replace_in(values[i], Variable, Variable.fixed if name in constants else as_code)
@@ -258,10 +259,10 @@ class Recorder(internals.Observer):
         return Code(f"b{slot}")
 
 
-def unspecialised(kernel: JITFunction) -> list[str]:
-    """The parameters for which one compiled kernel takes any integer."""
+def unspecialised(kernel: JITFunction) -> Sequence[str]:
+    """The parameters of which Triton compiles in neither that they are 1 nor that 16 divides them."""
     options = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter keeps them apart
-    return [name for name in options.get("do_not_specialize") or () if kernel.fn.__annotations__.get(name) == tl.int64]
+    return options.get("do_not_specialize") or ()
 
 
 def constexprs(kernel: JITFunction) -> list[str]:

@@ -24,7 +24,7 @@ class Source:
             if hasattr(value, "_fields"):
                 return f"{self.expression(type(value))}({items})"
             return f"({items})" if isinstance(value, tuple) else f"[{items}]"
-        if value is None or type(value) in (int, bool) or (type(value) is tuple and all(type(x) is int for x in value)):
+        if value is None or type(value) in (int, bool, str) or _are_integers(value):
             return repr(value)
         return self.constant(value)
 
@@ -45,6 +45,10 @@ class Source:
         text = "\n    ".join([f"def {name}({parameters}):", *lines])
         exec(compile(text, f"<tilewise {name}>", "exec"), self.constants)
         return self.constants.pop(name)  # type: ignore[return-value]
+
+
+def _are_integers(value: object) -> bool:
+    return type(value) is tuple and all(type(x) is int for x in value)
 
 
 def _has_code(value: object) -> bool:

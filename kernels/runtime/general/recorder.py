@@ -141,7 +141,8 @@ class GeneralRecorder(Recorder):
         return self.arithmetic.with_definitions(lines)
 
     def _matches(self) -> Callable[[tuple[object, ...]], bool]:
-        checks = [f"if not ({condition}): return False" for condition in self.arithmetic.conditions]
+        conditions = sorted(self.arithmetic.conditions, key=self.arithmetic.conditions.__getitem__)
+        checks = [f"if not ({condition}): return False" for condition in conditions]
         return self.guard.finish(self.arithmetic.with_definitions(checks))
 
 

@@ -38,7 +38,7 @@ class General:
 
     def __init__(self) -> None:
         self.kinds: dict[Hashable, _Kind] = {}
-        self.recordings: dict[Hashable, list[Recording]] = {}  # by `_group`
+        self.recordings: dict[Hashable, dict[Recording, int]] = {}  # by `_group`, with the size of each
         self.near: dict[Hashable, list[Recording]] = {}  # those that have served about the same size
         self.calls: Counter[Hashable] = Counter()
         self.widths: set[torch.Size] = set()
@@ -64,7 +64,8 @@ class General:
         for recording in near:
             if recording.matches(arguments):
                 return recording
-        for recording in self.recordings.get(group, ()):
+        sizes = self.recordings.get(group, {})
+        for recording in sorted(sizes, key=lambda recording: abs(sizes[recording] - size)):
             if recording not in near and recording.matches(arguments):
                 near.append(recording)
                 return recording
@@ -87,7 +88,7 @@ class General:
             recording = _record(launcher, values, kind, code, name)
             kind.failures += recording is None
             if recording is not None:
-                self.recordings.setdefault(self._group(values), []).append(recording)
+                self.recordings.setdefault(self._group(values), {})[recording] = values[0].numel()
 
     def _group(self, arguments: Sequence[Any]) -> Hashable:
         """The first few widths are taken to be those of a model's layers, and any others to be lengths."""
@@ -137,7 +138,7 @@ def _record(
             recorder.guard.loosen(i, *map_sizes((layout.shape, layout.strides), lambda _: None))
         elif isinstance(value, tuple):
             general[i] = _walk(value, f"b{i}", as_size)
-            arithmetic.require(f"b{i} == {arithmetic.source.expression(arithmetic.code(general[i]))}")
+            arithmetic.require(f"b{i} == {arithmetic.source.expression(arithmetic.code(general[i]))}", is_slow=True)
             recorder.guard.loosen(i)
     try:
         return recorder.run(lambda: launcher(general), name)

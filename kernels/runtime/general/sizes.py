@@ -25,7 +25,7 @@ class Arithmetic:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.names: dict[str, str] = {}  # by expression
-        self.conditions: dict[str, None] = {}
+        self.conditions: dict[str, bool] = {}  # whether each is slow, and so is best checked last
         self.steps = 0
         self.is_fixed = False  # a size that came in was used as a plain integer, so the run holds for that one alone
 
@@ -33,9 +33,9 @@ class Arithmetic:
         self.steps += 1
         return Size(self, self.names.setdefault(expression, f"n{len(self.names)}"), value, is_input)
 
-    def require(self, condition: str) -> None:
+    def require(self, condition: str, is_slow: bool = False) -> None:
         self.steps += 1
-        self.conditions[condition] = None
+        self.conditions[condition] = is_slow
 
     def code(self, value: Any) -> Any:
         return map_sizes(value, lambda size: Code(size.name))
@@ -131,7 +131,7 @@ def choice(function: Callable[P, R]) -> Callable[P, R]:
         if found:
             arithmetic, source = found[0].arithmetic, found[0].arithmetic.source
             asked = source.call(function, *arithmetic.code(args), **arithmetic.code(named))
-            arithmetic.require(f"{asked} == {source.constant(answer)}")
+            arithmetic.require(f"{asked} == {source.constant(answer)}", is_slow=True)
         return answer
 
     return call
