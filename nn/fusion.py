@@ -206,13 +206,14 @@ def is_affine(layer: object) -> bool:
 def is_watched(layer: torch.nn.Module) -> bool:
     """Whether anything but the class's `forward` would run, or notice, if the layer were called."""
     # Lazy first: the compiler removes such a layer's hook as it calls it, and fails if it has read the hooks before.
+    own = layer.__dict__  # a module's attributes are slow to read, and this runs for every layer at every call
     return isinstance(layer, LazyModuleMixin) or bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or layer._compiled_call_impl is not None
-        or "forward" in layer.__dict__
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or ("_compiled_call_impl" in own and own["_compiled_call_impl"] is not None)
     )
 
 

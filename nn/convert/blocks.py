@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from tilewise.kernels.runtime.source import Source
 from tilewise.nn.convert.bytecode import UntraceableError, is_transparent
 from tilewise.nn.convert.conditions import conditions_of
 from tilewise.nn.convert.flow import Call, Maker, chain_of, make, real
-from tilewise.nn.convert.readings import Reading, reread
+from tilewise.nn.convert.readings import Reading, Reread, rereader
 from tilewise.nn.convert.tail import Tail, tail_of
 from tilewise.nn.convert.tracing import Pattern, Trace, UnquietError, pattern_of
 from tilewise.nn.fusion import Chain, run
@@ -40,6 +40,10 @@ class Flow:
     items: int = 0  # of unpacked results, which its steps hand to each other
     is_simple: bool = False  # each step takes one tensor and gives one, so it can be part of a chain, or be compiled
     is_repeatable: bool = False  # it is simple, and a replay would notice all that can change its calls
+    reread: Reread = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reread", rereader(self.readings))
 
     def slots(self, found: list[Any], inputs: Sequence[object]) -> list[Any]:
         """What its makers get."""
@@ -80,7 +84,7 @@ class Flows:
         """The flow that holds for the block as it is now, and what its readings found."""
         forward, pattern = self.original.forward, pattern or self.usual
         for flow in self.known.get(pattern, ()):
-            if (found := reread(flow.readings, block, forward)) is not None:
+            if (found := flow.reread(block, forward)) is not None:
                 return flow, found
         return self.learn(block, pattern)
 
@@ -143,7 +147,7 @@ def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
     if not is_dynamo_compiling():
         return flows.find(block)
     flow = getattr(flows, block._publish_flow())
-    return flow, reread(flow.readings, block, flows.original.forward) if flow.is_simple else None
+    return flow, flow.reread(block, flows.original.forward) if flow.is_simple else None
 
 
 def _as_planned(block: Block, inputs: Sequence[Any], pattern: Pattern | None = None) -> object:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from tilewise.kernels.runtime.source import Code, Source
 from tilewise.nn.containers import Function
 from tilewise.nn.fusion import is_watched
 from tilewise.nn.module import has_stock_forward
 from tilewise.nn.replay import is_known
 
 Fetch = Callable[[Any, Any], object]
+Reread = Callable[[torch.nn.Module, object], list[Any] | None]
 
 MISSING = object()
 _PLAIN = (type(None), type(...), bool, int, float, str, torch.dtype, torch.memory_format)
@@ -40,19 +42,17 @@ class Reading:
         return self.fetch in (child, child_names, truth, is_quiet, is_idle, is_called_plainly)
 
 
-def reread(readings: Sequence[Reading], block: torch.nn.Module, forward: object) -> list[Any] | None:
-    """`found` for this block as it is now, or None if a reading differs."""
-    found: list[Any] = [block, forward]
-    for reading in readings:
-        owner = found[reading.owner]
-        if reading.fetch is child:  # as most are, and this runs at every call
-            value = owner._modules.get(reading.key, MISSING)
-        else:
-            value = reading.fetch(owner, reading.key)
-        if type(value) is not reading.kind or (reading.exact and value != reading.value):
-            return None
-        found.append(value)
-    return found
+def rereader(readings: Sequence[Reading]) -> Reread:
+    """A function of a block and its forward: `found` for them as they are now, or None if a reading differs."""
+    source, lines = Source(), []
+    for i, reading in enumerate(readings, start=2):
+        owner, key, missing = f"f{reading.owner}", source.expression(reading.key), source.constant(MISSING)
+        inlined = {child: f"{owner}._modules.get({key}, {missing})", attribute: f"getattr({owner}, {key}, {missing})"}
+        lines.append(f"f{i} = {inlined.get(reading.fetch) or source.call(reading.fetch, Code(owner), reading.key)}")
+        differs = f" or f{i} != {source.constant(reading.value)}" if reading.exact else ""
+        lines.append(f"if type(f{i}) is not {source.constant(reading.kind)}{differs}: return None")
+    found = ", ".join(f"f{i}" for i in range(len(readings) + 2))
+    return source.define("reread", "f0, f1", [*lines, f"return [{found}]"])
 
 
 def is_plain(value: object) -> bool:
