@@ -47,8 +47,10 @@ def rereader(readings: Sequence[Reading]) -> Reread:
     source, lines = Source(), []
     for i, reading in enumerate(readings, start=2):
         owner, key, missing = f"f{reading.owner}", source.expression(reading.key), source.constant(MISSING)
-        inlined = {child: f"{owner}._modules.get({key}, {missing})", attribute: f"getattr({owner}, {key}, {missing})"}
-        lines.append(f"f{i} = {inlined.get(reading.fetch) or source.call(reading.fetch, Code(owner), reading.key)}")
+        if reading.is_child:
+            lines.append(f"f{i} = {owner}._modules.get({key}, {missing})")
+        else:
+            lines.append(f"f{i} = {source.call(reading.fetch, Code(owner), reading.key)}")
         differs = f" or f{i} != {source.constant(reading.value)}" if reading.exact else ""
         lines.append(f"if type(f{i}) is not {source.constant(reading.kind)}{differs}: return None")
     found = ", ".join(f"f{i}" for i in range(len(readings) + 2))
