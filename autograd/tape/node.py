@@ -11,6 +11,7 @@ from tilewise.autograd.function import dense, gradients_of, plus_skip
 from tilewise.autograd.lazy.gradients import zero_gradients
 from tilewise.autograd.tape.calls import Numbers, OpCall, Value
 from tilewise.kernels.backward import Backward
+from tilewise.kernels.cast import Cast
 from tilewise.kernels.launchers import for_reading
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.runtime import Replayed, Variable, Workspace, internals, uses_kernels
@@ -85,9 +86,17 @@ class Node:
 
     def _backward(self, workspace: Workspace, *arguments: Tensor) -> Tensors:
         """Given the gradients of the results that others see, and then what was kept."""
-        return self.gradients(arguments[: self.seen], arguments[self.seen :], partial(_by_kernels, workspace))
+        return self.gradients(
+            arguments[: self.seen], arguments[self.seen :], partial(_by_kernels, workspace), partial(_cast, workspace)
+        )
 
-    def gradients(self, douts: Tensors, kept: Tensors, differentiate: Differentiate) -> Tensors:
+    def gradients(
+        self,
+        douts: Tensors,
+        kept: Tensors,
+        differentiate: Differentiate = gradients_of,
+        cast: Callable[[Tensor, torch.dtype], Tensor] = Tensor.to,
+    ) -> Tensors:
         """One for each of the `uses`."""
         sums: dict[int | None, Tensor | None] = dict(zip(self.results, douts, strict=False))
         found = []
@@ -102,7 +111,8 @@ class Node:
                 present = [*dense(plan, douts, through_saved), *through_saved]
                 grads = plan.reached(differentiate(plan, present, kept[place], call.numbers, skip), douts)
             for slot, grad, wanted in zip(call.inputs, grads, plan.wanted, strict=True):
-                grad = None if grad is None or slot is None else grad.to(self.values[slot].dtype)
+                if grad is not None and slot is not None and grad.dtype != self.values[slot].dtype:
+                    grad = cast(grad, self.values[slot].dtype)
                 if wanted and slot in self.inputs:
                     found.append(grad)
                 elif grad is not None:
@@ -124,7 +134,7 @@ class Block(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
         node = ctx.node
         if node.skips and all(grad is None for i, grad in enumerate(grads) if i not in node.skips):
-            return None, None, None, *node.gradients(grads, (), gradients_of)  # what it saved may be gone
+            return None, None, None, *node.gradients(grads, ())  # what it saved may be gone
         douts, kept = grads[: node.seen], ctx.saved_tensors
         is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         is_plain = is_plain and all(grad is None for grad in grads[node.seen :])
@@ -134,7 +144,7 @@ class Block(torch.autograd.Function):
             return zeros
         if is_plain and all(dout is not None for dout in douts) and uses_kernels(*douts) and not internals.is_watched():
             return None, None, None, *node.backward(None, *map(for_reading, douts), *kept)
-        return None, None, None, *node.gradients(grads, kept, gradients_of)
+        return None, None, None, *node.gradients(grads, kept)
 
 
 attach = internals.direct_apply(Block)
@@ -145,6 +155,10 @@ def _by_kernels(
 ) -> Tensors:
     with workspace.frame():
         return plan.by_kernels(workspace, (*douts, *kept, *_variables(numbers)), skip)
+
+
+def _cast(workspace: Workspace, x: Tensor, dtype: torch.dtype) -> Any:
+    return Cast.of(dtype).launchers.forward([x], workspace, save=False)[0]
 
 
 def _variables(numbers: Numbers) -> list[Variable]:

@@ -1,4 +1,4 @@
-"""Operators that only memory limits: every registered activation, gated ones, add and multiply."""
+"""Operators that only memory limits: every registered activation, gated ones, add, multiply and autocast's cast."""
 
 import importlib
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import tilewise
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
+from tilewise.kernels.cast import Cast
 from tilewise.nn import functional as F
 
 _BINARY: dict[str, Callable[..., Tensor]] = {"add": torch.add, "multiply": torch.mul}
@@ -17,12 +18,16 @@ _LIGER = {"gated silu": "swiglu.LigerSiLUMulFunction", "gated gelu_tanh": "geglu
 
 
 def ours(case: Case) -> Callable[..., Tensor]:
+    if case.op == "cast":
+        return Cast(torch.bfloat16).run
     if case.op in _BINARY:
         return getattr(tilewise, case.op)
     return partial(F.gated if _is_gated(case) else F.activate, activation=_activation(case))
 
 
 def eager(case: Case) -> Callable[..., Tensor]:
+    if case.op == "cast":
+        return Tensor.bfloat16
     if case.op in _BINARY:
         return _BINARY[case.op]
     reference = _activation(case).reference
@@ -40,7 +45,9 @@ def inputs(case: Case) -> list[Tensor]:
 
 def traffic(case: Case) -> tuple[float, float]:
     """Whole tensors read and written, and for backward the least that any method must."""
-    if case.op in _BINARY or _is_gated(case):
+    if case.op == "cast":
+        streams = 1 + 2 / case.dtype.itemsize, 0.0
+    elif case.op in _BINARY or _is_gated(case):
         streams = 3, 0.0 if case.op == "add" else 5.0  # a sum hands its gradient on as it is
     else:
         streams = 2, 2 + (1 / (8 * case.dtype.itemsize) if _activation(case).saves == "mask" else 1)
@@ -57,7 +64,7 @@ def _activation(case: Case) -> tilewise.Activation:
 
 
 def _case(op: str, rows: int, width: int, **settings: Any) -> Case:
-    passes = ("forward",) if op == "add" else ()
+    passes = ("forward",) if op in ("add", "cast") else ()
     return Case(f"{op} {rows}x{width}", op=op, rows=rows, width=width, **{"passes": passes, **settings})
 
 
@@ -65,7 +72,7 @@ _OPS = [*tilewise.registered_activations(), *_LIGER, *_BINARY]
 
 suite = Suite(
     "pointwise",
-    description="Activations, gated activations, add and multiply. Cases are rows x width.",
+    description="Activations, gated activations, add, multiply and a cast to bfloat16. Cases are rows x width.",
     inputs=inputs,
     providers={
         "tilewise": Provider(build=ours),
@@ -76,6 +83,7 @@ suite = Suite(
     cases=[
         *(_case(op, 8192, 11008, autotune=op in ("relu", "gelu", "gated silu")) for op in _OPS),
         _case("gelu", 8192, 3072, dtype=torch.float32),
+        _case("cast", 8192, 3072, dtype=torch.float32),
         _case("silu", 4097, 1001, large=False),
         _case("relu", 32, 768, large=False),
         *(_case(op, 100352, 384, role="tune") for op in ("relu", "gelu", "tanh", "gated silu", *_BINARY)),
