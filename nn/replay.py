@@ -34,7 +34,7 @@ _CALLS_A_RETRY = 256  # a state with unknown code does not notice all that may h
 _CAPACITY = 256  # states that chains may share
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _PLAIN = (type(None), numbers.Number, str, torch.dtype, torch.device, torch.memory_format)
-_PACKAGES = ("tilewise.", "torch.nn.modules.", "builtins")
+_PACKAGES = ("tilewise.", "torch.nn.modules.", "torchvision.ops.misc", "builtins")
 _CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 _WAYS_IN = {"__call__", "_call_impl", "__getattr__", "__getattribute__"}
 

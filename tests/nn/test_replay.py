@@ -11,8 +11,9 @@ import torchvision
 from torch.utils.checkpoint import checkpoint
 
 import tilewise
-from helpers import DEVICE, randn, same_bits
+from helpers import DEVICE, only_kernels, randn, same_bits
 from tilewise import nn
+from tilewise.kernels.cast import Cast
 from tilewise.kernels.launchers import Launchers
 from tilewise.kernels.runtime import recording
 from tilewise.kernels.runtime.settings import invalidate
@@ -126,6 +127,24 @@ def test_under_autocast_a_layer_and_its_casts_are_one_node():
     for _ in range(WARM + 1):
         assert_same(ours := step(layer, x, call), as_written(layer, x, call))
     assert nodes(ours[0]) == ["BlockBackward"]
+
+
+@pytest.mark.core(source=torch.float32, target=torch.bfloat16)
+@pytest.mark.parametrize("target", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_nodes_cast_has_pytorchs_bits(source, target):
+    x = randn(5, 3, 7, dtype=source).mul(10).exp().transpose(0, 2)[1:]
+    x[0, 0, :4] = torch.tensor([torch.inf, -0.0, 1e-40, 1 + 2**-8])
+    with only_kernels():
+        y = Cast(target).run(x)
+    assert same_bits(y, x.to(target, copy=True))
+
+
+def test_torchvisions_convnext_block_is_replayed():
+    block = torchvision.models.convnext.CNBlock(4, 0.5, 0.5)
+    model, x = warmed(lambda: (tilewise.convert(block.to(DEVICE)), randn(2, 4, 1, 2, grad=True)))
+    assert_same(ours := step(model, x), as_written(model, x))
+    assert "BlockBackward" in nodes(ours[0])
 
 
 def doubled(module, args, output):
