@@ -57,6 +57,9 @@ def halves_matmul_kernel(
     steps = steps_of(terms, splits, BLOCK_K)
     tiles_m, tiles_n = tl.cdiv(height, BLOCK_M), tl.cdiv(unhint(N), BLOCK_N)
     rejected = 0
+    # With dropout, or in TF32's flattened loop, pieces of more than 32 columns spill on Triton 3.6.
+    IS_TIGHT: tl.constexpr = a_low_desc is None or epilogue.dropping is not None
+    STORES: tl.constexpr = max(PIECES, BLOCK_N // 32) if IS_TIGHT else PIECES
     # With several accumulators, a flattened loop would make ptxas serialise the products.
     for work in tl.range(pid, tiles_m * tiles_n * splits, programs, flatten=a_low_desc is None):
         pid_m, pid_n, split = find_tile(work, tiles_m, tiles_n)
@@ -90,7 +93,7 @@ def halves_matmul_kernel(
         acc = acc * _fact(a_lines, SCALE)[:, None] * _fact(b_lines, SCALE)[None, :]
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
         rows, stored = result_rows(kept, offs_m, height, split, splits), (offs_m < height) & accepted
-        finish(acc, rows, stored, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, PIECES)
+        finish(acc, rows, stored, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, STORES)
     tl.store(rejected_ptr + pid, rejected)
 
     # The rejected tiles, if any, are computed from the float32 operands, in parts that fit the registers.
