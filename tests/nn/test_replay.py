@@ -317,15 +317,20 @@ def test_recording_a_node_holds_no_more_than_running_it(monkeypatch):
     results, most, fill = [], [], Launchers._fill
 
     def counting(self, inputs, outputs, *rest):
+        gc.collect(0)  # the interpreter leaves cycles
         results.append(weakref.ref(outputs[0].untyped_storage()))
         most.append(sum(result() is not None for result in results))
         fill(self, inputs, outputs, *rest)
 
     monkeypatch.setattr(Launchers, "_fill", counting)
     model, x = nn.Sequential(*[nn.Softmax(-1) for _ in range(5)]), randn(2, 4)
-    for _ in range(WARM):
-        model(x)
-    assert max(most) == max(most[:3])  # as in the first call, which runs as written
+    gc.disable()  # so that the cycles stay young
+    try:
+        for _ in range(WARM):
+            model(x)
+    finally:
+        gc.enable()
+    assert max(most) == 2
 
 
 def test_lazy_gradients():
