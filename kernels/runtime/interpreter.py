@@ -58,6 +58,11 @@ def run(
     return work
 
 
+# CPython maps and unmaps 16 KB each time that nested calls cross the end of a chunk of frames, which can take a quarter
+# of the interpreter's time. A frame this large starts a chunk that has room for all of them.
+run.__code__ = run.__code__.replace(co_stacksize=2**16)
+
+
 def stray_access_in(error: BaseException | None) -> StrayAccessError | None:
     """The interpreter wraps a kernel's error in one of its own."""
     while error is not None and not isinstance(error, StrayAccessError):
