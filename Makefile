@@ -17,7 +17,7 @@ bench: $(READY)
 	$(RUN) -m tilewise bench $(ARGS)
 
 test: $(READY)
-	$(RUN) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(RUN) -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(RUN) -m ruff check .

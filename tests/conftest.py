@@ -1,5 +1,6 @@
 """The tests run on a GPU if there is one, and otherwise in Triton's interpreter, with bounds checks."""
 
+import gc
 import os
 import tempfile
 from unittest import mock
@@ -11,6 +12,7 @@ if not torch.cuda.is_available():
 os.environ.setdefault("TILEWISE_CHECK_BOUNDS", "1")
 _tables = tempfile.TemporaryDirectory()  # the developer's own tuned winners must neither apply nor change
 os.environ["TILEWISE_TABLES"] = _tables.name
+gc.set_threshold(50_000)  # by default, collecting takes a tenth of the time
 torch.set_num_threads(1)  # the tensors are small, and pytest-xdist already uses every core
 
 import pytest
