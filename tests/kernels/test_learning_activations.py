@@ -30,7 +30,7 @@ def _no_tf32():
 
 @pytest.mark.core(dtype=torch.bfloat16, count=6)
 @pytest.mark.parametrize("count", [1, 6])
-@pytest.mark.parametrize(("dtype", "layout"), zip(FLOATS, LAYOUTS, strict=True))
+@pytest.mark.parametrize(("dtype", "layout"), list(zip(FLOATS, LAYOUTS, strict=True)))
 def test_prelu(dtype, layout, count):
     x, slope = layout(randn(3, 6, 5, 7, dtype=dtype)), randn(count, dtype=dtype)
     terms = lambda x, slope: x * slope.view(-1, 1, 1)  # noqa: E731
