@@ -31,6 +31,11 @@ def chunked(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return torch.nn.functional.linear_cross_entropy(x, weight, target, options=options)
 
 
+def has_chunked(case: Case) -> bool:
+    """On meta tensors it is one custom operator, which hides its work from counting."""
+    return hasattr(torch.nn, "LinearCrossEntropyOptions") and torch.cuda.is_available()
+
+
 def liger(case: Case) -> Callable[..., Tensor]:
     function = importlib.import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy
     return lambda x, weight, target: function(x, weight, target).to(x.dtype)
@@ -60,7 +65,7 @@ suite = Suite(
         "tilewise": F.linear_cross_entropy,
         "eager": eager,
         "tilewise-logits": with_logits,
-        "pytorch-chunked": Provider(chunked, when=lambda _: hasattr(torch.nn, "LinearCrossEntropyOptions")),
+        "pytorch-chunked": Provider(chunked, when=has_chunked),
         "liger": Provider(build=liger, needs="liger_kernel"),
     },
     cases=[

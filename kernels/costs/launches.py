@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import Hinted, cdiv, round_up
+from tilewise.kernels.blocks.elementwise import Walk
 from tilewise.kernels.costs.cost import Cost, bytes_of
 from tilewise.kernels.linear.persistent.gather import LEAST_STEPS
 from tilewise.kernels.linear.zero_rows.kernels import FIRST_LOOK
@@ -86,6 +87,9 @@ def _mean_steps(call: Launch) -> float:
 def _moved(call: Launch, kept: float) -> float:
     given, dropped = call.arguments, 1 - kept
     everything = bytes_of(call.tensors)
+    if isinstance(walk := given.get("walk"), Walk):  # a job's ragged end has a launch of its own
+        visited = _size(walk.end) - (walk.first_block or 0) * given["BLOCK"]
+        return everything * visited / max(x.numel() for x in call.tensors)
     match name := _our_name(call):
         case "scan":  # the first columns settle a row that is not zero
             return everything - kept * bytes_of(given["dz"].ptr[:, FIRST_LOOK.value :])

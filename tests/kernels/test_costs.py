@@ -70,6 +70,13 @@ def test_a_launch_is_charged_for_what_it_does(name):
     assert calls and kept == nonzero
 
 
+def test_a_job_in_two_launches_moves_its_tensors_once():
+    x = torch.empty(4097, 1001, dtype=HALF, device="meta")
+    with as_on_h100(), Tally() as tally:
+        F.silu(x)
+    assert (tally.total.launches, tally.total.bytes) == (2, 2 * x.nbytes)
+
+
 def test_busy_sms_follow_the_waves():
     assert [Tiling(items, 1).busy(H100) for items in (33, 132, 198)] == [0.25, 1, 0.75]
     with as_on_h100(), pinned("matmul", block_m=128, block_n=128, splits=1), recording() as calls, Tally() as tally:
