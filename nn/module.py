@@ -15,6 +15,11 @@ from tilewise.nn.registration import BOOKKEEPING, Registers, find
 _CLOSED = -2  # the key of a closed layer's hooks. PyTorch's own count up from 0.
 
 
+def home_of(function: object) -> str:
+    """The module that holds its code. A decorator such as torch.no_grad() copies `__module__` to its wrapper."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 class Module(Registers):
     """A `torch.nn.Module` that registers the layers in its lists, tuples and dicts, and that can be closed."""
 
@@ -23,9 +28,7 @@ class Module(Registers):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        # Not `__module__`, which a decorator such as torch.no_grad() copies to its wrapper.
-        owner = getattr(cls.forward, "__globals__", {}).get("__name__", "")
-        is_stock = owner.startswith("tilewise.nn.") and cls.__call__ is torch.nn.Module.__call__
+        is_stock = home_of(cls.forward).startswith("tilewise.nn.") and cls.__call__ is torch.nn.Module.__call__
         cls._stock_forward = cls.forward if is_stock else None
 
     def close(self) -> None:

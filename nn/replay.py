@@ -22,7 +22,7 @@ from tilewise.kernels.activation import Activation
 from tilewise.kernels.runtime.dispatch import has_kernels
 from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.runtime.source import Source
-from tilewise.nn.module import Module
+from tilewise.nn.module import Module, home_of
 from tilewise.nn.registration import BOOKKEEPING
 
 R = TypeVar("R")
@@ -106,7 +106,7 @@ def replayed(chain: Replayable | Part, inputs: Sequence[object], function: Calla
 def is_known(function: object) -> bool:
     """Whether it is PyTorch's or ours, and so stores nothing."""
     # A wrapper copies `__module__`, and keeps its own globals or class.
-    home = function.__globals__.get("__name__") if isinstance(function, FunctionType) else type(function).__module__
+    home = home_of(function) if isinstance(function, FunctionType) else type(function).__module__
     homes = [getattr(function, "__module__", None), *([] if isinstance(function, BuiltinFunctionType) else [home])]
     return all(str(name).partition(".")[0] in ("torch", "tilewise") for name in homes)
 
@@ -242,5 +242,4 @@ def _runs_known_code(cls: type, forward: object) -> bool:
     if not issubclass(cls, Conditional):
         used |= {name for base in cls.__mro__ for name, member in vars(base).items() if isinstance(member, property)}
     owners = [next(base for base in cls.__mro__ if name in vars(base)) for name in used]
-    # Not `__module__`, which a decorator copies to its wrapper.
-    return getattr(forward, "__globals__", {}).get("__name__", "").startswith(_PACKAGES) and set(owners) <= set(known)
+    return home_of(forward).startswith(_PACKAGES) and set(owners) <= set(known)

@@ -9,6 +9,8 @@ from functools import cache
 from types import CodeType, FrameType, FunctionType
 from typing import NamedTuple
 
+from tilewise.nn.module import home_of
+
 _PUSHES = ("LOAD_FAST", "LOAD_CONST")
 _IDLE = ("EXTENDED_ARG", "NOP", "PRECALL")
 
@@ -94,7 +96,7 @@ def _origin(function: object) -> tuple[str, str] | None:
     """Its package, and its own name, which `functools.wraps` does not change."""
     if not isinstance(function, FunctionType):
         return None
-    return function.__globals__.get("__name__", "").partition(".")[0], function.__code__.co_name
+    return home_of(function).partition(".")[0], function.__code__.co_name
 
 
 def shared_calls(forward: Callable[..., object]) -> list[tuple[str, ...]]:

@@ -15,6 +15,7 @@ from tilewise.autograd.loss import LinearCrossEntropy
 from tilewise.autograd.ops import CrossEntropy
 from tilewise.nn.convert import head, probe
 from tilewise.nn.convert.head import Logits
+from tilewise.nn.module import home_of
 
 Loss = Callable[..., Tensor]
 
@@ -130,7 +131,7 @@ def _stock_loss(layer: Any) -> Loss | None:
 
 def _origin(function: object) -> str:
     """Where the code is from. A decorator copies `__module__` and `__name__` to its wrapper, but not these."""
-    return f"{function.__globals__.get('__name__')}.{function.__code__.co_name}" if inspect.isfunction(function) else ""
+    return f"{home_of(function)}.{function.__code__.co_name}" if inspect.isfunction(function) else ""
 
 
 def _are_alike(theirs: Loss, ours: Loss) -> bool:

@@ -13,6 +13,7 @@ from tilewise.nn import functional as F
 from tilewise.nn.convert.attention import Attention, Split
 from tilewise.nn.convert.redirect import Scope, redirected
 from tilewise.nn.fusion import Affine, OwnWork
+from tilewise.nn.module import home_of
 
 
 class OwnProjection(OwnWork):
@@ -49,9 +50,8 @@ class MultiheadAttention(Attention, torch.nn.MultiheadAttention):
         weight = self.in_proj_weight
         if weight is None or self.bias_k is not None or self.add_zero_attn or not uses_kernels(weight):
             return False
-        if _is_patched(torch.nn.MultiheadAttention.forward) or _is_patched(
-            torch_functional.multi_head_attention_forward
-        ):
+        replaced = torch.nn.MultiheadAttention.forward, torch_functional.multi_head_attention_forward
+        if not all(home_of(function).startswith("torch.nn.") for function in replaced):  # a tool has patched one
             return False
         return self.training or (weight.requires_grad and torch.is_grad_enabled())  # or PyTorch has a fast path
 
@@ -69,11 +69,6 @@ class MultiheadAttention(Attention, torch.nn.MultiheadAttention):
 
 
 _PLAIN: dict[str, object] = {"need_weights": False, "attn_mask": None, "key_padding_mask": None, "is_causal": False}
-
-
-def _is_patched(function: object) -> bool:
-    # Not `__module__`, which a decorator copies to its wrapper.
-    return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
 
 
 def _with_our_linear(value: object) -> object:

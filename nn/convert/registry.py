@@ -17,7 +17,7 @@ from tilewise.kernels.activation import Activation, as_activation
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.convert import attention, blocks, probe, rotary
 from tilewise.nn.convert.multihead import MultiheadAttention
-from tilewise.nn.module import Module
+from tilewise.nn.module import Module, home_of
 from tilewise.nn.registration import BOOKKEEPING
 
 T = TypeVar("T")
@@ -153,7 +153,7 @@ def _patch_in(cls: Class) -> str | None:
     """A method of a class of torch.nn that ours would hide, and that is no longer PyTorch's."""
     for name in ("forward", "_conv_forward"):
         # Not `__module__`, which a decorator copies to its wrapper.
-        owner = getattr(getattr(cls, name, cls.forward), "__globals__", {}).get("__name__", "")
+        owner = home_of(getattr(cls, name, cls.forward))
         if not owner.startswith("torch.nn.modules."):
             return f"its class's {name} was replaced by another package"
     return None
