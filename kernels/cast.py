@@ -37,7 +37,7 @@ class Cast(Op):
         return Spec.like(input, self.dtype)
 
     def forward(self, input: Tensor, out: Tensor) -> None:
-        """A replayed launch costs the host a quarter of what PyTorch's copy does."""
+        """A replayed launch needs no dispatcher, which `out.copy_` would."""
         launch_elementwise(cast_kernel, (input, out), result_order(out.shape, [out]))
 
     def keep(self, wanted: Sequence[bool], input: Tensor, out: Tensor) -> Tensors:

@@ -56,11 +56,10 @@ class Node:
         self.seen = len(self.results)
         self.results += [slot for slot in differentiable if slot in self.kept and slot not in needed]
         self.constants = [slot for slot in made if slot in needed and slot not in differentiable]
-        passed = [call.outputs[-1] for call in calls if call.forks]
-        self.aliases = [i for i, slot in enumerate(self.results) if slot in passed]
+        forked = {call.outputs[-1]: call.inputs[0] for call in calls if call.forks}
+        self.aliases = [i for i, slot in enumerate(self.results) if slot in forked]
         # A gradient of these reaches an input without any kernel.
-        passed_inputs = [call.outputs[-1] for call in calls if call.forks and call.inputs[0] in self.inputs]
-        self.skips = [i for i in self.aliases if self.results[i] in passed_inputs]
+        self.skips = [i for i in self.aliases if forked[self.results[i]] in self.inputs]
 
         name = "tilewise::" + "+".join(call.op.name for call in calls)
         self.forward = Replayed(self._forward, name)

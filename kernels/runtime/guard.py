@@ -94,7 +94,8 @@ class Guard:
             "try:",
             f"    if not ({' and '.join(self.conditions | self.readings.conditions)}): return False",
             *(f"    {line}" for line in [*checks, "return True"]),
-            "except (LookupError, AttributeError, ValueError, ArithmeticError): return False",  # as if a name is gone
+            # A name is gone, or a size that a later condition would refuse has become a divisor of 0.
+            "except (LookupError, AttributeError, ValueError, ArithmeticError): return False",
         ]
         return self.source.define("matches", "arguments", lines)
 

@@ -26,7 +26,7 @@ class Arithmetic:
         self.source = source
         self.names: dict[str, str] = {}  # by expression
         self.conditions: dict[str, bool] = {}  # whether each is slow, and so is best checked last
-        self.steps = 0
+        self.steps = 0  # it rises whenever a size is computed or compared
         self.is_fixed = False  # a size that came in was used as a plain integer, so the run holds for that one alone
 
     def size(self, expression: str, value: Any, is_input: bool = False) -> Any:
