@@ -6,17 +6,13 @@
 "fp16x3"  the same from three float16 products, of operands that were split beforehand: see linear/halves/
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from tilewise.kernels.runtime import Target
-from tilewise.kernels.runtime.table import with_current_names
 
-PRECISIONS = ("native", "tf32", "bf16x6", "fp16x3")
+PRECISIONS = ("native", "tf32", "bf16x6")  # those of `accumulate`
 
 
 def choose_precision(dtype: torch.dtype, tf32: bool, multiplies: int, target: Target) -> str:
@@ -26,14 +22,6 @@ def choose_precision(dtype: torch.dtype, tf32: bool, multiplies: int, target: Ta
     if tf32 and target.capability >= 80:
         return "tf32"
     return "bf16x6" if target.has_fast_tensor_cores and multiplies >= 2**21 else "native"
-
-
-def checked_pins(pins: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The pinned fields of a tile. A precision that does not exist would silently act as "native"."""
-    pins = with_current_names(pins)
-    if pins.get("precision", "native") not in PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, but got {pins['precision']!r}")
-    return pins
 
 
 def pipeline_bytes(block_m: int, block_n: int, block_k: int, stages: int, itemsize: int, precision: str) -> int:

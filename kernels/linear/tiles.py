@@ -12,7 +12,7 @@ import torch
 
 from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two, round_up
 from tilewise.kernels.blocks.bits import MASK_BITS
-from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
+from tilewise.kernels.blocks.dot import PRECISIONS, choose_precision, pipeline_bytes
 from tilewise.kernels.linear.persistent import overlap
 from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.general.sizes import choice
@@ -75,7 +75,7 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
         problem = problem._replace(K=round_up(problem.K, 64)) if problem.K > 64 else problem
     elif problem.M > 64:
         problem = problem._replace(M=round_up(problem.M, 64))
-    return _choose(problem, target, tuple(checked_pins(pins).items()))
+    return _choose(problem, target, tuple(pins.items()))
 
 
 @lru_cache(4096)
@@ -258,6 +258,7 @@ def _batch_field(problem: Problem) -> str:
 
 FAMILY = Family("matmul", alternatives, _batch_field, races_pytorch=True, menu=menu)
 pinnable("matmul", **{name: kind for name, kind in Tile.__annotations__.items() if name != "algorithm"})
+pinnable("matmul", precision=(*PRECISIONS, "fp16x3"))
 
 
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:

@@ -6,7 +6,6 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -93,16 +92,9 @@ def read(path: Path, card: str) -> Entries:
     for key, entry in found.items():
         if not isinstance(entry, dict) or not isinstance(entry.get("choice", ""), dict | None):
             raise TableError(f'{name} is damaged: the entry {key!r} has no "choice"')
-        if entry["choice"] is not None:
-            entry["choice"] = with_current_names(entry["choice"])
+        if entry["choice"] and isinstance(precision := entry["choice"].get("precision"), str):
+            entry["choice"]["precision"] = _RENAMED_PRECISIONS.get(precision, precision)
     return found
-
-
-def with_current_names(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a choice, stored or pinned, in today's words."""
-    if isinstance(precision := fields.get("precision"), str):
-        return {**fields, "precision": _RENAMED_PRECISIONS.get(precision, precision)}
-    return dict(fields)
 
 
 def store(card: str, new: Entries) -> Path:

@@ -137,12 +137,10 @@ def test_positive_data_with_heavy_tails(depth):
             assert_accurate(kernels.linear(rows, w), rows @ w.T, rows.double() @ w.double().T)
 
 
-def test_a_pinned_precision_may_have_its_former_name_but_must_exist():
-    with pinned("matmul", precision="six"), recording() as launches:
-        kernels.linear(randn(32, 32), randn(32, 32))
-    assert launches[0].arguments["PRECISION"] == "bf16x6"
-    with pinned("matmul", precision="bf16x5"), pytest.raises(ValueError, match="precision must be one of"):
-        kernels.linear(randn(32, 32), randn(32, 32))
+@pytest.mark.parametrize(("family", "precision"), [("matmul", "six"), ("matmul", "three"), ("implicit", "fp16x3")])
+def test_a_pinned_precision_must_exist(family, precision):
+    with pytest.raises(ValueError, match=r"does not exist.* There are: native, tf32, bf16x6"):
+        pinned(family, precision=precision)
 
 
 def test_large_products_use_tensor_cores_by_default():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise.kernels.blocks.addressing import cdiv, even_chunks, round_up
-from tilewise.kernels.blocks.dot import checked_pins, choose_precision, pipeline_bytes
+from tilewise.kernels.blocks.dot import PRECISIONS, choose_precision, pipeline_bytes
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv.operation import Operation, is_planar
 from tilewise.kernels.linear.product import form_of
@@ -51,7 +51,6 @@ class Tile(NamedTuple):
 @choice
 def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Tile:
     """`pins` overrides any field."""
-    pins = checked_pins(pins)
     M, N, K, products, dtype = problem.M, problem.N, problem.K, problem.products, problem.dtype
     precision = pins.get("precision") or choose_precision(dtype, problem.tf32, M * N * K * products, target)
     on_tensor_cores = dtype.itemsize == 2 or precision == "tf32"
@@ -154,7 +153,7 @@ def _that_fit(tiles: list[Tile], problem: Problem, target: Target) -> list[Tile]
 
 
 FAMILY = Family("implicit", alternatives, lambda problem: "K" if problem.form.startswith("dw") else "M", menu=menu)
-pinnable("implicit", **Tile.__annotations__)
+pinnable("implicit", **Tile.__annotations__ | {"precision": PRECISIONS})
 
 
 def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
