@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewise.autograd.op import Op
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
-from tilewise.kernels.runtime import interpreter, recording
+from tilewise.kernels.runtime import allowing_tf32, interpreter, recording
 from tilewise.kernels.runtime.settings import changed
 from tilewise.testing import memory
 from tilewise.testing.trial import Place, Trial
@@ -37,7 +37,7 @@ def check(op: Op, *inputs: Tensor | None, units: float = 4, **numbers: Any) -> N
         hint = f"If its kernels take {others[0]}, add that to {type(op).__name__}.dtypes" if others else hint
         raise AssertionError(f"{op.label} runs its reference for these inputs, so there is nothing to check. {hint}")
     trial = Trial(op, [None if x is None else x.detach() for x in tensors], numbers, units)
-    no_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    no_tf32 = allowing_tf32(matmul=False, conv=False)
     with changed(checks_bounds=True), no_tf32, torch.inference_mode(False), torch.enable_grad():
         _ = trial.theirs, trial.exact  # an error here is the reference's own
         for promise, holds in _PROMISES.items():

@@ -1,14 +1,15 @@
 """Dense and transposed convolution with bias and ReLU, on the shapes of real models."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewise.benchmarks.declare import Case, Goal, Suite, flag_gems
+from tilewise.kernels.runtime import allowing_tf32
 from tilewise.nn import functional as F
 
 
@@ -145,9 +146,11 @@ def traffic(case: Case) -> tuple[int, int]:
     return x + weight + y, (1 + needs_input_gradient(case)) * (x + weight) + y
 
 
-def best_cudnn(case: Case) -> AbstractContextManager[object]:
+@contextmanager
+def best_cudnn(case: Case) -> Iterator[None]:
     """cuDNN times its algorithms, and float32 is PyTorch's default, TF32."""
-    return torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True)
+    with allowing_tf32(conv=True), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
+        yield
 
 
 suite = Suite(

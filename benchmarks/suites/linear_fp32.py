@@ -1,24 +1,15 @@
 """The linear layer at PyTorch's default precision, where cuBLAS leaves the tensor cores idle."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 
 import torch
 
 from tilewise.benchmarks.declare import Goal, Provider, Suite, flag_gems
 from tilewise.benchmarks.suites import linear
+from tilewise.kernels.runtime import allowing_tf32
 from tilewise.nn import functional as F
 
-
-@contextmanager
-def tf32() -> Iterator[None]:
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
-
+tf32 = partial(allowing_tf32, matmul=True)
 
 suite = Suite(
     "linear-fp32",

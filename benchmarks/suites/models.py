@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite
+from tilewise.kernels.runtime import allowing_tf32
 from tilewise.nn.convert import convert
 
 # A small model has its namesake's blocks, but few and narrow ones.
@@ -162,8 +163,8 @@ def oracle_of(case: Case) -> Callable[..., Tensor]:
 
 
 def precision_of(case: Case) -> AbstractContextManager[None]:
-    """Small cases are checked against the CPU, whose convolutions have no TF32."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if case.role == "small" else nullcontext()
+    """Small cases are checked against the CPU, which has no TF32."""
+    return allowing_tf32(matmul=False, conv=False) if case.role == "small" else nullcontext()
 
 
 def _images(name: str, model: str, dropout: bool, autotune: bool = False) -> Case:

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewise
-from helpers import DEVICE, randn
+from helpers import DEVICE, needs_jit_trace, randn
 from lazy_helpers import BOTH, Work, free, ones, zeros
 from programs import Dense, LazyFunctions, random_program
 from tilewise import is_one, is_zero, materialize
@@ -260,21 +260,22 @@ TRACERS = {
     "fake make_fx": lambda function, x: make_fx(function, tracing_mode="symbolic")(x),
     "fx": lambda function, x: torch.fx.symbolic_trace(function),
 }
+JIT = pytest.param("jit", marks=needs_jit_trace)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+@pytest.mark.parametrize("trace", [JIT, "make_fx", "fake make_fx", "fx"])
 def test_calls_of_a_traced_function_share_no_constant(trace):
     def function(x):
         return zeros(x.shape).add_(x), tilewise.ones_like(x).add_(x)
 
-    traced = trace(function, randn(3))
+    traced = TRACERS[trace](function, randn(3))
     for x in (randn(3), randn(3)):
         torch.testing.assert_close(traced(x), (x, x + 1))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("trace", ["jit", "make_fx"])
+@pytest.mark.parametrize("trace", [JIT, "make_fx"])
 def test_a_trace_sees_later_writes_to_a_constant_from_outside(trace):
     z, x = zeros(3), randn(3)
     traced = TRACERS[trace](lambda x: x + z, x)
@@ -282,6 +283,7 @@ def test_a_trace_sees_later_writes_to_a_constant_from_outside(trace):
     assert torch.equal(traced(x), x + 2)
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_trace_does_not_record_the_fill_of_a_constant_from_outside():
     o, x = ones(3), randn(3)

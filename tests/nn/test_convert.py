@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
-from helpers import DEVICE, only_kernels, randn, run_python
+from helpers import DEVICE, needs_jit_trace, only_kernels, randn, run_python
 from tilewise import convert, explain, nn, revert
 from tilewise.kernels.runtime import recording
 from tilewise.kernels.runtime.internals import FakeTensorMode
@@ -453,6 +453,7 @@ def test_revert_leaves_a_layer_whose_forward_a_wrapper_holds():
     assert kinds(model) == kinds(mlp()) and "forward" not in vars(model[0])
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_passes_its_check():
     model, x = convert(mlp()), randn(5, 8)

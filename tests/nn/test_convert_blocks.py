@@ -538,7 +538,8 @@ def test_a_compiled_block_follows_a_change():
 def test_a_block_under_pytorch_s_tracers():
     ours, theirs = pair(FLOWS["gate"][0])
     x = randn(3, 4)
-    torch.testing.assert_close(torch.jit.trace(ours, x)(x), theirs(x))
+    if hasattr(torch.jit, "trace"):
+        torch.testing.assert_close(torch.jit.trace(ours, x)(x), theirs(x))
     torch.testing.assert_close(torch.export.export(ours, (x,), strict=True).module()(x), theirs(x))
     with pytest.raises(TypeError, match="revert"):
         torch.fx.symbolic_trace(ours)

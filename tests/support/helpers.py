@@ -17,6 +17,7 @@ DEVICE = "cpu" if INTERPRETING else "cuda"
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 needs_gpu = pytest.mark.skipif(INTERPRETING, reason="needs a GPU")
 needs_interpreter = pytest.mark.skipif(not INTERPRETING, reason="needs the interpreter")
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 
 # What PyTorch may do inside our operators, besides views: allocate, fill, cast and copy.
 _ALLOWED = {"_to_copy", "clone", "copy_", "fill_", "zero_", "set_", "_unsafe_view", "_local_scalar_dense"}
