@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils import flop_counter
 
 from tilewise.autograd import autocast
-from tilewise.autograd.settings import settings_of
+from tilewise.autograd.settings import escaped, settings_of, unescaped
 from tilewise.kernels import reference
 from tilewise.kernels.backward import Backward
 from tilewise.kernels.launchers import allocate
@@ -79,7 +79,7 @@ class Operators:
         sizes = [size for spec in plan.inputs if spec is not None for size in spec.shape]
         layouts = [spec and (len(spec.shape), str(spec.dtype), spec.order) for spec in plan.inputs]
         description = json.dumps([[i for i, _ in plan.results], layouts, [spec is not None for spec in plan.specs]])
-        grads = iter(self.backward(list(tensors), sizes, description, *numbers, *self._encode(plan.op)))
+        grads = iter(self.backward(list(tensors), sizes, escaped(description), *numbers, *self._encode(plan.op)))
         return [None if spec is None else next(grads) for spec in plan.specs]
 
     def _encode(self, op: Op) -> list[object]:
@@ -103,7 +103,8 @@ class Operators:
     def _decode_backward(
         self, tensors: Any, sizes: Any, description: str, *flat: Any
     ) -> tuple[Backward, dict[str, Any]]:
-        (op, numbers), (positions, layouts, wanted), rest = self._decode(flat), json.loads(description), iter(sizes)
+        (op, numbers), rest = self._decode(flat), iter(sizes)
+        positions, layouts, wanted = json.loads(unescaped(description))
         results = tuple((i, Spec(dout.shape, dout.dtype)) for i, dout in zip(positions, tensors, strict=False))
         inputs = tuple(layout and _spec(rest, *layout) for layout in layouts)
         return Backward(op, len(results), results, inputs, tuple(wanted), (False,) * len(wanted), None), numbers

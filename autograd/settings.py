@@ -5,11 +5,13 @@ import types
 import typing
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import torch
 
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.definition import named
+from tilewise.kernels.runtime import internals
 
 _SCHEMAS: dict[object, str] = {
     bool: "bool",
@@ -34,6 +36,8 @@ class Setting(NamedTuple):
         return f"{self.schema} {self.name}"
 
     def encode(self, value: Any) -> list[object]:
+        if isinstance(value, str):
+            return [escaped(value)]
         if self.schema is not None:
             return [list(value) if self.is_tuple and value is not None else value]
         labels, values = [], []
@@ -43,17 +47,27 @@ class Setting(NamedTuple):
                 continue
             # What it saves shapes the results, so the label also holds that, and with it the key of Inductor's cache.
             tensors = "".join(["t" if x is None else "-" for x in activation.values])
-            labels.append(f"{activation.saves}:{tensors}:{activation.name}")
+            labels.append(f"{activation.saves}:{tensors}:{escaped(activation.name)}")
             values += [0.0 if x is None else x for x in activation.values]
-        return ["\n".join(labels), values]
+        return [",".join(labels), values]
 
     def decode(self, flat: Iterator[Any]) -> object:
         value = next(flat)
         if self.schema is not None:
-            return tuple(value) if isinstance(value, list) else value
+            return unescaped(value) if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
         values = iter(next(flat))
-        activations = tuple(_activation(label, values) if label else None for label in value.split("\n"))
+        activations = tuple(_activation(label, values) if label else None for label in value.split(","))
         return activations if self.is_tuple else activations[0]
+
+
+@internals.assume_constant_result
+def escaped(text: str) -> str:
+    """Inductor pastes an operator's strings into the code and the comments that it writes, as they are."""
+    return quote(text, errors="surrogatepass")
+
+
+def unescaped(text: str) -> str:
+    return unquote(text, errors="surrogatepass")
 
 
 def settings_of(cls: Any) -> tuple[Setting, ...]:
@@ -77,6 +91,6 @@ def _setting(owner: str, name: str, hint: Any) -> Setting:
 
 
 def _activation(label: str, values: Iterator[float]) -> Activation:
-    _saves, tensors, name = label.split(":", 2)
+    _saves, tensors, name = map(unescaped, label.split(":"))
     rows = zip(named(name).parameters, tensors, values, strict=False)
     return Activation.named(name, {key: None if kind == "t" else value for key, kind, value in rows})

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewise
 from helpers import DEVICE, compare, names, randn, saved_tensors, sliced
 from tilewise import nn
+from tilewise.kernels.activation import definition
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.kernels.runtime.settings import settings
 from tilewise.nn import functional as F
@@ -169,6 +170,34 @@ def test_settings_reach_a_compiled_graph_as_they_are():
     x = randn(3)
     for op, expected in ((Percent(50), x / 2), (Percent(), x)):
         assert_close(torch.compile(lambda x, op=op: op(x), fullgraph=True, backend="aot_eager")(x), expected)
+
+
+def test_any_setting_survives_inductors_code(monkeypatch):
+    awkward, seen = "a\nb\r'''\"\"\"\\,:%41\0é\ud800", []
+    silu = tilewise.activations.silu.definition
+    monkeypatch.setattr(definition, "_definitions", dict(definition._definitions))
+    monkeypatch.setattr(definition, "_defaults", dict(definition._defaults))
+    activation = tilewise.Activation(awkward, silu.forward, silu.derivative, silu.reference)
+
+    class Noted(tilewise.Op):
+        text: str
+        limits: tuple[float, ...]
+        activations: tuple[definition.Activation | None, ...]
+
+        def reference(self, x):
+            return x + 0
+
+        def forward(self, x, out):
+            seen.append(repr(self))
+            out.copy_(x)
+
+        def backward(self, dy, x, dx):
+            self.forward(dy, dx)
+
+    op, x = Noted(awkward, (-torch.inf, torch.nan), (activation, None, activation)), randn(3, grad=True)
+    torch.compile(lambda x: x * op(x), fullgraph=True)(x).sum().backward()  # the product's kernel quotes our call
+    assert seen == [repr(op)] * 2
+    assert_close(x.grad, 2 * x)
 
 
 def test_a_random_reference_gives_no_gradient():
