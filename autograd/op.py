@@ -15,7 +15,7 @@ from tilewise.kernels import op as level_1
 from tilewise.kernels.launchers import readable
 from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.reference import as_tuple
-from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime import checkpoints, internals
 from tilewise.kernels.runtime.launch import local
 
 _registry: dict[str, type["Op"]] = {}
@@ -116,6 +116,7 @@ class Op(level_1.Op):
         if not (torch.is_grad_enabled() and internals.any_requires_grad(*arguments)):
             recording = self.launchers.infer.find(arguments)
             return recording.run(None, arguments) if recording else self._decide(arguments)
+        checkpoints.notice()
         recording = self.launchers.train.find(arguments)
         return self.attach(recording.run, arguments) if recording else self._decide(arguments)
 

@@ -14,7 +14,7 @@ from tilewise.autograd.op import Op
 from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, Value, variable
 from tilewise.autograd.tape.node import Node, attach
 from tilewise.autograd.tape.watcher import Watcher
-from tilewise.kernels.runtime import internals, uses_kernels
+from tilewise.kernels.runtime import checkpoints, internals, uses_kernels
 from tilewise.kernels.runtime.general.shapes import OFTEN
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.introspection import tensors_in
@@ -54,6 +54,7 @@ class Programs:
         """`function(*arguments)`, which uses no tensors but these, and decides by nothing else that may change."""
         if local.watcher is not None:
             return function(*arguments)
+        checkpoints.notice()
         skip = offered.skip
         if skip is not None and skip.x is tensors[0] and function is not _forking:
             result, skip.passed = self.run(tensors, _forking, skip, function, *arguments)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime import checkpoints, internals
 from tilewise.kernels.runtime.deferred import Deferred
 from tilewise.kernels.runtime.settings import INTERPRETING, check_interpreter, settings
 
@@ -13,6 +13,7 @@ FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64}
 
 def uses_kernels(*tensors: torch.Tensor | None, dtypes: Collection[torch.dtype] = FLOATS) -> bool:
     """Whether every tensor is a plain dense one, of one of `dtypes`, where a kernel can run."""
+    checkpoints.notice()
     if settings.disabled or internals.is_transforming():
         return False
     is_traced = torch.compiler.is_dynamo_compiling()

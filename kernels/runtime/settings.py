@@ -45,6 +45,7 @@ class Settings:
 
 settings = Settings()
 _open: list[dict[str, object]] = []
+before_change: list[Callable[[], object]] = []  # called as a `changed` block opens
 
 
 def invalidate() -> None:
@@ -55,6 +56,8 @@ def invalidate() -> None:
 @contextmanager
 def changed(**values: Any) -> Iterator[None]:
     """Blocks on several threads may end in any order, so each setting follows the latest one that is still open."""
+    for callback in before_change:
+        callback()
     _open.append(values)
     vars(settings).update(values)
     invalidate()
