@@ -181,11 +181,12 @@ def spread(variants: Sequence[Variant], count: int) -> list[Variant]:
 
 
 def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: int) -> list[str]:
-    """Every target must have room for the tile. The tuned one, sm_90, must also get fast code."""
+    """Every target must have room for the tile. The tuned one, sm_90, must also get fast code without a race."""
     faults = {f"needs over {target.shared_memory} bytes of shared memory": code.shared_memory > target.shared_memory}
     if target.name == "sm_90":
         large_product = is_large and code.multiplies
         faults |= {
+            "overwrites the registers of a wgmma in flight: try tl.dot(b.T, a.T)": code.races,
             f"spills {code.spilled_bytes} bytes": code.spilled_bytes > 0,
             "tensor-core instructions are serialised (C7515)": code.serialised,
             "a large product is off the tensor cores": large_product and not code.tensor_instruction,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tilewise.kernels.runtime import wgmma
 from tilewise.kernels.runtime.launch import Launch, recording, variant_of
 from tilewise.kernels.runtime.settings import INTERPRETING, changed
 from tilewise.kernels.runtime.target import Target
@@ -79,6 +80,7 @@ class MachineCode(NamedTuple):
     serialised: bool  # ptxas warning C7515 or its kin: the tensor-core instructions wait for each other
     multiplies: bool  # whether the kernel holds a matrix product
     assembly: str
+    races: bool = False  # whether it overwrites registers that a `wgmma` may still be reading
 
 
 # A PTX instruction, and the machine instruction that it becomes.
@@ -117,6 +119,7 @@ def examine(call: Launch, target: Target, disassemble: bool = True) -> MachineCo
 
     ptx = compiled.asm["ptx"]
     instruction = next((name for pattern, name in _TENSOR_INSTRUCTIONS.items() if re.search(pattern, ptx)), None)
+    disassemble = disassemble or wgmma.takes_registers(ptx)
     parts = ("-res-usage", "-sass") if disassemble else ("-res-usage",)
     text = _read_with(triton.knobs.nvidia.cuobjdump, compiled.asm["cubin"], *parts)
     # A stack frame can be left over from an array that ptxas kept in registers. Only stores to it are spills.
@@ -133,6 +136,7 @@ def examine(call: Launch, target: Target, disassemble: bool = True) -> MachineCo
         loads=_widest_load(ptx),
         serialised="instructions are serialized" in log,
         assembly=text,
+        races=bool(wgmma.racing_writes(text)),
         **common,
     )
 

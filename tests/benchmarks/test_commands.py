@@ -17,7 +17,7 @@ from tilewise.benchmarks import cli, load, suites
 from tilewise.benchmarks.cli import app
 from tilewise.benchmarks.run.inspection import Variant, faults_of, idleness_of
 from tilewise.benchmarks.run.supervisor import Watch
-from tilewise.kernels.runtime import H100, TARGETS, Launch, compiling_for, pinned
+from tilewise.kernels.runtime import H100, TARGETS, Launch, compiling_for, pinned, wgmma
 from tilewise.kernels.runtime.offline import MachineCode
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_benchmark.py"
@@ -134,6 +134,65 @@ def test_inspect_compiles_each_tile_once_and_finds_the_faults(tmp_path):
     assert re.search(r"cube .* TMA +1 +ok", done.stdout)
     assert re.search(r"KIND=branching .*n=2048.*: a large product is not pipelined", done.stdout)
     assert re.search(r"KIND=broken .*does not compile: .*made to fail", done.stdout)
+
+
+RACING = """
+import torch, triton, triton.language as tl
+from tilewise import kernels
+from tilewise.benchmarks import Case, Suite
+from tilewise.kernels.runtime import Tiles, launch
+
+@triton.jit
+def product(boxes, weights, c, steps, KIND: tl.constexpr):
+    rows = tl.arange(0, 64)
+    acc, gram = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
+    for step in range(tl.maximum(steps, 1)):
+        x, w = boxes.load([0, 0, step * 16]).reshape(64, 16), weights.load([step * 16, 0])
+        acc = tl.dot(x, w, acc)
+        if KIND == "racing":  # beside a second product, the first stays in flight during the next step's load
+            gram = tl.dot(w.T, w, gram)
+    tl.store(c + rows[:, None] * 64 + rows[None, :], acc + gram)
+
+def ours(x, images, filters):
+    for kind in ("racing", "waiting"):
+        launch(product, (1,), Tiles(x.view(8, 8, -1), (8, 8, 16)), Tiles(x, (16, 64)), x, 4, kind)
+    kernels.conv(images.movedim(-1, 1), filters.movedim(-1, 1), padding=1)
+
+def inputs(case):
+    return [case.randn(*shape, grad=False) for shape in [(64, 64), (32, 56, 56, 64), (64, 3, 3, 64)]]
+
+suite = Suite("racing", inputs=inputs, providers={"ours": ours, "eager": ours}, cases=[Case(dtype=torch.bfloat16)])
+"""
+
+
+def test_inspect_finds_a_write_to_the_registers_of_a_wgmma_in_flight(tmp_path):
+    (tmp_path / "mine.py").write_text(RACING)
+    done = tilewise("inspect", tmp_path / "mine.py", "--jobs", 1, interpret="0")
+    assert done.returncode == 1 and "Variants compiled: 3. Faults: 1." in done.stdout, done.stdout + done.stderr
+    assert re.search(r"KIND=racing .*: overwrites the registers of a wgmma in flight", done.stdout)
+    assert re.search(r"implicit_gemm .*BOX=.* HGMMA +TMA +3 +ok", done.stdout)
+
+
+READ, COMMIT = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR8], R24", ", gsb0"
+OTHER, WAIT = "HGMMA.64x64x16.F32.BF16 R56, gdesc[UR4], R56, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x"
+
+
+@pytest.mark.parametrize(
+    ("lines", "racing"),
+    [
+        (["LDSM.16.M88.4 R8, [R2]", READ + COMMIT, WAIT + "1", "@P0 BRA 0x0", WAIT + "0"], [0]),
+        (["LDSM.16.M88.4 R8, [R2]", READ + COMMIT, WAIT + "0", "@P0 BRA 0x0"], []),
+        (["LDSM.16.M88.4 R8, [R2]", READ + COMMIT, OTHER, WAIT + "1", "@P0 BRA 0x0"], []),
+        ([READ, WAIT + "0", "MOV R11, RZ", "MOV R12, RZ", "SHFL.IDX PT, R9, R0, RZ, 0x1f"], [2, 4]),
+        ([READ + COMMIT, "STS [R2], R8", "ISETP.GE.AND P0, PT, R8, RZ, PT", "EXIT", "MOV R8, RZ"], []),
+        ([READ + COMMIT, "@P0 BRA 0x30", WAIT + "0", "MOV R8, RZ"], [3]),
+        ([READ + COMMIT, "BRA 0x30", "MOV R8, RZ", "@P0 " + WAIT + "0", "MOV R8, RZ"], [4]),
+        ([READ + COMMIT, "@P0 BRA 0x0", "EXIT"], []),
+    ],
+)
+def test_a_wgmma_reads_its_operand_until_a_wait_ends_it(lines, racing):
+    sass = "\n".join(f"/*{16 * i:04x}*/    {line} ;    /* 0x00 */" for i, line in enumerate(lines))
+    assert wgmma.racing_writes(sass) == [16 * i for i in racing]
 
 
 SERIALISED = """

@@ -79,12 +79,15 @@ def implicit_gemm_kernel(
         acc = _sum_taps(source, weight, tile, split * steps, steps, axes, filter, PRECISION, WORD, BLOCK_K)
     else:
         corner = _corner(first_pixel(pid_m, pixel_sizes, BOX), phase, axes, filter)
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        # The product is transposed. As the left operand, a reshaped box would go through registers, which Triton 3.6
+        # and 3.8 load again while the tensor cores may still read them. The right one stays in shared memory.
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for step in range(tl.maximum(steps, 1)):
             k = (split * steps + step) * BLOCK_K
             a = _load_tap(source_desc, corner, k, phase, axes, filter, BLOCK_M, BLOCK_K)
             b = _load_filter(weight_desc, k, pid_n * BLOCK_N, phase, axes, filter, DEPTH_INNERMOST)
-            acc = tl.dot(a, b, acc)
+            acc = tl.dot(b.T, a.T, acc)
+        acc = acc.T
 
     MAY_FAIL: tl.constexpr = PRECISION == "bf16x6" or filter.TRANSPOSED
     if MAY_FAIL:
