@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tilewise.autograd.arithmetic import add
 from tilewise.kernels.activation import Activation, ActivationLike
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn.activation import Activate, ActivationLayer
 from tilewise.nn.fusion import Chain, FusesActivation, can_bypass
 from tilewise.nn.plain import Plain
+from tilewise.nn.replay import has_global_hooks
 from tilewise.nn.shapes import Identity
 
 # What layers compute with, besides the names in their class and its `__constants__`.

@@ -7,12 +7,12 @@ from typing import Self
 import torch
 
 from tilewise.kernels.activation import Activation, as_activation, registered
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
 from tilewise.nn.activated import Activated
 from tilewise.nn.activation import Activate, ActivationLayer
 from tilewise.nn.fusion import FORK, JOIN, Chain, FusesActivation, is_watched
 from tilewise.nn.module import Module, has_stock_forward
+from tilewise.nn.replay import has_global_hooks
 
 Layer = Callable[..., object]  # a module or a plain function
 

@@ -17,11 +17,10 @@ from tilewise.autograd.linear_groups import Mlp, Projections
 from tilewise.kernels.activation import Activation, ActivationLike, as_activation
 from tilewise.kernels.dropout.op import as_probability, draw_seed
 from tilewise.kernels.runtime import uses_kernels
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
 from tilewise.nn.module import Module, has_stock_forward
-from tilewise.nn.replay import Replayable, can_replay, replayed
+from tilewise.nn.replay import Replayable, as_in_forward, can_replay, has_global_hooks, is_inside, replayed
 from tilewise.nn.shapes import Identity
 
 
@@ -205,6 +204,8 @@ def is_affine(layer: object) -> bool:
 
 def is_watched(layer: torch.nn.Module) -> bool:
     """Whether anything but the class's `forward` would run, or notice, if the layer were called."""
+    if is_inside():
+        return False
     # Lazy first: the compiler removes such a layer's hook as it calls it, and fails if it has read the hooks before.
     own = layer.__dict__  # a module's attributes are slow to read, and this runs for every layer at every call
     return isinstance(layer, LazyModuleMixin) or bool(
@@ -219,7 +220,7 @@ def is_watched(layer: torch.nn.Module) -> bool:
 
 def can_bypass(layer: Any) -> bool:
     """Whether the layer's work may be done without calling it. A parametrisation is a child, and prevents that."""
-    if not has_stock_forward(layer) or is_watched(layer):
+    if not has_stock_forward(layer) or as_in_forward(layer, is_watched(layer)):
         return False
     return isinstance(layer, Chain) or not layer._modules
 
@@ -251,7 +252,7 @@ def _next_steps(ahead: list[Any], keeps_whole: bool = False) -> list[Step]:
         last = steps[-1] if steps else None
         if isinstance(layer, Join) and last is not None and last.activation is None and last.join is None:
             last.join = layer
-        elif type(layer) in (Identity, torch.nn.Identity) and not is_watched(layer):  # type: ignore[arg-type]
+        elif type(layer) in (Identity, torch.nn.Identity) and not as_in_forward(layer, is_watched(layer)):
             continue
         elif isinstance(layer, Stretch) and (parts := layer.data_flow()) is not None:
             ahead.extend(parts[::-1])

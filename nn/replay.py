@@ -7,7 +7,7 @@ at each call: the classes, attributes, hooks and children. That takes about a mi
 import numbers
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
@@ -19,8 +19,8 @@ from torch import Tensor
 
 from tilewise.autograd.tape import Programs
 from tilewise.kernels.activation import Activation
+from tilewise.kernels.runtime import checkpoints, hooks
 from tilewise.kernels.runtime.dispatch import has_kernels
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.runtime.source import Source
 from tilewise.nn.module import Module, home_of
 from tilewise.nn.registration import BOOKKEEPING
@@ -93,14 +93,31 @@ def can_replay(x: object) -> bool:
 
 def replayed(chain: Replayable | Part, inputs: Sequence[object], function: Callable[..., R], *arguments: object) -> R:
     """`function(*arguments)`, which is the chain's forward for these inputs."""
-    programs, tensors = _look_up(chain) if can_replay(inputs[0]) else (None, ())
-    if programs is None or has_global_hooks():
+    if not can_replay(inputs[0]):
+        return function(*arguments)
+    owner = chain.layers[0] if isinstance(chain, Part) else chain
+    programs, tensors = (None, ()) if hooks.has_global_hooks() else _look_up(chain, owner)
+    if not checkpoints.as_in_forward((owner, "replays"), programs is not None):
         return function(*arguments)
     _local.is_inside = True
     try:
-        return programs.run((*inputs, *tensors), function, *arguments)
+        return function(*arguments) if programs is None else programs.run((*inputs, *tensors), function, *arguments)
     finally:
         _local.is_inside = False
+
+
+def is_inside() -> bool:
+    """Whether a chain that may be replayed is running. It has no hooks, or had none in a checkpoint's forward."""
+    return not torch.compiler.is_dynamo_compiling() and _local.is_inside
+
+
+def as_in_forward(key: Hashable, decision: R) -> R:
+    """A replay skips the decisions inside its chain, so those are neither noted nor recalled."""
+    return decision if is_inside() else checkpoints.as_in_forward(key, decision)
+
+
+def has_global_hooks() -> bool:
+    return not is_inside() and checkpoints.as_in_forward("global hooks", hooks.has_global_hooks())
 
 
 def is_known(function: object) -> bool:
@@ -111,8 +128,7 @@ def is_known(function: object) -> bool:
     return all(str(name).partition(".")[0] in ("torch", "tilewise") for name in homes)
 
 
-def _look_up(chain: Replayable | Part) -> tuple[Programs | None, Tensors]:
-    owner = chain.layers[0] if isinstance(chain, Part) else chain
+def _look_up(chain: Replayable | Part, owner: torch.nn.Module) -> tuple[Programs | None, Tensors]:
     if (history := _histories.get(id(owner))) is None:
         history = _histories[id(owner)] = _History()
         weakref.finalize(owner, _histories.pop, id(owner), None)

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.runtime import internals
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.nn.convert import bytecode
 from tilewise.nn.convert.redirect import Replace, redirected
 from tilewise.nn.fusion import is_plain_affine, project
 from tilewise.nn.module import Module
+from tilewise.nn.replay import has_global_hooks
 
 _LIBRARIES = ("transformers.models.", "timm.")  # whose attention stores nothing that a block reads
 

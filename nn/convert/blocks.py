@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewise.kernels.runtime import internals
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.runtime.source import Source
 from tilewise.nn.convert.bytecode import UntraceableError, is_transparent
 from tilewise.nn.convert.conditions import conditions_of
@@ -20,7 +19,7 @@ from tilewise.nn.convert.readings import Reading, Reread, rereader
 from tilewise.nn.convert.tail import Tail, tail_of
 from tilewise.nn.convert.tracing import Pattern, Trace, UnquietError, pattern_of
 from tilewise.nn.fusion import Chain, run
-from tilewise.nn.replay import Conditional, replayed
+from tilewise.nn.replay import Conditional, as_in_forward, has_global_hooks, replayed
 
 _KEPT = 32  # patterns for each class, and flows for each pattern
 
@@ -145,7 +144,7 @@ class Block(Chain, Conditional):
 def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
     flows = block._traced_flows
     if not is_dynamo_compiling():
-        return flows.find(block)
+        return as_in_forward((block, "flow"), flows.find(block))
     flow = getattr(flows, block._publish_flow())
     return flow, flow.reread(block, flows.original.forward) if flow.is_simple else None
 
@@ -153,7 +152,7 @@ def _usual_flow(block: Block) -> tuple[Flow, list[Any] | None]:
 def _as_planned(block: Block, inputs: Sequence[Any], pattern: Pattern | None = None) -> object:
     """The block's own forward runs unless a flow holds for these inputs."""
     flows = block._traced_flows
-    flow, found = _usual_flow(block) if pattern is None else flows.find(block, pattern)
+    flow, found = _usual_flow(block) if pattern is None else as_in_forward((block, "flow"), flows.find(block, pattern))
     x, names = inputs[0], () if pattern is None else pattern.names
     is_unexpected = flow.assumptions and not all(isinstance(x, Tensor) and holds(x) for holds in flow.assumptions)
     if found is None or not flow.fuses or is_unexpected:

@@ -13,7 +13,6 @@ from torch.nn.utils import parametrize
 
 from tilewise.autograd.op import Op
 from tilewise.kernels.runtime import FLOATS, H100, table, uses_kernels
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.runtime.settings import changed, settings
 from tilewise.kernels.runtime.tuning import PYTORCH, Family, card_of, stored_winner
 from tilewise.nn import fusion
@@ -31,6 +30,7 @@ from tilewise.nn.convert.scaling import DropsExamples
 from tilewise.nn.convert.step import StepCount, count_step
 from tilewise.nn.convert.swap import check_model, is_ours
 from tilewise.nn.module import Module
+from tilewise.nn.replay import has_global_hooks
 
 _COMPUTE_NOTHING = (torch.nn.Identity, torch.nn.Flatten, torch.nn.Unflatten)
 _STORES = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList, torch.nn.ParameterDict)

@@ -16,7 +16,6 @@ from torch.nn import functional as torch_functional
 
 from tilewise import nn
 from tilewise.kernels.blocks.broadcast import result_order
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.spec import Spec
 from tilewise.nn import functional as F
 from tilewise.nn.activation import ActivationLayer
@@ -38,6 +37,7 @@ from tilewise.nn.fusion import (
     is_plain_affine,
     run,
 )
+from tilewise.nn.replay import as_in_forward, has_global_hooks
 
 # Makes a step for one block, from what its readings found and then its items and inputs, the last one first.
 Maker = Callable[[list[Any]], object]
@@ -156,7 +156,7 @@ class AttentionCall(Call, Stretch):
 
     def data_flow(self) -> Sequence[object] | None:
         node, layer = self.node, real(self.node.function, self.found)
-        if torch.compiler.is_compiling() or not is_called_plainly(layer, None):
+        if torch.compiler.is_compiling() or not as_in_forward(layer, is_called_plainly(layer, None)):
             return None
         split = layer._body_and_ending(node.args, node.kwargs, 0 if node.items is None else 1 + len(node.items))
         return None if split is None else [Call(node, self.source, self.found, split.body), *split.ending]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.kernels.runtime.hooks import has_global_hooks
 from tilewise.kernels.runtime.launch import replace_in
 from tilewise.nn import functional as F
 from tilewise.nn.fusion import Affine, can_bypass
+from tilewise.nn.replay import has_global_hooks
 
 
 class Logits:
