@@ -62,6 +62,7 @@ class Op(level_1.Op):
         if named or len(inputs) != self.signature.arity:
             inputs = self.signature.bind(self, inputs, named)
         if internals.any_autocast() and (dtype := autocast.dtype_for(inputs)) is not None:
+            self._tell_watcher()
             tensors, numbers = self.signature.split(inputs)
             # Dynamo cannot trace the default rule, which the library's operator then applies.
             is_deferred = torch.compiler.is_dynamo_compiling() and self.operators.applies_autocast
@@ -121,6 +122,7 @@ class Op(level_1.Op):
         return self.attach(recording.run, arguments) if recording else self._decide(arguments)
 
     def _decide(self, arguments: tuple[Any, ...]) -> Any:
+        self._tell_watcher()
         inputs, numbers = self.signature.split(arguments)
         self.signature.check(self.label, inputs)
         self.signature.check_numbers(self.label, numbers)
@@ -144,6 +146,10 @@ class Op(level_1.Op):
         else:
             results = self.launchers.infer(None, *arguments)
         return self._target(inputs, 0) if self.overwrites_first and isinstance(results, Tensor) else results
+
+    def _tell_watcher(self) -> None:
+        if not torch.compiler.is_dynamo_compiling() and local.watcher is not None:
+            local.watcher.entering(self)
 
     def attach(self, run: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
         """The results of `run`, in the graph."""

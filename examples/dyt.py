@@ -51,6 +51,7 @@ def dyt_backward_kernel(dy_ptr, x_ptr, alpha_ptr, weight_ptr, dx_ptr, sums_ptr, 
 
 
 class DynamicTanh(tilewise.Op):
+    replays = True  # its methods read only shapes, so later calls may skip them
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     cases = tuple([(rows, cols), (1,), (cols,), (cols,)] for rows, cols in [(70, 96), (8192, 768), (16384, 4096)])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from tilewise.kernels.runtime.replay import follow_names
+from tilewise.kernels.runtime.replay import entering
 from tilewise.kernels.runtime.settings import invalidate, pinnable
 
 # By family, every name that `algorithm=` takes: the function from outside, or None for one of our own.
@@ -15,6 +15,7 @@ ALGORITHMS: dict[str, dict[str, Callable[..., object] | None]] = {
 }
 ALGORITHMS["matmul"]["pytorch"] = lambda a, b, out: torch.mm(a, b, out=out)
 _BUILTIN = {family: frozenset(names) for family, names in ALGORITHMS.items()}
+_replays: dict[tuple[str, int], bool] = {("pytorch", id(ALGORITHMS["matmul"]["pytorch"])): True}  # by name and function
 
 pinnable("matmul", algorithm=ALGORITHMS["matmul"])
 pinnable("convolution", algorithm=ALGORITHMS["convolution"])
@@ -27,7 +28,7 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def register_algorithm(family: str, name: str, function: Callable[..., object]) -> None:
+def register_algorithm(family: str, name: str, function: Callable[..., object], *, replays: bool = False) -> None:
     """Put your own product or convolution under the layers: `with pinned(family, algorithm=name):`.
 
     For "matmul", `function(a, b, out)` writes a @ b. `a` and `b` have any strides, and `out` is contiguous.
@@ -36,8 +37,8 @@ def register_algorithm(family: str, name: str, function: Callable[..., object]) 
     all three tensors contiguous. The gradients and the transposed convolution reach it as plain convolutions too. It
     may return NotImplemented, and the implicit GEMM then takes that one.
 
-    Bias, residual and activation follow in a pass of ours. The function is replayed as an Op's methods are.
-    Registering a name again replaces its function.
+    Bias, residual and activation follow in a pass of ours. The function runs at every call, unless it `replays`, as an
+    Op may. Registering a name again replaces its function.
     """
     if family not in ALGORITHMS:
         raise ValueError(f"register_algorithm(): family must be one of {', '.join(ALGORITHMS)}, but got {family!r}")
@@ -48,12 +49,13 @@ def register_algorithm(family: str, name: str, function: Callable[..., object]) 
     if name in _BUILTIN[family]:
         raise ValueError(f"register_algorithm(): {name!r} is a built-in algorithm; choose another name")
     ALGORITHMS[family][name] = function
+    _replays[name, id(function)] = replays
     invalidate()
 
 
 def call(name: str, function: Callable[..., object], out: torch.Tensor, *arguments: object) -> bool:
     """Whether the function has taken the job."""
-    follow_names(function)
+    entering(function, f"the algorithm {name!r}", _replays.get((name, id(function)), False))
     if name in _running.names:
         raise RecursionError(
             f"the algorithm {name!r} calls a Tilewise operator, which comes back to it. Put that call inside "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewise.kernels import reference
 from tilewise.kernels.runtime import Workspace, internals
+from tilewise.kernels.runtime.replay import entering
 from tilewise.kernels.spec import Spec
 
 if TYPE_CHECKING:
@@ -89,6 +90,7 @@ class Backward(NamedTuple):
         skip: Tensor | None = None,
     ) -> None:
         op, count = self.op, len(self.results)
+        entering(type(op), type(op).__name__, op.replays)
         tensors, numbers = op.signature.split(arguments)
         groups = {"gradient of a result": count, "kept": len(tensors) - count, "gradients of the inputs": len(grads)}
         op.signature.check_count(op, "backward", groups)

@@ -24,6 +24,7 @@ def cast_kernel(x: Strided, y: Strided, walk: tl.tuple, BLOCK: tl.constexpr) -> 
 class Cast(Op):
     dtype: torch.dtype
 
+    replays = True
     strided = True
 
     @property

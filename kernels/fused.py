@@ -24,6 +24,7 @@ class Fused(Op):
 
     activation: Activation | None = dataclasses.field(default=None, kw_only=True)
 
+    replays = True
     strided = True
     may_overwrite = ("residual",)
 

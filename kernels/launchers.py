@@ -12,7 +12,8 @@ from tilewise.kernels.backward import Backward, call
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import Replayed, Workspace, internals, uses_kernels
 from tilewise.kernels.runtime.deferred import Deferred
-from tilewise.kernels.runtime.replay import mark_written
+from tilewise.kernels.runtime.guard import is_builtin
+from tilewise.kernels.runtime.replay import entering, mark_written
 from tilewise.kernels.spec import Spec
 
 if TYPE_CHECKING:
@@ -62,13 +63,13 @@ class Launchers:
         self.inputs = slice(-numbers or None)  # among the arguments
         self.in_place, self.updated = op.overwrites_first, [op.signature.inputs.index(name) for name in op.updated]
         # A replay asks neither `serves` nor `shortcut`, and a user's may decide by sizes.
-        generalises = all(f.__module__.startswith("tilewise.") for f in (op.serves, getattr(op, "shortcut", op.serves)))
-        self.infer = Replayed(self._infer, name, numbers, op, generalises)
-        self.train = Replayed(self._train, name, numbers, op, generalises)
-        self.backward = Replayed(self._backward, f"{name}_backward", numbers, op, generalises)
-        self.functional = Replayed(self._functional, name, numbers, op, generalises)
-        self.into = Replayed(self._into, name, numbers, op)
-        self.backward_into = Replayed(self._backward_into, f"{name}_backward", numbers, op)
+        generalises = op.replays and is_builtin(op.serves) and is_builtin(getattr(op, "shortcut", op.serves))
+        self.infer = Replayed(self._infer, name, numbers, generalises)
+        self.train = Replayed(self._train, name, numbers, generalises)
+        self.backward = Replayed(self._backward, f"{name}_backward", numbers, generalises)
+        self.functional = Replayed(self._functional, name, numbers, generalises)
+        self.into = Replayed(self._into, name, numbers)
+        self.backward_into = Replayed(self._backward_into, f"{name}_backward", numbers)
 
     # For level 2, which has chosen the kernels.
 
@@ -257,6 +258,7 @@ class Launchers:
 
 
 def specs_of(op: Op, inputs: Tensors, numbers: dict[str, Any]) -> Specs:
+    entering(type(op), type(op).__name__, op.replays)
     specs = op.signature.call(op, "outputs", inputs, numbers)
     specs = [specs] if isinstance(specs, Spec) else specs
     if not isinstance(specs, list | tuple) or not all(spec is None or isinstance(spec, Spec) for spec in specs):

@@ -12,7 +12,8 @@ from torch import Tensor
 from tilewise.kernels import checks
 from tilewise.kernels.launchers import Launchers, launchers_of
 from tilewise.kernels.reference import Tensors
-from tilewise.kernels.runtime import FLOATS, Workspace, internals, uses_kernels
+from tilewise.kernels.runtime import FLOATS, Replayed, Workspace, internals, uses_kernels
+from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.memo import memoised
 from tilewise.kernels.runtime.variable import fixed
 from tilewise.kernels.signature import Signature
@@ -34,14 +35,16 @@ class OnlyInput(NamedTuple):
 class Op:
     """An operator, as a frozen dataclass whose fields are its settings.
 
-    A subclass writes `reference`, `forward` and `backward`. Every other declaration has a default. What the methods
-    do may depend on the settings and on their tensors' shapes, strides and dtypes, but not on their values, since
-    later calls replay it. `tilewise.Op` adds autograd to this class.
+    A subclass writes `reference`, `forward` and `backward`. Every other declaration has a default.
+    `tilewise.Op` adds autograd to this class.
     """
 
     name: ClassVar[str]  # the class's name in snake case
     signature: ClassVar[Signature]
 
+    # The methods read only the settings, the numbers and their tensors' shapes, strides and dtypes, so later calls may
+    # repeat their launches without running them. A subclass with methods of its own must say so again.
+    replays: ClassVar[bool] = False
     strided: ClassVar[bool] = False  # the methods take any strides. Otherwise their tensors are contiguous
     dtypes: ClassVar[Collection[torch.dtype]] = FLOATS  # that the kernels take. Others run the reference
     may_overwrite: ClassVar[tuple[str, ...]] = ()  # inputs that `out=` may be, and "grad_output" for backward
@@ -52,6 +55,9 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        claimant = next(base for base in cls.__mro__ if "replays" in vars(base))
+        if any(_has_users_methods(base) for base in cls.__mro__ if base not in claimant.__mro__):
+            cls.replays = False
         _make_frozen_dataclass(cls)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", cls.__name__).lower()
@@ -196,6 +202,15 @@ class Op:
         arguments = self.signature.bind(self, inputs, named)
         return self.launchers.run_backward(grad_output, arguments, result, saved, out, accumulate, workspace)
 
+    def why_not_replayed(self) -> str | None:
+        """Why the last calls of this Op, or of an equal one, ran its methods. None if they left recordings."""
+        if not self.replays:
+            return f"{type(self).__name__} does not say `replays = True`"
+        launchers = [x for x in vars(self.launchers).values() if isinstance(x, Replayed) and x.seen]
+        if not launchers:
+            return "no call has reached its kernels"
+        return "\n".join(dict.fromkeys(f"{x.name}: {x.refusal}" for x in launchers if x.refusal)) or None
+
     # For the machinery.
 
     @classmethod
@@ -243,6 +258,11 @@ class Op:
 
     def _spec_of(self, x: Tensor) -> Spec:
         return Spec.like(x) if self.strided else Spec(x.shape, x.dtype)
+
+
+def _has_users_methods(cls: type) -> bool:
+    members = [member for name, member in vars(cls).items() if not name.startswith(("__", "differentiate"))]
+    return not is_builtin(cls) and any(callable(member) or hasattr(member, "__get__") for member in members)
 
 
 def _make_frozen_dataclass(cls: Any) -> None:

@@ -41,7 +41,8 @@ class Program(NamedTuple):
 class Programs:
     """For one function, which must be Tilewise's or PyTorch's own code: what it did for each kind of tensors.
 
-    The function runs as written at its first call with a shape, and under a `Watcher` at its second.
+    The function runs as written at its first call with a shape, and under a `Watcher` at its second. It always runs
+    as written if it calls an Op that does not say `replays`.
     """
 
     def __init__(self) -> None:
@@ -79,11 +80,11 @@ class Programs:
         self.waits[key] -= 1
         if self.waits[key] < 0 and len(self.programs.get(key, ())) < _ATTEMPTS and _can_watch(tensors):
             guard = _guard(tensors)
-            with Watcher(tensors) as watcher:
+            with Watcher(tensors, guard) as watcher:
                 result = function(*arguments)
             returned = watcher.as_code(result)
             run = _Writer(watcher, len(tensors), result).finish(returned) if watcher.repeatable else _as_written
-            self.programs.setdefault(key, []).append(Program(guard, run))
+            self.programs.setdefault(key, []).append(Program(guard.finish(), run))
             return result
         return function(*arguments)
 
@@ -119,12 +120,12 @@ def _can_watch(inputs: Sequence[Any]) -> bool:
     return is_plain and uses_kernels(*tensors, dtypes={x.dtype for x in tensors})
 
 
-def _guard(tensors: Sequence[Tensor]) -> Callable[[tuple[Any, ...]], bool]:
+def _guard(tensors: Sequence[Tensor]) -> Guard:
     device = tensors[0].device
     guard = Guard(tensors, device)
     if internals.any_autocast():
         guard.require(torch.get_autocast_dtype, (device.type,), torch.get_autocast_dtype(device.type))
-    return guard.finish()
+    return guard
 
 
 class _Writer:

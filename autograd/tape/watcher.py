@@ -18,6 +18,7 @@ from tilewise.kernels.cast import Cast
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local, replace_in
 from tilewise.kernels.runtime.recorder import READS_VALUES
@@ -31,8 +32,9 @@ _MAY_BE_IDLE = (Tensor.to, Tensor.contiguous)
 class Watcher(TorchFunctionMode):
     """It keeps no tensor alive. Anything that a program could not repeat makes `repeatable` false."""
 
-    def __init__(self, inputs: Tensors) -> None:
+    def __init__(self, inputs: Tensors, guard: Guard) -> None:
         super().__init__()
+        self.guard = guard
         self.values: list[Value] = []
         self.calls: list[Call] = []
         self.cached_casts: dict[int, int] = {}  # from a weight's slot to that of its copy, if autocast would keep it
@@ -56,6 +58,11 @@ class Watcher(TorchFunctionMode):
         if not is_query and not (func in _MAY_BE_IDLE and result is args[0]):
             self._note(func, args, kwargs or {}, result)
         return result
+
+    def entering(self, op: Op) -> None:
+        """Before any of its methods runs. Unless it `replays`, even its results' shapes may differ next time."""
+        self.repeatable &= op.replays
+        self.guard.follow(type(op))
 
     def apply(self, op: Op, arguments: tuple[Any, ...]) -> object:
         """A call of an Op whose kernels are about to run."""

@@ -1,20 +1,23 @@
 """What a run's figures depend on: the card, the versions, the flags and the code. Resuming compares them."""
 
+import ast
 import dataclasses
 import glob
 import hashlib
 import importlib.util
+import linecache
 import platform
 import site
 import subprocess
 import sys
 import sysconfig
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 
 import torch
 import triton
@@ -24,9 +27,10 @@ from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report.results import Environment
 from tilewise.benchmarks.run.timing import Timer
 from tilewise.kernels.runtime import table
-from tilewise.kernels.runtime.readings import names_in
+from tilewise.kernels.runtime.guard import is_builtin
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_PROCESS = uuid.uuid4().hex
 
 
 def environment(timer: Timer | None, quick: bool, tuning: bool) -> Environment:
@@ -125,14 +129,8 @@ def _describe(value: object, seen: dict[int, object]) -> Iterator[str]:
 
 
 def _parts(value: object) -> tuple[object, ...]:
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names
     if isinstance(value, FunctionType):
-        is_ours = value.__module__ == "tilewise" or str(value.__module__).startswith("tilewise.")
-        if is_ours or value.__code__.co_filename.startswith(_INSTALLED):
-            return value.__qualname__, value.__code__, getattr(value, "__wrapped__", None)
-        named = tuple(value.__globals__.get(name) for name in names_in(value.__code__))
-        return value.__code__, value.__defaults__, value.__kwdefaults__, named, *_captured(value)
+        return _parts_of_function(value)
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, BuiltinMethodType):  # such as an autograd Function's `apply`
@@ -154,6 +152,34 @@ def _parts(value: object) -> tuple[object, ...]:
     # Triton's kernels, autotuners and constants hold what they wrap in these attributes.
     wrapped = (getattr(value, "__dict__", {}).get(name) for name in ("fn", "value", "__wrapped__"))
     return type(value), getattr(value, "__name__", None) if callable(value) else None, *wrapped
+
+
+def _parts_of_function(function: FunctionType) -> tuple[object, ...]:
+    """Its source, and for a user's function the values of the names in that."""
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    trees = _definitions("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, [])
+    source = function.__qualname__, *map(ast.dump, trees)
+    is_generated = not trees and function.__name__.startswith("_")  # as the methods of a dataclass or a named tuple are
+    if is_builtin(function) or is_generated or code.co_filename.startswith((*_INSTALLED, "<frozen")):
+        return *source, getattr(function, "__wrapped__", None)
+    if not trees:  # it came from `exec` or a prompt, so only this process can tell that it is the same
+        return _PROCESS, hash(code), *_captured(function)
+    names = [node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    named = [function.__globals__.get(name) for name in names if name not in code.co_varnames + code.co_freevars]
+    return *source, function.__defaults__, function.__kwdefaults__, *named, *_captured(function)
+
+
+@lru_cache(64)
+def _definitions(source: str) -> dict[int, list[ast.AST]]:
+    """The functions of a file or a notebook's cell, by their first lines."""
+    found: dict[int, list[ast.AST]] = {}
+    with suppress(SyntaxError):  # the file is being edited
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef | ast.Lambda):
+                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+                found.setdefault(first, []).append(node)
+    return found
 
 
 def _captured(function: FunctionType) -> Iterator[object]:

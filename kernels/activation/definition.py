@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from triton import JITFunction, KernelInterface
 
+from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.settings import invalidate
 
 Saves = Literal["input", "output", "mask"]
@@ -31,6 +32,7 @@ class Definition(NamedTuple):
     check: Callable[..., None] | None
     parameter_derivatives: Mapping[str, JITFunction]
     tensor_reference: Callable[..., Tensor]
+    replays: bool
 
 
 _definitions: dict[str, Definition] = {}
@@ -60,6 +62,7 @@ class Activation:
         parameter_derivatives: by parameter, a function like `derivative` for dy/dparameter. With one, that parameter
             may be a tensor that learns.
         tensor_reference: `reference` for parameters that are tensors, if that takes only numbers.
+        replays: `slopes` reads only its arguments, so that a replay may skip it. Otherwise it runs at every call.
     """
 
     # Defaults, because Dynamo in torch 2.11 hashes the blank object that `with_` starts from.
@@ -83,6 +86,7 @@ class Activation:
         check: Callable[..., None] | None = None,
         parameter_derivatives: Mapping[str, JITFunction] | None = None,
         tensor_reference: Callable[..., Tensor] | None = None,
+        replays: bool = False,
     ) -> None:
         definition = Definition(
             forward,
@@ -97,6 +101,7 @@ class Activation:
             check,
             dict(parameter_derivatives or {}),
             tensor_reference or reference,
+            replays or slopes is None or is_builtin(slopes),
         )
         _check_definition(name, definition)
         self._name = name

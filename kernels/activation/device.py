@@ -14,6 +14,7 @@ import triton.language as tl
 from tilewise.kernels.activation.definition import Activation
 from tilewise.kernels.blocks.addressing import Strided, pointers, scalar, unscalar, widen
 from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime.replay import entering
 
 
 class Act(NamedTuple):
@@ -33,6 +34,7 @@ def bind(activation: Activation | None, dtype: torch.dtype, tensors: Sequence[St
     if definition.rounds_parameters:
         with internals.unwatched():  # not work to be recorded
             values = tuple(x and torch.tensor(x, dtype=dtype, device="cpu").item() for x in values)
+    entering(definition.slopes, f"the activation {activation.name!r}", definition.replays)
     slopes = definition.slopes(*values) if activation.saves == "mask" else ()
     act = Act(
         tuple(next(rest) if value is None else scalar(value, dtype) for value in values),

@@ -27,6 +27,7 @@ class Activate(Op):
     activation: Activation
     inplace: bool = False
 
+    replays = True
     strided = True
     may_overwrite = ("input", "grad_output")
     Gradients = OnlyInput
@@ -90,6 +91,7 @@ class Gated(Op):
 
     activation: Activation
 
+    replays = True
     strided = True
     may_overwrite = ("gate", "up", "grad_output")
     Gradients = GatedGradients
@@ -126,6 +128,7 @@ class Glu(Op):
     activation: Activation
     dim: int
 
+    replays = True
     strided = True
 
     def reference(self, input: Tensor) -> Tensor:

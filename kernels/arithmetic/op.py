@@ -47,6 +47,7 @@ class Arithmetic(Op):
 
     dtype: torch.dtype | None = None  # that the result is cast to
 
+    replays = True
     strided = True
     dtypes = DTYPES
     may_overwrite = ("input", "other")

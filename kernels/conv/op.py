@@ -35,6 +35,7 @@ class Windowed(Op):
     transposed: bool = False
     algorithm: str | None = None
 
+    replays = True
     strided = True
 
     @property

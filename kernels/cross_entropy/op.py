@@ -55,6 +55,7 @@ class CrossEntropy(Op):
     label_smoothing: float = 0.0
     widens: bool = False  # 16-bit logits give a float32 loss, as under autocast
 
+    replays = True
     strided = True
     Gradients = CrossEntropyGradients
     saves = 1  # three numbers a row, and the mean's divisor

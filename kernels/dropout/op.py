@@ -26,6 +26,7 @@ class Dropout(Op):
     channels_last: bool = False
     inplace: bool = False
 
+    replays = True
     strided = True
     may_overwrite = ("input", "grad_output")
     Gradients = OnlyInput

@@ -23,6 +23,7 @@ class Windows(Op):
     padding: tuple[int, ...]
     stride: tuple[int, ...]
 
+    replays = True
     strided = True
     Gradients = OnlyInput
 

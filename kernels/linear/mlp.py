@@ -50,6 +50,7 @@ class Mlp(Op):
     gated: bool = False
     dropout: float = 0.0
 
+    replays = True
     strided = True
 
     @property

@@ -28,6 +28,7 @@ class LinearCrossEntropy(Op):
     label_smoothing: float = 0.0
     widens: bool = False
 
+    replays = True
     strided = True
     saves = 1  # as cross-entropy
 

@@ -44,6 +44,7 @@ class Pool(Op):
     count_include_pad: bool = True
     divisor_override: int | None = None
 
+    replays = True
     strided = True
 
     def reference(self, input: Tensor) -> Any:

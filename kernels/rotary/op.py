@@ -18,6 +18,7 @@ class Rotary(Op):
 
     widens: bool = True  # the result has the widest dtype of the three, and not the input's
 
+    replays = True
     strided = True
     Gradients = OnlyInput
 

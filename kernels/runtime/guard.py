@@ -1,15 +1,17 @@
 """When a recording holds: the conditions on a later call's arguments, and on the world around it."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from triton import KernelInterface
 
 from tilewise.kernels.runtime import direct, internals
 from tilewise.kernels.runtime.launch import observers
 from tilewise.kernels.runtime.memory import span
-from tilewise.kernels.runtime.readings import Readings
 from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.source import Code, Source
 from tilewise.kernels.runtime.variable import Number, Variable
@@ -26,7 +28,7 @@ class Guard:
         self.source, self.arguments = Source(), arguments
         self.conditions: dict[str, None] = {}
         self.placement: dict[str, None] = {}  # the conditions on addresses
-        self.readings = Readings(self.source)
+        self.has_users_code = False
         self.required: set[object] = set()
         self.tensors: dict[int, Tensor] = {}
         self.likeness: dict[int, str] = {}  # these come first, since only a tensor has an address
@@ -66,6 +68,23 @@ class Guard:
             self.required.add((function, arguments))
             self._add(f"{self.source.call(function, *arguments)} == {self.source.expression(value)}")
 
+    def follow(self, code: Any) -> None:
+        """A user's class, function or kernel must stay as it is, so that an edit takes effect."""
+        constant = self.source.constant
+        for base in [base for base in getattr(code, "__mro__", [code]) if not is_builtin(base)]:
+            self.has_users_code = True
+            if isinstance(base, type):
+                self._add(f"len({constant(members := vars(base))}) == {len(members)}")
+                for name in [name for name in members if not name.startswith("__")]:
+                    self._add(f"{constant(members)}[{name!r}] is {constant(member := members[name])}")
+                    if inspect.isfunction(function := getattr(member, "fget", None) or inspect.unwrap(member)):
+                        self.follow(function)
+            elif inspect.isfunction(base):  # IPython's autoreload replaces its code
+                self._add(f"{constant(base)}.__code__ is {constant(base.__code__)}")
+            for (name, _), (_, scope) in getattr(base, "used_global_vals", {}).items():  # compiled into a kernel
+                if name in scope:
+                    self._add(f"{constant(scope)}[{name!r}] is {constant(scope[name])}")
+
     def keep_apart(self, written: Tensor) -> None:
         """An argument that is written must not come to overlap another."""
         for i, j in itertools.permutations(self.spans, 2):
@@ -92,7 +111,7 @@ class Guard:
             f"if not ({' and '.join(likeness)}): return False",
             *self._check_addresses(),
             "try:",
-            f"    if not ({' and '.join(self.conditions | self.readings.conditions)}): return False",
+            f"    if not ({' and '.join(self.conditions)}): return False",
             *(f"    {line}" for line in [*checks, "return True"]),
             # A name is gone, or a size that a later condition would refuse has become a divisor of 0.
             "except (LookupError, AttributeError, ValueError, ArithmeticError): return False",
@@ -135,6 +154,12 @@ class Guard:
 
     def _add(self, condition: str) -> None:
         self.conditions[condition] = None
+
+
+def is_builtin(code: Any) -> bool:
+    """Whether a class, function or kernel is Tilewise's own, or Python's."""
+    code = code.fn if isinstance(code, KernelInterface) else code
+    return str(getattr(code, "__module__", "")).partition(".")[0] in ("tilewise", "builtins")
 
 
 def _kind(value: Number) -> object:

@@ -87,7 +87,7 @@ def _run_tuned(run: Callable[..., object], tuner: Autotuner, *args: object, **na
 
 def _run_compiled(bind: Callable[..., object], kernel: CompiledKernel, grid: tuple[int, ...]) -> object:
     if local.recorder is not None:
-        local.recorder.repeatable = False  # the recorder never sees this launch
+        local.recorder.refuse("it launches a compiled kernel by itself")
     return bind(kernel, grid)
 
 

@@ -44,7 +44,7 @@ class Allocation(NamedTuple):
 class Recorder(internals.Observer):
     """Buffer i is `b{i}` at address `p{i}`: first the arguments, then the scratch and the allocations.
 
-    Anything that a `Recording` could not repeat makes `finish` return None.
+    Anything that a `Recording` could not repeat makes `finish` return None, and `refusal` says what that was.
     """
 
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
@@ -56,7 +56,8 @@ class Recorder(internals.Observer):
         self.count = self.arity = len(arguments)
         self.lines: list[str] = []
         self.used: set[int | None] = set()
-        self.repeatable, self.is_unwritten = True, False
+        self.refusal: str | None = None
+        self.sees_all_writes, self.is_unwritten = True, False
 
     def __enter__(self) -> "Recorder":
         local.recorder = self
@@ -76,7 +77,11 @@ class Recorder(internals.Observer):
         self.guard.require(function, arguments, value)
 
     def follow(self, code: object) -> None:
-        self.guard.readings.follow(code)
+        self.guard.follow(code)
+
+    def refuse(self, why: str, sees_all_writes: bool = False) -> None:
+        self.refusal = self.refusal or why
+        self.sees_all_writes &= sees_all_writes
 
     def wrote(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -91,7 +96,9 @@ class Recorder(internals.Observer):
 
     def _write_launch(self, call: Launch, compiled: CompiledKernel | None) -> None:
         values = [self._as_tiles(value) for value in call.arguments.values()]
-        self.repeatable &= not any(map(self._hides_memory, values))
+        self.follow(call.kernel)
+        if any(map(self._hides_memory, values)):
+            self.refuse(f"it passes {call.name} an address in something other than a tensor")
         plain = [name for name in unspecialised(call.kernel) if call.kernel.fn.__annotations__.get(name) == tl.int64]
         constants = constexprs(call.kernel)
         for i, name in enumerate(call.arguments):
@@ -125,19 +132,19 @@ class Recorder(internals.Observer):
             self.used.update(self._same(x) for x in results if x is not None)
             self.lines.append(f"{''.join(f'{target}, ' for target in targets)}*_ = {step}")
         else:
-            self.repeatable = False
+            self.refuse(f"it calls {func}, which reads values, takes a generator or reshapes in place")
         return result
 
     def finish(self, result: object, name: str) -> Recording | None:
         returned = self.source.expression(replace_in(replace_in(result, Tensor, self._result), Variable, self._number))
-        if not (self.repeatable and self.guard.readings.are_known):
-            return None
-        if self.is_unwritten:
+        if self.is_unwritten and self.sees_all_writes:
+            self.refuse("it leaves a result unwritten")
             warnings.warn(
                 f"{name} returns a tensor that no kernel or operator has written. Fill the tensors that the method "
                 "gets, as with out.copy_(...): `out = ...` only renames one",
                 stacklevel=2,
             )
+        if self.refusal:
             return None
         lines = ["".join(f"b{i}, " for i in range(self.arity)) + "= arguments"]
         if any("stream" in line for line in self.lines):
@@ -205,7 +212,7 @@ class Recorder(internals.Observer):
         slot = self._same(tensor)
         slot = self._owner(tensor.data_ptr()) if slot is None else slot
         if slot is None or tensor.is_conj() or tensor.is_neg():
-            self.repeatable = False
+            self.refuse("it uses a tensor that it neither got nor allocated, or a conjugated or negated view")
             return 0, 0
         self.used.add(slot)
         return slot, tensor.data_ptr() - self._start(slot)
@@ -226,7 +233,8 @@ class Recorder(internals.Observer):
     def _as_tiles(self, value: object) -> object:
         if not isinstance(value, TensorDescriptor):
             return value
-        self.repeatable &= value.padding == "zero" and not getattr(value, "round_f32_to_tf32", False)
+        if value.padding != "zero" or getattr(value, "round_f32_to_tf32", False):
+            self.refuse("it uses a tensor descriptor that rounds, or pads with NaN")
         with internals.unwatched():
             return Tiles(value.base.as_strided(value.shape, value.strides), tuple(value.block_shape))
 
@@ -254,7 +262,8 @@ class Recorder(internals.Observer):
 
     def _result(self, tensor: Tensor) -> Code:
         slot = self._same(tensor)
-        self.repeatable &= slot is not None
+        if slot is None:
+            self.refuse("it returns a view, or a tensor that it neither got nor allocated")
         self.is_unwritten |= slot is not None and slot >= self.arity and slot not in self.used and tensor.numel() > 0
         return Code(f"b{slot}")
 

@@ -4,6 +4,8 @@ Checking arguments, choosing tiles and binding a kernel take far longer than a s
 depend only on shapes, strides, dtypes and alignment. So the first call with a given signature runs as
 written, the second runs under a recorder, and later ones only allocate the results and call the compiled
 kernels with new addresses.
+
+Nothing can tell what else Python reads, so a user's code is skipped only where its author has said that it may be.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -23,13 +25,16 @@ from tilewise.kernels.runtime.variable import Variable
 from tilewise.kernels.runtime.workspace import Workspace
 
 _CAPACITY = 4096  # signatures a launcher; batch sizes that never repeat must not leak memory
-_ATTEMPTS = 8  # recordings a signature. One that never holds again, as when a global changes, must not cost for ever
+_ATTEMPTS = 8  # recordings a signature. Those that never hold again must not cost for ever
+_FIRST = "it was the first with its shapes, strides and dtypes since a kernel was defined or a pin changed"
+_OBSERVED = "it was watched, by `recording`, a dispatch mode, a launch hook or another launcher"
 
 
 @dataclass
 class _Seen:
     scratch_bytes: int
     attempts: int = _ATTEMPTS
+    refusal: str = f"{_ATTEMPTS} recordings have stopped holding, for changed flags, numbers or code"
 
 
 class Replayed:
@@ -39,20 +44,15 @@ class Replayed:
     must decide from its arguments' values and its tensors' shapes, strides, dtypes and 16-byte alignment alone.
     It returns tensors and constants, in any nest of tuples.
 
-    The last `numbers` arguments may change at every call, and reach it as `Variable`s. `code` is the function or
-    object whose Python it runs, so that a recording can depend on all else that this reads. If it `generalises`,
+    The last `numbers` arguments may change at every call, and reach it as `Variable`s. If it `generalises`,
     it gets no caller's workspace, and once its shapes keep changing it is recorded for shapes never seen.
     """
 
     def __init__(
-        self,
-        launcher: Callable[..., Any],
-        name: str = "",
-        numbers: int = 0,
-        code: object = None,
-        generalises: bool = False,
+        self, launcher: Callable[..., Any], name: str = "", numbers: int = 0, generalises: bool = False
     ) -> None:
-        self.launcher, self.numbers, self.code = launcher, numbers, code or launcher
+        self.launcher, self.numbers = launcher, numbers
+        self.refusal: str | None = None  # why the last call that found no recording has not left one either
         self.name = name or launcher.__name__
         self.generation = settings.generation
         self.seen: dict[Hashable, _Seen] = {}
@@ -93,10 +93,11 @@ class Replayed:
         signature = tuple(map(_signature_of, values))
         seen = self.seen.get(signature)
         if self.general and seen is None and type(values[0]) is Tensor and not (is_observed() or settings.offline):
-            self.general.learn(partial(self._as_written, _begun(None, device)), values, self.code, self.name)
+            self.general.learn(partial(self._as_written, _begun(None, device)), values, self.name)
 
         scratch = _begun(workspace, device)
         if seen is None or not seen.attempts or is_observed():
+            self.refusal = _FIRST if seen is None else _OBSERVED if seen.attempts else seen.refusal
             result = self._as_written(scratch, values)
             self.seen.setdefault(signature, _Seen(scratch.needed))
             if workspace is not None and scratch.needed:
@@ -107,7 +108,7 @@ class Replayed:
 
     def _record(self, scratch: Workspace, values: list[Any], seen: _Seen, device: torch.device) -> Any:
         recorder = Recorder(values, device)
-        recorder.follow(self.code)
+        recorder.follow(self.launcher)
         if seen.scratch_bytes:
             recorder.lend(scratch.reserve(seen.scratch_bytes, device), seen.scratch_bytes)
         with recorder:
@@ -119,7 +120,8 @@ class Replayed:
             self.recordings.setdefault(size, []).append(recording)
             seen.attempts -= 1
         else:
-            seen.attempts = 0
+            seen.attempts, seen.refusal = 0, str(recorder.refusal)
+        self.refusal = recorder.refusal
         return result
 
     def _as_written(self, scratch: Workspace, values: list[Any]) -> Any:
@@ -132,7 +134,10 @@ class Replayed:
 
 
 def replayed(launcher: Callable[..., Any]) -> Replayed:
-    """Decorate a launcher that is no Op. Call it as `launcher(workspace or None, *arguments)`."""
+    """Decorate a launcher that is no Op. Call it as `launcher(workspace or None, *arguments)`.
+
+    This claims for it what `replays = True` does for an Op.
+    """
     return Replayed(launcher)
 
 
@@ -144,10 +149,12 @@ def tf32_allowed(operator: Literal["matmul", "conv"]) -> bool:
     return precision == "tf32"
 
 
-def follow_names(function: Callable[..., object]) -> None:
-    """A recording that calls the user's `function` holds only while the names in it keep their values."""
+def entering(code: object, name: str, replays: bool) -> None:
+    """Before a launcher runs a class's methods, or a function, that may be a user's."""
     if local.recorder is not None:
-        local.recorder.follow(function)
+        local.recorder.follow(code)
+        if not replays:
+            local.recorder.refuse(f"{name} does not say `replays = True`", sees_all_writes=True)
 
 
 def mark_written(tensors: Sequence[Tensor | None]) -> None:

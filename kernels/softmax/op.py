@@ -21,6 +21,7 @@ class Softmax(Op):
     dim: int
     dtype: torch.dtype | None = None  # the result's, if it is wider than the input's
 
+    replays = True
     strided = True
     may_overwrite = ("input", "grad_output")
     log = False

@@ -14,6 +14,7 @@ from tilewise.kernels.sum_to.launcher import sum_into, term_order
 class SumTo(Op):
     shape: tuple[int, ...]
 
+    replays = True
     strided = True
     may_overwrite = ("addend",)
     passes = ("addend",)

@@ -1,11 +1,5 @@
 """When a user's Op is replayed, and that a replay does what its Python would."""
 
-import dataclasses
-import functools
-import math
-import random
-from types import SimpleNamespace
-
 import pytest
 import torch
 import triton
@@ -14,7 +8,11 @@ from torch.testing import assert_close
 
 import tilewise
 from helpers import DEVICE, randn
+from tilewise.autograd.ops import Softmax
+from tilewise.autograd.tape import Programs
 from tilewise.benchmarks.suites import import_file
+from tilewise.kernels.activation import definition
+from tilewise.kernels.runtime import pinned
 from tilewise.kernels.runtime.settings import settings
 from tilewise.nn import functional as F
 from wave_op import Wave, op_with, scale, scale_kernel
@@ -30,57 +28,112 @@ def test_a_repeated_call_is_replayed(runs_kernels):
     assert is_replayed(Wave(), randn(70), randn(70))
 
 
-config, table = SimpleNamespace(factor=2.0), {"factor": 2.0}
+def test_the_built_ins_replay():
+    built_in = [cls for cls in tilewise.registered_ops().values() if cls.__module__.startswith("tilewise.")]
+    assert built_in and all(cls.replays for cls in built_in)
 
 
-class Defaults:
+class Config:
     factor = 2.0
 
 
-class Inherited(Defaults):
+def scaled(self, x, out):
+    scale(x, out, Config.factor)
+
+
+def scaled_backward(self, dy, *rest):
+    scale(dy, rest[-1], Config.factor)
+
+
+class Scaling:
+    forward, backward = scaled, scaled_backward
+
+
+class Overriding(Softmax):
+    forward, backward = scaled, scaled_backward
+
+
+class MixedIn(Scaling, Softmax):
     pass
 
 
-@dataclasses.dataclass
-class Plan:
-    factor: float = dataclasses.field(default_factory=lambda: config.factor)
+UNCLAIMED = {
+    "plain": op_with(forward=scaled, backward=scaled_backward, outputs=lambda self, x: tilewise.Spec.like(x))(),
+    "overriding": Overriding(-1),
+    "mixed in": MixedIn(-1),
+}
 
 
-@functools.cache
-def cached():
-    return table
+@pytest.mark.parametrize("is_taped", [False, True])
+@pytest.mark.parametrize("op", UNCLAIMED.values(), ids=UNCLAIMED)
+def test_without_the_claim_the_methods_run_at_every_call(op, is_taped, monkeypatch):
+    def function(x):
+        return tilewise.add(op(tilewise.add(x, x)), x)
+
+    programs = Programs()
+    for factor, rows in enumerate([3] * 5 + list(range(4, 11))):
+        monkeypatch.setattr(Config, "factor", float(factor))
+        x = randn(rows, 2, grad=True)
+        y = programs.run((x,), function, x) if is_taped else function(x)
+        y.backward(torch.ones_like(y))
+        assert_close((y, x.grad), ((2 * factor + 1) * x, torch.full_like(x, 2 * factor + 1)))
+    assert op.why_not_replayed() == f"{type(op).__name__} does not say `replays = True`"
 
 
-@pytest.mark.parametrize(
-    ("read", "replays"),
-    [
-        (lambda: config.factor, True),
-        (lambda: 2.0 + torch.backends.cudnn.allow_tf32, True),
-        (lambda: math.sqrt(max(config.factor, 1)), True),
-        (lambda: (lambda holder: holder.factor)(Inherited), True),
-        (lambda: Plan().factor, True),
-        (lambda: table["factor"], False),
-        (lambda: cached()["factor"], False),
-        (lambda: getattr(config, "fac" + "tor"), False),
-        (lambda: 2.0 + torch.initial_seed(), False),
-    ],
-)
-def test_replay_follows_whatever_forward_reads(read, replays, monkeypatch):
-    op, x = op_with(forward=lambda self, x, out: scale(x, out, read()))(), randn(3)
-    assert is_replayed(op, x) == replays
-    monkeypatch.setattr(config, "factor", 9.0)
-    monkeypatch.setattr(Inherited, "factor", 9.0, raising=False)
-    monkeypatch.setitem(table, "factor", 9.0)
-    torch.manual_seed(7)
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        assert_close(op(x), x * read())
+def test_a_subclass_without_methods_keeps_the_claim():
+    class Faster(Wave):
+        rate: float = 2.0
+
+    class Narrower(Faster):
+        dtypes = (torch.float32,)
+
+    assert is_replayed(Narrower(), randn(70), randn(70))
+
+
+def test_a_tape_notices_an_edited_method():
+    cls, programs, x = op_with(replays=True, backward=scaled_backward), Programs(), randn(3)
+    for _ in range(4):
+        assert_close(programs.run((x,), cls(), x), 2 * x)
+    cls.serves, cls.reference = lambda self, x: False, lambda self, x: 3 * x
+    assert_close(programs.run((x,), cls(), x), 3 * x)
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_an_algorithm_and_an_activations_slopes_replay_only_if_they_say_so(replays, monkeypatch):
+    calls, x, relu = [], randn(4, 4), tilewise.activations.relu.definition
+    monkeypatch.setattr(definition, "_definitions", dict(definition._definitions))
+    monkeypatch.setattr(definition, "_defaults", dict(definition._defaults))
+    tilewise.Activation("noted", *relu[:3], saves="mask", slopes=lambda: calls.append(0) or (0, 1), replays=replays)
+    tilewise.register_algorithm(
+        "matmul", "noted", lambda a, b, out: calls.append(0) or out.copy_(a @ b), replays=replays
+    )
+    with pinned("matmul", algorithm="noted"):
+        for function in (lambda: F.linear(x, x), lambda: F.activate(x, "noted")):
+            programs = Programs()
+            for _ in range(6):
+                calls.clear()
+                programs.run((x,), function)
+            assert bool(calls) != replays
+
+
+def test_it_says_why_it_was_not_replayed():
+    def backward(self, dy, x, dx):
+        scale(dy, dx, float(x[0]))
+
+    op, x = op_with(replays=True, backward=backward)(), randn(3, grad=True)
+    assert op.why_not_replayed() == "no call has reached its kernels"
+    op(x)
+    assert "the first with its shapes" in op.why_not_replayed()
+    op(x)
+    assert op.why_not_replayed() is None
+    for _ in range(3):
+        op(x).sum().backward()
+    assert "mine_backward: it calls aten._local_scalar_dense" in op.why_not_replayed()
 
 
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda self, x, out: scale(x, out, random.random()),
-        lambda self, x, out: scale(x, out, x.tolist()[0]),
         lambda self, x, out: scale(x, out, float(x[0])),
         lambda self, x, out: out.copy_(torch.fft.ifft(torch.fft.fft(x) * torch.fft.fft(x).conj()).real),
         lambda self, x, out: out.normal_(generator=torch.Generator(DEVICE).manual_seed(1)),
@@ -91,11 +144,10 @@ def test_replay_follows_whatever_forward_reads(read, replays, monkeypatch):
 )
 def test_later_calls_do_what_the_python_would(forward, monkeypatch):
     monkeypatch.setattr(settings, "checks_bounds", False)  # which does not know a reinterpreted tensor
-    op = op_with(forward=forward)()
+    op = op_with(forward=forward, replays=True)()
     for seed in range(5):
         x, expected, results = randn(8), torch.empty(8, device=DEVICE), []
         for call in (lambda: forward(op, x, expected), lambda: results.append(op(x))):  # noqa: B023
-            random.seed(seed)
             torch.manual_seed(seed)
             call()
         assert_close(results[0], expected)
@@ -120,7 +172,8 @@ def constant_kernel(out_ptr, VALUE: tl.constexpr):
 )
 def test_a_number_is_right_however_it_is_used(forward, expected):
     outputs = lambda self, x: tilewise.Spec(x.shape, x.dtype)  # noqa: E731
-    op, x = op_with(reference=lambda self, x, *, n: x, forward=forward, outputs=outputs)(), torch.ones(1, device=DEVICE)
+    op = op_with(reference=lambda self, x, *, n: x, forward=forward, outputs=outputs, replays=True)()
+    x = torch.ones(1, device=DEVICE)
     for n in (2, 2, 2, 3, 0, 1, 3, 2):
         assert float(op(x, n=n)) == expected[n]
 
@@ -146,10 +199,10 @@ def test_replay_never_hides_an_edit(tmp_path, runs_kernels):
         (tmp_path / f"cell_{factor}.py").write_text(CELL.format(factor))
         return import_file(tmp_path / f"cell_{factor}.py").kernel
 
-    notebook = {"tilewise": tilewise, "kernel": run_cell(2), "OFFSET": 0, "__name__": "notebook"}
-    source = "class Edited(tilewise.Op):\n def reference(self, x): return x + 0\n"
-    exec(source + " def forward(self, x, out): kernel[(1,)](x, out); out.add_(OFFSET)", notebook)
-    op, x, earlier = notebook["Edited"](), torch.ones(1, device=DEVICE), run_cell(4)
+    notebook = {"tilewise": tilewise, "kernel": run_cell(2), "__name__": "notebook"}
+    source = "class Edited(tilewise.Op):\n replays, offset = True, 0\n def reference(self, x): return x + 0\n"
+    exec(source + " def forward(self, x, out): kernel[(1,)](x, out); out.add_(self.offset)", notebook)
+    op, x = notebook["Edited"](), torch.ones(1, device=DEVICE)
 
     def answers():
         return {float(op(x)) for _ in range(4)}
@@ -157,11 +210,11 @@ def test_replay_never_hides_an_edit(tmp_path, runs_kernels):
     assert answers() == {2}
     notebook["kernel"] = run_cell(3)
     assert answers() == {3}
-    notebook["kernel"] = earlier
+    type(op).offset = 1
     assert answers() == {4}
-    notebook["OFFSET"] = 1
+    type(op).forward.__code__ = (lambda self, x, out: out.fill_(5)).__code__  # as IPython's autoreload does
     assert answers() == {5}
     type(op).forward = lambda self, x, out: out.fill_(6)
     assert answers() == {6}
     exec(source + " def forward(self, x, out): kernel[(1,)](x, out)", notebook)
-    assert float(torch.compile(notebook["Edited"](), backend="aot_eager", fullgraph=True)(x)) == 4
+    assert float(torch.compile(notebook["Edited"](), backend="aot_eager", fullgraph=True)(x)) == 3

@@ -32,6 +32,8 @@ def scale_kernel(x_ptr, out_ptr, count, factor, BLOCK: tl.constexpr):
 class ByRows(tilewise.Op):
     """Its launcher decides by a size, computes with it, and compiles it in."""
 
+    replays = True
+
     def reference(self, x):
         return x * (len(x) if len(x) % 2 else -1)
 
@@ -136,6 +138,8 @@ FACTORS = {
 @pytest.mark.parametrize("factor", FACTORS.values(), ids=FACTORS)
 def test_what_a_size_cannot_follow_runs_as_written(factor):
     class Scale(tilewise.Op):
+        replays = True
+
         def reference(self, x, *, p):
             return x * fixed(factor(len(x), Variable(None, p)))
 
@@ -152,6 +156,8 @@ def test_what_a_size_cannot_follow_runs_as_written(factor):
 
 def test_a_users_rule_is_asked_about_each_new_shape():
     class Few(ByRows):
+        replays = True
+
         def serves(self, x):
             return x.shape[0] < 20
 
@@ -167,7 +173,7 @@ def test_an_empty_argument():
     def launcher(workspace, x, nothing):
         return x.shape[0] + nothing.data_ptr() % 1
 
-    replayed = Replayed(launcher, code=len, generalises=True)
+    replayed = Replayed(launcher, generalises=True)
     assert [replayed(None, randn(rows, 2), randn(0)) for rows in range(2, 9)] == list(range(2, 9))
 
 

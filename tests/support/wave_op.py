@@ -31,6 +31,7 @@ def wave_backward_kernel(dout_ptr, x_ptr, y_ptr, dx_ptr, dy_ptr, n, rate, BLOCK:
 class Wave(tilewise.Op):
     rate: float = 1.0
 
+    replays = True
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     cases = ([(5, 7), (5, 7)], [(4096, 1024), (4096, 1024)])
 

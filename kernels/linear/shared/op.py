@@ -19,6 +19,7 @@ from tilewise.kernels.spec import Spec
 class Projections(Op):
     """input @ weight.T + bias for each of two or more layers. `parameters` are their weights and biases in turn."""
 
+    replays = True
     strided = True
 
     def reference(self, input: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:

@@ -71,7 +71,7 @@ class General:
                 return recording
         return None
 
-    def learn(self, launcher: Callable[[list[Any]], object], values: list[Any], code: object, name: str) -> None:
+    def learn(self, launcher: Callable[[list[Any]], object], values: list[Any], name: str) -> None:
         """Before a call with a new signature, whose results then need no room beside those of `launcher(values)`."""
         if len(self.widths) < _STEADY_WIDTHS:
             self.widths.add(values[0].shape[-1:])
@@ -85,7 +85,7 @@ class General:
         arguments = tuple(x.number if type(x) is Variable else x for x in values)
         allowed = min(_RECORDINGS + self.served // _CALLS_A_RECORDING, _MOST_RECORDINGS)
         if sum(map(len, self.recordings.values())) < allowed and not self._search(arguments):
-            recording = _record(launcher, values, kind, code, name)
+            recording = _record(launcher, values, kind, name)
             kind.failures += recording is None
             if recording is not None:
                 self.recordings.setdefault(self._group(values), {})[recording] = values[0].numel()
@@ -110,13 +110,21 @@ def _walk(value: Any, code: str, change: Callable[[str, int], Any]) -> Any:
     return type(value.number) if type(value) is Variable else value
 
 
-def _record(
-    launcher: Callable[[list[Any]], object], values: list[Any], kind: _Kind, code: object, name: str
-) -> Recording | None:
-    recorder = GeneralRecorder(values, values[0].device)
-    recorder.follow(code)
-    if not recorder.guard.readings.are_known or "type" in recorder.guard.readings.names:  # a `Size`'s is not int
+def _record(launcher: Callable[[list[Any]], object], values: list[Any], kind: _Kind, name: str) -> Recording | None:
+    try:
+        recorder, recording = _run(launcher, values, kind, name)
+        if recording and recorder.guard.has_users_code:  # which may tell a `Size` from an integer, as `type` does
+            with_integers, _ = _run(launcher, values, _Kind(kind.first), name)
+            return recording if with_integers.launched == recorder.launched else None
+    except Exception:  # something that a `Size` cannot do, or an error that the call itself is about to raise
         return None
+    return recording
+
+
+def _run(
+    launcher: Callable[[list[Any]], object], values: list[Any], kind: _Kind, name: str
+) -> tuple[GeneralRecorder, Recording | None]:
+    recorder = GeneralRecorder(values, values[0].device)
     arithmetic, sizes = recorder.arithmetic, dict[tuple[int, int], Any]()
 
     def as_size(place: str, number: int) -> int:
@@ -140,7 +148,4 @@ def _record(
             general[i] = _walk(value, f"b{i}", as_size)
             arithmetic.require(f"b{i} == {arithmetic.source.expression(arithmetic.code(general[i]))}", is_slow=True)
             recorder.guard.loosen(i)
-    try:
-        return recorder.run(lambda: launcher(general), name)
-    except Exception:  # something that a `Size` cannot do, or an error that the call itself is about to raise
-        return None
+    return recorder, recorder.run(lambda: launcher(general), name)
