@@ -10,7 +10,7 @@ from tilewise.autograd.lazy.gradients import zero_gradients
 from tilewise.kernels.backward import Backward
 from tilewise.kernels.launchers import for_reading
 from tilewise.kernels.op import Tensors
-from tilewise.kernels.runtime import internals, uses_kernels
+from tilewise.kernels.runtime import fallbacks, internals, uses_kernels
 
 # Given no workspace and the arguments, it returns the outputs, the tensors to keep, and the plan for backward.
 Run = Callable[[None, tuple[Any, ...]], tuple[Tensors, Tensors, Backward]]
@@ -72,6 +72,7 @@ def gradients_of(
     op: Any = plan.op
     is_plain = op.defines("backward") and not torch.is_grad_enabled() and len(douts) == len(plan.results)
     if not (is_plain and uses_kernels(*douts)) or (plan.is_traced and op.composes_backward):
+        fallbacks.note(op)
         with internals.without_autocast():  # as in PyTorch, the forward call has settled the precision
             return plus_skip(
                 plan.by_reference(douts, kept, dict(zip(op.signature.numbers, numbers, strict=True))), skip

@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewise.autograd import autocast
 from tilewise.autograd.op import Op
 from tilewise.kernels.linear_cross_entropy import op as linear_cross_entropy
+from tilewise.kernels.runtime import fallbacks
 
 
 class LinearCrossEntropy(Op, linear_cross_entropy.LinearCrossEntropy):
@@ -21,4 +22,4 @@ class LinearCrossEntropy(Op, linear_cross_entropy.LinearCrossEntropy):
         """The kernels give the class weights no gradient."""
         weight = inputs[-1]
         learns = weight is not None and weight.requires_grad and torch.is_grad_enabled()
-        return self.reference(*inputs) if learns else None
+        return fallbacks.reference(self, *inputs) if learns else None

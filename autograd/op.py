@@ -15,7 +15,7 @@ from tilewise.kernels import op as level_1
 from tilewise.kernels.launchers import readable
 from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.reference import as_tuple
-from tilewise.kernels.runtime import checkpoints, internals
+from tilewise.kernels.runtime import checkpoints, fallbacks, internals
 from tilewise.kernels.runtime.launch import local
 
 _registry: dict[str, type["Op"]] = {}
@@ -127,8 +127,10 @@ class Op(level_1.Op):
         self.signature.check(self.label, inputs)
         self.signature.check_numbers(self.label, numbers)
         if not self.serves(*inputs):
-            return self._overwrite(inputs, self.reference(*self._spared(inputs), **numbers))
+            return self._overwrite(inputs, fallbacks.reference(self, *self._spared(inputs), **numbers))
         if (result := self.shortcut(*inputs)) is not None:
+            if not fallbacks.is_built_in(type(self)):  # whose shortcuts call other kernels
+                fallbacks.note(self)
             return result
         if not self.defines("forward") or not self.defines("reference"):
             missing = "reference(self, *inputs)" if self.defines("forward") else "forward(self, *inputs, out)"

@@ -22,7 +22,7 @@ from tilewise.kernels.layer_norm import op as layer_norm
 from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.pool import op as pool
 from tilewise.kernels.rotary import op as rotary
-from tilewise.kernels.runtime import internals
+from tilewise.kernels.runtime import fallbacks, internals
 from tilewise.kernels.softmax import op as softmax
 
 # The norms that CUDA's autocast runs in float32. Whether rms_norm is one depends on PyTorch's version.
@@ -87,7 +87,7 @@ class CrossEntropy(Op, cross_entropy.CrossEntropy):
     def shortcut(self, input: Tensor, target: Tensor, weight: Tensor | None) -> Tensor | None:
         """The kernels give the class weights no gradient."""
         learns = weight is not None and weight.requires_grad and torch.is_grad_enabled()
-        return self.reference(input, target, weight) if learns else None
+        return fallbacks.reference(self, input, target, weight) if learns else None
 
 
 class Dropout(Uncast, dropout.Dropout):
@@ -102,7 +102,7 @@ class Rotary(Uncast, rotary.Rotary):
     def shortcut(self, input: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         """The kernel gives the tables no gradient."""
         learns = (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled()
-        return self.reference(input, cos, sin) if learns else None
+        return fallbacks.reference(self, input, cos, sin) if learns else None
 
 
 class MaxPool2d(Uncast, pool.MaxPool2d):

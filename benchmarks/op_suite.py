@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tilewise.autograd.op import Op, registered
 from tilewise.benchmarks.declare import Case, Role, Suite
 from tilewise.benchmarks.report.results import BenchmarkError
+from tilewise.kernels.costs.operators import attention_scores
 from tilewise.kernels.launchers import specs_of
 from tilewise.kernels.op import Specs
 from tilewise.kernels.spec import Spec
@@ -51,8 +53,8 @@ def suite_of(op: Op) -> Suite:
         return read + written, 2 * read + written
 
     def flops(case: Case) -> tuple[float, float]:
-        forward = op.flops(specs(case), [False] * len(names))
-        return forward, op.flops(specs(case), [spec is not None for spec in specs(case)]) - forward
+        forward = _useful_flops(op, specs(case), [False] * len(names))
+        return forward, _useful_flops(op, specs(case), [spec is not None for spec in specs(case)]) - forward
 
     cases = []
     for i, shapes in enumerate(op.cases):
@@ -68,10 +70,42 @@ def suite_of(op: Op) -> Suite:
         inputs=inputs,
         providers={op.name: op, "eager": op.reference},
         cases=cases,
-        passes=("forward", "forward+backward"),
+        passes=("forward", "forward+backward") if op.defines("backward") else ("forward",),
         bytes=traffic,
         flops=flops if flops(cases[0])[0] else None,
     )
+
+
+def _useful_flops(op: Op, inputs: Specs, wanted: Sequence[bool]) -> int:
+    with _MaskedAttention() as masked:
+        return op.flops(inputs, wanted) - masked.flops
+
+
+class _MaskedAttention(TorchFunctionMode):
+    """Adds up the FLOPs that PyTorch's counter gives to causal attention for scores which nothing needs."""
+
+    flops = 0
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            self._add(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _add(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: object = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **_: object,
+    ) -> None:
+        masked = attention_scores(query, key, False) - attention_scores(query, key, is_causal)
+        with_keys = 1 + query.requires_grad + key.requires_grad  # products: one forward, and one for each gradient
+        with_values = 1 + (query.requires_grad or key.requires_grad) + value.requires_grad
+        self.flops += 2 * masked * (with_keys * query.shape[-1] + with_values * value.shape[-1])
 
 
 def _input_names(op: Op) -> list[str]:

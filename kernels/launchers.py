@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewise.kernels import checks, reference
 from tilewise.kernels.backward import Backward, call
 from tilewise.kernels.reference import as_tuple
-from tilewise.kernels.runtime import Replayed, Workspace, internals, uses_kernels
+from tilewise.kernels.runtime import Replayed, Workspace, fallbacks, internals, uses_kernels
 from tilewise.kernels.runtime.deferred import Deferred
 from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.replay import entering, mark_written
@@ -156,7 +156,7 @@ class Launchers:
             results = self.into(workspace, first, flat[1], *writable([*out, *saved]), *rest, *numbers.values())
             return out[0] if len(out) == 1 and isinstance(results, Tensor) else results  # a lazy `out` itself
         with reference.as_launcher():
-            values = as_tuple(op.reference(*inputs, **numbers))
+            values = as_tuple(fallbacks.reference(op, *inputs, **numbers))
             if not (out or saved or op.overwrites) and not any(reference.aliases(y, inputs) for y in values):
                 return values[0] if len(values) == 1 else values
             outputs, _ = self._destinations(inputs, numbers, out, saved)
@@ -203,6 +203,7 @@ class Launchers:
                 flat = (read[0], counts, *read[1:], *writable(out), *readable(op, inputs), *numbers.values())
                 grads = self.backward_into(workspace, *flat)
             else:
+                fallbacks.note(op)
                 with reference.as_launcher():
                     grads = self._backward_into(None, *flat)
         return grads[0] if len(fields) == 1 else op.signature.Gradients._make(grads[: len(fields)])

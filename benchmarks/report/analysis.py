@@ -61,6 +61,12 @@ class Section:
         """Each case's last pass."""
         return list({key[:2]: key for key in self.groups}.values())
 
+    @property
+    def credited_keys(self) -> list[Key]:
+        """Those of `leading` in which no reference stood in for the provider under test."""
+        left_out = {row.key for row in self.rows if row.provider == self.suite.subject and row.status == "reference"}
+        return [key for key in self.leading if key not in left_out]
+
     def label(self, key: Key) -> str:
         return f"{key[0]}, {key[1]}" if self._several_dtypes else key[0]
 
@@ -97,7 +103,7 @@ class Section:
     @property
     def counted_keys(self) -> list[Key]:
         """The last pass of the large cases that have counts, or of all that have them if none is large."""
-        keys = [key for key in self.leading if any(row.launches is not None for row in self.groups[key].values())]
+        keys = [key for key in self.credited_keys if any(row.launches is not None for row in self.groups[key].values())]
         return [key for key in keys if any(row.large for row in self.groups[key].values())] or keys
 
     def pair(self, key: Key, name: str, against: str = "eager") -> Counts | None:

@@ -79,7 +79,8 @@ def chart_of(
     marks, common = _by_case(part, rows, "pass" in where) if x == "case" else _placed(part, rows, facts, x, by)
     marks, is_scatter = (marks, False) if by else _joined(marks, is_declared=x == suite.sweep)
     caption = ", ".join([suite.name, *common])
-    if missing := Counter(mark.row.status for mark in marks if mark.row.status != "ok"):
+    statuses = [mark.row.status.replace("reference", "run by the reference") for mark in marks]
+    if missing := Counter(status for status in statuses if status != "ok"):
         caption += ". Missing: " + ", ".join(f"{counted(count, 'row')} {why}" for why, count in missing.items())
     return Chart(part, x, by, ys, marks, caption, is_scatter)
 

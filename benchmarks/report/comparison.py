@@ -81,6 +81,8 @@ def compare(before: Results, after: Results) -> Comparison:
     for key, row in later.items():
         if key not in earlier:
             unmatched.append((row, "only after"))
+        elif "reference" in (earlier[key].status, row.status):
+            unmatched.append((row, f"its status was {earlier[key].status}, and is {row.status}"))
         elif earlier[key].parameters != row.parameters:
             unmatched.append((row, "its parameters differ"))
         else:

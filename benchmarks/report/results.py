@@ -17,7 +17,7 @@ FORMAT = 3
 FILE_NAME = "results.json"
 
 FailedStatus = Literal["failed", "out of memory", "hung", "crashed", "GPU fault"]
-Status = Literal["ok", "wrong", FailedStatus, "not run"]
+Status = Literal["ok", "wrong", "reference", FailedStatus, "not run"]
 Timing = Literal["graph", "events", "empty"]  # "empty" is a graph without a launch, which has no device time
 Key = tuple[str, str, str]  # within a suite: case, dtype, pass
 
@@ -76,7 +76,7 @@ class Row:
 
     @property
     def is_broken(self) -> bool:
-        return self.status not in ("ok", "out of memory", "not run")
+        return self.status not in ("ok", "reference", "out of memory", "not run")
 
     @property
     def spreads(self) -> dict[str, tuple[float | None, float | None, float | None]]:
@@ -141,10 +141,16 @@ class Results:
 
     def save(self, path: Path | str) -> None:
         """A row is a line."""
-        encoder = json.JSONEncoder(default=lambda record: {k.removesuffix("_"): v for k, v in vars(record).items()})
+        encoder = json.JSONEncoder(default=_stored)
         suites, rows = (",\n".join(map(encoder.encode, records)) for records in (self.suites, self.rows))
         head = f'"format": {FORMAT},\n"environment": {encoder.encode(self.environment)}'
         replace_file(Path(path), f'{{{head},\n"suites": [\n{suites}\n],\n"rows": [\n{rows}\n]}}\n'.encode())
+
+
+def _stored(record: object) -> dict[str, object]:
+    """Format 3 has a fixed set of statuses, so "reference" is a kind of "not run"."""
+    values = {name.removesuffix("_"): value for name, value in vars(record).items()}
+    return values | {"status": "not run", "reference": True} if values.get("status") == "reference" else values
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -176,6 +182,9 @@ def load(path: Path | str) -> Results:
         _check(results)
     except BenchmarkError as error:
         raise BenchmarkError(f"{path} is damaged: {error}") from None
+    for row, stored in zip(results.rows, data["rows"], strict=True):
+        if row.status == "not run" and stored.get("reference") is True:
+            row.status = "reference"
     described = {suite.name for suite in results.suites}
     results.suites += [SuiteRecord(name) for name in Counter(r.suite for r in results.rows) if name not in described]
     return results

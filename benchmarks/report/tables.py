@@ -76,6 +76,7 @@ def claim(results: Results) -> str:
     """What the run shows, in a sentence or two."""
     found = sections(results)
     ours = [row for part in found for row in part.rows if part.is_ours(row.provider) and row.status != "not run"]
+    references, ours = sum(row.status == "reference" for row in ours), [r for r in ours if r.status != "reference"]
     checks = [row for row in ours if _is_check(row)]
     uncounted = sum(row.status != "ok" and not _is_check(row) for row in ours)
     right = f"Our results agree with float64 in {sum(row.status == 'ok' for row in checks)} of {len(checks)} checks."
@@ -98,6 +99,8 @@ def claim(results: Results) -> str:
             losses = str(sum(len(part.losses("wall")) for part in found))
             speed += f". By the wall clock, which counts the host too, we run at {speeds}, and lose {losses}"
         text = f"On {printable(results.environment.gpu)} {speed}. {right}"
+    if references:
+        text += f" Left out: {counted(references, 'row')} in which the reference ran in the place of the kernels."
     waiting = sum(row.status == "not run" for row in results.rows)
     return f"{text} The run is incomplete: {waiting} of its {len(results.rows)} rows were not run." if waiting else text
 
@@ -132,7 +135,7 @@ def summary(results: Results) -> Table:
     for part in sections(results):
         speeds = [mean(part.headline(against, of)) for of in ("", "wall") for against in ("eager", "best")]
         shared = [pair(part, "error", error), pair(part, "peak", size), pair(part, "saved", size)]
-        rows.append([part.suite.name, str(len(part.leading)), *speeds, *shared])
+        rows.append([part.suite.name, str(len(part.credited_keys)), *speeds, *shared])
     against = ["against eager", "against best", "wall against eager", "wall against best"]
     return Table(["suite", "cases", *against, "largest error", "peak memory", "saved for backward"], rows, 1)
 

@@ -14,7 +14,7 @@ import torch
 
 from tilewise.benchmarks.declare import Case, Pass, Provider
 from tilewise.benchmarks.report.results import Row
-from tilewise.benchmarks.run import counting
+from tilewise.benchmarks.run import counting, credit
 from tilewise.benchmarks.run.checking import Judge
 from tilewise.benchmarks.run.plan import Task
 from tilewise.benchmarks.run.processes import Failure
@@ -64,7 +64,7 @@ class Measurement:
     def __init__(self, task: Task, timer: Timer | None, watch: Watch[Step, Path], *, check: bool = True) -> None:
         self.suite, self.case, self.pass_, self.rows = task
         self.timer, self.watch, self.device = timer, watch, timer.device if timer else "cpu"
-        self.check = check  # against float64, which `compare` does afterwards
+        self.check = check  # against float64, which `compare` does afterwards. Nor does that test a model's own Ops
         self.right: list[tuple[Row, Contender]] = []
 
     def run(self) -> None:
@@ -88,11 +88,11 @@ class Measurement:
             return False
         for row in self.rows:
             try:
-                with self._step(row.provider):
+                with self._step(row.provider), credit.crediting(row, self.suite, self.check):
                     count.fill(row)
             except Failure as failure:
                 _not_counted([row], failure)
-        for row in self.rows:
+        for row in self._credited():
             count.add_least(row)
         return count.is_small
 
@@ -103,9 +103,9 @@ class Measurement:
                 inputs = eager.make_inputs()
                 judge = Judge(eager, self.pass_, inputs) if self.check else None
         except Failure as failure:
-            _fail(self.rows, failure, "the inputs or the reference: ")
+            _fail(self._credited(), failure, "the inputs or the reference: ")
             return
-        for row in self.rows:
+        for row in self._credited():
             self._attempt(row, partial(self._check, row, judge, inputs))
         del judge  # the float64 results are the largest tensors here
         if self.timer is not None:
@@ -116,28 +116,33 @@ class Measurement:
         declared = row.provider in suite.providers
         provider = suite.provider(row.provider) if declared else compiled(suite.provider("eager"), self.pass_)
         contender = Contender(suite, checked, provider, self.device)
-        if judge is None:
-            self._observe(row, contender, inputs)
-        elif not judge.accepts(row, self._observe(row, contender, judge.inputs), provider.tolerance):
+        found = self._observe(row, contender, inputs if judge is None else judge.inputs)
+        if row.status == "reference" or (judge is not None and not judge.accepts(row, found, provider.tolerance)):
             return
+        del found
         if checked is not self.case:
             contender = Contender(suite, self.case, provider, self.device)
             if any(y is not None and (~y.isfinite()).any() for y in self._observe(row, contender, inputs)):
                 row.status, row.message = "wrong", "the case as it is timed gives NaN or inf"
-                return
-        self.right.append((row, contender))
+        if row.status not in ("wrong", "reference"):
+            self.right.append((row, contender))
 
     def _observe(self, row: Row, contender: Contender, inputs: Inputs) -> Outputs:
         """Run the pass and return its results and gradients. On a GPU, note its memory in `row`."""
-        pass_, inputs = self.pass_, inputs.copy()
+        pass_ = self.pass_
         # Autograd's own thread lets go of a call's tensors late, which would hide as much of the next one's peak.
         with contender.active(pass_), torch.autograd.set_multithreading_enabled(False):
-            if self.timer is None:
-                return flatten(contender.prepare(pass_, inputs)())
+            if self.timer is None or credit.claims_kernels(row, self.suite):
+                with credit.crediting(row, self.suite, self.check):
+                    found = contender.prepare(pass_, inputs.copy())()
+                if self.timer is None or row.status == "reference":
+                    return flatten(found)
+                del found
             # Early calls compile, search and record, with memory and code that later ones do not use. What is
             # checked must be what is timed.
             for _ in range(WARM_UP - 1):
                 contender.prepare(pass_, inputs.copy())()
+            inputs = inputs.copy()
             with counting.saved_sizes(inputs) as saved:
                 found, row.peak_bytes = self.timer.with_peak_bytes(contender.prepare(pass_, inputs))
         if pass_ != "forward" and not contender.provider.by_hand:
@@ -173,6 +178,9 @@ class Measurement:
                 row.p20_ms, row.median_ms, row.p80_ms = on_device
             row.host_p20_us, row.host_us, row.host_p80_us = host
             row.wall_p20_ms, row.wall_ms, row.wall_p80_ms = wall
+
+    def _credited(self) -> list[Row]:
+        return [row for row in self.rows if row.status != "reference"]
 
     def _attempt(self, row: Row, work: Callable[[], None]) -> bool:
         try:

@@ -70,7 +70,7 @@ class Contender:
             yield
 
     def make_inputs(self) -> Inputs:
-        """The case's inputs. The gradients take their shapes and layouts from this provider's results."""
+        """The case's inputs. The gradients have the layouts of this provider's results, or of contiguous inputs."""
         suite, case = self.suite, self.case
         with _seeded(self.device):
             arguments = suite.inputs(case)
@@ -81,7 +81,10 @@ class Contender:
             results = differentiable(self.function(*inputs.copy().arguments))
         if not results:
             raise ValueError("a backward pass needs a result that depends on an input which requires gradients")
-        grads = [torch.empty_like(y) for y in results]
+        # Attention may transpose its result, and every other provider would pay for a copy of that gradient.
+        is_contiguous = all(x.is_contiguous() for x in tensors_in(inputs) if is_plain(x))
+        layout = torch.contiguous_format if is_contiguous else torch.preserve_format
+        grads = [torch.empty_like(y, memory_format=layout) for y in results]
         if self.device != "meta":
             with _seeded(self.device, seed=1):
                 grads = [dy.normal_() for dy in grads]

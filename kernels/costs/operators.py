@@ -90,9 +90,19 @@ def _multiplies(name: str, given: dict[str, Any], result: Tensor) -> int:
         products = sum(given["output_mask"][:2]) if "output_mask" in given else 1
         return positions.numel() * math.prod(given["weight"].shape[1:]) * products
     if name.startswith(_ATTENTION):
-        scores = given["query"].numel() * given["key"].shape[-2] // (2 if given.get("is_causal") else 1)
-        return scores * (5 if name.endswith("backward") else 2)
+        query, value = given["query"], given["value"]
+        scores = attention_scores(query, given["key"], bool(given.get("is_causal")))
+        with_keys, with_values = (3, 2) if name.endswith("backward") else (1, 1)  # products. Backward has scores again
+        return scores * (with_keys * query.shape[-1] + with_values * value.shape[-1])
     return 0
+
+
+def attention_scores(query: Tensor, key: Tensor, is_causal: bool) -> int:
+    """Those that are needed. By custom, a causal square has half of them."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    side = min(queries, keys)
+    twice = side**2 + 2 * (queries - side) * keys if is_causal else 2 * queries * keys
+    return math.prod(query.shape[:-2]) * twice // 2
 
 
 def _transposes(given: dict[str, Any], y: Tensor) -> list[int]:
@@ -125,7 +135,10 @@ def _gives_channels_last(given: dict[str, Any]) -> bool:
 
 
 def in_cuda_layout(call: OperatorCall, result: Any) -> object:
-    """cuDNN's convolution keeps channels-last, and the meta one does not."""
+    """cuDNN's convolution keeps channels-last, and 16-bit attention its query's layout. The meta ones do not."""
+    if call.name == _ATTENTION and result[0].is_meta and result[0].element_size() == 2:
+        query = call.arguments["query"]
+        return (torch.empty_like(query), *result[1:]) if query.shape == result[0].shape else result
     if call.name == "convolution" and result.is_meta and _gives_channels_last(call.arguments):
         return torch.empty_like(result, memory_format=_CHANNELS_LAST[result.dim()])
     return result

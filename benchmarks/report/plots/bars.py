@@ -77,7 +77,7 @@ def _places(groups: Sequence[Group]) -> Iterator[tuple[float, str, Row, Group]]:
 
 def _note_status(axes: Axes, name: str, row: Row, x: float, y: float) -> None:
     text = f"{short(name, 30)}: {'no launch' if row.status == 'ok' else row.status}"
-    note(axes, text, x, y, "#777777" if row.status in ("ok", "not run") else "#c1121f")
+    note(axes, text, x, y, "#777777" if row.status in ("ok", "reference", "not run") else "#c1121f")
 
 
 def _linear_axis(axes: Axes, y: Plottable, values: Sequence[float], room: float, limit: float) -> float:

@@ -1,0 +1,47 @@
+"""Whose code a row measures. An Op falls back to its reference in silence, and its kernels must not get the credit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+
+from tilewise.autograd.op import Op
+from tilewise.benchmarks.declare import Suite
+from tilewise.benchmarks.report.results import Row
+from tilewise.kernels.runtime import Launch, fallbacks, recording
+
+_DECLARED = ("message", "large", "comparable", "parameters", "flops", "bytes", "counted")
+
+
+class _Launches:
+    """For `recording`. A list would keep their tensors alive."""
+
+    count = 0
+
+    def append(self, call: Launch) -> None:
+        self.count += 1
+
+
+def claims_kernels(row: Row, suite: Suite) -> bool:
+    """Ours do, and a rival that is an Op. Any other may be PyTorch's code by design."""
+    return row.provider in suite.ours or (row.provider != "eager" and isinstance(suite.providers.get(row.provider), Op))
+
+
+@contextmanager
+def crediting(row: Row, suite: Suite, tests_users_ops: bool) -> Iterator[None]:
+    """The block runs the row's pass. If only references ran, or that of an Op under test, the row loses its figures.
+
+    The provider itself is under test, and with `tests_users_ops` any Op that is not built in. Others are only named.
+    """
+    launches = _Launches()
+    with recording(launches), fallbacks.recording() as classes:  # type: ignore[arg-type]
+        yield
+    if not classes or not claims_kernels(row, suite):
+        return
+    names = ", ".join(dict.fromkeys(cls.__name__ for cls in classes))
+    is_tested = type(suite.provider(row.provider).function) in classes
+    is_tested |= tests_users_ops and not all(map(fallbacks.is_built_in, classes))
+    if is_tested or not launches.count:
+        row.status, row.message = "reference", f"the reference of {names} ran in the place of the kernels"
+        vars(row).update({item.name: None for item in fields(Row) if item.kw_only and item.name not in _DECLARED})
+    else:
+        row.message = f"the reference of {names} did a part of the work"
