@@ -1,6 +1,6 @@
 """The one `torch.autograd.Function`. Each Op has a subclass of it, only so that graphs and profiles show its name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class OpFunction(torch.autograd.Function):
         outputs, kept, plan = run(None, arguments)
         ctx.call = plan, arguments[len(inputs) :]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*kept)
+        save(ctx, kept, plan.snapshots)
         if plan.is_simple:
             return outputs[0]
         if plan.op.overwrites_first and any(outputs[0] is x for x in inputs):
@@ -37,9 +37,36 @@ class OpFunction(torch.autograd.Function):
         return backward(ctx, grads, None)
 
 
+def save(ctx: Any, kept: Sequence[Any], snapshots: Sequence[int]) -> None:
+    """A leaf among the `snapshots` is saved as an alias, which an assignment to its `.data` leaves alone.
+
+    PyTorch's linear saves a view of its weight, to the same effect. A view would cost an autograd node.
+    """
+    if snapshots:
+        kept, ctx.leaves = list(kept), []
+        for i in snapshots:
+            if (x := kept[i]).is_leaf:
+                kept[i] = x.detach()
+                if x.requires_grad:
+                    ctx.leaves.append((i, x))
+    ctx.save_for_backward(*kept)
+
+
+def kept_by(ctx: Any, snapshots: Sequence[int]) -> tuple[Any, ...]:
+    """Under `create_graph`, each alias leads back to its leaf."""
+    if not (snapshots and torch.is_grad_enabled()):
+        return ctx.saved_tensors
+    kept = list(ctx.saved_tensors)
+    for i, leaf in ctx.leaves:
+        alias, kept[i] = kept[i], leaf.view_as(leaf)
+        kept[i].data = alias
+    return tuple(kept)
+
+
 def backward(ctx: Any, grads: Tensors, skip: Tensor | None) -> Tensors:
     """`skip` is another gradient of the first input, which the result includes."""
-    (plan, numbers), kept = ctx.call, ctx.saved_tensors
+    plan, numbers = ctx.call
+    kept = kept_by(ctx, plan.snapshots)
     if plan.only_passes:
         return None, None, *plus_skip([grads[0] if passed else None for passed in plan.passed], skip)
     douts, through_saved = grads, []

@@ -134,7 +134,11 @@ class Operators:
             if not any(internals.is_fake(x) for x in inputs):
                 return outputs, kept, plan
             # The copies let the graph write to these tensors later on. The compiler drops them where nothing does.
-            return outputs, [None if x is None else x.clone() for x in kept], plan._replace(is_traced=True)
+            return (
+                outputs,
+                [None if x is None else x.clone() for x in kept],
+                plan._replace(is_traced=True, snapshots=()),
+            )
 
         results = reference.as_tuple(self.differentiate(run, (*inputs, *numbers.values()), *inputs))
         count = len(results) - op.differentiates_saved

@@ -23,6 +23,10 @@ class Mlp(Op, mlp.Mlp):
     def steps(self) -> mlp.Steps:
         return _ON_KERNELS
 
+    def snapshots(self, input: Tensor, *_: Tensor | None) -> Sequence[int]:
+        """As a Linear's, and the biases, from which a second derivative makes the hidden tensors again."""
+        return *([] if input.dim() == 2 else [0]), *range(3, 3 + self.parameter_count)
+
     def serves(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Any) -> bool:
         return uses_kernels(input, residual, *parameters)
 
@@ -52,6 +56,9 @@ _ON_KERNELS = mlp.Steps(
 class Projections(Op, shared.Projections):
     def one_by_one(self, input: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         return tuple([Linear.of()(input, weight, bias, None) for weight, bias in shared.pairs(parameters)])
+
+    def snapshots(self, input: Tensor, *parameters: Tensor | None) -> Sequence[int]:
+        return *([] if input.dim() == 2 else [0]), *range(1, len(parameters), 2)
 
     @taped
     def autocast(self, dtype: torch.dtype, *inputs: Any) -> tuple[Tensor, ...]:

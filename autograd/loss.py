@@ -1,5 +1,6 @@
 """A linear layer and its cross-entropy, made callable."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ class LinearCrossEntropy(Op, linear_cross_entropy.LinearCrossEntropy):
         input, linear_weight, target, linear_bias, weight = inputs
         input, linear_weight, linear_bias = autocast.cast(dtype, input, linear_weight, linear_bias)
         return self.with_(widens=True).apply(input, linear_weight, target, linear_bias, weight)
+
+    def snapshots(self, *kept: Tensor | None) -> Sequence[int]:
+        """The weight and the bias, from which backward makes the logits again."""
+        return 1, 3
 
     def shortcut(self, *inputs: Any) -> Tensor | None:
         """The kernels give the class weights no gradient."""

@@ -36,6 +36,10 @@ class _Norm(Op):
         result = checks.sum_dtype(compute_dtype(x.dtype) if self.name in _IN_FLOAT32 else x.dtype, residual)
         return self.with_(dtype=autocast.activation_dtype(self.activation, result, x)).apply(*inputs, *numbers.values())
 
+    def snapshots(self: Any, *kept: Tensor | None) -> Sequence[int]:
+        """The weight, bias and residual, if backward makes the activation's input again for lack of a mask."""
+        return (1, 2, 3) if self.activation is not None and kept[5] is None else ()
+
 
 class BatchNorm(_Norm, batch_norm.BatchNorm):
     pass
@@ -48,6 +52,9 @@ class ConvBatchNorm(_Norm, after_conv.ConvBatchNorm):
 
     def convolved(self, input: Tensor, filters: Tensor, offsets: Tensor | None) -> Tensor:
         return self.conv(input, filters, offsets, None)
+
+    def snapshots(self, *kept: Tensor | None) -> Sequence[int]:
+        return [3 + i for i in super().snapshots(*kept[3:])]
 
     def autocast(self, dtype: torch.dtype, input: Tensor, *others: Any, **numbers: Any) -> Any:
         *norm_inputs, filters, offsets = others
@@ -64,7 +71,9 @@ class RMSNorm(_Norm, layer_norm.RMSNorm):
 
 
 class GroupNorm(_Norm, group_norm.GroupNorm):
-    pass
+    def snapshots(self, *kept: Tensor | None) -> Sequence[int]:
+        """The kernels read forward's copy of the weight and the bias, so `create_graph` must too."""
+        return 1, 2, 3
 
 
 class _Softmax(Op):

@@ -46,6 +46,10 @@ class _Affine(Op):
 
 
 class Linear(_Affine, linear.Linear):
+    def snapshots(self, input: Tensor | None, *_: Tensor | None) -> Sequence[int]:
+        """PyTorch saves views: of the weight, and of an input that it flattens."""
+        return (1,) if input is None or input.dim() == 2 else (0, 1)
+
     def again(self, input: Tensor, weight: Tensor) -> Tensor:
         return Linear.of()(input, weight, None, None)
 

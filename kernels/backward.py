@@ -32,6 +32,7 @@ class Backward(NamedTuple):
     skipping: int | None = None  # a passed input that is the first one again, as in x + f(x)
     only_passes: bool = False  # no gradient is to be computed
     is_simple: bool = False  # autograd sees one new tensor
+    snapshots: tuple[int, ...] = ()  # see `Op.snapshots`
 
     @staticmethod
     def plan(op: Op, inputs: Tensors, outputs: Tensors, wanted: Sequence[bool]) -> tuple[Backward, Tensors]:
@@ -66,7 +67,8 @@ class Backward(NamedTuple):
         skipping = repeats[0] if repeats and op.signature.takes_skip and not passed[0] else None
         is_simple = count == 1 and not op.overwrites_first and not op.differentiates_saved
         plan = Backward(op, count, results, specs, wanted, passed, sources, skipping=skipping, is_simple=is_simple)
-        return plan._replace(only_passes=not any(plan.specs)), kept
+        snapshots = tuple(i for i in op.snapshots(*kept) if kept[i] is not None and i in places)
+        return plan._replace(only_passes=not any(plan.specs), snapshots=snapshots), kept
 
     @property
     def specs(self) -> Specs:

@@ -115,6 +115,10 @@ class Op:
         """Of the inputs and outputs, those that backward needs for the `wanted` gradients. None fills a place."""
         return *tensors[: len(wanted)], *tensors[len(tensors) - self.saves :]
 
+    def snapshots(self, *kept: Any) -> Sequence[int]:
+        """The positions of kept inputs that backward gets as they were, even if their `.data` has been replaced."""
+        return ()
+
     def gradients(self, *inputs: Any) -> Specs:
         """Each input's gradient, or None if it has none."""
         return [

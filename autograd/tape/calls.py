@@ -18,6 +18,7 @@ class Value(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     requires_grad: bool
+    strides: tuple[int, ...]
 
     @property
     def nbytes(self) -> int:
@@ -44,6 +45,7 @@ class TorchCall(NamedTuple):
     outputs: Slots
     gives_tuple: bool
     gives_views: bool
+    allocates: Slots  # those of the outputs whose layout PyTorch has chosen
 
 
 Call = OpCall | TorchCall

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.autograd.function import dense, gradients_of, plus_skip
+from tilewise.autograd.function import dense, gradients_of, kept_by, plus_skip, save
 from tilewise.autograd.lazy.gradients import zero_gradients
 from tilewise.autograd.tape.calls import Numbers, OpCall, Value
 from tilewise.kernels.backward import Backward
@@ -41,10 +41,12 @@ class Node:
         made = [slot for call in calls for slot in call.outputs if slot is not None and slot not in call.inputs]
         self.inputs = [slot for slot in dict.fromkeys(read) if slot not in made]
         self.kept: list[int | None] = []
+        self.snapshots: list[int] = []  # among those
         self.steps: list[Step] = []
         for call in calls:
             if call.plan is not None:
                 self.steps.insert(0, Step(call, call.plan, slice(len(self.kept), len(self.kept) + len(call.kept))))
+                self.snapshots += [len(self.kept) + i for i in call.plan.snapshots if call.kept[i] in self.inputs]
                 self.kept += call.kept
 
         # Autograd adds up the gradients of an input's uses, in the order in which it would for separate nodes.
@@ -67,8 +69,6 @@ class Node:
 
     def _forward(self, workspace: Workspace, *inputs: Tensor) -> tuple[Tensors, Tensors, Tensors]:
         """The `results`, the `constants`, and what is `kept`."""
-        if [x.shape for x in inputs] != [self.values[slot].shape for slot in self.inputs]:  # backward would overrun
-            raise RuntimeError("a PyTorch call in this block gave another shape for the same inputs")
         tensors: dict[int | None, Tensor | None] = {None: None} | dict(zip(self.inputs, inputs, strict=True))
         groups = self.results, self.constants, self.kept
         for i, call in enumerate(self.calls):
@@ -124,7 +124,7 @@ class Block(torch.autograd.Function):
     def forward(ctx: Any, node: Node, results: Tensors, kept: Tensors, *uses: Tensor) -> Tensors:
         ctx.node = node
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*kept)
+        save(ctx, kept, node.snapshots)
         if node.aliases:
             return tuple([y.detach() if y is not None and i in node.aliases else y for i, y in enumerate(results)])
         return results
@@ -134,7 +134,7 @@ class Block(torch.autograd.Function):
         node = ctx.node
         if node.skips and all(grad is None for i, grad in enumerate(grads) if i not in node.skips):
             return None, None, None, *node.gradients(grads, ())  # what it saved may be gone
-        douts, kept = grads[: node.seen], ctx.saved_tensors
+        douts, kept = grads[: node.seen], kept_by(ctx, node.snapshots)
         is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         is_plain = is_plain and all(grad is None for grad in grads[node.seen :])
         if is_plain and (recording := node.backward.find(arguments := douts + kept)):

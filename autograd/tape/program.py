@@ -19,6 +19,7 @@ from tilewise.kernels.runtime.general.shapes import OFTEN
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local
+from tilewise.kernels.runtime.memory import as_recorded
 from tilewise.kernels.runtime.replay import is_observed
 from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.source import Code, Source
@@ -175,6 +176,11 @@ class _Writer:
         self.lines.append(
             f"{self._targets(call.outputs) if call.gives_tuple else self._target(*call.outputs)} = {step}"
         )
+        for slot in filter(None, call.allocates):
+            value, name = self.tape.values[slot], variable(slot)
+            self.lines.append(
+                f"{name} = {self.source.call(as_recorded, name, value.shape, value.strides, value.dtype)}"
+            )
 
     def _write_node(self, calls: list[OpCall], turn: int) -> None:
         if not calls:

@@ -19,7 +19,7 @@ from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.guard import Guard
-from tilewise.kernels.runtime.introspection import tensors_in
+from tilewise.kernels.runtime.introspection import is_plain, tensors_in
 from tilewise.kernels.runtime.launch import local, replace_in
 from tilewise.kernels.runtime.recorder import READS_VALUES
 
@@ -110,14 +110,17 @@ class Watcher(TorchFunctionMode):
 
     def _note(self, function: Callable[..., object], args: Any, kwargs: dict[str, Any], result: object) -> None:
         results = as_tuple(result)
-        gives_tensors = bool(results) and all(type(x) in (Tensor, torch.nn.Parameter) for x in results)
-        self.repeatable &= gives_tensors and _modes() == self._modes
+        gives_tensors = bool(results) and all(map(is_plain, results))
+        tensors = tensors_in((args, kwargs))
+        self.repeatable &= gives_tensors and all(map(is_plain, tensors)) and _modes() == self._modes
         if self.repeatable:
-            tensors = tensors_in((args, kwargs))
             gives_views = all(y not in self._slots and _is_view_of(y, tensors) for y in results)
+            new = [y for y in results if not any(y.untyped_storage() is x.untyped_storage() for x in tensors)]
+            self.repeatable &= not any(map(internals.overlaps_itself, new))
             inputs, outputs = self.slots(tensors), self._made(results)
             args, kwargs = self.as_code((args, kwargs))
-            self.calls.append(TorchCall(function, args, kwargs, inputs, outputs, result is not results[0], gives_views))
+            gives = result is not results[0], gives_views, self.slots(new)
+            self.calls.append(TorchCall(function, args, kwargs, inputs, outputs, *gives))
 
     def _made(self, tensors: Tensors) -> Slots:
         """A result that was written over an input keeps its slot."""
@@ -125,7 +128,7 @@ class Watcher(TorchFunctionMode):
 
     def _new_slot(self, x: Tensor) -> int:
         self._slots.setdefault(x, len(self.values))
-        self.values.append(Value(x.shape, x.dtype, x.requires_grad))
+        self.values.append(Value(x.shape, x.dtype, x.requires_grad, x.stride()))
         return len(self.values) - 1
 
     @contextmanager

@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewise.kernels.runtime import direct, internals
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.launch import Launch, Tiles, execute, local, replace_in
-from tilewise.kernels.runtime.memory import span
+from tilewise.kernels.runtime.memory import as_recorded, span
 from tilewise.kernels.runtime.source import Code
 from tilewise.kernels.runtime.variable import Variable
 from tilewise.kernels.runtime.workspace import Workspace
@@ -131,9 +131,17 @@ class Recorder(internals.Observer):
             targets = [self._new_buffer(x) if x is not None and self._is_new(x) else "_" for x in results]
             self.used.update(self._same(x) for x in results if x is not None)
             self.lines.append(f"{''.join(f'{target}, ' for target in targets)}*_ = {step}")
+            for target, x in zip(targets, results, strict=True):
+                if target != "_":
+                    self._keep_layout(Code(target), x)
         else:
             self.refuse(f"it calls {func}, which reads values, takes a generator or reshapes in place")
         return result
+
+    def _keep_layout(self, name: Code, x: Tensor) -> None:
+        if x.data_ptr() & 15 or internals.overlaps_itself(x):
+            self.refuse("a PyTorch operator gives it a misaligned or expanded tensor")
+        self.lines.append(f"{name} = {self.source.call(as_recorded, name, *self._layout(x), x.dtype)}")
 
     def finish(self, result: object, name: str) -> Recording | None:
         returned = self.source.expression(replace_in(replace_in(result, Tensor, self._result), Variable, self._number))

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch.testing import assert_close
 
 import tilewise
-from helpers import DEVICE, randn
+from helpers import DEVICE, channels_last, misaligned, randn, reversed_dims
 from tilewise.autograd.ops import Softmax
 from tilewise.autograd.tape import Programs
 from tilewise.benchmarks.suites import import_file
@@ -151,6 +151,41 @@ def test_later_calls_do_what_the_python_would(forward, monkeypatch):
             torch.manual_seed(seed)
             call()
         assert_close(results[0], expected)
+
+
+@pytest.mark.parametrize("convolves", ["inside an Op", "between Ops"])
+def test_a_replay_does_not_trust_the_layout_of_pytorchs_result(convolves, runs_kernels):
+    def function(x, weight):
+        if convolves == "inside an Op":
+            return F.conv3d(x, weight, activation="relu", algorithm="pytorch")
+        return F.relu(torch.conv3d(x, weight).movedim(1, -1).contiguous()).view(-1)
+
+    programs, x, weight = (
+        Programs(),
+        channels_last(randn(2, 4, 3, 4, 5)),
+        channels_last(randn(8, 4, 2, 2, 2, grad=True)),
+    )
+    results = []
+    for enabled in (True, True, True, True, False):
+        with torch.backends.mkldnn.flags(enabled=enabled), torch.backends.cudnn.flags(enabled=enabled):
+            y = programs.run((x, weight), function, x, weight)
+            results.append((y, torch.autograd.grad(y, weight, y.detach().cos())))
+    assert_close(results[-1], results[0], rtol=1e-2, atol=1e-2)  # cuDNN may use TF32
+
+
+@torch.library.custom_op("tests::in_any_layout", mutates_args=())
+def in_any_layout(x: torch.Tensor) -> torch.Tensor:
+    return Config.change(x.clone())
+
+
+@pytest.mark.parametrize("change", [reversed_dims, misaligned, torch.Tensor.double])
+def test_nor_its_strides_alignment_or_dtype(change, monkeypatch):
+    op = op_with(replays=True, forward=lambda self, x, out: scale(in_any_layout(x).contiguous(), out, 2.0))()
+    monkeypatch.setattr(Config, "change", torch.clone, raising=False)
+    x = randn(3, 4)
+    assert is_replayed(op, x)
+    Config.change = change
+    assert_close(op(x), 2 * x)
 
 
 @triton.jit
