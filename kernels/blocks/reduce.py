@@ -30,12 +30,14 @@ def choose_blocks(slices: int, M: int, N: int) -> tuple[int, int, int]:
 def reduce_partials(partials: Tensor, epilogue: Epilogue) -> None:
     """Sum `partials` [slices, rows, columns] over its slices, and finish the result."""
     slices, M, N = partials.shape
-    block_s, block_m, block_n = choose_blocks(slices, M, N)
+    # Each tile of rows leaves its moments, so taller tiles leave fewer to merge.
+    block_s, block_m, block_n = choose_blocks(slices, M, N) if epilogue.moments is None else (1, 32, 32)
     grid = (cdiv(M, block_m) * cdiv(N, block_n),)
     blocks = {"BLOCK_S": block_s, "BLOCK_M": block_m, "BLOCK_N": block_n}
     step = batched(M * N, N) if partials.is_contiguous() else hinted(partials.stride(0))
     source = Strided(partials, (step, hinted(partials.stride(1)), hinted(partials.stride(2))))
-    launch(reduce_partials_kernel, grid, source, slices, M, hinted(N), **epilogue.arguments(), **blocks)
+    finishing = epilogue.arguments(cdiv(M, block_m))
+    launch(reduce_partials_kernel, grid, source, slices, M, hinted(N), **finishing, **blocks)
 
 
 @triton.jit(do_not_specialize=["slices", "M"])
@@ -52,13 +54,14 @@ def reduce_partials_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     tiles_n = tl.cdiv(unhint(N), BLOCK_N)
-    offs_m = tl.program_id(0) // tiles_n * BLOCK_M + tl.arange(0, BLOCK_M)
+    pid_m = tl.program_id(0) // tiles_n
+    offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     first_n = tl.program_id(0) % tiles_n * BLOCK_N
     offs_n = first_n + tl.arange(0, BLOCK_N)
     ptrs = pointers(partials, (0, offs_m[:, None], offs_n[None, :]))
     mask = (offs_m < M)[:, None] & (offs_n < unhint(N))[None, :]
     sums = sum_slices(ptrs, mask, slices, unhint(partials.strides[0]), BLOCK_S)
-    finish(sums, offs_m, offs_m < M, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE)
+    finish(sums, offs_m, offs_m < M, first_n, unhint(N), epilogue, FORWARD, DERIVATIVE, 1, pid_m)
 
 
 @triton.jit

@@ -70,8 +70,9 @@ def choose_tile(
     least: int = 1,
     per_thread: int = 16,
     alone: int = False,
+    piece: int = 4096,
 ) -> RowTile:
-    """Whole rows if up to `longest` elements hold them, since then they are read once; or else pieces of rows.
+    """Whole rows if up to `longest` elements hold them, since then they are read once; or else a `piece` of one.
 
     `across` says that memory runs across the rows. The side of the tile along memory is at least `least`.
     `itemsizes` are those of all the matrices that the kernel reads or writes.
@@ -89,7 +90,7 @@ def choose_tile(
         block_m = max(least_m, min(2048 // scale // block_n, 256))
     else:
         block_m = max(least, power_of_two(M, most=128 // itemsize)) if across else 1  # a cache line
-        block_n = 4096 // scale // block_m
+        block_n = (4096 if across else piece) // scale // block_m
     # Sixteen elements a thread leave registers for five tiles. Each stage after the first buffers a tile of
     # every matrix that is read, and 64 KB for those leave room on every card.
     warps = power_of_two(block_m * block_n * scale // (32 * per_thread), 4, 16)

@@ -73,7 +73,8 @@ def choose(operation: Operation, source: Tensor) -> Algorithm:
         # To few channels, a product reads the source once, where the implicit GEMM reads it for every tap.
         return "im2col" if operation.width <= 4 < operation.depth // 4 else "implicit"
     # Cutting patches costs the same pass as repacking does, and leaves a plain matrix.
-    return "matrix" if is_patchwise(operation.kernel, geometry) and not implicit.is_packed(source) else "implicit"
+    has_patches = operation.taps > 1 and is_patchwise(operation.kernel, geometry)
+    return "matrix" if has_patches and not implicit.is_packed(source) else "implicit"
 
 
 class Problem(NamedTuple):

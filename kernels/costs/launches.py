@@ -107,6 +107,9 @@ def _moved(call: Launch, kept: float) -> float:
             return sum(_share(x, kept) * bytes_of(x.source) + bytes_of(x.partials_ptr) for x in measured)
         case "split":
             return sum(_share(x, kept) * bytes_of(x) for x in (given["a"], given["b"]))
+        case "implicit_gemm" | "implicit_weight_gradient":  # it stores either its result or partial sums
+            result = given.get("epilogue", given.get("dw"))
+            return everything - bytes_of(given["partials"] if result and given["splits"] == 1 else result)
         case "moments":
             return everything - bytes_of(given["norm"]) + bytes_of(given["norm"].x)
         case "cross_entropy" | "cross_entropy_backward" if given["targets"].order_ptr is not None:

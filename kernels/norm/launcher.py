@@ -41,6 +41,7 @@ Pair = tuple[Strided | None, ...]
 # BatchNorm gives smaller batches this one's tile, so that a short last batch compiles nothing. A lone image and a few
 # channels keep their own.
 _USUAL_BATCH, _MANY_CHANNELS = 32, 64
+_LONG_ROW = 1024  # from here on, a loop over pieces of a row is as fast as a tile that holds it, if both read it once
 _MOST_PARTS = 256  # that every program merges for itself. A launch that merges them once costs about as much
 
 
@@ -64,8 +65,15 @@ class Sweep:
     """`terms` and `others` of x's shape as kernel arguments, with each row cut into enough chunks to fill the card."""
 
     def __init__(
-        self, terms: Terms, others: Tensors, compute: torch.dtype, workspace: Workspace, **options: int
+        self,
+        terms: Terms,
+        others: Tensors,
+        compute: torch.dtype,
+        workspace: Workspace,
+        loops: bool = False,
+        **options: int,
     ) -> None:
+        """`loops` says that a tile which holds a whole row would save no pass over it."""
         x, mask = terms.x, terms.mask
         self.shape, self.compute, self.workspace = x.shape, compute, workspace
         broadcast = [terms.residual, *([None, None] if terms.per_row else [terms.weight, terms.bias])]
@@ -73,7 +81,9 @@ class Sweep:
         across = None if mask is None else packs_channels(mask, x)
         least = 1 if mask is None else MASK_BITS
         if terms.per_row and list(terms.row_dims) == [1] and x.shape[0] > 1 and x.shape[1] >= _MANY_CHANNELS:
-            options["as_wide_as"] = _USUAL_BATCH * math.prod(x.shape[2:])
+            options["as_wide_as"] = usual = _USUAL_BATCH * math.prod(x.shape[2:])
+            if loops and usual >= _LONG_ROW:  # then larger batches share the tile too
+                options |= {"as_wide_as": 2**30, "piece": power_of_two(usual, most=4096)}
         self.matrix = matrix = Matrix(tensors, terms.row_dims, compute, across=across, least=least, **options)  # type: ignore[arg-type]
         source, added, scale, shift, *rest = matrix.operands
         if terms.per_row:
@@ -146,7 +156,7 @@ def normalize(
 
     `saved` receives them. `batches` are the old count of batches and the new one.
     """
-    sweep = Sweep(terms, [y], compute_dtype(y.dtype), workspace, alone=not terms.per_row)
+    sweep = Sweep(terms, [y], compute_dtype(y.dtype), workspace, loops=parts is not None, alone=not terms.per_row)
     if parts is not None:
         parts = sweep.fewer(parts)
     elif given is None and sweep.chunks > 1:
@@ -164,7 +174,7 @@ def backward_sweep(
     holds the weight and both its sums: with an activation, 16 elements a thread pass 128 registers.
     """
     options = {"longest": 4096} if terms.per_row else {"per_thread": 16 if terms.activation is None else 8}
-    sweep = Sweep(terms, streams, compute, workspace, **options)
+    sweep = Sweep(terms, streams, compute, workspace, loops=terms.per_row, **options)
     dy, dx, dresidual, skip = sweep.others
     return sweep, Flow(dy, dx, dresidual, skip, tl.constexpr(accumulate))
 

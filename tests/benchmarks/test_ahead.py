@@ -50,10 +50,10 @@ def specialisation(value):
     return (value == 1, value % 16 == 0) if type(value) is int else repr(value)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_short_last_batch_needs_other_kernels_only_for_its_products(layout):
+def more_kernels(network, layout, usual, *last):
+    """The names of the kernels that each of the `last` batch sizes compiles, after the usual one."""
     with torch.device("meta"):
-        model = convert(torchvision.models.resnet50().to(torch.bfloat16, memory_format=layout))
+        model = convert(network().to(torch.bfloat16, memory_format=layout))
 
     def variants(batch):
         x = torch.empty(batch, 3, 224, 224, dtype=torch.bfloat16, device="meta", memory_format=layout)
@@ -61,9 +61,24 @@ def test_a_short_last_batch_needs_other_kernels_only_for_its_products(layout):
             unspecialised = getattr(call.kernel, "kwargs", vars(call.kernel))["do_not_specialize"] or ()
             kept = {name: value for name, value in call.arguments.items() if name not in unspecialised}
             constants = [name for name, kind in call.kernel.fn.__annotations__.items() if kind is tl.constexpr]
-            yield call.name, *(value if name in constants else specialisation(value) for name, value in kept.items())
+            values = (value if name in constants else specialisation(value) for name, value in kept.items())
+            yield call.name, *values, *call.options.values()
 
-    assert {name for name, *_ in set(variants(17)) - set(variants(32)) if "matmul" not in name} <= {"unfold_kernel"}
+    compiled = set(variants(usual))
+    return [[name for name, *_ in set(variants(batch)) - compiled] for batch in last]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_short_last_batch_needs_other_kernels_only_for_its_products(layout):
+    (more,) = more_kernels(torchvision.models.resnet50, layout, 32, 17)
+    assert len(more) <= 5 and all("matmul" in name for name in more)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_last_batch_that_splits_its_reductions_keeps_the_convolutions_kernels(layout):
+    usual, tiny = more_kernels(torchvision.models.resnet34, layout, 48, 21, 8)
+    assert len(usual) <= 5 and "reduce_partials_kernel" in usual
+    assert {"implicit_gemm_kernel", "moments_kernel", "normalize_kernel"}.isdisjoint(usual + tiny)
 
 
 def test_a_step_that_needs_values_gives_its_first_launches():

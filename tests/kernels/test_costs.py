@@ -38,6 +38,13 @@ CASES = {
     "cut on the device": (F.linear, [(256, 96), (2048, 96), (2048,)], HALF, GATHERED, 0.5),
     "ignored labels": (head, [(256, 32), (64, 32)], HALF, {}, 0.5),
     "convolution": (lambda x, w: F.conv2d(x, w, padding=1), [IMAGE, (24, 16, 3, 3)], HALF, {}, 1),
+    "in slices": (
+        lambda x, w: F.conv2d(x, w, padding=1),
+        [IMAGE, (24, 16, 3, 3)],
+        HALF,
+        {"implicit": {"splits": 2}},
+        1,
+    ),
     "strided": (lambda x, w: F.conv2d(x, w, None, 2, 1), [IMAGE, (48, 16, 3, 3)], HALF, {}, 1),
     "transposed": (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), [IMAGE, (16, 8, 4, 4)], HALF, {}, 1),
     "depthwise": (lambda x, w: F.conv2d(x, w, groups=16), [IMAGE, (16, 1, 3, 3)], HALF, {}, 1),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tilewise
 from helpers import DEVICE, randn, same_bits
 from tilewise.kernels.launchers import Launchers
-from tilewise.kernels.runtime import Replayed, recording
+from tilewise.kernels.runtime import Replayed, pinned, recording
 from tilewise.kernels.runtime.general import shapes as general_shapes
 from tilewise.kernels.runtime.general.sizes import Arithmetic, concrete
 from tilewise.kernels.runtime.general.views import Layout
@@ -109,6 +109,14 @@ def test_a_last_dimension_that_keeps_changing(name, count_replays, monkeypatch):
     monkeypatch.setattr(general_shapes, "_STEADY_WIDTHS", 1)
     function, shapes = LENGTHWISE[name]
     assert count_replays(function, parameters(*shapes), [(1, 4, n) for n in (5, *range(35, 62, 4))]) >= 1
+
+
+def test_a_split_convolution_at_batch_sizes_never_seen(count_replays):
+    def function(x, w):
+        return F.conv1d(x.half(), w.half())
+
+    with pinned("implicit", splits=2, block_k=16):
+        assert count_replays(function, parameters((8, 8, 3)), [(batch, 8, 18) for batch in range(2, 10)]) >= 3
 
 
 def test_running_statistics_at_shapes_never_seen(count_replays):

@@ -62,14 +62,18 @@ def test_many_tiles_are_merged_once(monkeypatch):
         assert check_moments(*pair(8, 8, 3, padding=1), x) == ["implicit_gemm", "merge_parts", "normalize"]
 
 
-@pytest.mark.parametrize(
-    ("options", "pins"),
-    [({"dtype": torch.float32}, {}), ({"groups": 8}, {}), ({"algorithm": "im2col"}, {}), ({}, {"splits": 2})],
-)
-def test_the_norm_finds_the_moments_that_a_kernel_cannot_give(options, pins):
+@pytest.mark.parametrize(("kernel", "family"), [(3, "implicit"), (1, "matmul")])
+def test_adding_up_a_split_reduction_gives_the_moments(kernel, family):
+    x = channels_last(randn(3, 32, 7, 5, dtype=torch.bfloat16))
+    with pinned(family, splits=2, block_k=16), pinned("rows", block_n=32):
+        assert check_moments(*pair(32, 40, kernel), x)[1:] == ["reduce_partials", "normalize"]
+
+
+@pytest.mark.parametrize("options", [{"dtype": torch.float32}, {"groups": 8}, {"algorithm": "im2col"}])
+def test_the_norm_finds_the_moments_that_a_kernel_cannot_give(options):
     conv, norm = pair(8, 8, 3, **options)
     x = channels_last(randn(3, 8, 9, 11, dtype=conv.weight.dtype))
-    with pinned("implicit", **pins), pinned("im2col", bytes=2**14), pinned("rows", block_n=32):
+    with pinned("im2col", bytes=2**14), pinned("rows", block_n=32):
         assert check_moments(conv, norm, x)[-2:] == ["moments", "normalize"]
 
 

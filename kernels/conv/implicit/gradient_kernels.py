@@ -12,6 +12,7 @@ from tilewise.kernels.blocks.addressing import Strided, unhint, unravel
 from tilewise.kernels.blocks.dot import accumulate, is_finite, zeros_for
 from tilewise.kernels.conv.implicit.boxes import first_pixel, within
 from tilewise.kernels.conv.implicit.edges import with_outside, with_step
+from tilewise.kernels.conv.implicit.partials import Partials, store_slice
 from tilewise.kernels.conv.window import Filter, corner_of, gather, offset, taps_of, unravel_quickly
 
 
@@ -24,17 +25,19 @@ class WeightTile(NamedTuple):
     split: tl.tensor
 
 
-@triton.jit(do_not_specialize=["steps"])
+@triton.jit(do_not_specialize=["splits", "steps"])
 def implicit_weight_gradient_kernel(
     x: Strided,  # [batch, *spatial, groups * DEPTH]
     dy: Strided,  # [*rows, groups, WIDTH]; with a BOX, the rows are (batch, *spatial)
     M: tl.tuple,  # pixels of dy; with a BOX, its images
     pixel_sizes: tl.tuple,  # their spatial sizes, in boxes if there is a BOX: hinted, or from `divisors`
     dy_sizes: tl.tuple,
-    steps: int,  # in one slice of the reduction
+    splits: int,  # slices of the reduction
+    steps: int,  # in one of them
     axes: tl.tuple,
     filter: Filter,
-    dw: Strided,  # [slices, groups, WIDTH, *kernel, channels]
+    dw: Strided,  # [groups, WIDTH, *kernel, channels]. None if even a single slice goes to `partials`
+    partials: Partials,
     IN_CHANNELS: tl.constexpr,  # DEPTH and WIDTH without their padding
     OUT_CHANNELS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -62,8 +65,12 @@ def implicit_weight_gradient_kernel(
             acc = _sum_runs(x, dy, tile, M, pixel_sizes, dy_sizes, steps * BLOCK_K, axes, filter, "outer", 1)
     channel = ks % filter.DEPTH
     mask = (ks < filter.TAPS * filter.DEPTH) & (channel < IN_CHANNELS) & (cols < OUT_CHANNELS)
-    coords = (group, cols) + taps_of(ks // filter.DEPTH, axes) + (channel,)
-    tl.store(dw.ptr + split.to(tl.int64) * unhint(dw.strides[0]) + offset(dw, coords, 1), acc, mask=mask)
+    if dw is not None and splits == 1:
+        coords = (group, cols) + taps_of(ks // filter.DEPTH, axes) + (channel,)
+        tl.store(dw.ptr + offset(dw, coords, 0), acc, mask=mask)
+    else:
+        offsets = ((group * OUT_CHANNELS + cols) * filter.TAPS + ks // filter.DEPTH) * IN_CHANNELS + channel
+        store_slice(partials, split, offsets, acc, mask)
 
 
 @triton.jit

@@ -13,9 +13,10 @@ import triton.language as tl
 from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
 from tilewise.kernels.blocks.dot import accumulate, is_finite, round_to_tf32, zeros_for
 from tilewise.kernels.blocks.elementwise import block_coords
-from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
+from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish, left_and_right
 from tilewise.kernels.conv.implicit.boxes import first_pixel, within
 from tilewise.kernels.conv.implicit.edges import with_outside, with_step
+from tilewise.kernels.conv.implicit.partials import Partials, store_slice
 from tilewise.kernels.conv.window import Filter, corner_of, gather, offset, phase_of, taps_of, unravel_quickly
 
 
@@ -40,7 +41,7 @@ class TargetTile(NamedTuple):
     phase: Phase
 
 
-@triton.jit(do_not_specialize=["steps"])
+@triton.jit(do_not_specialize=["splits", "steps"])
 def implicit_gemm_kernel(
     source: Strided,  # [batch, *spatial, groups * DEPTH]
     weight: Strided,  # [groups, WIDTH, *kernel, DEPTH]
@@ -48,8 +49,8 @@ def implicit_gemm_kernel(
     weight_desc: tl.tensor_descriptor,  # and the weight, as [WIDTH, taps * DEPTH] or [DEPTH, taps * WIDTH]
     M: tl.tuple,  # target pixels in one phase; with a BOX, images
     pixel_sizes: tl.tuple,  # their spatial sizes, in boxes if there is a BOX: hinted, or from `divisors`
-    splits: tl.tensor,  # slices of the reduction
-    split_rows: tl.tuple,  # of each one's partial result
+    splits: int,  # slices of the reduction
+    partials: Partials,  # [splits, rows, groups * WIDTH]. None for a kernel that never splits
     steps: int,  # in one slice of all taps. As a constant, it would have loops unrolled, which takes more registers
     axes: tl.tuple,
     filter: Filter,
@@ -65,6 +66,7 @@ def implicit_gemm_kernel(
     BLOCK_K: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
+    splits = 1 if partials is None else splits
     # Programs that read the same pixels are neighbours, and meet in L2.
     TILES_N: tl.constexpr = (filter.WIDTH + BLOCK_N - 1) // BLOCK_N
     inner = ((splits, 1), (filter.PHASES, 1), (filter.GROUPS, 1), (TILES_N, 1))
@@ -97,12 +99,13 @@ def implicit_gemm_kernel(
         if not accepted:
             accepted = _weights_are_finite(weight, tile, split * steps * BLOCK_K, steps * BLOCK_K, axes, filter)
     first_col, end_col = group * filter.WIDTH + pid_n * BLOCK_N, (group + 1) * filter.WIDTH
-    first_row = split * unhint(split_rows)
     if not MAY_FAIL or accepted:
-        # Wider pieces spill where the elements are large, or the stores narrow.
-        PIECES: tl.constexpr = max(BLOCK_N // (32 if PRECISION == "tf32" or filter.WIDTH % 8 else 64), 1)
-        rows = first_row + tile.rows
-        finish(acc, rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
+        if partials is not None and splits > 1:
+            _store_partial(acc, tile, first_col, end_col, split, partials, filter)
+        else:
+            # Wider pieces spill where the elements are large, or the stores narrow.
+            PIECES: tl.constexpr = max(BLOCK_N // (32 if PRECISION == "tf32" or filter.WIDTH % 8 else 64), 1)
+            finish(acc, tile.rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
     else:
         # Rare, so 8 rows and one term at a time, which takes no registers from the usual path. It is one loop,
         # because ptxas would favour a nested one over the tensor cores' loop.
@@ -116,8 +119,31 @@ def implicit_gemm_kernel(
             term = widen(column) * widen(_load_weights(weight, part, k[:, None], axes, filter))
             sums += tl.where(inside, term, 0.0) if filter.TRANSPOSED else term
             if i % terms == terms - 1:
-                finish(sums, first_row + part.rows, part.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE)
+                if partials is not None and splits > 1:
+                    _store_partial(sums, part, first_col, end_col, split, partials, filter)
+                else:
+                    finish(sums, part.rows, part.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE)
                 sums = tl.zeros_like(sums)
+
+
+@triton.jit
+def _store_partial(
+    sums: tl.tensor,
+    tile: TargetTile,
+    first_col: tl.tensor,
+    end_col: tl.tensor,
+    split: tl.tensor,
+    partials: Partials,
+    filter: Filter,
+) -> None:
+    if sums.shape[1] > 32:
+        left, right = left_and_right(sums)
+        _store_partial(left, tile, first_col, end_col, split, partials, filter)
+        _store_partial(right, tile, first_col + left.shape[1], end_col, split, partials, filter)
+    else:
+        cols = first_col + tl.arange(0, sums.shape[1])[None, :]
+        offsets = tile.rows[:, None].to(tl.int64) * (filter.GROUPS * filter.WIDTH) + cols
+        store_slice(partials, split, offsets, sums, tile.row_mask[:, None] & (cols < end_col))
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from tilewise.kernels.conv.implicit.boxes import box_count, box_of, counts_of, s
 from tilewise.kernels.conv.implicit.edges import word_type
 from tilewise.kernels.conv.implicit.gradient_kernels import implicit_weight_gradient_kernel
 from tilewise.kernels.conv.implicit.kernels import implicit_gemm_kernel, round_kernel
+from tilewise.kernels.conv.implicit.partials import Partials
 from tilewise.kernels.conv.operation import Operation, loads_widely, merged
 from tilewise.kernels.conv.window import axes_of, divisors, filter_of, offset_type
 from tilewise.kernels.runtime import Tiles, Workspace, launch, pins, target_of
@@ -48,10 +49,9 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
     row_tiles = cdiv(M, tile.block_m) if box is None else box_count(out.shape[0], pixel_sizes, box)
 
     rows = out.numel() // out.shape[-1]
+    sums = workspace.take((tile.splits, rows, out.shape[-1]), compute_dtype(source.dtype)) if tile.splits > 1 else None
     stored = epilogue
-    if tile.splits > 1:
-        stored = Epilogue(workspace.take((tile.splits, rows, out.shape[-1]), compute_dtype(source.dtype)))
-    elif phases > 1 and out.stride(-1) > 1:  # a phase would write to planes 2 bytes of each 32-byte sector
+    if phases > 1 and out.stride(-1) > 1:  # a phase would write to planes 2 bytes of each 32-byte sector
         stored = epilogue._replace(out=workspace.take(out.shape, out.dtype))
     is_planar = stored.out.stride(-1) != 1 or planes is not None
     axes = axes_of(source.shape[1:-1], sizes, filters.shape[2:-1], geometry)
@@ -65,7 +65,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         M=opaque(out.shape[0]) if box else batched(M, math.prod(pixel_sizes)) if is_planar else opaque(M),
         pixel_sizes=divisors(counts_of(pixel_sizes, box), index) if planes is None else (hinted(sizes[0]),),
         splits=tile.splits,
-        split_rows=opaque(rows) if tile.splits > 1 else hinted(0),
+        partials=Partials.of(sums, out, source) if tiles.may_split(tile, K, phases) else None,
         steps=cdiv(cdiv(operation.taps * depth, tile.block_k), tile.splits),
         axes=axes,
         filter=filter_of(groups, operation.taps, depth, width, phases, geometry.transposed),
@@ -76,8 +76,8 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         INDEX=index,
         **tile.arguments,
     )
-    if tile.splits > 1:
-        reduce_partials(stored.out, epilogue)
+    if sums is not None:
+        reduce_partials(sums, epilogue)
     elif stored is not epilogue:
         copy_into(out, stored.out)
 
@@ -103,8 +103,8 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         box, spans = None, ()
     steps = cdiv(M, tile.block_k) if box is None else box_count(dy.shape[0], sizes, box)
 
-    is_final = tile.splits == 1 and not accumulate and dw.stride(-1) <= 1
-    stored = dw[None] if is_final else workspace.take((tile.splits, *dw.shape), compute_dtype(x.dtype))
+    takes_dw = not accumulate and dw.stride(-1) <= 1
+    sums = None if takes_dw and tile.splits == 1 else workspace.take((tile.splits, *dw.shape), compute_dtype(x.dtype))
     index = offset_type(x, dy, dw)
     dy = dy.unflatten(-1, (groups, width))
     rows = collapse([dy], range(dy.dim() - 2))
@@ -117,10 +117,12 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         M=opaque(dy.shape[0]) if box else batched(M, math.prod(sizes)) if has_planes else opaque(M),
         pixel_sizes=divisors(counts_of(sizes, box), index) if planes is None else (hinted(sizes[0]),),
         dy_sizes=rows.inner_sizes,
+        splits=tile.splits,
         steps=cdiv(steps, tile.splits),
         axes=axes_of(x.shape[1:-1], sizes, dw.shape[1:-1], geometry),
         filter=filter_of(groups, operation.taps, depth, width),
-        dw=strided(stored.unflatten(1, (groups, -1))),
+        dw=strided(dw.unflatten(0, (groups, -1))) if takes_dw else None,
+        partials=Partials.of(sums, dw, x),
         IN_CHANNELS=operation.depth,
         OUT_CHANNELS=operation.width,
         BOX=box,
@@ -129,8 +131,8 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         INDEX=index,
         **tile.arguments,
     )
-    if not is_final:
-        add_up(stored, dw, accumulate)
+    if sums is not None:
+        add_up(sums, dw, accumulate)
 
 
 def as_planes(operation: Operation, x: Tensor) -> Tensor | None:

@@ -80,6 +80,14 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     return min(options, key=lambda option: _cycles(option, problem, target))
 
 
+def may_split(tile: Tile, K: int, phases: int) -> bool:
+    """Whether the reduction is split, or is likely to be for a smaller batch.
+
+    Nine steps do not repay another launch, and the phases of a stride already multiply the programs.
+    """
+    return tile.splits > 1 or (K > 9 * tile.block_k and phases == 1)
+
+
 def _tile_count(tile: Tile, problem: Problem) -> int:
     return cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n) * problem.products
 
@@ -95,8 +103,7 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     cycles = waves * cdiv(cdiv(K, tile.block_k), tile.splits) * step
     if tile.splits == 1:
         return cycles
-    # Another launch, and float32 partial sums out and back. It must win clearly, since it is also other kernels to
-    # compile, and leaves a BatchNorm to find its own moments.
+    # Another launch, and float32 partial sums out and back. It must win clearly, since these weights are guesses.
     return 1.2 * (cycles + 8000 + tile.splits * M * N * products * 8 / 2000)
 
 

@@ -184,6 +184,8 @@ class _Mode(TorchFunctionMode):
             return recorder.allocate(Layout.dense(layout.shape), kwargs.get("dtype", x.dtype))
         if name == "new_empty" and kwargs.keys() <= {"dtype"}:
             return recorder.allocate(Layout.dense(listed(args[1:])), kwargs.get("dtype", x.dtype))
+        if name == "view" and isinstance(args[-1], torch.dtype):
+            return recorder.place(func(*args), slot, layout.subdivided(x.element_size() // args[-1].itemsize))
         if name not in VIEWS:
             raise NotImplementedError(name)
         return recorder.place(func(*concrete(args)), slot, VIEWS[name](layout, *args[1:], **kwargs))

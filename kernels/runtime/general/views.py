@@ -83,6 +83,11 @@ class Layout(NamedTuple):
             left, step = left // size, step * size
         return Layout(shape, tuple(reversed(strides)), self.offset)
 
+    def subdivided(self, parts: int) -> "Layout":
+        """Seen as a narrower dtype, of which so many make one element."""
+        strides = (*(stride * parts for stride in self.strides[:-1]), 1)
+        return Layout((*self.shape[:-1], self.shape[-1] * parts), strides, self.offset * parts)
+
     def subscript(self, index: Any) -> "Layout":
         items = list(index) if type(index) is tuple else [index]
         dots = next((i for i, item in enumerate(items) if item is ...), len(items))
