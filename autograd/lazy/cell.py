@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.cuda._utils import _get_hip_runtime_library
 
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
@@ -72,24 +73,25 @@ class Cell:
             return None
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         status, number = ctypes.c_int(), ctypes.c_ulonglong()
-        _call_cuda("cudaStreamGetCaptureInfo", stream, ctypes.byref(status), ctypes.byref(number), *[None] * 4)
+        _call_runtime("StreamGetCaptureInfo", stream, ctypes.byref(status), ctypes.byref(number), *[None] * 4)
         return number.value
 
 
 @contextmanager
 def _outside_capture(device: torch.device) -> Iterator[None]:
     """In the middle of a capture, run the block now and wait for it. Only relaxed mode may allocate and wait."""
-    mode = ctypes.c_int(2)  # cudaStreamCaptureModeRelaxed
+    mode = ctypes.c_int(2)  # relaxed
     stream = torch.cuda.default_stream(device)  # which is never captured
-    _call_cuda("cudaThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    _call_runtime("ThreadExchangeStreamCaptureMode", ctypes.byref(mode))
     try:
         with torch.cuda.stream(stream):
             yield
         stream.synchronize()
     finally:
-        _call_cuda("cudaThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        _call_runtime("ThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
-def _call_cuda(name: str, *arguments: object) -> None:
-    """Call a function that PyTorch does not wrap, in the CUDA runtime that it has loaded."""
-    torch.cuda.check_error(ctypes.CDLL(None)[name](*arguments))
+def _call_runtime(name: str, *arguments: object) -> None:
+    """Call a function that PyTorch does not wrap. ROCm's has another prefix, and ignores CUDA's further arguments."""
+    function = _get_hip_runtime_library()[f"hip{name}"] if torch.version.hip else ctypes.CDLL(None)[f"cuda{name}"]
+    torch.cuda.check_error(function(*arguments))

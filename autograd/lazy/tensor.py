@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilewise.autograd.lazy import rules
+from tilewise.autograd.lazy import addresses, rules
 from tilewise.autograd.lazy.cell import Cell
 from tilewise.autograd.lazy.layouts import LAYOUTS, Layout, as_dense, like
 from tilewise.autograd.lazy.operators import (
@@ -40,10 +40,6 @@ F = TypeVar("F", bound=Callable[..., object])
 aten = torch.ops.aten
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]  # tells neither autograd nor the version counter
 _ADD, _MULTIPLY = aten.add.Tensor, aten.mul.Tensor
-_NO_MEMORY = (
-    "this tensor came from a lazy tilewise.zeros or tilewise.ones by a route that PyTorch does not report, "
-    "and has no memory. Pass tilewise.materialize(tensor) instead"
-)
 
 
 def _never_compiled(function: F) -> F:
@@ -176,6 +172,16 @@ class LazyTensor(Deferred):
             self._cell.wait()
         return self
 
+    def _guard_anew(self) -> None:
+        """A storage's guard cannot be lifted, so this takes another storage without memory."""
+        cell, layout = self._cell, (self.shape, self.stride(), self.storage_offset())
+        options: dict[str, Any] = {"dtype": self.dtype, "storage_size": cell.count * cell.dtype.itemsize}
+        with cell.lock, torch.inference_mode(self.is_inference()):
+            if not self._moved:
+                twin = Tensor._make_wrapper_subclass(LazyTensor, *layout, device=self.device, **options)
+                addresses.guard(twin)
+                _set_data(self, twin)
+
     @_never_compiled
     def _over_cell(self, writing: bool) -> Tensor:
         with _unobserved(), torch.inference_mode(self.is_inference()):
@@ -215,8 +221,8 @@ def make(value: int, layout: Layout) -> Tensor:
     shape, strides, dtype, device = layout
     tensor = Tensor._make_wrapper_subclass(LazyTensor, shape, strides, dtype=dtype, device=device)
     tensor._cell = Cell(value, math.prod(shape), dtype, device)
-    # Code that goes straight to the memory gets an error in the place of a null pointer.
-    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _NO_MEMORY)  # type: ignore[attr-defined]
+    addresses.guard(tensor)
+    addresses.follow(tensor)
     return tensor
 
 
@@ -231,6 +237,7 @@ def _view(view: Tensor, base: LazyTensor) -> Tensor:
     with as_dense():
         tensor = Tensor._make_subclass(LazyTensor, view)
     tensor._cell, tensor._moved = base._cell, base._moved
+    addresses.follow(tensor)
     return tensor
 
 

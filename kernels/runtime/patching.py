@@ -1,4 +1,4 @@
-"""Wrapping Triton's own functions."""
+"""Wrapping Triton's and PyTorch's own functions."""
 
 import functools
 from collections.abc import Callable

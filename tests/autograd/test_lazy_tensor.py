@@ -19,6 +19,7 @@ from helpers import DEVICE, needs_jit_trace, randn
 from lazy_helpers import BOTH, Work, free, ones, zeros
 from programs import Dense, LazyFunctions, random_program
 from tilewise import is_one, is_zero, materialize
+from tilewise.autograd.lazy import cell
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -113,6 +114,34 @@ def test_memory_that_pytorch_takes_unannounced_is_an_error():
     x.data = zeros(3)
     with pytest.raises(RuntimeError, match=r"tilewise\.materialize"):
         x + 1
+
+
+def test_the_profiler_records_the_shapes_of_constants_from_before_and_inside_it(capfd):
+    x, before = randn(3, 4, grad=True), ones(5, 4)
+    rows, saved, written = before[2:], x.sin() * ones(4), zeros(2)
+    written.add_(3)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        inside = ones(3, 1)
+        (x * inside + x * rows + saved).sum().backward()
+    shapes = [event.input_shapes for event in profile.events() if event.name == "aten::mul"]
+    assert shapes[0] == [[3, 4], [3, 1]] and [[3, 4], [3, 4]] in shapes and "Exception" not in capfd.readouterr().err
+    assert all(map(is_one, (before, rows, inside))) and written.tolist() == [3, 3]
+    torch.testing.assert_close(x.grad, 2 + x.cos())
+    x.data = inside
+    with pytest.raises(RuntimeError, match=r"tilewise\.materialize"):
+        x + 1
+    rows.zero_()
+    assert before.sum(1).tolist() == [4, 4, 0, 0, 0]
+
+
+def test_on_rocm_a_capture_is_asked_about_in_hips_own_library(monkeypatch):
+    modes = []
+    library = {"hipThreadExchangeStreamCaptureMode": lambda mode: modes.append(mode) or 0}
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "check_error", lambda status: None)
+    monkeypatch.setattr(cell, "_get_hip_runtime_library", lambda: library)
+    cell._call_runtime("ThreadExchangeStreamCaptureMode", 2)
+    assert modes == [2]
 
 
 def test_a_write_to_a_saved_constant_is_noticed():
