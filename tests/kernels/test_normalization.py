@@ -106,7 +106,7 @@ def test_batch_norm_shapes_and_layouts(shape, layout, small_card):
     x = layout(x)
     check("batch_norm", x, w, b, torch.randn_like(x), "leaky_relu")
     y = F.batch_norm(x[:2].requires_grad_(), None, None, training=True)
-    assert y.stride() == TF.batch_norm(x[:2], None, None, training=True).stride() or 1 in shape or len(shape) == 3
+    assert y.stride() == TF.batch_norm(x[:2], None, None, training=True).stride()
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
