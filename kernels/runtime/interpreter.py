@@ -1,6 +1,8 @@
 """Triton's interpreter, repaired so that it computes what a GPU does, and made to count and check accesses."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -9,8 +11,10 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton import JITFunction
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
+from tilewise.kernels.runtime import rounding
 from tilewise.kernels.runtime.memory import span
 from tilewise.kernels.runtime.patching import wraps
 from tilewise.kernels.runtime.settings import INTERPRETING, settings
@@ -27,6 +31,8 @@ class Work:
     multiplies: int = 0  # by tl.dot, the padding of tiles included
     bytes_loaded: int = 0
     bytes_stored: int = 0
+    uses_tf32: bool = False
+    may_wait: bool = False  # for another program: it has made a volatile load, or an atomic access to an integer
 
 
 class _Running:
@@ -37,6 +43,11 @@ class _Running:
     spans: list[range]
     patched: set[tuple[bool, bool]]
     failed: str | None  # the message of an assertion
+    has_other = False  # the `tl.load` in progress was given `other=`
+    is_reversed = False
+    # Addresses, while the programs are reversed.
+    stored_by_this: set[int]
+    stored_by_others: set[int]
 
 
 def run(
@@ -47,6 +58,7 @@ def run(
         work = _Running.work = Work()
         _Running.spans = [span(tensor) for tensor in tensors if tensor.is_cpu]
         _Running.patched, _Running.failed = set(), None
+        _Running.stored_by_this, _Running.stored_by_others = set(), set()
         builder = interpreter.interpreter_builder
         usual, builder.options = builder.options, replace(builder.options, debug=asserts)
         try:
@@ -63,47 +75,21 @@ def run(
 run.__code__ = run.__code__.replace(co_stacksize=2**16)
 
 
+@contextmanager
+def programs_reversed() -> Iterator[None]:
+    """A GPU promises no order. So here a grid's last program runs first, and loads NaN where another has stored."""
+    before, _Running.is_reversed = _Running.is_reversed, True
+    try:
+        yield
+    finally:
+        _Running.is_reversed = before
+
+
 def stray_access_in(error: BaseException | None) -> StrayAccessError | None:
     """The interpreter wraps a kernel's error in one of its own."""
     while error is not None and not isinstance(error, StrayAccessError):
         error = error.__cause__
     return error
-
-
-def _repair_arithmetic(module: Any) -> None:
-    """The interpreter keeps bfloat16 as uint16, and would compute on the bits."""
-    builder, handle = module.InterpreterBuilder, module.TensorHandle
-
-    def widen(value: Any) -> Any:
-        if getattr(value, "dtype", None) is None or value.dtype.scalar != tl.bfloat16:
-            return value
-        return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-    def narrow(data: np.ndarray) -> Any:
-        single = data.astype(np.float32)
-        bits = single.view(np.uint32)
-        nearest_even = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
-        return handle(np.where(np.isnan(single), 0x7FFF, nearest_even).astype(np.uint16), tl.bfloat16)
-
-    def cast(original: Any, self: Any, source: Any, to: Any) -> Any:
-        return narrow(widen(source).data) if to.scalar == tl.bfloat16 else original(self, widen(source), to)
-
-    def operate(original: Any, self: Any, *args: Any) -> Any:
-        result = original(self, *map(widen, args))
-        if result.data.dtype == np.bool_:  # a comparison keeps its operands' type, and would broadcast as that
-            return handle(result.data, tl.int1)
-        return narrow(result.data) if args[-2].dtype.scalar == tl.bfloat16 else result  # args end with the operation
-
-    def dot(original: Any, self: Any, a: Any, b: Any, *args: Any) -> Any:
-        if _Running.work is not None:
-            _Running.work.multiplies += a.data.size * b.data.shape[-1]
-        return original(self, widen(a), widen(b), *args)
-
-    wraps(builder, "cast_impl")(cast)
-    wraps(builder, "unary_op")(operate)
-    wraps(builder, "binary_op")(operate)
-    wraps(builder, "create_dot")(dot)
-    builder.get_bf16 = lambda self, value: narrow(np.array([value]))
 
 
 def _repair_language(module: Any) -> None:
@@ -113,6 +99,14 @@ def _repair_language(module: Any) -> None:
     # This builds its table anew for every operation, which is a tenth of the interpreter's time.
     numpy_dtype = cache(module._get_np_dtype)
     module._get_np_dtype = lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else numpy_dtype(dtype.scalar)
+
+    @wraps(module.InterpreterBuilder, "set_grid_idx")
+    def _(original: Any, self: Any, *index: int) -> None:
+        last_first = (size - 1 - i for size, i in zip(self.grid_dim, index, strict=True))
+        original(self, *(last_first if _Running.is_reversed else index))
+        if _Running.work is not None:
+            _Running.stored_by_others |= _Running.stored_by_this
+            _Running.stored_by_this = set()
 
     @wraps(module.InterpreterBuilder, "create_assert")
     def _(original: Any, self: Any, condition: Any, message: str) -> None:
@@ -165,36 +159,80 @@ def _languages_of(function: Any) -> tuple[bool, bool]:
     return id(tl) in visible, id(tl.core) in visible
 
 
+def _watch_products(module: Any) -> None:
+    @wraps(module.InterpreterBuilder, "create_dot")
+    def _(original: Any, self: Any, a: Any, b: Any, acc: Any, precision: Any, *args: Any) -> Any:
+        if _Running.work is not None:
+            _Running.work.multiplies += a.data.size * b.data.shape[-1]
+            _Running.work.uses_tf32 |= a.dtype.scalar == tl.float32 and precision.name == "TF32"
+        return original(self, a, b, acc, precision, *args)
+
+
 def _watch_memory(module: Any) -> None:
-    def touch(verb: str, pointers: Any, mask: Any) -> int:
+    def touch(access: str, pointers: Any, mask: Any) -> int:
         """The bytes that an access moves."""
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool, copy=False)]
+        addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape).astype(bool, copy=False)]
         if settings.checks_bounds and _Running.spans and addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             if not any(low in allowed and high in allowed for allowed in _Running.spans):
-                raise StrayAccessError(f"a {verb} reaches outside the kernel's tensors. Does it have a mask?")
+                raise StrayAccessError(f"{access} reaches outside the kernel's tensors. Does it have a mask?")
+        if _Running.is_reversed and access != "a load":
+            _Running.stored_by_this.update(addresses.tolist())
         return addresses.size * max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+
+    def poison_for(pointers: Any) -> Any:
+        dtype = pointers.get_element_ty()
+        poison = np.empty(pointers.data.shape, module._get_np_dtype(dtype))
+        poison.view(np.uint8).fill(0xFF)
+        return module.TensorHandle(poison, dtype)
+
+    @wraps(TritonSemantic, "load")
+    def _(original: Any, self: Any, pointers: Any, mask: Any, other: Any, *args: Any) -> Any:
+        # Triton drops an `other` that is false, which only in the interpreter a lone 0 is.
+        _Running.has_other = other is not None
+        try:
+            return original(self, pointers, mask, other, *args)
+        finally:
+            _Running.has_other = False
 
     @wraps(module.InterpreterBuilder, "create_masked_load")
     def _(original: Any, self: Any, pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
-        if _Running.work is not None:
-            _Running.work.bytes_loaded += touch("load", pointers, mask)
-            if settings.checks_bounds and other is None:
-                dtype = pointers.get_element_ty()
-                poison = np.empty(pointers.data.shape, module._get_np_dtype(dtype))
-                poison.view(np.uint8).fill(0xFF)
-                other = module.TensorHandle(poison, dtype)
-        return original(self, pointers, mask, other, *args, **kwargs)
+        if _Running.work is None:
+            return original(self, pointers, mask, other, *args, **kwargs)
+        _Running.work.bytes_loaded += touch("a load", pointers, mask.data)
+        _Running.work.may_wait |= bool(kwargs["is_volatile"] if "is_volatile" in kwargs else args[-1])
+        if settings.checks_bounds and other is None and not _Running.has_other:
+            other = poison_for(pointers)
+        loaded = original(self, pointers, mask, other, *args, **kwargs)
+        if _Running.stored_by_others:
+            raced = np.vectorize(_Running.stored_by_others.__contains__)(pointers.data.astype(object)) & mask.data
+            loaded.data = np.where(raced, poison_for(pointers).data, loaded.data)
+        return loaded
 
     @wraps(module.InterpreterBuilder, "create_masked_store")
     def _(original: Any, self: Any, pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
         if _Running.work is not None:
-            _Running.work.bytes_stored += touch("store", pointers, mask)
+            _Running.work.bytes_stored += touch("a store", pointers, mask.data)
         return original(self, pointers, value, mask, *args, **kwargs)
+
+    @wraps(module.InterpreterBuilder, "create_atomic_rmw")
+    def _(original: Any, self: Any, operation: Any, pointers: Any, value: Any, mask: Any, *args: Any) -> Any:
+        if _Running.work is not None:
+            touch("an atomic", pointers, mask.data)
+            _Running.work.may_wait |= value.dtype.scalar.is_int()
+        return original(self, operation, pointers, value, mask, *args)
+
+    @wraps(module.InterpreterBuilder, "create_atomic_cas")
+    def _(original: Any, self: Any, pointers: Any, *args: Any) -> Any:
+        if _Running.work is not None:
+            touch("an atomic", pointers, True)
+            _Running.work.may_wait = True
+        return original(self, pointers, *args)
 
 
 if INTERPRETING:
-    _repair_arithmetic(interpreter)
+    rounding.repair()
     _repair_language(interpreter)
     _remember_types()
+    _watch_products(interpreter)
     _watch_memory(interpreter)

@@ -14,9 +14,9 @@ import torch
 _PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
 _LEAVES = [("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "matmul")]
 # Later versions have a state of their own for "never set", which only this option reads and writes.
-_RAW = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
-_get = partial(torch._C._get_fp32_precision_getter, **_RAW)
-_set = partial(torch._C._set_fp32_precision_setter, **_RAW)
+_RAW: dict[str, Any] = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
+_get: Callable[..., str] = partial(torch._C._get_fp32_precision_getter, **_RAW)
+_set: Callable[..., None] = partial(torch._C._set_fp32_precision_setter, **_RAW)
 
 
 @contextmanager

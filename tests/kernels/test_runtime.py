@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from helpers import needs_interpreter, randn, run_python
+from helpers import DEVICE, needs_interpreter, randn, run_python
+from research_ops import cast_kernel, column_sums_kernel, product_kernel
 from tilewise.kernels.runtime import launch, replayed
 
 
@@ -33,6 +34,51 @@ def test_bfloat16_arithmetic_is_pytorchs():
     torch.testing.assert_close(out, torch.where(a < b, -(a * b), a + b), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("precision", "least", "most"),
+    [(None, 2**-12, 2**-9), ("bf16x3", 2**-20, 2**-15), *((name, 0, 2**-20) for name in ("ieee", "tf32x3", "bf16x6"))],
+)
+def test_a_float32_dot_has_its_precision_s_error(precision, least, most):
+    a, b, out = randn(16, 32), randn(32, 32), randn(16, 32)
+    launch(product_kernel, (1,), a, b, out, None, 16, 32, 32, precision)
+    exact = a.double() @ b.double()
+    assert least < (out - exact).norm() / exact.norm() < most
+
+
+def test_tf32_truncates():
+    a, out = randn(32, 32), randn(32, 32)
+    launch(product_kernel, (1,), a, torch.eye(32, device=a.device), out, None, 32, 32, 32, "tf32")
+    assert torch.equal(out.view(torch.int32), a.view(torch.int32) >> 13 << 13)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_casts_round_to_nearest_even_and_saturate(dtype):
+    every, wide = torch.arange(256, device=DEVICE).byte().view(dtype), randn(256)
+    launch(cast_kernel, (1,), every, wide, 256, 1.0)
+    torch.testing.assert_close(wide, every.float(), rtol=0, atol=0, equal_nan=True)
+    for x in ((wide + wide.roll(1)) / 2, wide * 1.1):
+        launch(cast_kernel, (1,), x, every, 256, 1.0)
+        expected = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+        torch.testing.assert_close(every.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@triton.jit
+def scalars_kernel(x_ptr, out_ptr):
+    x = tl.load(x_ptr + tl.arange(0, 4))
+    tl.store(out_ptr, tl.load(x_ptr - 1, tl.program_id(0) > 0, other=0))
+    tl.store(out_ptr + 1, tl.sum(x))
+    tl.store(out_ptr + 2, tl.sum(tl.fma(x, x, x)))
+
+
+def test_a_masked_scalar_load_and_bfloat16_sums():
+    x, out = torch.tensor([1.0, 2, -3, 4], device=DEVICE).bfloat16(), randn(3)
+    launch(scalars_kernel, (1,), x, out)
+    assert out.tolist() == [0, 4, 34]
+    total = x.new_zeros(2)
+    launch(column_sums_kernel, (2,), x, total, 2, False)
+    assert total.tolist() == [-2, 6]
+
+
 @needs_interpreter
 def test_the_tests_run_with_bounds_checks():
     x, out = randn(12)[4:8], randn(12)[4:8]
@@ -41,6 +87,8 @@ def test_the_tests_run_with_bounds_checks():
     for verb, shifts in (("load", (2, 0)), ("store", (0, -1))):
         with pytest.raises(triton.errors.TritonError, match=f"a {verb} reaches outside"):
             launch(shifted_copy_kernel, (1,), x, out, *shifts)
+    with pytest.raises(triton.errors.TritonError, match="an atomic reaches outside"):
+        launch(column_sums_kernel, (1,), randn(5), out, 5, False)
     with pytest.raises(RuntimeError, match="exceeds the limits"):
         launch(shifted_copy_kernel, (1, 65536), x, out, 0, 0)
     with pytest.raises(RuntimeError, match="load_at is 2147483648"):
