@@ -26,6 +26,10 @@ def assert_accurate(what: str, ours: Tensor, theirs: Tensor, exact: Tensor, term
     is_close &= exact.isfinite()
     if not is_close.any():
         return
+    if dtype.itemsize == 1:  # four of float8's units are a quarter of the largest result, so count the entries too
+        others = int((is_close & (ours != theirs)).sum())
+        if others > 1 + ours.numel() * units / 32:
+            raise AssertionError(f"{what} differs from the reference's in {others} of {ours.numel()} entries")
     errors, their_errors = ((x - exact).abs().where(is_close, 0) for x in (ours, theirs))
     at, unit = _largest(errors), torch.finfo(dtype).eps / 2
     scale = float(exact[is_close].abs().max()) + torch.finfo(dtype).tiny

@@ -11,8 +11,9 @@ from torch import Tensor
 from tilewise.autograd.op import Op
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.runtime import Launch, interpreter, recording
 from tilewise.testing.accuracy import assert_accurate
-from tilewise.testing.memory import copied
+from tilewise.testing.memory import Fences, copied
 
 Place = Callable[[Tensor], Tensor]  # gives a copy
 
@@ -28,6 +29,7 @@ class Trial:
     inputs: Tensors
     numbers: dict[str, Any]
     units: float
+    attributes: Sequence[dict[str, Any]] = ()  # the inputs' Python attributes, which every copy gets
     order: int = 1  # of the derivatives
     change_douts: Place = copied
 
@@ -36,6 +38,37 @@ class Trial:
         """The positions of the inputs that have a gradient."""
         specs = self.op.gradients(*self.inputs)
         return [i for i, x in enumerate(self.inputs) if x is not None and specs[i] is not None]
+
+    def copies(self, place: Place = copied, wanted: Sequence[int] = ()) -> list[Any]:
+        """Of the inputs. Those at the `wanted` positions require gradients."""
+        copies = [
+            None if x is None else place(x).detach().requires_grad_(i in wanted) for i, x in enumerate(self.inputs)
+        ]
+        for x, attributes in zip(copies, self.attributes, strict=False):
+            if x is not None:
+                vars(x).update(attributes)
+        return copies
+
+    def fenced(self, place: Place = copied, wanted: Sequence[int] | None = None) -> dict[str, Tensor]:
+        """What the Op finds when its methods run as written, and new memory is NaN."""
+        with Fences() as fences:
+            found = self.run(self.op, place, wanted).found
+        fences.assert_intact()
+        return found
+
+    @cached_property
+    def ours(self) -> tuple[dict[str, Tensor], list[Launch]]:
+        with recording() as launches:
+            return self.fenced(), launches
+
+    @cached_property
+    def ours_reversed(self) -> dict[str, Tensor]:
+        """With each grid's last program first, unless that might wait for ever for an earlier one."""
+        found, launches = self.ours
+        if any(launch.work is not None and launch.work.may_wait for launch in launches):
+            return found
+        with interpreter.programs_reversed():
+            return self.fenced()
 
     def compare(self, function: Callable[..., Any], place: Place = copied, wanted: Sequence[int] | None = None) -> None:
         """`function` gives the reference's results, and its gradients for the inputs at the `wanted` positions."""
@@ -46,15 +79,13 @@ class Trial:
             if what not in self.theirs.found:
                 raise AssertionError(f"the reference does not give {what}")
             terms = partial(self._terms, what)
-            assert_accurate(what, ours, self.theirs.found[what], self.exact.found[what], terms, self.units)
+            assert_accurate(what, ours, self.theirs.found[what], self.exact.found[what], terms, self._units(ours))
 
     def run(
         self, function: Callable[..., Any], place: Place, wanted: Sequence[int] | None = None, keeps_graph: bool = False
     ) -> Outcome:
         names, wanted = list(self.op.signature.named(self.inputs)), self.differentiable if wanted is None else wanted
-        inputs = [
-            None if x is None else place(x).detach().requires_grad_(i in wanted) for i, x in enumerate(self.inputs)
-        ]
+        inputs = self.copies(place, wanted)
         leaves = {names[i]: x for i, x in enumerate(inputs) if x is not None and i in wanted}
         read = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
         before = {name: x.detach().clone() for name, x in read.items() if name not in self.op.overwrites}
@@ -66,9 +97,9 @@ class Trial:
         results = results[:1] if self.op.overwrites else results
         for order in range(1, self.order + 1):
             results = [y for y in results if y.requires_grad]
-            douts = [place(self.change_douts(_noise(y))).detach().requires_grad_(keeps_graph) for y in results]
+            douts = [place(self.change_douts(self._noise(y))).detach().requires_grad_(keeps_graph) for y in results]
             create_graph = keeps_graph or order < self.order
-            grads = _gradients(results, list(leaves.values()), douts, create_graph) if leaves else []
+            grads = _gradients(results, list(leaves.values()), douts, create_graph=create_graph) if leaves else []
             kind = "gradient" if order == 1 else "second derivative"
             found |= {f"the {kind} of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
             given, results = given + douts, grads
@@ -86,25 +117,37 @@ class Trial:
 
     @cached_property
     def exact(self) -> Outcome:
-        return self.run(self.op.reference, _widened, keeps_graph=True)
+        try:
+            return self.run(self.op.reference, _widened, keeps_graph=True)
+        except RuntimeError:  # it names a dtype, as in `weight.bfloat16() @ x`, and so is its own oracle
+            return self.run(self.op.reference, copied, keeps_graph=True)
+
+    def _noise(self, like: Tensor) -> Tensor:
+        """The same numbers for every way: with as many bits as the inputs' dtypes hold, and at most float32's."""
+        noise = torch.randn(like.shape, generator=torch.Generator().manual_seed(like.numel()), dtype=torch.float32)
+        is_narrow = any(x is not None and x.is_floating_point() and x.itemsize < 4 for x in self.inputs)
+        return ((noise * 16).round() / 16 if is_narrow else noise).to(like)
+
+    def _units(self, ours: Tensor) -> float:
+        """More of them if the oracle has itself computed in a coarser dtype than the result's."""
+        dtypes = [x.dtype for x in self.exact.given if x.itemsize > 1]
+        if not ours.is_floating_point() or not dtypes:
+            return self.units
+        return self.units * max(1, max(torch.finfo(dtype).eps for dtype in dtypes) / torch.finfo(ours.dtype).eps)
 
     def _terms(self, what: str, at: tuple[int, ...]) -> list[Tensor]:
         entry, given = self.exact.found[what][at], self.exact.given
-        slopes = _gradients([entry] if entry.requires_grad else [], given, [torch.ones_like(entry)], False)
-        return [entry.detach(), *(x.detach() * slope for x, slope in zip(given, slopes, strict=True))]
+        slopes = _gradients([entry] if entry.requires_grad else [], given, [torch.ones_like(entry)], retain_graph=True)
+        return [
+            entry.detach().double(),
+            *(x.detach().double() * slope.double() for x, slope in zip(given, slopes, strict=True)),
+        ]
 
 
-def _gradients(results: list[Tensor], inputs: list[Tensor], douts: list[Tensor], create_graph: bool) -> list[Tensor]:
+def _gradients(results: list[Tensor], inputs: list[Tensor], douts: list[Tensor], **options: Any) -> list[Tensor]:
     if not results:
         return [torch.zeros_like(x) for x in inputs]
-    options = {"retain_graph": create_graph or results[0].dtype == torch.float64, "create_graph": create_graph}
     return list(torch.autograd.grad(results, inputs, douts, materialize_grads=True, **options))
-
-
-def _noise(like: Tensor) -> Tensor:
-    """The same numbers for every way, which every dtype holds exactly."""
-    generator = torch.Generator().manual_seed(like.numel())
-    return (torch.randn(like.shape, generator=generator) * 16).round().div(16).to(like)
 
 
 def _widened(x: Tensor) -> Tensor:
