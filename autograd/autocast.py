@@ -77,9 +77,13 @@ def needs_cache(weight: Tensor) -> bool:
 
 
 def activation_dtype(activation: Activation | None, dtype: torch.dtype, like: Tensor) -> torch.dtype:
-    """What `activation` returns for `dtype` while autocast is on: on CUDA, softplus and squares give float32."""
+    """What `activation` returns for `dtype` while autocast is on.
+
+    PReLU is lowered as a product is, and on CUDA softplus and squares give float32.
+    """
     if activation is None or activation.learns:
-        return dtype
+        is_lowered = activation is not None and activation.is_prelu and dtype != torch.float64
+        return (dtype_for([like]) or dtype) if is_lowered else dtype
     if torch.compiler.is_compiling():
         return activation.reference(like.new_empty(0, dtype=dtype)).dtype
     return _activation_dtype(activation.definition.reference, activation.values, dtype, like.device)
@@ -102,14 +106,27 @@ def rule_of(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]
     """The casts round an Op that stand for those which autocast makes inside its reference."""
     key = lower, *[None if x is None else (x.is_cpu, x.dtype, x.dim()) for x in inputs]
     rules = op.launchers.autocast_rules
-    if key not in rules:
-        with internals.as_fresh_thread(), internals.FakeTensorMode():
+    if key in rules:
+        return rules[key]
+    numbers = {name: internals.hint_of(number) for name, number in numbers.items()}
+    try:
+        with internals.as_fresh_thread(), internals.fake_mode():
             fakes = [
                 None if x is None else internals.fake_like(x, _device_type(x) if x.is_meta else x.device)
                 for x in inputs
             ]
-            rules[key] = _probe(op, lower, fakes, {name: internals.hint_of(n) for name, n in numbers.items()})
-    return rules[key]
+            return rules.setdefault(key, _probe(op, lower, fakes, numbers))
+    except Exception as error:  # it decides by its tensors' values, or else it raises again
+        if any(x is not None and (internals.is_fake(x) or x.is_meta) for x in inputs):
+            raise TypeError(
+                f"{type(op).__name__}.reference cannot run without its tensors' values, so a trace cannot learn "
+                "what autocast does to it. Call the Op once before compiling, or define autocast(self, dtype, *inputs)"
+            ) from error
+    with internals.as_fresh_thread(), internals.without_torch_function(), torch.no_grad():
+        rule = _probe(op, lower, [None if x is None else x.detach() for x in inputs], numbers)
+    if all(x is None or x.numel() for x in inputs):  # it may have skipped the products of an empty batch
+        rules[key] = rule
+    return rule
 
 
 def _probe(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]) -> Rule:

@@ -22,9 +22,10 @@ from tilewise.autograd.settings import escaped, settings_of, unescaped
 from tilewise.kernels import reference
 from tilewise.kernels.backward import Backward
 from tilewise.kernels.launchers import allocate
-from tilewise.kernels.op import Op, Tensors
+from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.dispatch import has_kernels
+from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.spec import Spec
 
 # An operator's list of results cannot hold None, so an empty tensor of this unlikely rank stands for it.
@@ -171,13 +172,44 @@ class Operators:
         return [spec.empty(tensors[0].device) for spec in plan.specs if spec is not None]
 
     def _forward_flops(self, *flat: Any, out_val: object = None) -> int:
-        op, inputs, _ = self._decode_forward(flat)
-        return op.flops([x if x is None else Spec(x.shape, x.dtype) for x in inputs], [False] * len(inputs))
+        op, inputs, numbers = self._decode_forward(flat)
+        specs = [x if x is None else Spec(x.shape, x.dtype) for x in inputs]
+        return _flops(op, specs, [False] * len(specs), inputs, numbers)
 
     def _backward_flops(self, tensors: Tensors, *flat: Any, out_val: object = None) -> int:
-        plan, _ = self._decode_backward(tensors, *flat)
-        op: Any = plan.op
-        return op.flops(plan.inputs, plan.wanted) - op.flops(plan.inputs, [False] * len(plan.inputs))
+        plan, numbers = self._decode_backward(tensors, *flat)
+        count = partial(_flops, plan.op, plan.inputs, tensors=tensors[len(plan.results) :], numbers=numbers)
+        return count(plan.wanted) - count([False] * len(plan.inputs))
+
+
+def count_flops(op: Op, inputs: Tensors, wanted: Sequence[bool], numbers: dict[str, Any]) -> int:
+    """Of the reference: forward, and backward for the `wanted` gradients."""
+    with internals.as_fresh_thread(), torch.inference_mode(False), torch.enable_grad():
+        leaves = [
+            x if x is None else x.detach().clone().requires_grad_(flag) for x, flag in zip(inputs, wanted, strict=True)
+        ]
+        with flop_counter.FlopCounterMode(display=False) as counter:
+            results = reference.as_tuple(op.reference(*leaves, **numbers))
+            if results := tuple(y for y in results if y.requires_grad):
+                torch.autograd.backward(results, [torch.empty_like(y) for y in results])
+    return counter.get_total_flops()
+
+
+def _flops(op: Any, specs: Specs, wanted: Sequence[bool], tensors: Tensors, numbers: dict[str, Any]) -> int:
+    """A reference that reads values gets those of the `tensors` that fit the `specs`. Backward may lack some."""
+    try:
+        return op.flops(specs, wanted)
+    except Exception:
+        if not is_builtin(op.flops):
+            raise
+    left = [x for x in tensors if x is not None]
+    if not left or any(internals.is_fake(x) or x.is_meta for x in left):
+        return 0  # as for any operator that the counter does not know
+    device, inputs = left[0].device, list[Tensor | None]()
+    for spec in specs:
+        fits = [i for i, x in enumerate(left) if spec and (x.shape, x.dtype) == (tuple(spec.shape), spec.dtype)]
+        inputs.append(left.pop(fits[0]) if fits else spec and spec.empty(device).zero_())
+    return count_flops(op, inputs, wanted, numbers)
 
 
 def _listed(op: Op, outputs: Tensors, for_backward: bool) -> list[Tensor]:

@@ -15,7 +15,6 @@ from tilewise.autograd.products import Linear
 from tilewise.autograd.tape import taped
 from tilewise.kernels.linear import mlp
 from tilewise.kernels.linear.shared import op as shared
-from tilewise.kernels.runtime import uses_kernels
 from tilewise.kernels.runtime.deferred import constant_of
 
 
@@ -26,9 +25,6 @@ class Mlp(Op, mlp.Mlp):
     def snapshots(self, input: Tensor, *_: Tensor | None) -> Sequence[int]:
         """As a Linear's, and the biases, from which a second derivative makes the hidden tensors again."""
         return *([] if input.dim() == 2 else [0]), *range(3, 3 + self.parameter_count)
-
-    def serves(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Any) -> bool:
-        return uses_kernels(input, residual, *parameters)
 
     @taped
     def autocast(

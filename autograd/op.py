@@ -5,12 +5,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from tilewise.autograd import autocast
 from tilewise.autograd.fork import ForkFunction, offered
 from tilewise.autograd.function import OpFunction
-from tilewise.autograd.library import Operators
+from tilewise.autograd.library import Operators, count_flops
 from tilewise.kernels import op as level_1
 from tilewise.kernels.launchers import readable
 from tilewise.kernels.op import Specs, Tensors
@@ -99,15 +98,8 @@ class Op(level_1.Op):
     def flops(self, inputs: Specs, wanted: Sequence[bool]) -> int:
         """For `FlopCounterMode`: forward, and backward for the `wanted` gradients. By default, as the reference."""
         numbers = {name: self.signature.defaults.get(name, 1) for name in self.signature.numbers}
-        with internals.unwatched_by_modes(), torch.inference_mode(False), torch.enable_grad():
-            tensors = [
-                spec and spec.empty("meta").requires_grad_(flag) for spec, flag in zip(inputs, wanted, strict=True)
-            ]
-            with FlopCounterMode(display=False) as counter:
-                results = as_tuple(self.reference(*tensors, **numbers))
-                if results := tuple(y for y in results if y.requires_grad):
-                    torch.autograd.backward(results, [torch.empty_like(y) for y in results])
-        return counter.get_total_flops()
+        with internals.unwatched_by_modes():
+            return count_flops(self, [spec and spec.empty("meta") for spec in inputs], wanted, numbers)
 
     # For the machinery.
 

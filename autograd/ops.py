@@ -34,7 +34,11 @@ class _Norm(Op):
         """The kernels cast as they load and store."""
         x, residual = inputs[0], inputs[3]
         result = checks.sum_dtype(compute_dtype(x.dtype) if self.name in _IN_FLOAT32 else x.dtype, residual)
-        return self.with_(dtype=autocast.activation_dtype(self.activation, result, x)).apply(*inputs, *numbers.values())
+        result = autocast.activation_dtype(self.activation, result, x)
+        results = self.with_(dtype=result).apply(*inputs, *numbers.values())
+        if residual is None or checks.sum_dtype(result, residual) == result:
+            return results
+        return results.to(result) if isinstance(results, Tensor) else (results[0].to(result), *results[1:])
 
     def snapshots(self: Any, *kept: Tensor | None) -> Sequence[int]:
         """The weight, bias and residual, if backward makes the activation's input again for lack of a mask."""

@@ -23,11 +23,11 @@ class _Affine(Op):
     def autocast(
         self: Any, dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
     ) -> Tensor:
-        operands, residual = autocast.cast(dtype, input, weight, bias), rest[0]
+        operands, (residual, *parameters) = autocast.cast(dtype, input, weight, bias), rest
         summed = checks.sum_dtype(operands[0].dtype, residual)
         if autocast.activation_dtype(self.activation, summed, input) == summed:
             return self.apply(*operands, *rest)
-        return Activate.of(self.activation)(self.with_(activation=None).apply(*operands, residual), None)
+        return Activate.of(self.activation)(self.with_(activation=None).apply(*operands, residual), None, *parameters)
 
     def shortcut(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor | None:
         """The product of a Zero is Zero, by the lazy tensor's own rule. What is left is the epilogue."""

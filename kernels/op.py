@@ -1,9 +1,9 @@
 """The Op: all that an operator says about itself, and level 1's two ways to run it."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import torch
@@ -47,6 +47,7 @@ class Op:
     replays: ClassVar[bool] = False
     strided: ClassVar[bool] = False  # the methods take any strides. Otherwise their tensors are contiguous
     dtypes: ClassVar[Collection[torch.dtype]] = FLOATS  # that the kernels take. Others run the reference
+    input_dtypes: ClassVar[Mapping[str, Collection[torch.dtype]]] = {}  # by name, for inputs that take others
     may_overwrite: ClassVar[tuple[str, ...]] = ()  # inputs that `out=` may be, and "grad_output" for backward
     # What `run_backward` takes as `out=` and returns: a named tuple for the first few inputs. By default, for all.
     Gradients: ClassVar[type | None] = None
@@ -58,6 +59,8 @@ class Op:
         claimant = next(base for base in cls.__mro__ if "replays" in vars(base))
         if any(_has_users_methods(base) for base in cls.__mro__ if base not in claimant.__mro__):
             cls.replays = False
+        if cls.defines("serves") and not hasattr(cls.serves, "narrows"):
+            cls.serves = _narrowing(cls.serves)  # type: ignore[method-assign]
         _make_frozen_dataclass(cls)
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[A-Za-z0-9])(?=[A-Z][a-z])", "_", cls.__name__).lower()
@@ -165,8 +168,19 @@ class Op:
         return self.name
 
     def serves(self, *inputs: Any) -> bool:
-        """Whether the kernels take these inputs."""
-        return uses_kernels(*inputs, dtypes=self.dtypes)
+        """Whether the kernels take these inputs, which may be fake.
+
+        A subclass's method can only narrow this: it is asked once the devices, layouts and dtypes have passed.
+        """
+        if not self.signature.input_dtypes:
+            return uses_kernels(*inputs, dtypes=self.dtypes)
+        others = list(inputs)
+        for i, dtypes in self.signature.input_dtypes:
+            if i < len(inputs) and inputs[i] is not None:
+                if not uses_kernels(inputs[i], dtypes=dtypes):
+                    return False
+                others[i] = None
+        return uses_kernels(*others, dtypes=self.dtypes)
 
     # Level 1.
 
@@ -228,7 +242,7 @@ class Op:
         """The same Op with other settings."""
         return type(self)(**{name: getattr(self, name) for name in self.signature.settings} | settings)
 
-    @cached_property
+    @functools.cached_property
     def launchers(self) -> Launchers:
         return launchers_of(self)
 
@@ -262,6 +276,15 @@ class Op:
 
     def _spec_of(self, x: Tensor) -> Spec:
         return Spec.like(x) if self.strided else Spec(x.shape, x.dtype)
+
+
+def _narrowing(rule: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(rule)
+    def serves(op: Op, *inputs: Any) -> bool:
+        return Op.serves(op, *inputs) and rule(op, *inputs)
+
+    serves.narrows = True  # type: ignore[attr-defined]
+    return serves
 
 
 def _has_users_methods(cls: type) -> bool:

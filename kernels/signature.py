@@ -37,6 +37,15 @@ class Signature:
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         if not self.inputs and not self.rest:
             raise TypeError(f"{self.owner}.reference must take self and then its input tensors")
+        declared = vars(cls).get("input_dtypes", {})
+        if unknown := declared.keys() - set(self.inputs):
+            raise TypeError(f"{self.owner}.input_dtypes names {min(unknown)!r}, which is no input of its reference")
+        by_position = tuple((self.inputs.index(name), dtypes) for name, dtypes in declared.items())
+        # A subclass may give the inputs other names.
+        owner = next(base for base in cls.__mro__ if "input_dtypes" in vars(base))
+        self.input_dtypes: Any = (
+            owner.signature.input_dtypes if owner.input_dtypes and owner is not cls else by_position
+        )
         self.Gradients: Any = cls.Gradients or namedtuple("Gradients", self.inputs, rename=True)
         methods = ("forward", "backward", "outputs", "reference_backward")
         self.keywords = {method: self._keywords_of(method, getattr(cls, method)) for method in methods}

@@ -122,6 +122,10 @@ class Activation:
         return "input" if self.learns else self.definition.saves
 
     @property
+    def is_prelu(self) -> bool:
+        return self.learns and self._name == "leaky_relu"
+
+    @property
     def parameters(self) -> dict[str, Any]:
         chosen = dict(self._values)
         return {key: chosen.get(key, default) for key, default in self.definition.defaults.items()}
@@ -174,6 +178,8 @@ class Activation:
         if not tensors:
             setting, inputs = self.apart(max(x.dim() - 2, 0))
             return setting.reference(x, *inputs)
+        if self.is_prelu and x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
         rest = iter(tensors)
         values = [next(rest) if value is None else value for value in self.values]
         return self.definition.tensor_reference(x, *values).to(x.dtype)

@@ -22,7 +22,7 @@ from tilewise.kernels.norm.forward_kernels import Running
 from tilewise.kernels.norm.launcher import Sweep, pair
 from tilewise.kernels.norm.op import Kept, Norm, NormGradients
 from tilewise.kernels.op import Specs, Tensors
-from tilewise.kernels.runtime import Variable, Workspace, uses_kernels
+from tilewise.kernels.runtime import Variable, Workspace
 from tilewise.kernels.spec import Spec, is_channels_last
 
 
@@ -37,6 +37,7 @@ class BatchNorm(Norm):
     updates: bool
     counts: bool = dataclasses.field(default=False, kw_only=True)
 
+    input_dtypes = {"batches": (torch.int64,)}  # noqa: RUF012
     saves = 2  # and a mask
 
     @classmethod
@@ -64,12 +65,7 @@ class BatchNorm(Norm):
 
     def serves(self, input: Tensor, *others: Tensor | None) -> bool:
         """PyTorch takes the shape (0,), which has no channels, and no empty input changes its statistics."""
-        weight, bias, residual, mean, variance, rate, batches, *parameters = others
-        return (
-            super().serves(input, weight, bias, residual, mean, variance, rate, *parameters)
-            and uses_kernels(batches, dtypes=(torch.int64,))
-            and (input.numel() > 0 or not (self.updates or input.dim() == 1))
-        )
+        return input.numel() > 0 or not (self.updates or input.dim() == 1)
 
     def reference(  # type: ignore[override]
         self,

@@ -19,7 +19,7 @@ from tilewise.kernels.cross_entropy.kernels import (
     total_loss_kernel,
 )
 from tilewise.kernels.op import Op, Specs, Tensors
-from tilewise.kernels.runtime import FLOATS, Workspace, launch, uses_kernels
+from tilewise.kernels.runtime import FLOATS, Workspace, launch
 from tilewise.kernels.spec import Spec
 
 _TARGETS = FLOATS | {torch.int64, torch.uint8}
@@ -56,12 +56,10 @@ class CrossEntropy(Op):
     widens: bool = False  # 16-bit logits give a float32 loss, as under autocast
 
     replays = True
+    input_dtypes = {"target": _TARGETS}  # noqa: RUF012
     strided = True
     Gradients = CrossEntropyGradients
     saves = 1  # three numbers a row, and the mean's divisor
-
-    def serves(self, input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
-        return uses_kernels(input, weight) and uses_kernels(target, dtypes=_TARGETS)
 
     def reference(self, input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
         if self.widens:

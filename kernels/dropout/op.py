@@ -13,7 +13,7 @@ from tilewise.kernels.blocks.dropping import ROUNDS, scale_of, threshold_of
 from tilewise.kernels.blocks.elementwise import launch_elementwise
 from tilewise.kernels.dropout.kernels import dropout_kernel
 from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
-from tilewise.kernels.runtime import Variable, uses_kernels
+from tilewise.kernels.runtime import Variable
 from tilewise.kernels.spec import Spec
 
 _WORD = 2**32 - 1
@@ -27,6 +27,7 @@ class Dropout(Op):
     inplace: bool = False
 
     replays = True
+    input_dtypes = {"seed": (torch.int64,)}  # noqa: RUF012
     strided = True
     may_overwrite = ("input", "grad_output")
     Gradients = OnlyInput
@@ -34,9 +35,6 @@ class Dropout(Op):
     @property
     def overwrites(self) -> tuple[str | None, ...]:
         return ("input",) if self.inplace else ()
-
-    def serves(self, input: Tensor, seed: Tensor) -> bool:
-        return uses_kernels(input)
 
     def reference(self, input: Tensor, seed: Tensor, *, p: float) -> Tensor:
         order = self._order(input)

@@ -51,6 +51,7 @@ class Mlp(Op):
     dropout: float = 0.0
 
     replays = True
+    input_dtypes = Dropout.input_dtypes
     strided = True
 
     @property

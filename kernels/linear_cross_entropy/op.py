@@ -17,7 +17,7 @@ from tilewise.kernels.cross_entropy.op import Chunk, CrossEntropy, Operands
 from tilewise.kernels.linear.op import result_shape
 from tilewise.kernels.linear_cross_entropy.launcher import Head
 from tilewise.kernels.op import Op, Specs
-from tilewise.kernels.runtime import Workspace, uses_kernels
+from tilewise.kernels.runtime import Workspace
 
 
 class LinearCrossEntropy(Op):
@@ -29,17 +29,13 @@ class LinearCrossEntropy(Op):
     widens: bool = False
 
     replays = True
+    input_dtypes = CrossEntropy.input_dtypes
     strided = True
     saves = 1  # as cross-entropy
 
     @property
     def loss(self) -> CrossEntropy:
         return CrossEntropy(self.ignore_index, self.reduction, self.label_smoothing, self.widens)
-
-    def serves(
-        self, input: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None, weight: Tensor | None
-    ) -> bool:
-        return uses_kernels(linear_weight, linear_bias) and self.loss.serves(input, target, weight)
 
     def reference(
         self,

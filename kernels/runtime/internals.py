@@ -13,7 +13,7 @@ from torch.nn._reduction import legacy_get_string as legacy_reduction
 from torch.nn.functional import _get_softmax_dim as implicit_softmax_dim  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
-__all__ = ["FakeTensorMode", "implicit_softmax_dim", "legacy_reduction"]
+__all__ = ["implicit_softmax_dim", "legacy_reduction"]
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -57,8 +57,15 @@ def hint_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
+def fake_mode() -> FakeTensorMode:
+    """In which a number that is read from a tensor is a symbol."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # which imports sympy
+
+    return FakeTensorMode(shape_env=ShapeEnv())
+
+
 def fake_like(x: Tensor, device: torch.device | str) -> Tensor:
-    """Under a `FakeTensorMode`."""
+    """Under `fake_mode`."""
     return torch.empty([hint_of(size) for size in x.shape], dtype=x.dtype, device=device)
 
 

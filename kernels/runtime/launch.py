@@ -66,6 +66,7 @@ class _Local(threading.local):
     in_launcher = False  # then `kernel[grid](...)` comes to `start`
     recorder: Listener | None = None
     watcher: Any = None  # level 2's, while it writes a tape
+    vet: Callable[[Launch], None] | None = None  # may raise, before a launch is observed
     devices: frozenset[int] = frozenset()  # those that `bind_context` has seen
 
 
@@ -122,6 +123,8 @@ def execute(call: Launch) -> CompiledKernel | None:
     """Carry out a launch. On a GPU, returns the compiled kernel."""
     arguments = replace_in(call.arguments, Variable, lambda variable: variable.value)
     call = Launch(call.kernel, call.grid, arguments, call.options)
+    if local.vet is not None:
+        local.vet(call)
     for launches in observers:
         launches.append(call)
     if settings.offline and not any(x.is_cuda for x in call.tensors):  # those are another thread's real work
