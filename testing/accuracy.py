@@ -46,6 +46,11 @@ def assert_accurate(what: str, ours: Tensor, theirs: Tensor, exact: Tensor, term
         )
 
 
+def assert_identical(x: Tensor, y: Tensor, message: str) -> None:
+    if not ((x == y) | ((x != x) & (y != y))).all():  # `assert_close` cannot report on float8
+        raise AssertionError(message)
+
+
 def _largest(x: Tensor) -> tuple[int, ...]:
     position = int(x.double().argmax())
     strides = x.new_empty(x.shape, device="meta").stride()

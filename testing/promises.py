@@ -14,6 +14,7 @@ from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import allowing_tf32, interpreter
 from tilewise.kernels.runtime.settings import changed
 from tilewise.testing import claim, memory, sizes
+from tilewise.testing.accuracy import assert_identical
 from tilewise.testing.trial import Place, Trial
 
 
@@ -133,8 +134,7 @@ def _same_bits(trial: Trial) -> None:
     hint = 'If it is a sum by atomics, whose order a GPU does not fix, pass skip=["the same bits"]'
     for again in (trial.run(trial.op, memory.copied).found, trial.ours_reversed):
         for what, x in again.items():
-            message = f"{what} has other bits than in the first call. {hint}"
-            torch.testing.assert_close(x, first[what], rtol=0, atol=0, equal_nan=True, msg=message)
+            assert_identical(x, first[what], f"{what} has other bits than in the first call. {hint}")
 
 
 def _second_derivatives(trial: Trial) -> None:

@@ -12,7 +12,7 @@ from tilewise.autograd.op import Op
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import Launch, interpreter, recording
-from tilewise.testing.accuracy import assert_accurate
+from tilewise.testing.accuracy import assert_accurate, assert_identical
 from tilewise.testing.memory import Fences, copied
 
 Place = Callable[[Tensor], Tensor]  # gives a copy
@@ -104,7 +104,7 @@ class Trial:
             found |= {f"the {kind} of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
             given, results = given + douts, grads
         for name, x in before.items():
-            torch.testing.assert_close(read[name], x, rtol=0, atol=0, equal_nan=True, msg=f"{name} was written to")
+            assert_identical(read[name], x, f"{name} was written to")
         return Outcome(found, given)
 
     def named(self, results: object) -> dict[str, Tensor]:

@@ -177,10 +177,17 @@ def test_float8_inputs(dtype):
         def forward(self, a, b, out):
             super().forward(a, b.T.contiguous(), out)
 
+    class Spoils(Matmul):
+        def forward(self, a, b, out):
+            super().forward(a, b, out)
+            a.zero_()
+
     a, b = randn(20, 24, dtype=dtype), randn(24, 24, dtype=dtype)
     check(Matmul(), a, b, units=4 if INTERPRETING else 2**13)  # a card sums float8 products in fewer bits
     with pytest.raises(AssertionError, match="PyTorch's answer"):
         check(Transposes(), a, b)
+    with pytest.raises(AssertionError, match="a was written to"):
+        check(Spoils(), a, b)
 
 
 def test_float8_results():
