@@ -288,7 +288,8 @@ def _narrowing(rule: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _has_users_methods(cls: type) -> bool:
-    members = [member for name, member in vars(cls).items() if not name.startswith(("__", "differentiate"))]
+    generated = ("__", "differentiate")
+    members = [member for name, member in vars(cls).items() if name == "__call__" or not name.startswith(generated)]
     return not is_builtin(cls) and any(callable(member) or hasattr(member, "__get__") for member in members)
 
 

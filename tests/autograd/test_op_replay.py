@@ -87,7 +87,11 @@ def test_a_subclass_without_methods_keeps_the_claim():
     class Narrower(Faster):
         dtypes = (torch.float32,)
 
-    assert is_replayed(Narrower(), randn(70), randn(70))
+    class Called(Narrower):
+        def __call__(self, x):
+            return super().__call__(x, Config.factor * x)
+
+    assert is_replayed(Narrower(), randn(70), randn(70)) and not Called.replays
 
 
 def test_a_tape_notices_an_edited_method():

@@ -47,7 +47,7 @@ class GeneralRecorder(Recorder):
         self.arithmetic = Arithmetic(self.guard.source)
         self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.placed = WeakIdKeyDictionary()
-        self.launched: list[object] = []  # at the sizes at hand, and without the tensors
+        self.launched: list[object] = []  # by a user's code: at the sizes at hand, and without the tensors
 
     def run(self, launcher: Callable[..., object], name: str) -> Recording | None:
         local.recorder = self
@@ -99,8 +99,9 @@ class GeneralRecorder(Recorder):
         call = Launch(call.kernel, call.grid, arguments, _fixed(call.options))
         with internals.without_torch_function():
             compiled = compiled_for(Launch(call.kernel, concrete(call.grid), concrete(arguments), call.options))
-            numbers = replace_in(replace_in(arguments, Tensor, lambda _: None), Variable, lambda x: x.value)
-            self.launched.append(concrete((call.kernel, call.grid, numbers, call.options)))
+            if self.guard.has_users_code:
+                numbers = replace_in(replace_in(arguments, Tensor, lambda _: None), Variable, lambda x: x.value)
+                self.launched.append(concrete((call.kernel, call.grid, numbers, call.options)))
             grid, arguments = self.arithmetic.code((call.grid, arguments))
             self._write_launch(Launch(call.kernel, grid, arguments, call.options), compiled)
         return compiled
