@@ -100,7 +100,7 @@ class Pool(Op):
         return self.size[dim], self.stride[dim]
 
     def result_sizes(self, shape: Sequence[int]) -> Sequence[int]:
-        self.check_image(shape, 3)
+        self.check_image(shape)
         sizes = []
         axes = zip(shape[-2:], self.size, self.stride, self.padding, self.dilation, strict=True)
         for length, size, stride, padding, dilation in axes:
@@ -114,8 +114,8 @@ class Pool(Op):
             )
         return sizes
 
-    def check_image(self, shape: Sequence[int], not_empty: int) -> None:
-        if len(shape) not in (3, 4) or any(size == 0 for size in shape[-not_empty:]):
+    def check_image(self, shape: Sequence[int]) -> None:
+        if len(shape) not in (3, 4) or any(size == 0 for size in shape[-3:]):
             raise RuntimeError(
                 f"{self.name}(): Expected 3D or 4D (batch mode) tensor with optional 0 dim batch size for input, "
                 f"but got: {list(shape)}"
@@ -240,7 +240,8 @@ class AdaptiveAvgPool2d(Pool):
         return (0, 0) if inputs % outputs else (inputs // outputs, inputs // outputs)
 
     def result_sizes(self, shape: Sequence[int]) -> Sequence[int]:
-        self.check_image(shape, 2)
+        if len(shape) not in (3, 4) or any(size == 0 for size in shape[-2:]):  # PyTorch raises, as in `parse`
+            F.adaptive_avg_pool2d(torch.empty((), device="cpu").expand(tuple(shape)), 2)
         return self.size
 
 
