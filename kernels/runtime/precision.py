@@ -16,7 +16,7 @@ _LEAVES = [("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "ma
 # Later versions have a state of their own for "never set", which only this option reads and writes.
 _RAW: dict[str, Any] = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
 _get: Callable[..., str] = partial(torch._C._get_fp32_precision_getter, **_RAW)
-_set: Callable[..., None] = partial(torch._C._set_fp32_precision_setter, **_RAW)
+_set: Callable[..., object] = partial(torch._C._set_fp32_precision_setter, **_RAW)
 
 
 @contextmanager
