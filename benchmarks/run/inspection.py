@@ -56,6 +56,7 @@ class Variant(NamedTuple):
         epilogue = {name: getattr(given.get("epilogue"), name, None) for name in EpilogueArguments._fields}
         present = {name for name, value in (*given.items(), *epilogue.items()) if value is not None}
         words = [word for name, word in _EXTRAS.items() if name in present]
+        words += ["slices"] if "partials" in present and "implicit" in self.call.name else []
         words += ["gather"] if {"a_desc", "a", "kept"} <= present else []
         return words + (["overlap"] if given.get("OVERLAP") else [])
 
