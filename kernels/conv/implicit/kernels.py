@@ -60,6 +60,7 @@ def implicit_gemm_kernel(
     PRECISION: tl.constexpr,
     BOX: tl.constexpr,
     DEPTH_INNERMOST: tl.constexpr,  # in `weight_desc`
+    PLANAR: tl.constexpr,  # the result's channels lie apart
     WORD: tl.constexpr,  # see edges.py
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -104,7 +105,7 @@ def implicit_gemm_kernel(
             _store_partial(acc, tile, first_col, end_col, split, partials, filter)
         else:
             # Wider pieces spill where the elements are large, or the stores narrow.
-            PIECES: tl.constexpr = max(BLOCK_N // (32 if PRECISION == "tf32" or filter.WIDTH % 8 else 64), 1)
+            PIECES: tl.constexpr = max(BLOCK_N // (32 if PRECISION == "tf32" or filter.WIDTH % 8 or PLANAR else 64), 1)
             finish(acc, tile.rows, tile.row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES, pid_m)
     else:
         # Rare, so 8 rows and one term at a time, which takes no registers from the usual path. It is one loop,

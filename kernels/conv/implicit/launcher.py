@@ -72,6 +72,7 @@ def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epi
         **stored.arguments(0 if geometry.transposed else row_tiles),
         BOX=box,
         DEPTH_INNERMOST=filters.stride(-1) == 1,
+        PLANAR=stored.out.stride(-1) != 1,
         WORD=word_type([axis.KERNEL.value for axis in axes if axis.CHECKED.value]),
         INDEX=index,
         **tile.arguments,
