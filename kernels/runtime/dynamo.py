@@ -1,0 +1,154 @@
+"""What `convert` needs of Dynamo, PyTorch's reader of Python, beyond `torch.compile`. All of it is private there.
+
+Importing Dynamo takes seconds, so that waits until something is traced.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from types import CodeType
+from typing import Any, Protocol, TypeVar
+from unittest import mock
+
+import torch
+from torch.fx import GraphModule
+
+F = TypeVar("F", bound=Callable[..., object])
+Backend = Callable[[GraphModule, Sequence[object]], Callable[..., object]]
+
+_eval_frame: Any = torch._C._dynamo.eval_frame
+_Strategy, _Action = _eval_frame._FrameExecStrategy, _eval_frame._FrameAction
+
+# Sets what this thread offers each new Python frame to, and returns what it did before. None offers them to nobody.
+set_frame_compiler: Callable[[object], object] = _eval_frame.set_eval_frame
+
+_OPTIONS = {
+    "skip_nnmodule_hook_guards": False,  # notice a hook that is added later
+    "skip_tensor_guards_with_matching_dict_tags": False,  # and a parameter that is frozen or cast
+    "specialize_float": True,  # a rate stays a number
+    "capture_autograd_function": False,  # a traced backward would miss later changes, and has no second derivative
+    "optimize_ddp": False,  # our autograd nodes are small enough for DDP to overlap
+    "recompile_limit": 4096,  # these count all models together, so `Judge.admits` keeps the limit
+    "accumulated_recompile_limit": 4096,
+}
+
+
+class Judge(Protocol):
+    def admits(self, code: CodeType, variables: Mapping[str, object]) -> bool:
+        """Whether to compile a frame that has no compiled code yet. If not, it runs as written, with all it calls."""
+
+    def failed(self, code: CodeType, error: Exception) -> None:
+        """A frame could not be compiled, and runs as written."""
+
+
+class FrameCompiler:
+    """For `set_frame_compiler`. Unlike `torch.compile`'s, its options hold only while it compiles."""
+
+    def __init__(self, backend: Backend, judge: Judge) -> None:
+        self.backend, self.judge = backend, judge
+
+    @cached_property
+    def compile(self) -> Callable[..., Any]:
+        from torch._dynamo import convert_frame, hooks
+
+        converter = convert_frame.convert_frame(self.backend, hooks.Hooks())  # type: ignore[arg-type]
+        return convert_frame.catch_errors_wrapper(converter, hooks.Hooks())
+
+    def __call__(self, frame: Any, *caches: object) -> object:
+        from torch._dynamo import config, trace_rules
+        from torch._dynamo.types import ConvertFrameReturn
+        from torch._dynamo.variables import torch as torch_variables
+
+        if trace_rules.check(frame.f_code):  # PyTorch's own code, which Dynamo only passes through
+            return self.compile(frame, *caches)
+        if self.judge.admits(frame.f_code, frame.f_locals):
+            answers = partial(_eager_answers, torch_variables.tracing_state_functions())
+            try:
+                with config.patch(_OPTIONS), mock.patch.object(torch_variables, "tracing_state_functions", answers):  # type: ignore[attr-defined]
+                    return self.compile(frame, *caches)
+            except Exception as error:
+                self.judge.failed(frame.f_code, error)
+        return ConvertFrameReturn(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
+
+
+def _eager_answers(answers: dict[object, object]) -> dict[object, object]:
+    """A library that asks whether it is being compiled hears no, and so does what it would do without `convert`.
+
+    transformers would otherwise build a dense mask, and leave causal flash attention.
+    """
+    if _frame().f_globals.get("__name__", "").partition(".")[0] in ("torch", "tilewise"):
+        return answers
+    return {question: answer and False for question, answer in answers.items()}
+
+
+def untraced(function: F) -> F:
+    """Dynamo starts no graph in this function, but still follows a call of it from a traced one."""
+    _eval_frame.set_code_exec_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
+    return function
+
+
+def is_resumed(code: CodeType) -> bool:
+    """Whether it is the rest of a function, after a graph break."""
+    return code.co_name.startswith("torch_dynamo_resume_in")
+
+
+# The rest is for use while Dynamo traces.
+
+
+def tracer() -> Any:
+    """Its `f_locals` are the variables of the frame that is being compiled, and its `output` builds the graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+def _frame() -> Any:
+    return tracer().output.current_tx
+
+
+def traced_variable(name: str, up: int = 0) -> object:
+    """The object that a variable stands for in the function that is being traced, or in one of its callers."""
+    frame = _frame()
+    for _ in range(up):
+        frame = frame.parent
+    variable = frame and frame.symbolic_locals.get(name)
+    if type(variable).__name__ == "CellVariable":
+        variable = frame.output.side_effects.load_cell(variable)
+    return variable and getattr(variable.realize(), "value", None)
+
+
+def before_backend(change: Callable[[GraphModule], None]) -> None:
+    """Have the graph changed before the backend gets it, whichever that is."""
+    output = tracer().output
+    backend = output.compiler_fn
+    output.compiler_fn = lambda module, inputs: (change(module), backend(module, inputs))[1]
+
+
+def module_id(node: torch.fx.Node) -> int | None:
+    """Of the innermost module in whose call the node was traced. The compiled frame's own module is not listed."""
+    keys = list(node.meta.get("nn_module_stack", ()))
+    return int(keys[-1].partition("@")[0]) if keys and keys[-1][0].isdigit() else None
+
+
+def graph_break_of(module: GraphModule) -> str | None:
+    """Where and why the graph ends before its function does."""
+    end: Any = getattr(module, "compile_subgraph_reason", None)
+    if end is None or not end.graph_break or not end.user_stack:
+        return None
+    place = end.user_stack[-1]
+    return f"`{place.line or place.name}` (line {place.lineno} of {place.name}): {end.reason.splitlines()[0]}"
+
+
+def is_checkpoint(node: torch.fx.Node) -> bool:
+    """Its first argument is the checkpointed function's graph. Only AOTAutograd would recompute that."""
+    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def checkpoint_options(body: GraphModule) -> dict[str, object]:
+    """Those that Dynamo has taken out of the call."""
+    return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
+
+
+def inductor(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any]) -> Any:
+    from torch import _inductor
+
+    return _inductor.compile(module, list(inputs), _inductor.list_mode_options(mode or "default") | dict(options))

@@ -1,0 +1,192 @@
+"""Reading and editing a graph: what a node computes, what it may change, and putting one call in the place of several.
+
+A node that Dynamo made has an example of its result, with shape, dtype and strides. One of a container's has none.
+"""
+
+import inspect
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from tilewise.autograd.arithmetic import add
+from tilewise.kernels.runtime import internals
+from tilewise.nn.graph import steps
+
+_HOMES = {"torch", "_operator", "builtins", "math", "torch._C._nn", "torch._C._special", "torch._C._linalg"}
+_HOMES |= {"torch.nn.functional", "torch.functional", "torch._tensor", "torch._C._fft", "torch._ops.aten"}
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+_SYNONYMS |= {"negative": "neg", "concat": "cat", "log_sigmoid": "logsigmoid", "special_erf": "erf", "numpy_T": "t"}
+_SYNONYMS |= {"itruediv": "div_", "setitem": "setitem_"}
+_SYNONYMS |= {f"i{name}": f"{name}_" for name in "add sub mul pow mod floordiv and or xor matmul lshift rshift".split()}
+_SYNONYMS |= {"and_": "and", "or_": "or", "not_": "not", "is_": "is"}
+# Their results share no memory with their inputs.
+_FRESH = {*"add sub mul div matmul linear addmm cat stack clone empty new_empty zeros scaled_dot_product_attention".split()}
+CASTS = ("to", "float", "type_as", "type", "half", "bfloat16")
+_UPDATE_STATISTICS = ("batch_norm", "instance_norm")
+
+
+class Part(NamedTuple):
+    """Some of the user's code that a node stands for, as `explain` names it."""
+
+    owner: str  # the module in whose call it is
+    kind: str  # a layer's class, or a function
+
+
+def example(node: object) -> Any:
+    """The example of a node's result if that is a tensor, and otherwise None."""
+    found = node.meta.get("example_value") if isinstance(node, Node) else None
+    return found if isinstance(found, Tensor) else None
+
+
+def name(node: object) -> str:
+    """Of the PyTorch function, method or operator that it calls, or else "". One that works in place ends in "_"."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    target: Any = node.target
+    if target is add:
+        return "add"
+    if target is getattr:
+        return "t" if node.args[1] == "T" else "getattr"
+    if node.op == "call_function" and (getattr(target, "__module__", None) or "torch") not in _HOMES:
+        return ""
+    found = getattr(target, "__name__", target).partition(".")[0]
+    return _SYNONYMS.get(found, found.strip("_") if found.endswith("__") and not found.startswith("__i") else found)
+
+
+def step(node: object, kind: type = steps.Step) -> Any:
+    """The node's step if that is of this kind, and otherwise None."""
+    return node.target if isinstance(node, Node) and isinstance(node.target, kind) else None
+
+
+def arguments(node: Node, like: Callable[..., object]) -> dict[str, Any] | None:
+    """The node's, under the parameters' names of a function like its own and with its defaults. None if they differ."""
+    try:
+        bound = inspect.signature(like).bind(*node.args, **node.kwargs)
+    except TypeError:
+        return None
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def operands(node: object, function: str) -> list[tuple[Any, Any]]:
+    """Of a plain sum or product, in both orders. Of anything else, none."""
+    if not isinstance(node, Node) or name(node) != function or node.kwargs or len(node.args) != 2:
+        return []
+    return [(node.args[0], node.args[1]), (node.args[1], node.args[0])]
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """At every call. Comparing symbolic sizes themselves would add a guard."""
+    return list(map(str, a)) == list(map(str, b))
+
+
+def has_one_reader(node: object) -> bool:
+    return isinstance(node, Node) and len(node.users) == 1
+
+
+def is_fresh(node: object) -> bool:
+    """Whether its result is new memory, which only its readers can reach."""
+    if found := step(node):
+        return not (found.inplace or isinstance(found, steps.Inline))
+    if name(node).endswith("_"):
+        return is_private(node.args[0])  # type: ignore[attr-defined]
+    return name(node) in _FRESH
+
+
+def is_private(node: object) -> bool:
+    """Whether nothing could notice if its reader wrote to it."""
+    return has_one_reader(node) and is_fresh(node)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it may do anything: it runs other code, or changes a mode such as autocast."""
+    if step(node) or node.op in ("placeholder", "get_attr", "output"):
+        return bool(step(node, steps.OwnLayer))
+    return not name(node) or "example_value" not in node.meta
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether no call may move past it: it is opaque, or writes to memory that others may read."""
+    if found := step(node):
+        writes = found.inplace
+    else:
+        given = (inspect.isfunction(node.target) and arguments(node, node.target)) or node.kwargs
+        writes = name(node).endswith("_") or given.get("inplace")
+        if name(node) in _UPDATE_STATISTICS or given.get("out") is not None or given.get("max_norm") is not None:
+            return True
+    return is_opaque(node) or bool(writes and not (node.args and is_private(node.args[0])))
+
+
+def between(first: Node, last: Node) -> Iterator[Node]:
+    node = first
+    while node is not last and (node := node.next) is not last:
+        yield node
+
+
+def can_join(*nodes: Node) -> bool:
+    """Whether they could run as one call, in the place of the last. A BatchNorm writes its running statistics."""
+    others = [node for node in between(min(nodes), max(nodes)) if node not in nodes]
+    norms: list[Any] = [node for node in (*nodes, *others) if others and step(node, steps.BatchNorm)]
+    statistics = [x for node in norms for x in node.args[1][:2] if x is not None]
+    return not any(map(is_barrier, others)) and all(map(has_one_reader, statistics))
+
+
+def replace(nodes: Sequence[Node], target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
+    """Put one call in the place of the nodes, the last of which gave the result. Those that others read stay."""
+    last = nodes[-1]
+    new = insert(last, target, *args, **kwargs)
+    new.meta = last.meta | {"parts": tuple(part for node in nodes for part in node.meta.get("parts", ()))}
+    last.replace_all_uses_with(new)
+    erase(nodes)
+    return new
+
+
+def insert(before: Node, target: Callable[..., Any] | str, *args: Any, like: object = None, **kwargs: Any) -> Node:
+    """A call of a function, or of a method by its name. `like` is an example of its result."""
+    with before.graph.inserting_before(before):
+        new = before.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args, kwargs)
+    new.meta |= {"example_value": like, "parts": ()}
+    return new
+
+
+def pick(results: Node, index: int, like: object = None) -> Node:
+    """One of several results."""
+    return insert(results.next, operator.getitem, results, index, like=like)
+
+
+def bypass(node: Node, result: Any) -> None:
+    """Remove a node, whose readers get another's result."""
+    node.replace_all_uses_with(result)
+    erase([node])
+
+
+def erase(nodes: Sequence[Node]) -> None:
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
+
+
+def label(graph: torch.fx.Graph) -> None:
+    """Name what each node computes: by its layer's class if that computes nothing else, or else by its function."""
+    owned = [node for node in graph.nodes if "owner" in node.meta and computes(node)]
+    counts = Counter((node.meta["owner"], node.meta.get("call")) for node in owned)
+    for node in owned:
+        owner, kind = node.meta["owner"], node.meta.get("layer")
+        if kind is None or counts[owner, node.meta.get("call")] > 1:
+            kind = {"add": "sum", "mul": "product"}.get(function := node.meta["function"].strip("_"), function)
+        node.meta["parts"] = (Part(owner, kind),)
+
+
+def computes(node: Node) -> bool:
+    """Whether it launches anything on floating-point data, as a view does not."""
+    if step(node) or name(node) == "add":
+        return True
+    x, inputs = example(node), [example(x) for x in node.all_input_nodes]
+    if node.op == "placeholder" or name(node) in ("getitem", "empty", *CASTS) or x is None or not x.is_floating_point():
+        return False
+    return internals.base_of(x) is None and not any(x is y for y in inputs)

@@ -1,0 +1,78 @@
+"""Running a rewritten graph without a compiler: each stretch of known calls goes on a tape, and is replayed."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from tilewise.autograd.tape import Programs
+from tilewise.kernels.runtime import dynamo
+from tilewise.nn.graph import nodes
+
+
+def runner(module: GraphModule) -> Callable[..., Any]:
+    """A function that computes what the module does."""
+    graph, made = Graph(), {}
+    for is_taped, group in itertools.groupby(module.graph.nodes, _can_tape):
+        stretch = dict.fromkeys(group)
+        if is_taped and any(map(nodes.step, stretch)):
+            inputs = list(dict.fromkeys(x for node in stretch for x in node.all_input_nodes if x not in stretch))
+            inputs.sort(key=_steadiness)
+            outputs = [node for node in stretch if not stretch.keys() >= node.users.keys()]
+            results = graph.call_function(_taped(list(stretch), inputs, outputs), tuple(made[x] for x in inputs))
+            made |= {node: graph.call_function(operator.getitem, (results, i)) for i, node in enumerate(outputs)}
+            continue
+        for node in stretch:
+            made[node] = new = graph.node_copy(node, made.__getitem__)
+            if dynamo.is_checkpoint(node):
+                new.target, new.args = _checkpointed(module.get_submodule(node.args[0].target)), new.args[1:]  # type: ignore[union-attr, arg-type]
+    return _function(module, graph)
+
+
+def _can_tape(node: Node) -> bool:
+    """A tape repeats calls that give tensors or sizes, and runs none of a user's Python."""
+    if node.op not in ("call_function", "call_method") or nodes.is_opaque(node):
+        return False
+    if nodes.name(node) == "getitem" and nodes.example(source := node.args[0]) is None:
+        return isinstance(source, Node) and _can_tape(source)
+    function = getattr(nodes.step(node), "function", None)
+    return getattr(getattr(function, "__self__", function), "replays", True)
+
+
+def _steadiness(node: Node) -> int:
+    """A tape looks its programs up by the first input's shape, so that should be the likeliest to change."""
+    x = nodes.example(node)
+    if x is None:
+        return 3 if node.meta.get("example_value") is not None else 0  # a size, or a container's input
+    is_dynamic = any(isinstance(size, torch.SymInt) for size in x.shape)
+    return 0 if is_dynamic else 2 if isinstance(x, torch.nn.Parameter) else 1
+
+
+def _taped(stretch: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., Any]:
+    graph = Graph()
+    made = {x: graph.placeholder(x.name) for x in inputs}
+    for node in stretch:
+        made[node] = graph.node_copy(node, made.__getitem__)
+    graph.output(tuple(made[node] for node in outputs))
+    function, programs = _function({}, graph), Programs()
+
+    def taped(*tensors: object) -> Any:
+        return programs.run(tensors, function, *tensors)
+
+    return taped
+
+
+def _checkpointed(body: Any) -> Callable[..., Any]:
+    call = partial(checkpoint, runner(body), **dynamo.checkpoint_options(body))
+    return lambda *args, **options: call(*args, **options)
+
+
+def _function(attributes: Any, graph: Graph) -> Callable[..., Any]:
+    for node in graph.nodes:
+        node.meta = {}  # examples hold on to the whole trace
+    return GraphModule(attributes, graph).forward

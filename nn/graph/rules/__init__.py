@@ -1,0 +1,49 @@
+"""Fusions, each a short function that looks at one node and at those that it reads, and may replace them.
+
+A replacement changes nothing that can be seen: a value that anything else reads stays, no call moves past a write or a
+change of mode, and `layouts` restores strides where they matter. To add a rule, write it beside its neighbours and list
+it in a pass below.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torch.fx import Graph, Node
+
+from tilewise.nn.graph import nodes, spelling
+from tilewise.nn.graph.rules import attention, epilogues, formulas, gradients, layouts, loss
+
+Rule = Callable[[Node], None]
+
+# First each computation gets one spelling, as a step if we have a kernel for it.
+_SPELLING: Sequence[Sequence[Rule]] = (
+    (attention.multi_head,),
+    (formulas.rms_norm, formulas.rotary),
+    (formulas.activation,),
+    (*spelling.FUNCTIONS, spelling.own_operator),
+    (spelling.out_of_place, spelling.cast_before_product),
+)
+# Then neighbours join. A pass goes down the graph, so a node meets those before it as they have been fused.
+_FUSIONS: Sequence[Sequence[Rule]] = (
+    (epilogues.gate, epilogues.bias, loss.without_wide_copy),
+    (epilogues.moments, epilogues.next_linear, epilogues.dropout, epilogues.residual, epilogues.activation),
+    (epilogues.two_scales, epilogues.scaled_sum, gradients.side_by_side),
+)
+
+
+def rewrite(graph: Graph, spares_logits: bool = False) -> None:
+    """Change the nodes whose `meta` says "is_ours"."""
+    spelling.tidy(graph)
+    _apply(graph, _SPELLING)
+    nodes.label(graph)
+    _apply(graph, _FUSIONS)
+    _apply(graph, [[loss.without_logits]] if spares_logits else [])
+    layouts.restore(graph)
+    _apply(graph, [[gradients.fork]])
+
+
+def _apply(graph: Graph, passes: Sequence[Sequence[Rule]]) -> None:
+    for rules in passes:
+        for node in [node for node in graph.nodes if node.meta.get("is_ours")]:
+            for rule in rules:
+                if not node._erased:
+                    rule(node)
