@@ -96,7 +96,7 @@ class Operators:
         vars(op).update({setting.name: setting.decode(rest) for setting in self.settings})
         return op, numbers
 
-    def _decode_forward(self, flat: Sequence[Any]) -> tuple[Any, Tensors, dict[str, Any]]:
+    def decode_forward(self, flat: Sequence[Any]) -> tuple[Any, Tensors, dict[str, Any]]:
         count, has_rest = len(self.cls.signature.inputs), bool(self.cls.signature.rest)
         op, numbers = self._decode(flat[count + has_rest :])
         return op, (*flat[:count], *(flat[count] if has_rest else ())), numbers
@@ -111,7 +111,7 @@ class Operators:
         return Backward(op, len(results), results, inputs, tuple(wanted), (False,) * len(wanted), None), numbers
 
     def _autocast(self, *flat: Any) -> list[Tensor]:
-        op, inputs, numbers = self._decode_forward(flat)
+        op, inputs, numbers = self.decode_forward(flat)
         if (dtype := autocast.dtype_for(inputs)) is None or op.overwrites or flat[-1]:
             with internals.without_autocast():
                 return self.forward(*flat)
@@ -121,7 +121,7 @@ class Operators:
         if not (torch.is_grad_enabled() and internals.any_requires_grad(*flat)):
             with internals.below_autograd():
                 return self.forward(*flat)
-        op, inputs, numbers = self._decode_forward(flat)
+        op, inputs, numbers = self.decode_forward(flat)
         if not op.serves(*inputs):
             return list(reference.as_tuple(op.reference(*inputs, **numbers)))
 
@@ -146,7 +146,7 @@ class Operators:
         return [*results[:count], *outputs[count : count + len(op.updated)]]
 
     def _forward(self, *flat: Any) -> list[Tensor]:
-        op, inputs, numbers = self._decode_forward(flat)
+        op, inputs, numbers = self.decode_forward(flat)
         if not flat[-1] and not op.serves(*inputs):  # an exported program has moved to the CPU
             values, outputs = reference.as_tuple(op.reference(*inputs, **numbers)), allocate(op, inputs, numbers, False)
             reference.deliver(values, outputs[: len(values)])
@@ -159,7 +159,7 @@ class Operators:
         return _listed(op, outputs, flat[-1])
 
     def _fake_forward(self, *flat: Any) -> list[Tensor]:
-        op, inputs, numbers = self._decode_forward(flat)
+        op, inputs, numbers = self.decode_forward(flat)
         return _listed(op, allocate(op, inputs, numbers, flat[-1]), flat[-1])
 
     def _backward(self, tensors: Tensors, *flat: Any) -> list[Tensor]:
@@ -172,7 +172,7 @@ class Operators:
         return [spec.empty(tensors[0].device) for spec in plan.specs if spec is not None]
 
     def _forward_flops(self, *flat: Any, out_val: object = None) -> int:
-        op, inputs, numbers = self._decode_forward(flat)
+        op, inputs, numbers = self.decode_forward(flat)
         specs = [x if x is None else Spec(x.shape, x.dtype) for x in inputs]
         return _flops(op, specs, [False] * len(specs), inputs, numbers)
 

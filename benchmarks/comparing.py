@@ -18,8 +18,8 @@ from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.benchmarks.run.timing import Timer
 from tilewise.kernels.runtime import INTERPRETING, introspection
-from tilewise.nn.convert.probe import in_isolation
-from tilewise.nn.convert.swap import check_model
+from tilewise.nn.graph.conversion import check_model
+from tilewise.nn.graph.hollow import in_isolation
 
 
 def compare(model: torch.nn.Module, /, *inputs: object, **named: object) -> Report:

@@ -17,10 +17,9 @@ from tilewise.benchmarks.declare import Case, Provider, Suite
 from tilewise.kernels.costs import as_on_h100
 from tilewise.kernels.runtime import disabled, tf32_allowed
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, map_tensors, tensors_in
-from tilewise.nn.convert import convert, revert
-from tilewise.nn.convert.hollow import Values, hollow_copy
-from tilewise.nn.convert.step import roots_of
-from tilewise.nn.convert.swap import is_ours
+from tilewise.nn.graph.conversion import convert, is_ours, revert
+from tilewise.nn.graph.counting import roots_of
+from tilewise.nn.graph.hollow import Values, hollow_copy
 
 WHOLE = "whole model"
 _TF32_ERROR = 5e-3  # accepted where PyTorch is allowed TF32, since it does not always use it

@@ -1,6 +1,5 @@
 """What `Linear(..., activation="relu")` builds: an `Activated` with a plain `Linear` inside."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,16 +8,18 @@ from torch import Tensor
 from tilewise.autograd.arithmetic import add
 from tilewise.kernels.activation import Activation, ActivationLike
 from tilewise.nn.activation import Activate, ActivationLayer
-from tilewise.nn.fusion import Chain, FusesActivation, can_bypass
+from tilewise.nn.fusing import FusesActivation
+from tilewise.nn.graph.stock import Container, is_watched
+from tilewise.nn.module import has_stock_forward
 from tilewise.nn.plain import Plain
-from tilewise.nn.replay import has_global_hooks
+from tilewise.kernels.runtime.checkpoints import as_in_forward
 from tilewise.nn.shapes import Identity
 
 # What layers compute with, besides the names in their class and its `__constants__`.
 _SETTINGS = ("transposed", "process_group", "_conv_forward", "_reversed_padding_repeated_twice")
 
 
-class Activated(Chain):
+class Activated(Container):
     """activation(layer(input) + residual), in the layer's own kernel unless a hook or a wrapper is in the way.
 
     The layer's weight, bias, settings and methods can be read here too. Its buffers cannot, and its tensors cannot
@@ -38,20 +39,12 @@ class Activated(Chain):
     def activation(self) -> Activation | None:
         return getattr(self.activate, "activation", None)
 
-    def data_flow(self) -> Iterable[object]:
-        return self._modules["layer"], self._modules["activate"]
-
     def forward(self, input: Tensor, *args: object, residual: Tensor | None = None, **kwargs: object) -> Tensor:
-        layer, activate = self.data_flow()
-        if (
-            isinstance(layer, FusesActivation)
-            and isinstance(activate, ActivationLayer)
-            and layer.activation is None
-            and can_bypass(layer)
-            and can_bypass(activate)
-            and not has_global_hooks()
-            and (activate.dim == layer.channel_dim or not activate.activation.learns)
-        ):
+        layer: Any = self._modules["layer"]
+        activate: Any = self._modules["activate"]
+        fuses = isinstance(layer, FusesActivation) and isinstance(activate, ActivationLayer) and layer.activation is None
+        fuses = fuses and _can_bypass(layer) and _can_bypass(activate)
+        if as_in_forward(self, fuses and (activate.dim == layer.channel_dim or not activate.activation.learns)):
             return layer.fused(input, activate.activation, residual, *args, **kwargs)
         output = self.layer(input, *args, **kwargs)
         return self.activate(output if residual is None else add(output, residual))
@@ -106,6 +99,11 @@ class Activated(Chain):
             if key.startswith(prefix) and name.partition(".")[0] not in own and f"{prefix}layer.{name}" not in state:
                 state[f"{prefix}layer.{name}"] = state.pop(key)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def _can_bypass(layer: torch.nn.Module) -> bool:
+    """Whether its work may be done without calling it. A parametrisation is a child, and prevents that."""
+    return has_stock_forward(layer) and not is_watched(layer) and not layer._modules
 
 
 def _misplaced(name: str) -> AttributeError:

@@ -34,13 +34,6 @@ class ActivationLayer(Module):
     def forward(self, input: Tensor) -> Tensor:
         return F.activate(input, self.activation, self.inplace, dim=self.dim)
 
-    def fuses_along(self, dim: int, rank: int) -> bool:
-        """Whether a layer whose channels are dimension `dim` of a result of this rank may apply the activation."""
-        activation = self.activation
-        if not activation.learns or (self.dim - dim) % max(rank, 1) == 0:
-            return True
-        return all(x.numel() == 1 for x in activation.values if isinstance(x, Tensor))
-
 
 def _with_values(base: Activation, *values: float) -> Activation:
     return base.with_(**dict(zip(base.definition.defaults, values, strict=True)))

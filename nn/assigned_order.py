@@ -1,13 +1,13 @@
 """`@nn.sequential`: a forward that runs a module's attributes in the order of their assignment."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tilewise.nn.activation import Activate
 from tilewise.nn.containers import Function, Residual, activation_behind, as_layer
-from tilewise.nn.fusion import Chain
+from tilewise.nn.graph.stock import Container
 from tilewise.nn.registration import COLLECTIONS, find, insert
 
 T = TypeVar("T", bound=type)
@@ -23,11 +23,11 @@ class _Source(NamedTuple):
     sequential: torch.nn.Module
 
 
-class _InAssignedOrder(Chain):
+class _InAssignedOrder(Container):
     # Kept, since a tool such as LoRA replaces layers in the Sequential and not in the list.
     _sources: Mapping[str, _Source] = {}
 
-    def data_flow(self) -> Iterable[object]:
+    def _in_order(self) -> Sequence[object]:
         attributes: dict[str, object] = dict(self._modules)
         for name, watched in self._watched.items():
             attributes = insert(attributes, name, getattr(self, name), watched.earlier)
@@ -144,6 +144,6 @@ def sequential(cls: T) -> T:
     # In place, since a subclass would send `super(Name, self).__init__()` round in a circle.
     if not issubclass(cls, _InAssignedOrder):
         cls.__bases__ = (_InAssignedOrder, *cls.__bases__)
-    cls.forward = Chain.forward
+    cls.forward = Container.forward
     super(cls, cls).__init_subclass__()  # type: ignore[arg-type]
     return cls

@@ -1,7 +1,7 @@
 """Containers: ModuleList and ModuleDict store layers, and the others run them in order."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 import torch
@@ -10,9 +10,9 @@ from tilewise.kernels.activation import Activation, as_activation, registered
 from tilewise.nn import functional as F
 from tilewise.nn.activated import Activated
 from tilewise.nn.activation import Activate, ActivationLayer
-from tilewise.nn.fusion import FORK, JOIN, Chain, FusesActivation, is_watched
+from tilewise.nn.fusing import FusesActivation
+from tilewise.nn.graph.stock import Container, is_watched
 from tilewise.nn.module import Module, has_stock_forward
-from tilewise.nn.replay import has_global_hooks
 
 Layer = Callable[..., object]  # a module or a plain function
 
@@ -68,11 +68,8 @@ def activation_behind(item: object) -> Activation | None:
     return as_activation(name) if name in registered() and item is getattr(F, name, None) else None
 
 
-class Sequential(Chain, torch.nn.Sequential):
+class Sequential(Container, torch.nn.Sequential):
     """Runs layers and plain functions in order, given as arguments or in an OrderedDict, and fuses neighbours."""
-
-    def data_flow(self) -> Iterable[object]:
-        return self._modules.values()
 
     def add_module(self, name: str, module: Layer | None) -> None:
         super().add_module(name, None if module is None else as_layer(module))
@@ -100,7 +97,7 @@ class Sequential(Chain, torch.nn.Sequential):
         return Sequential(*super().__mul__(times))
 
 
-class Residual(Chain):
+class Residual(Container):
     """Runs layers as a `Sequential` does, and adds the input to the output.
 
     It has no length and cannot be iterated over, since whatever took it apart would lose the sum. An index gives
@@ -108,14 +105,15 @@ class Residual(Chain):
     """
 
     __iter__ = None
+    _adds_input = True
 
     def __init__(self, *layers: Layer | OrderedDict[str, Layer]) -> None:
         super().__init__()
         self._modules.update(Sequential(*layers)._modules)  # type: ignore[arg-type]
 
-    def data_flow(self) -> Iterable[object]:
-        copy = () if _spares_input(self._modules.values()) and not has_global_hooks() else (torch.clone,)
-        return FORK, *copy, *self._modules.values(), JOIN
+    def _in_order(self) -> Sequence[object]:
+        layers = tuple(self._modules.values())
+        return layers if _spares_input(layers) else (torch.clone, *layers)
 
     def __getitem__(self, index: int | slice) -> torch.nn.Module:
         return Sequential(OrderedDict(self._modules))[index]  # type: ignore[arg-type]

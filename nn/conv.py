@@ -76,11 +76,6 @@ class PlainConvolution(Convolution):
     def _replaces_conv_forward(self) -> bool:
         return type(self)._conv_forward is not PlainConvolution._conv_forward or "_conv_forward" in self.__dict__
 
-    def _is_one_op(self) -> bool:
-        """Whether `fused` does nothing but hand its input to the convolution's Op."""
-        is_stock = type(self).fused is PlainConvolution.fused and not self._replaces_conv_forward()
-        return is_stock and self.padding_mode == "zeros"
-
     def _convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, activation: ActivationLike, residual: Tensor | None
     ) -> Tensor:

@@ -1,17 +1,27 @@
 """The linear layer."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from tilewise.kernels.activation import ActivationLike
+from tilewise.nn import functional as F
 from tilewise.nn.activated import PlainLayer
-from tilewise.nn.fusion import Affine, FusesActivation
+from tilewise.nn.fusing import FusesActivation
 
-__all__ = ["Affine", "FusesActivation", "LazyLinear", "Linear"]
+__all__ = ["FusesActivation", "LazyLinear", "Linear"]
 
 
-class Linear(PlainLayer, Affine, torch.nn.Linear):
+class Linear(PlainLayer, torch.nn.Linear):
     """`torch.nn.Linear` with `activation=`: [..., in_features] to [..., out_features]."""
+
+    def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
+        return F.linear(input, self.weight, self.bias, activation=activation, residual=residual)
+
+    def result_shape(self, input: Tensor) -> Sequence[int]:
+        return (*input.shape[:-1], self.weight.shape[0])
 
 
 class LazyLinear(Linear, torch.nn.LazyLinear):  # type: ignore[misc]

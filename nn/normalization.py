@@ -1,17 +1,12 @@
 """BatchNorm, GroupNorm, LayerNorm and RMSNorm, each with an optional fused residual and activation."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from tilewise.kernels.activation import ActivationLike
 from tilewise.nn import functional as F
 from tilewise.nn.activated import PlainLayer
-from tilewise.nn.conv import PlainConvolution
-from tilewise.nn.functional.conv import conv_op
-from tilewise.nn.functional.norm import BatchNormState, Convolution, normalize_batch
+from tilewise.nn.functional.norm import BatchNormState, normalize_batch
 
 
 class BatchNorm(PlainLayer):
@@ -28,49 +23,13 @@ class BatchNorm(PlainLayer):
     channel_dim = 1
 
     def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
-        return normalize_batch(input, _state_of(self, input), activation, residual)
-
-    def after(self, layer: object) -> "NormAfterConv | None":
-        return after_conv(layer, self) if type(self).fused is BatchNorm.fused else None
-
-
-def _state_of(layer: BatchNorm, input: Tensor) -> BatchNormState:
-    if isinstance(input, Tensor):  # for anything else, batch_norm has the better message
-        layer._check_input_dim(input)  # type: ignore[operator]
-    tracks = layer.track_running_stats or not layer.training
-    mean, variance = (layer.running_mean, layer.running_var) if tracks else (None, None)
-    count = layer.num_batches_tracked if layer.training and layer.track_running_stats else None
-    momentum: Tensor | float = 0.0 if layer.momentum is None else layer.momentum
-    if layer.momentum is None and count is not None:  # the plain average of all batches so far
-        momentum = 1 / (count + 1).to(torch.promote_types(input.dtype, torch.float32))
-    training = layer.training or (mean is None and variance is None)
-    return BatchNormState(mean, variance, layer.weight, layer.bias, training, momentum, layer.eps, count)
-
-
-class NormAfterConv(NamedTuple):
-    """Two layers that fuse as one `FusesActivation` does."""
-
-    conv: PlainConvolution
-    norm: BatchNorm
-    channel_dim: int = 1
-
-    def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
-        conv = self.conv
-        if not isinstance(input, Tensor):  # the convolution has the message for that
-            return conv.fused(input, None, None)
-        window = conv.stride, conv.padding, conv.dilation, conv.groups
-        op = conv_op(len(conv.kernel_size), conv.weight.shape[2:], None, conv.algorithm, *window)
-        call = Convolution(op, conv.weight, conv.bias)
-        return normalize_batch(input, _state_of(self.norm, input), activation, residual, call)
-
-    def result_shape(self, input: Tensor) -> Sequence[int]:
-        return self.conv.result_shape(input)
-
-
-def after_conv(layer: object, norm: BatchNorm) -> NormAfterConv | None:
-    """Only training takes the moments of its input."""
-    fuses = norm.training and isinstance(layer, PlainConvolution) and layer._is_one_op()
-    return NormAfterConv(layer, norm) if fuses else None  # type: ignore[arg-type]
+        if isinstance(input, Tensor):  # for anything else, batch_norm has the better message
+            self._check_input_dim(input)  # type: ignore[operator]
+        tracks = self.track_running_stats or not self.training
+        running = (self.running_mean, self.running_var) if tracks else (None, None)
+        count = self.num_batches_tracked if self.training and self.track_running_stats else None
+        state = BatchNormState(*running, self.weight, self.bias, self.training, self.momentum, self.eps, count)
+        return normalize_batch(input, state.of_layer(input), activation, residual)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):

@@ -9,6 +9,7 @@ import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import wraps
+from importlib import import_module
 from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self, TypeVar
@@ -72,8 +73,6 @@ class Registers(Module):
     _watched: Mapping[str, Watched] = {}
     _replaced: Mapping[str, Replaced] = {}
     _being_built = False
-    # Set by `convert`. Such a layer treats its lists as its original did.
-    _tilewise_converted = False
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -89,7 +88,7 @@ class Registers(Module):
     __repr__ = _registering_first("__repr__")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if torch.compiler.is_compiling() or name in BOOKKEEPING or self._tilewise_converted:
+        if torch.compiler.is_compiling() or name in BOOKKEEPING:
             return super().__setattr__(name, value)
         state = vars(self)  # a dataclass assigns its fields before Module.__init__ has filled this
         is_tensor = name in state.get("_parameters", ()) or name in state.get("_buffers", ())
@@ -117,6 +116,8 @@ class Registers(Module):
         if watch := state.pop("_watch", None):  # version 0.1.0
             state["_watched"] = {name: Watched(old.earlier) for name, old in watch.watched.items()}
             state["_forward_pre_hooks"].pop(-1, None)
+        if "_tilewise_converted" in state:
+            return import_module("tilewise.nn.graph.pickles").restore(self, state)
         super().__setstate__(state)
 
     def _replicate_for_data_parallel(self) -> Self:

@@ -114,7 +114,7 @@ def _as_written(*_: Tensor) -> object:
 
 
 def _can_watch(inputs: Sequence[Any]) -> bool:
-    tensors = [x for x in inputs if x is not None]
+    tensors = [x for x in inputs if x is not None and type(x) is not int]
     if is_observed() or settings.on_call or settings.offline:
         return False
     is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)

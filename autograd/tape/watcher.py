@@ -41,7 +41,7 @@ class Watcher(TorchFunctionMode):
         self.repeatable = True
         self._slots, self._modes = WeakIdKeyDictionary(), _modes()
         for x in inputs:
-            self._new_slot(torch.empty(0, device="meta") if x is None else x)
+            self._new_slot(x if isinstance(x, Tensor) else torch.empty(0, device="meta"))
 
     def __enter__(self) -> "Watcher":
         local.watcher = self

@@ -26,8 +26,8 @@ from tilewise.benchmarks.run.workload import run_ours
 from tilewise.kernels.runtime import INTERPRETING, Launch, Target, ahead, compiling_for, offline, recording, target_of
 from tilewise.kernels.runtime.settings import changed
 from tilewise.kernels.runtime.tuning import card_of
-from tilewise.nn.convert.step import count_step
-from tilewise.nn.convert.swap import check_model
+from tilewise.nn.graph.conversion import check_model
+from tilewise.nn.graph.counting import count_step
 
 T = TypeVar("T")
 

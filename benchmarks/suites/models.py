@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite
 from tilewise.kernels.runtime import allowing_tf32
-from tilewise.nn.convert import convert
+from tilewise.nn.graph.conversion import convert
 
 # A small model has its namesake's blocks, but few and narrow ones.
 _SMALL_TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

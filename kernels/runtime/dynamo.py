@@ -120,7 +120,20 @@ def before_backend(change: Callable[[GraphModule], None]) -> None:
     """Have the graph changed before the backend gets it, whichever that is."""
     output = tracer().output
     backend = output.compiler_fn
-    output.compiler_fn = lambda module, inputs: (change(module), backend(module, inputs))[1]
+
+    def changing(module: GraphModule, inputs: Sequence[object]) -> object:
+        change(module)
+        return backend(module, inputs)
+
+    output.compiler_fn, changing.__wrapped__ = changing, backend  # type: ignore[attr-defined]
+
+
+def backend() -> object:
+    """The one that `torch.compile` was given, without its wrappers."""
+    found = tracer().output.compiler_fn
+    for wrapped in ("__wrapped__", "_torchdynamo_orig_backend", "compiler_fn"):
+        found = vars(found).get(wrapped, found) if hasattr(found, "__dict__") else found
+    return found
 
 
 def module_id(node: torch.fx.Node) -> int | None:

@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn._reduction import legacy_get_string as legacy_reduction
 from torch.nn.functional import _get_softmax_dim as implicit_softmax_dim  # type: ignore[attr-defined]
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 __all__ = ["implicit_softmax_dim", "legacy_reduction"]
@@ -41,10 +43,20 @@ class Observer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import torch._dynamo, which takes seconds
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Dynamo captures a converted model as it would without this mode
+
 
 def is_watched() -> bool:
     """Whether a dispatch mode, such as a tracer or a FLOP counter, expects to see every operator."""
     return count_dispatch_modes() > 0 and not all(isinstance(m, Observer) for m in _get_current_dispatch_mode_stack())
+
+
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` does more than set the default device."""
+    modes = _get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
 
 
 def is_fake(x: object) -> TypeGuard[Tensor]:

@@ -1,7 +1,7 @@
 """The norms, with the signatures of `torch.nn.functional`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +24,17 @@ class BatchNormState(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     training: bool
-    momentum: Tensor | float
+    momentum: Any
     eps: float
     batches: Tensor | None
+
+    def of_layer(self, x: Tensor) -> "BatchNormState":
+        """A layer without running statistics uses the batch's, and one without a momentum averages all batches."""
+        if self.momentum is None and self.batches is not None:
+            return self._replace(momentum=1 / (self.batches + 1).to(torch.promote_types(x.dtype, torch.float32)))
+        if self.momentum is None or (self.running_mean is None and self.running_var is None):
+            return self._replace(training=self.training or self.running_mean is None, momentum=0.0)
+        return self
 
 
 class Convolution(NamedTuple):

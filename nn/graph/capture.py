@@ -21,7 +21,7 @@ from tilewise.kernels.runtime.dispatch import has_kernels
 from tilewise.kernels.runtime.settings import settings
 from tilewise.nn.graph import nodes, replay, stock
 from tilewise.nn.graph.tracing import ENTRY, Marks, mark, running
-from tilewise.nn.module import Module, home_of
+from tilewise.nn.module import has_stock_forward, home_of
 
 MOST_COMPILATIONS = 8  # of one function for one module. Other calls of it then run as written
 
@@ -62,18 +62,19 @@ class Entry:
             if layer is None:
                 raise ReferenceError("this `forward` belongs to a converted model that has been deleted")
             forward = MethodType(type(layer).forward, layer)
-            if self.is_on and not is_copy and not (compiler and compiler is not _COMPILER and layer._modules):
+            is_compiled = compiler not in (None, _COMPILER)  # by `torch.compile`, whose graphs get the rules too
+            if self.is_on and not is_copy and (not is_compiled or type(layer) in stock.NAMESAKES):
                 return self._run(layer, forward, args, kwargs)
-            dynamo.set_frame_compiler(None if compiler is _COMPILER else compiler)  # `torch.compile` is at work
+            dynamo.set_frame_compiler(compiler if is_compiled else None)
             return forward(*args, **kwargs)
         finally:
             running.layer = outer
             dynamo.set_frame_compiler(compiler)
 
     def _run(self, layer: Any, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if stock.is_ours(layer):
+        if has_stock_forward(layer):
             return forward(*args, **kwargs)
-        if args and not kwargs and stock.is_sequential(layer):
+        if len(args) == 1 and not kwargs and stock.is_sequential(layer):
             return stock.run(tuple(layer._modules.values()), *args)
         if args and not kwargs and all(isinstance(x, Tensor) for x in args) and (found := stock.alone(layer, args)).count:
             return found.function(args[0], *found.tensors, *args[1:])

@@ -9,7 +9,7 @@ import torch
 from tilewise.nn.graph import stock
 from tilewise.nn.graph.capture import Entry
 from tilewise.nn.graph.tracing import ENTRY
-from tilewise.nn.module import home_of
+from tilewise.nn.module import has_stock_forward, home_of
 
 M = TypeVar("M", bound=torch.nn.Module)
 Only = type | Iterable[type] | None
@@ -73,6 +73,11 @@ def why_not(layer: torch.nn.Module) -> str | None:
     if "forward" in vars(layer) and not _holders(layer):
         return "its forward was replaced on the instance"
     return None
+
+
+def is_ours(layer: torch.nn.Module) -> bool:
+    """Whether it is converted, or was built as Tilewise's."""
+    return ENTRY in vars(layer) or has_stock_forward(layer)
 
 
 def check_model(op: str, model: object) -> None:

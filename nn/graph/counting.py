@@ -2,8 +2,8 @@
 
 import sys
 import traceback
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.costs import Cost, Tally, as_on_h100
+from tilewise.kernels.op import Op
 from tilewise.kernels.runtime import Launch
 from tilewise.kernels.runtime.introspection import OperatorCall, newest_node, running_node, tensors_in, uncompiled
-from tilewise.nn.convert.hollow import Values, hollow_copy
-from tilewise.nn.convert.probe import in_isolation
+from tilewise.nn.graph.hollow import Values, hollow_copy, in_isolation
 
 _SHOWN = 5  # parts
 
@@ -38,6 +38,8 @@ class Part:
 class StepCount:
     ours: Part
     left: list[Part]  # the most bytes first
+    model: torch.nn.Module  # the copy that ran
+    ops: Mapping[int, set[str]]  # by the id of one of its layers, the user's Ops that this ran
 
     @property
     def launches(self) -> int:
@@ -86,7 +88,7 @@ def count_step(
             f"explain(): a step could not run on meta tensors ({type(error).__name__}: {first_line}). Check the "
             "inputs; a model that branches on its activations, or names a device, can be explained only without them"
         ) from error
-    return StepCount(counter.ours, sorted(counter.parts.values(), key=lambda part: -part.bytes))
+    return StepCount(counter.ours, sorted(counter.parts.values(), key=lambda part: -part.bytes), twin, counter.ops)
 
 
 def roots_of(result: object) -> list[Tensor]:
@@ -103,6 +105,7 @@ class _Counter(Tally):
         self.kinds = {id(layer): type(layer).__name__ for layer in twin.modules()}
         self.makers: dict[int | None, str] = {}
         self.ours = Part()
+        self.ops: dict[int, set[str]] = defaultdict(set)
         self.parts: dict[str, Part] = {}
 
     def run(self, call: OperatorCall) -> object:
@@ -113,6 +116,9 @@ class _Counter(Tally):
     def add(self, source: Launch | OperatorCall, cost: Cost) -> None:
         if isinstance(source, Launch):
             self.ours.add(source.name, cost)
+            op = next((x for x in _callers() if isinstance(x, Op)), None)
+            if op is not None and not type(op).__module__.startswith("tilewise."):
+                self.ops[id(next((x for x in _callers() if id(x) in self.kinds), None))].add(type(op).__name__)
             return
         kind = self._running_layer()
         if kind is None:
@@ -121,8 +127,11 @@ class _Counter(Tally):
         self.parts.setdefault(kind, Part(kind)).add(source.name, cost)
 
     def _running_layer(self) -> str | None:
-        """From the stack, since a hook would keep layers from fusing."""
-        for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            if frame.f_code.co_varnames[:1] == ("self",) and (kind := self.kinds.get(id(frame.f_locals.get("self")))):
-                return kind
-        return None
+        return next((self.kinds[id(x)] for x in _callers() if id(x) in self.kinds), None)
+
+
+def _callers() -> Iterator[object]:
+    """The objects whose methods are running, the innermost first. A hook would tell too, but keep layers from fusing."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")

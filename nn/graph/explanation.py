@@ -1,46 +1,31 @@
 """What a model runs on Tilewise's kernels, what fuses, and what is left to PyTorch."""
 
-import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.nn.utils import parametrize
 
 from tilewise.autograd.op import Op
 from tilewise.kernels.runtime import FLOATS, H100, table, uses_kernels
 from tilewise.kernels.runtime.settings import changed, settings
 from tilewise.kernels.runtime.tuning import PYTORCH, Family, card_of, stored_winner
-from tilewise.nn import fusion
-from tilewise.nn.activation import ActivationLayer
-from tilewise.nn.containers import Function
-from tilewise.nn.conv import PlainConvolution
-from tilewise.nn.convert import registry
-from tilewise.nn.convert.attention import Attention, side_by_side
-from tilewise.nn.convert.blocks import Block
-from tilewise.nn.convert.flow import Gate, Parallel, Shortcut, make
-from tilewise.nn.convert.lookalikes import BatchNormAct
-from tilewise.nn.convert.loss import has_our_loss
-from tilewise.nn.convert.rotary import RotaryAttention
-from tilewise.nn.convert.scaling import DropsExamples
-from tilewise.nn.convert.step import StepCount, count_step
-from tilewise.nn.convert.swap import check_model, is_ours
-from tilewise.nn.module import Module
-from tilewise.nn.replay import has_global_hooks
+from tilewise.nn.graph import nodes, stock
+from tilewise.nn.graph.conversion import check_model, why_not
+from tilewise.nn.graph.counting import StepCount, count_step
+from tilewise.nn.graph.tracing import ENTRY
+from tilewise.nn.module import has_stock_forward
 
-_COMPUTE_NOTHING = (torch.nn.Identity, torch.nn.Flatten, torch.nn.Unflatten)
-_STORES = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.ParameterList, torch.nn.ParameterDict)
+_COMPUTE_NOTHING = (torch.nn.Identity, torch.nn.Flatten, torch.nn.Unflatten, torch.nn.ModuleList, torch.nn.ModuleDict)
 _SHOWN = 5  # problems
-_FAST_PATH = "in eval mode without gradients, PyTorch's fast path bypasses its layers"
 
 
 class Entry(NamedTuple):
     name: str  # as in named_modules(); for a fusion, that of its first layer
-    kind: str  # the layer's class; for a fusion, the classes in order
+    kind: str  # the layer's class, or a function that the module calls; for a fusion, all of them in order
     note: str = ""
 
 
@@ -51,7 +36,7 @@ class Explanation:
     ours: list[Entry]
     fused: list[Entry]
     left: list[Entry]
-    unfused: list[Entry]  # blocks that run their own forward, so that their layers run one by one
+    unfused: list[Entry]  # modules that are not one graph, and why
     idle_on: str = ""  # the model's device, if no kernel runs there
     step: StepCount | None = None  # if inputs were given
     # The products and convolutions that `tilewise tune` has left to PyTorch: the step's, or without inputs all.
@@ -60,7 +45,7 @@ class Explanation:
     def __repr__(self) -> str:
         sections = {"On Tilewise's kernels": self.ours, "Fused": self.fused, "Left to PyTorch": self.left}
         if self.unfused:
-            sections["Blocks whose layers run one by one"] = self.unfused
+            sections["Not captured as one graph"] = self.unfused
         lines = []
         for title, entries in sections.items():
             lines += [f"{title}: {len(entries)}", *_summarise(entries)]
@@ -74,52 +59,29 @@ class Explanation:
             lines.append(str(self.step))
         if self.idle_on:
             lines.append(f"This holds on a GPU. The model is on {self.idle_on}, where PyTorch runs every layer.")
-        return "\n".join([*lines, "Functions that a forward calls directly, such as attention, stay PyTorch's."])
+        return "\n".join(lines)
 
 
 def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Explanation:
-    """List the model's layers as it stands now: hooks, dtypes and `train()` or `eval()` all count.
+    """List what the model's layers and functions run on.
 
-    Given the model's inputs, it also counts the launches and bytes of a forward and backward pass. That runs on a copy
-    without data, so it needs no GPU and changes nothing.
+    Given the model's inputs, it captures a forward and backward pass, and counts its launches and bytes. That runs on a
+    copy without data, so it needs no GPU and changes nothing. Without inputs, it describes the containers and stock
+    layers as they stand, and what the model's last call captured.
     """
     check_model("explain", model)
-    names = {layer: name or "(model)" for name, layer in model.named_modules()}
-    never_called = {layer.out_proj for layer in names if isinstance(layer, torch.nn.MultiheadAttention)}
-    report, probed = Explanation([], [], [], []), registry.Probed()
-    for layer, name in names.items():
-        if layer in never_called:
-            continue
-        entry = Entry(name, type(layer).__name__)
-        if has_our_loss(layer):
-            report.ours.append(entry._replace(note="its loss"))
-        if isinstance(layer, RotaryAttention):
-            report.ours.append(entry._replace(note="its rotary embedding"))
-        elif ops := _ops_of(layer):
-            report.ours.append(entry._replace(note=f"runs the Op {', '.join(ops)}"))
-        elif reason := _why_left(layer, probed):
-            (report.unfused if _is_block(layer) else report.left).append(entry._replace(note=reason))
-        elif isinstance(layer, Module) and _computes(layer):
-            note = "a hook or the like keeps it from fusing" if _is_kept_apart(layer) else ""
-            report.ours.append(entry._replace(note=note))
-    covered: set[torch.nn.Module] = set()  # an outer chain's plan includes those of the chains inside it
-    for block, name in names.items():
-        if isinstance(block, Attention):
-            groups = [list(side_by_side(block, group).values()) for group in block._projection_groups]
-            report.fused += [Entry(names[g[0]], " | ".join(type(x).__name__ for x in g)) for g in groups if g]
-        for layers, kind in _fusions(_steps(block)):
-            if covered.isdisjoint(layers):
-                covered.update(names.keys() & layers)
-                report.fused.append(Entry(names.get(layers[0], name), kind))
+    report = Explanation([], [], [], [])
     idle = {x.device.type for x in model.parameters() if _is_served(x) and not is_lazy(x) and not uses_kernels(x)}
     report.idle_on = " and ".join(sorted(idle))
     card = settings.card or next(filter(None, map(card_of, model.parameters())), None)
     if inputs or named:
         with _following_table(card) as report.tuned_to_pytorch:
             report.step = count_step(model, inputs, named)
+        model = report.step.model
     elif card:
         entries = table.entries(card)
         report.tuned_to_pytorch = [key for key in entries if entries[key]["choice"] == PYTORCH._asdict()]
+    _Reader(report, model).read(model, is_captured=False)
     return report
 
 
@@ -139,112 +101,73 @@ def _following_table(card: str | None) -> Iterator[list[str]]:
         yield keys
 
 
-def _ops_of(layer: torch.nn.Module) -> list[str]:
-    """The user's Ops that the layer holds, or that its `forward` names."""
-    named = list(vars(layer).values())
-    forward = layer.function if isinstance(layer, Function) else inspect.unwrap(type(layer).forward)
-    if inspect.isfunction(forward):
-        scopes = inspect.getclosurevars(forward)
-        named += [*scopes.globals.values(), *scopes.nonlocals.values()]
-        named += [inspect.getattr_static(type(layer), name, None) for name in forward.__code__.co_names]
-    classes = [value if isinstance(value, type) else type(value) for value in named]
-    return list(dict.fromkeys(cls.__name__ for cls in classes if issubclass(cls, Op) and cls is not Op))
+class _Reader:
+    """Goes down a model, and fills the report's lists."""
+
+    def __init__(self, report: Explanation, model: torch.nn.Module) -> None:
+        self.report = report
+        self.names: Mapping[int, str] = {id(layer): name for name, layer in model.named_modules()}
+        self.listed: set[str] = set()  # the modules whose work is in the lists
+
+    def read(self, layer: Any, is_captured: bool) -> None:
+        """`is_captured` says that a graph of a module round it may have covered it."""
+        name, entry = self.names[id(layer)], vars(layer).get(ENTRY)
+        own = Entry(name or "(model)", type(layer).__name__)
+        for graph in (entry and entry.captured) or ():
+            is_captured = True
+            for call in graph.calls:
+                self.add(call._replace(parts=[part._replace(owner=_inside(name, part.owner)) for part in call.parts]))
+            self.report.unfused += [own._replace(note=note) for note in graph.notes]
+        self.report.unfused += [own._replace(note=note) for note in (entry.troubles if entry else ())]
+        if stock.is_container(layer) and not is_captured:
+            for call in stock.calls_of(layer, self.names):
+                if any(part.owner not in self.listed for part in call.parts):
+                    self.add(call)
+        if name not in self.listed and not isinstance(layer, _COMPUTE_NOTHING):
+            self.add_alone(layer, own, is_captured)
+        for child in layer.children():
+            self.read(child, is_captured)
+
+    def add(self, call: nodes.Call) -> None:
+        entries = [Entry(part.owner or "(model)", part.kind) for part in call.parts]
+        self.listed |= {part.owner for part in call.parts}
+        into = self.report.ours if call.is_ours else self.report.left
+        into += [entry for entry in entries if entry not in into and entry.kind != "sum"]
+        fusion = entries[0]._replace(kind=call.joint.join(entry.kind for entry in entries))
+        if len(entries) > 1 and call.is_ours and fusion not in self.report.fused:
+            self.report.fused.append(fusion)
+
+    def add_alone(self, layer: Any, own: Entry, is_captured: bool) -> None:
+        """A module that no graph has listed."""
+        ops = [type(value).__name__ for value in vars(layer).values() if isinstance(value, Op)]
+        ops += sorted(self.report.step.ops.get(id(layer), ()) if self.report.step else ())
+        is_stock = has_stock_forward(layer) or (ENTRY in vars(layer) and type(layer) in stock.NAMESAKES)
+        other = next((x for x in layer._parameters.values() if x is not None and not _is_served(x)), None)
+        if ops:
+            self.report.ours.append(own._replace(note=f"runs the Op {', '.join(dict.fromkeys(ops))}"))
+        elif stock.is_container(layer) and (is_stock or ENTRY in vars(layer)):
+            pass
+        elif other is not None and is_stock:
+            kind = f"{str(other.dtype).removeprefix('torch.')} {type(other).__name__}"
+            self.report.left.append(own._replace(note=f"runs the PyTorch reference for a {kind}"))
+        elif is_stock and not hasattr(layer, "function"):
+            is_apart = not stock.describe([layer])[0]
+            self.report.ours.append(own._replace(note="a hook or the like keeps it from fusing" * is_apart))
+        elif ENTRY in vars(layer):
+            if not is_captured and not vars(layer)[ENTRY].troubles:
+                self.report.unfused.append(own._replace(note="it has not been called: give explain the model's inputs"))
+        elif layer._parameters or not layer._modules or stock.is_container(layer):
+            reason = "a plain function" if is_stock else why_not(layer) or "not converted"
+            self.report.left.append(own._replace(note=reason))
+
+
+def _inside(outer: str, inner: str) -> str:
+    return ".".join(filter(None, (outer, inner)))
 
 
 def _is_served(tensor: torch.Tensor) -> bool:
     """Whether the kernels take a parameter of this kind, on a GPU."""
     return is_lazy(tensor) or (type(tensor) is torch.nn.Parameter and tensor.dtype in FLOATS and not tensor.is_sparse)
-
-
-def _computes(layer: torch.nn.Module) -> bool:
-    """Whether it does more than hold, call or reshape."""
-    if isinstance(layer, fusion.Chain):
-        return isinstance(layer, BatchNormAct | DropsExamples)
-    if isinstance(layer, _STORES) or type(layer).forward in [cls.forward for cls in _COMPUTE_NOTHING]:
-        return False
-    return bool(layer._parameters) or not layer._modules or parametrize.is_parametrized(layer)
-
-
-def _is_block(layer: torch.nn.Module) -> bool:
-    is_listed_as_layer = type(layer) is torch.nn.Sequential or isinstance(layer, torch.nn.TransformerEncoderLayer)
-    return bool(layer._modules) and not _computes(layer) and not is_listed_as_layer
-
-
-def _is_kept_apart(layer: torch.nn.Module) -> bool:
-    if not isinstance(layer, fusion.FusesActivation | ActivationLayer):
-        return False
-    replaced = isinstance(layer, PlainConvolution) and layer._replaces_conv_forward()
-    return replaced or not fusion.can_bypass(layer) or has_global_hooks()
-
-
-def _why_left(layer: torch.nn.Module, probed: registry.Probed) -> str | None:
-    """None for a layer or a block of ours, and for one that only stores or reshapes."""
-    if isinstance(layer, torch.nn.TransformerEncoderLayer):
-        return _FAST_PATH
-    if isinstance(layer, Function):
-        return "a plain function"
-    if isinstance(layer, Block):
-        return layer._traced_flows.find(layer)[0].refusal
-    if is_ours(layer):
-        for tensor in layer._parameters.values():
-            if tensor is not None and not _is_served(tensor):
-                kind = f"{str(tensor.dtype).removeprefix('torch.')} {type(tensor).__name__}"
-                return f"runs the PyTorch reference for a {kind}"
-        return None
-    if isinstance(layer, _STORES) or not (layer._modules or _computes(layer)):
-        return None
-    verdict = registry.verdict(layer, probed)
-    if verdict == registry.UNKNOWN and not _computes(layer):
-        return None
-    if verdict == registry.UNKNOWN and isinstance(layer, Module):
-        return "it has a forward of its own"
-    return verdict if isinstance(verdict, str) else "not converted"
-
-
-def _steps(block: torch.nn.Module) -> Iterable[object]:
-    if has_global_hooks() or not isinstance(block, fusion.Chain):
-        return ()
-    if isinstance(block, Block):
-        flow, found = block._traced_flows.find(block)
-        return make(flow.makers, flow.slots(found, block._traced_flows.usual.values))
-    return block.data_flow()
-
-
-def _fusions(layers: Iterable[object]) -> Iterator[tuple[list[torch.nn.Module], str]]:
-    """For each fusion, the layers whose kernels run, and the classes of all its members."""
-    group: list[fusion.Step] = []
-    for step in fusion.plan(layers):
-        layer = step.layer
-        if isinstance(layer, Shortcut):
-            yield from _fusions(layer.steps)
-        elif isinstance(layer, Parallel):
-            gate = layer.fused_activation() if isinstance(layer, Gate) else None
-            yield from _fusions(layer.first if gate is None else layer.first[:-1])
-            yield from _fusions(layer.second)
-            if gate is not None:
-                yield [gate], f"{type(gate).__name__} + product"
-        group.append(step)
-        if not step.leads_on:
-            parts = [part for member in group for part in _parts(member)]
-            if len(parts) > 1 and not _is_kept_apart(group[0].layer):
-                yield [_module_of(member) for member in group], " + ".join(parts)
-            group = []
-
-
-def _module_of(step: fusion.Step) -> torch.nn.Module:
-    return step.layer.module if isinstance(step.layer, fusion.OwnWork) else step.layer
-
-
-def _parts(step: fusion.Step) -> Iterator[str]:
-    yield step.layer.name if isinstance(step.layer, fusion.OwnWork) else type(step.layer).__name__
-    if step.dropout is not None:
-        yield type(step.dropout).__name__
-    if step.join is not None:
-        yield "sum"
-    if step.follower is not None:
-        yield type(step.follower).__name__
-    if step.up is not None:
-        yield "product"
 
 
 def _summarise(entries: list[Entry]) -> Iterator[str]:

@@ -5,16 +5,20 @@ the buffers alone are also computed on the CPU, to answer with.
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.introspection import OperatorCall, is_plain, map_tensors, tensors_in
-from tilewise.nn.convert import loss
 from tilewise.nn.registration import BOOKKEEPING
 
 T = TypeVar("T")
@@ -84,6 +88,25 @@ class Values:
         return call.operator(*args, **kwargs)
 
 
+@contextmanager
+def in_isolation(device: torch.device) -> Iterator[None]:
+    """No random stream moves, and the caller's modes do not count."""
+    state, numpy_state = random.getstate(), numpy.random.get_state()
+    with (
+        internals.unwatched_by_modes(),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        try:
+            yield
+        finally:
+            random.setstate(state)
+            numpy.random.set_state(numpy_state)
+
+
 def hollow_copy(model: torch.nn.Module, inputs: T, values: Values) -> tuple[torch.nn.Module, T]:
     """Its hooks do nothing, but are there to keep layers from fusing."""
     values.originals |= {id(x) for x in (*model.parameters(), *model.buffers())}
@@ -91,14 +114,9 @@ def hollow_copy(model: torch.nn.Module, inputs: T, values: Values) -> tuple[torc
     for module in model.modules():
         for name, hooks in vars(module).items():
             if name in BOOKKEEPING and name.endswith("hooks"):
-                replaced[id(hooks)] = type(hooks)({key: _muted(hook) for key, hook in hooks.items()})
+                replaced[id(hooks)] = type(hooks)(dict.fromkeys(hooks, _do_nothing))
     with _Hollowing(values):
         return copy.deepcopy((model, inputs), replaced)
-
-
-def _muted(hook: object) -> object:
-    """Those of `logits=False` are part of the step."""
-    return hook if getattr(hook, "__module__", None) == loss.__name__ else _do_nothing
 
 
 def _do_nothing(*_: object, **__: object) -> None:

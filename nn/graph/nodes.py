@@ -6,7 +6,7 @@ A node that Dynamo made has an example of its result, with shape, dtype and stri
 import inspect
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,8 +33,16 @@ _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 class Part(NamedTuple):
     """Some of the user's code that a node stands for, as `explain` names it."""
 
-    owner: str  # the module in whose call it is
+    owner: Any  # the module in whose call it is: its id, and in a `Call` its name
     kind: str  # a layer's class, or a function
+
+
+class Call(NamedTuple):
+    """For `explain`: a node that computes."""
+
+    parts: Sequence[Part]
+    is_ours: bool
+    joint: str  # between its parts
 
 
 def example(node: object) -> Any:
@@ -169,6 +177,7 @@ def erase(nodes: Sequence[Node]) -> None:
     for node in sorted(set(nodes), reverse=True):
         if not node.users:
             node.graph.erase_node(node)
+            node.meta = node.meta | {"is_ours": False}
 
 
 def label(graph: torch.fx.Graph) -> None:
@@ -182,10 +191,18 @@ def label(graph: torch.fx.Graph) -> None:
         node.meta["parts"] = (Part(owner, kind),)
 
 
+def calls(graph: torch.fx.Graph, names: Mapping[int, str]) -> Iterator[Call]:
+    """`names` are the modules' by their ids."""
+    for node in graph.nodes:
+        if parts := [Part(names.get(owner, ""), kind) for owner, kind in node.meta.get("parts", ())]:
+            is_ours = node.target is add or (bool(step(node)) and not step(node, steps.Inline))
+            yield Call(parts, is_ours, " | " if step(node, steps.Projections) else " + ")
+
+
 def computes(node: Node) -> bool:
     """Whether it launches anything on floating-point data, as a view does not."""
-    if step(node) or name(node) == "add":
-        return True
+    if step(node) or node.target is add:
+        return node.meta["function"] != "inline"
     x, inputs = example(node), [example(x) for x in node.all_input_nodes]
     if node.op == "placeholder" or name(node) in ("getitem", "empty", *CASTS) or x is None or not x.is_floating_point():
         return False

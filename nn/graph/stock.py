@@ -6,7 +6,7 @@ stale, and equal blocks share one.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,7 +21,7 @@ from tilewise.kernels.runtime import hooks, internals, uses_kernels
 from tilewise.kernels.runtime.checkpoints import as_in_forward
 from tilewise.nn.activation import Activate
 from tilewise.nn.fusing import FusesActivation
-from tilewise.nn.graph import replay, rules, spelling, steps
+from tilewise.nn.graph import nodes, replay, rules, spelling, steps
 from tilewise.nn.graph.tracing import ENTRY, Marks, mark
 from tilewise.nn.module import Module, has_stock_forward, home_of
 
@@ -35,6 +35,7 @@ _NAMES = """
 NAMESAKES = frozenset(getattr(torch.nn, name) for name in _NAMES.split())  # the layers of torch.nn that we have too
 _FUNCTIONS = spelling.ACTIVATIONS | spelling.CONVOLUTIONS | spelling.NORMS | spelling.ALONE
 _functions = operator.attrgetter(*_FUNCTIONS, "linear", "batch_norm", "dropout", "prelu")
+_SEQUENTIAL = torch.nn.Sequential.forward
 _UNPATCHED = _functions(torch.nn.functional)
 
 
@@ -62,8 +63,13 @@ def _traced(layer: Container, input: Any) -> Any:
     mark(False)
     x = input
     for child in layer._in_order():
-        x = in_pytorch(child, x) if isinstance(child, Module) and not is_watched(child) else child(x)
+        x = in_pytorch(child, x) if _is_bypassed(child) else child(x)
     return x + input if layer._adds_input else x
+
+
+def _is_bypassed(layer: object) -> bool:
+    """A converted one spells itself, and so keeps its name in the graph."""
+    return isinstance(layer, Module) and has_stock_forward(layer) and not is_watched(layer) and ENTRY not in layer.__dict__
 
 
 def in_pytorch(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,6 +91,7 @@ def _namesake_if_ours(cls: type) -> Any:
 
 def run(layers: Sequence[Any], x: Any, skip: Skip | None = None) -> Any:
     """Pass x through the layers, and add what `skip` holds. Code of the user's may change the layers after it."""
+    layers = as_in_forward(id(layers[-1]), layers) if layers else layers  # a hook adds a copy to a `Residual`'s
     while layers:
         stretch = _stretch(layers, x, adds=skip is not None)
         if skip is not None and stretch.count == len(layers):
@@ -108,7 +115,7 @@ class Stretch(NamedTuple):
 def _stretch(layers: Sequence[Any], x: object, is_called: bool = False, adds: bool = False, others: int = 0) -> Stretch:
     """As many of the first layers as are stock. A checkpoint's recomputation takes those that forward took."""
     found = Stretch()
-    if isinstance(x, Tensor) and uses_kernels(x) and (is_called or not hooks.has_global_hooks()) and is_unwatched():
+    if isinstance(x, Tensor) and uses_kernels(x) and is_unwatched():
         descriptions, tensors, _ = describe(layers, is_called)
         try:
             function = descriptions and _compiled(descriptions, adds and len(descriptions) == len(layers), others)
@@ -116,6 +123,31 @@ def _stretch(layers: Sequence[Any], x: object, is_called: bool = False, adds: bo
             function = None
         found = Stretch(len(descriptions), function, tensors) if function else found
     return as_in_forward(id(layers[0]), found)
+
+
+def is_sequential(layer: torch.nn.Module) -> bool:
+    """Whether it is one of PyTorch's that runs its children in order."""
+    cls: Any = type(layer)
+    return cls.forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__
+
+
+def is_container(layer: torch.nn.Module) -> bool:
+    return is_sequential(layer) or (isinstance(layer, Container) and has_stock_forward(layer))
+
+
+def calls_of(container: Any, names: Mapping[int, str]) -> Iterator[nodes.Call]:
+    """For `explain`: what a call of the container would run in its graphs."""
+    if not isinstance(container, Container) and ENTRY not in vars(container):
+        return
+    layers = [container] if describe([container], is_called=True)[0] else list(_children(container))
+    while layers:
+        descriptions, _, visited = describe(layers, is_called=layers[0] is container)
+        yield from nodes.calls(build(descriptions, layers=visited), names)
+        del layers[: len(descriptions) or 1]
+
+
+def _children(container: Any) -> Iterable[Any]:
+    return container._in_order() if isinstance(container, Container) else container._modules.values()
 
 
 def is_unwatched() -> bool:
@@ -128,7 +160,7 @@ def is_watched(layer: torch.nn.Module) -> bool:
     # Lazy first: the compiler removes such a layer's hook as it calls it, and fails if it has read the hooks before.
     if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin) or hooks.has_hooks(layer):
         return True
-    return "forward" in layer.__dict__ or hooks.has_global_hooks()
+    return layer.__dict__.get("forward") is not layer.__dict__.get(ENTRY) or hooks.has_global_hooks()
 
 
 class _Kind(NamedTuple):
@@ -153,9 +185,9 @@ def _kind_of(cls: Any) -> _Kind | None:
     if not home_of(cls.forward).startswith(("tilewise.nn.", "torch.nn.")):
         return None
     base = next((base for base in cls.__mro__ if base in NAMESAKES or base is Activate), None)
-    if issubclass(cls, Container) and has_stock_forward(cls):
+    if issubclass(cls, Container) and cls.forward is cls._stock_forward:
         base = Container
-    elif issubclass(cls, torch.nn.Sequential) and cls.__iter__ is torch.nn.Sequential.__iter__:
+    elif cls.forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__:
         base = Container
     elif not (base and is_stock and home_of(getattr(cls, "_conv_forward", cls.forward)).startswith(("tilewise", "torch"))):
         base = FusesActivation if issubclass(cls, FusesActivation) else None
@@ -187,15 +219,14 @@ def _describe(layer: Any, tensors: list[Any], visited: list[Any], is_called: boo
         return None
     own = layer.__dict__
     entry = own.get(ENTRY)
-    if not is_called and (hooks.has_hooks(layer) or own.get("forward") is not entry):
+    if not is_called and (hooks.has_hooks(layer) or hooks.has_global_hooks() or own.get("forward") is not entry):
         return None
     if (entry is None and not isinstance(layer, Module)) or "_conv_forward" in own or own.get("activation"):
         return None
     visited.append(layer)
     if kind.base is Container:
-        children = layer._in_order() if isinstance(layer, Container) else own["_modules"].values()
         inside = []
-        for child in children:
+        for child in _children(layer):
             inside.append(_describe(child, tensors, visited))
             if inside[-1] is None:
                 return None
@@ -292,7 +323,7 @@ class _Builder:
         tracks, momentum = layer.track_running_stats, layer.momentum
         running = [tensors[name] if tracks or not layer.training else None for name in ("running_mean", "running_var")]
         count = tensors["num_batches_tracked"] if tracks and layer.training else None
-        state = *running, tensors["weight"], tensors["bias"], layer.training or None, momentum, layer.eps, count
+        state = *running, tensors["weight"], tensors["bias"], layer.training, momentum, layer.eps, count
         return self.graph.call_function(steps.BatchNorm(check_rank=type(layer)._check_input_dim), (x, state))
 
 

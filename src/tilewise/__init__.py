@@ -16,7 +16,8 @@ from tilewise.autograd.op import registered as registered_ops
 from tilewise.kernels.algorithms import register_algorithm
 from tilewise.kernels.runtime import disabled
 from tilewise.kernels.spec import Spec
-from tilewise.nn.convert import convert, explain, register_lookalike, revert
+from tilewise.nn.graph.conversion import convert, revert
+from tilewise.nn.graph.explanation import explain
 
 moved.install()
 
@@ -41,7 +42,6 @@ __all__ = [
     "ones",
     "ones_like",
     "register_algorithm",
-    "register_lookalike",
     "registered_activations",
     "registered_ops",
     "revert",

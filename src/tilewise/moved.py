@@ -14,7 +14,13 @@ from types import ModuleType
 _MOVES = {
     "nn": ["nn.containers"],
     "nn.registration": ["nn.stand_ins"],
-    "nn.convert.multihead": ["nn.convert.redirect"],
+    "nn.graph.conversion": ["nn.convert.swap"],
+    "nn.graph.explanation": ["nn.convert.explanation"],
+    "nn.graph.pickles": [
+        f"nn.convert.{name}"
+        for name in "attention blocks lookalikes loss multihead redirect registry rotary scaling".split()
+    ],
+    "nn.linear": ["nn.fusion"],
     "nn.functional": [
         "autograd.conv_folding",
         "autograd.dropout",

@@ -30,20 +30,24 @@ _FUSIONS: Sequence[Sequence[Rule]] = (
 )
 
 
-def rewrite(graph: Graph, spares_logits: bool = False) -> None:
-    """Change the nodes whose `meta` says "is_ours"."""
+def rewrite(graph: Graph, spares_logits: bool = False) -> list[str]:
+    """Change the nodes whose `meta` says "is_ours". A rule that raises costs only its fusion, and is reported."""
     spelling.tidy(graph)
-    _apply(graph, _SPELLING)
+    failures = _apply(graph, _SPELLING)
     nodes.label(graph)
-    _apply(graph, _FUSIONS)
-    _apply(graph, [[loss.without_logits]] if spares_logits else [])
+    failures += _apply(graph, [*_FUSIONS, [loss.without_logits] * spares_logits])
     layouts.restore(graph)
-    _apply(graph, [[gradients.fork]])
+    return failures + _apply(graph, [[gradients.fork]])
 
 
-def _apply(graph: Graph, passes: Sequence[Sequence[Rule]]) -> None:
+def _apply(graph: Graph, passes: Sequence[Sequence[Rule]]) -> list[str]:
+    failures = []
     for rules in passes:
         for node in [node for node in graph.nodes if node.meta.get("is_ours")]:
             for rule in rules:
-                if not node._erased:
-                    rule(node)
+                try:
+                    if node.meta.get("is_ours"):
+                        rule(node)
+                except Exception as error:
+                    failures.append(f"the rule {rule.__name__} failed on {node.meta['function']}: {error!r}")
+    return failures
