@@ -3,8 +3,9 @@
 Importing Dynamo takes seconds, so that waits until something is traced.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial, partialmethod
 from types import CodeType
 from typing import Any, Protocol, TypeVar
 from unittest import mock
@@ -30,6 +31,10 @@ _OPTIONS = {
     "recompile_limit": 4096,  # these count all models together, so `Judge.admits` keeps the limit
     "accumulated_recompile_limit": 4096,
 }
+# These packages ask whether they are being compiled to choose code that Dynamo can follow, and that computes the same.
+_HEAR_YES = ("torch", "tilewise", "transformers", "kernels")
+# Except here, where transformers would build a dense mask, and so leave causal flash attention.
+_MAKE_MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 
 
 class Judge(Protocol):
@@ -54,28 +59,52 @@ class FrameCompiler:
         return convert_frame.catch_errors_wrapper(converter, hooks.Hooks())
 
     def __call__(self, frame: Any, *caches: object) -> object:
-        from torch._dynamo import config, trace_rules
+        from torch._dynamo import trace_rules
         from torch._dynamo.types import ConvertFrameReturn
-        from torch._dynamo.variables import torch as torch_variables
 
         if trace_rules.check(frame.f_code):  # PyTorch's own code, which Dynamo only passes through
             return self.compile(frame, *caches)
-        if self.judge.admits(frame.f_code, frame.f_locals):
-            answers = partial(_eager_answers, torch_variables.tracing_state_functions())
+        if frame.f_globals.get("__name__") not in _MAKE_MASKS and self.judge.admits(frame.f_code, frame.f_locals):
             try:
-                with config.patch(_OPTIONS), mock.patch.object(torch_variables, "tracing_state_functions", answers):  # type: ignore[attr-defined]
+                with _as_in_eager():
                     return self.compile(frame, *caches)
             except Exception as error:
                 self.judge.failed(frame.f_code, error)
         return ConvertFrameReturn(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
 
 
-def _eager_answers(answers: dict[object, object]) -> dict[object, object]:
-    """A library that asks whether it is being compiled hears no, and so does what it would do without `convert`.
+@contextmanager
+def _as_in_eager() -> Iterator[None]:
+    from torch._dynamo import config, variables
 
-    transformers would otherwise build a dense mask, and leave causal flash attention.
-    """
-    if _frame().f_globals.get("__name__", "").partition(".")[0] in ("torch", "tilewise"):
+    answers = partial(_eager_answers, variables.torch.tracing_state_functions())
+    logger = variables.misc.LoggingLoggerVariable
+    with (
+        config.patch(_OPTIONS),  # type: ignore[attr-defined]
+        mock.patch.object(variables.torch, "tracing_state_functions", answers),
+        mock.patch.object(logger, "call_method", partialmethod(_log_once, logger.call_method)),
+    ):
+        yield
+
+
+def _log_once(logger: Any, trace: Callable[..., object], frame: object, name: str, args: Any, kwargs: Any) -> object:
+    """A logger's cached method, such as transformers' `warning_once`, runs now, and so does not break the graph."""
+    from torch._dynamo.variables import ConstantVariable
+
+    method = getattr(logger.value, name, None)
+    if not hasattr(method, "cache_info") or kwargs or not all(x.is_python_constant() for x in args):
+        return trace(logger, frame, name, args, kwargs)
+    return ConstantVariable.create(method(*[x.as_python_constant() for x in args]))  # type: ignore[misc]
+
+
+def _eager_answers(answers: dict[object, object]) -> dict[object, object]:
+    """Code that asks whether it is being compiled hears no, and so does what it would do without `convert`."""
+    frame, callers = _frame(), set()
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    while frame is not None:
+        callers.add(frame.f_globals.get("__name__"))
+        frame = frame.parent
+    if package in _HEAR_YES and callers.isdisjoint(_MAKE_MASKS):
         return answers
     return {question: answer and False for question, answer in answers.items()}
 
@@ -84,11 +113,6 @@ def untraced(function: F) -> F:
     """Dynamo starts no graph in this function, but still follows a call of it from a traced one."""
     _eval_frame.set_code_exec_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
     return function
-
-
-def is_resumed(code: CodeType) -> bool:
-    """Whether it is the rest of a function, after a graph break."""
-    return code.co_name.startswith("torch_dynamo_resume_in")
 
 
 # The rest is for use while Dynamo traces.
@@ -136,10 +160,10 @@ def backend() -> object:
     return found
 
 
-def module_id(node: torch.fx.Node) -> int | None:
-    """Of the innermost module in whose call the node was traced. The compiled frame's own module is not listed."""
-    keys = list(node.meta.get("nn_module_stack", ()))
-    return int(keys[-1].partition("@")[0]) if keys and keys[-1][0].isdigit() else None
+def module_ids(node: torch.fx.Node) -> list[int]:
+    """Of the modules in whose calls the node was traced, the innermost first. The compiled frame's own is not listed."""
+    keys = [key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack", {}))]
+    return [int(key) for key in keys if key.isdigit()]
 
 
 def graph_break_of(module: GraphModule) -> str | None:

@@ -20,7 +20,7 @@ from tilewise.kernels.runtime import checkpoints, dynamo, hooks, internals
 from tilewise.kernels.runtime.dispatch import has_kernels
 from tilewise.kernels.runtime.settings import settings
 from tilewise.nn.graph import nodes, replay, stock
-from tilewise.nn.graph.tracing import ENTRY, Marks, mark, running
+from tilewise.nn.graph.tracing import ENTRY, Marks, mark, module_among, running
 from tilewise.nn.module import has_stock_forward, home_of
 
 MOST_COMPILATIONS = 8  # of one function for one module. Other calls of it then run as written
@@ -131,11 +131,7 @@ def _can_capture(layer: torch.nn.Module, args: Sequence[object]) -> bool:
 
 class _Judge:
     def admits(self, code: CodeType, variables: Mapping[str, object]) -> bool:
-        """A helper that gets neither layers nor weights, such as one that makes a mask, is not worth a graph."""
-        has_layers = any(isinstance(x, torch.nn.Module | torch.nn.Parameter) for x in variables.values())
-        if not has_layers and not dynamo.is_resumed(code):
-            return False
-        entry = getattr(variables.get("self"), "__dict__", {}).get(ENTRY) or vars(running.layer)[ENTRY]
+        entry = getattr(module_among(variables), "__dict__", {}).get(ENTRY) or vars(running.layer)[ENTRY]
         entry.compilations[code] += 1
         if entry.compilations[code] > MOST_COMPILATIONS:
             entry.troubles[f"{code.co_name} was captured {MOST_COMPILATIONS} times, and what it reads keeps changing"] = None

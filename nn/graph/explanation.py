@@ -113,8 +113,8 @@ class _Reader:
         """`is_captured` says that a graph of a module round it may have covered it."""
         name, entry = self.names[id(layer)], vars(layer).get(ENTRY)
         own = Entry(name or "(model)", type(layer).__name__)
+        is_captured |= entry is not None and entry.captured is not None
         for graph in (entry and entry.captured) or ():
-            is_captured = True
             for call in graph.calls:
                 self.add(call._replace(parts=[part._replace(owner=_inside(name, part.owner)) for part in call.parts]))
             self.report.unfused += [own._replace(note=note) for note in graph.notes]

@@ -144,7 +144,7 @@ def can_join(*nodes: Node) -> bool:
     return not any(map(is_barrier, others)) and all(map(has_one_reader, statistics))
 
 
-def replace(nodes: Sequence[Node], target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
+def replace(nodes: Sequence[Node], target: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Node:
     """Put one call in the place of the nodes, the last of which gave the result. Those that others read stay."""
     last = nodes[-1]
     new = insert(last, target, *args, **kwargs)
@@ -154,7 +154,7 @@ def replace(nodes: Sequence[Node], target: Callable[..., Any] | str, *args: Any,
     return new
 
 
-def insert(before: Node, target: Callable[..., Any] | str, *args: Any, like: object = None, **kwargs: Any) -> Node:
+def insert(before: Node, target: Callable[..., Any] | str, /, *args: Any, like: object = None, **kwargs: Any) -> Node:
     """A call of a function, or of a method by its name. `like` is an example of its result."""
     with before.graph.inserting_before(before):
         new = before.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args, kwargs)

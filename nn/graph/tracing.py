@@ -4,7 +4,7 @@ A converted module or a container calls `mark` as it is traced. The rules change
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,12 +42,18 @@ def mark(spares_logits: bool) -> bool:
     return True
 
 
+def module_among(variables: Mapping[str, object], default: Any = None) -> Any:
+    """The one whose method a frame runs. A decorator's wrapper has it first among its `*args`."""
+    values = [variables.get("self"), *variables.values()]
+    firsts = (x[0] if type(x) is tuple and x else x for x in values)
+    return next((x for x in firsts if isinstance(x, torch.nn.Module)), default)
+
+
 class Marks:
     """What is known of the graph that is being traced."""
 
     def __init__(self) -> None:
-        variables = dynamo.tracer().f_locals
-        self.own = variables["self"] if isinstance(variables.get("self"), torch.nn.Module) else running.layer
+        self.own = module_among(dynamo.tracer().f_locals, running.layer)
         self.layers: dict[int, Any] = {id(self.own): self.own} if ENTRY in getattr(self.own, "__dict__", ()) else {}
         self.spares_logits = False
         self.failures: list[str] | None = None  # of rules, once they have been applied
@@ -73,10 +79,12 @@ class Marks:
         self.failures, takes_all = [], dynamo.backend() is inductor
         # After a graph break, the rest of the function may still read the logits.
         spares_logits = self.spares_logits and dynamo.graph_break_of(module) is None
+        # A module that is no member of the model, such as a global one, counts as a function.
+        members = {id(member) for layer in self.layers.values() for member in layer.modules()}
         for part in module.modules():  # a checkpointed block is a graph of its own
             if isinstance(part, GraphModule) and not any(map(_changes_shape, part.graph.nodes)):
                 for node in filter(_is_served, part.graph.nodes):
-                    owner = dynamo.module_id(node) or id(self.own)
+                    owner = next((i for i in dynamo.module_ids(node) if i in members), id(self.own))
                     if (layer := self.layers.get(owner)) is not None or takes_all:
                         self.claim(node, owner, None if layer is None or layer._modules else type(layer).__name__)
                         node.meta["call"] = tuple(node.meta.get("nn_module_stack", ()))
