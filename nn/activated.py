@@ -7,12 +7,12 @@ from torch import Tensor
 
 from tilewise.autograd.arithmetic import add
 from tilewise.kernels.activation import Activation, ActivationLike
+from tilewise.kernels.runtime.checkpoints import as_in_forward
 from tilewise.nn.activation import Activate, ActivationLayer
 from tilewise.nn.fusing import FusesActivation
 from tilewise.nn.graph.stock import Container, is_watched
 from tilewise.nn.module import has_stock_forward
 from tilewise.nn.plain import Plain
-from tilewise.kernels.runtime.checkpoints import as_in_forward
 from tilewise.nn.shapes import Identity
 
 # What layers compute with, besides the names in their class and its `__constants__`.
@@ -42,7 +42,9 @@ class Activated(Container):
     def forward(self, input: Tensor, *args: object, residual: Tensor | None = None, **kwargs: object) -> Tensor:
         layer: Any = self._modules["layer"]
         activate: Any = self._modules["activate"]
-        fuses = isinstance(layer, FusesActivation) and isinstance(activate, ActivationLayer) and layer.activation is None
+        fuses = (
+            isinstance(layer, FusesActivation) and isinstance(activate, ActivationLayer) and layer.activation is None
+        )
         fuses = fuses and _can_bypass(layer) and _can_bypass(activate)
         if as_in_forward(self, fuses and (activate.dim == layer.channel_dim or not activate.activation.learns)):
             return layer.fused(input, activate.activation, residual, *args, **kwargs)

@@ -75,6 +75,9 @@ class Activate(ActivationLayer, HoldsActivation):
         self._hold(activation)
         self.inplace, self.dim = inplace, dim
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__({"inplace": False, "dim": 1} | state)  # format 1 has no `dim`
+
     @property
     def activation(self) -> Activation:
         return self._held()

@@ -10,26 +10,14 @@ from tilewise.nn.functional.norm import BatchNormState, normalize_batch
 
 
 class BatchNorm(PlainLayer):
-    """What the three ranks share. The attributes are their namesakes'."""
+    """What the three ranks share."""
 
-    eps: float
-    momentum: float | None
-    track_running_stats: bool
-    weight: torch.nn.Parameter
-    bias: torch.nn.Parameter
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    num_batches_tracked: Tensor | None
     channel_dim = 1
 
     def fused(self, input: Tensor, activation: ActivationLike, residual: Tensor | None) -> Tensor:
         if isinstance(input, Tensor):  # for anything else, batch_norm has the better message
             self._check_input_dim(input)  # type: ignore[operator]
-        tracks = self.track_running_stats or not self.training
-        running = (self.running_mean, self.running_var) if tracks else (None, None)
-        count = self.num_batches_tracked if self.training and self.track_running_stats else None
-        state = BatchNormState(*running, self.weight, self.bias, self.training, self.momentum, self.eps, count)
-        return normalize_batch(input, state.of_layer(input), activation, residual)
+        return normalize_batch(input, BatchNormState.of(self).for_input(input), activation, residual)
 
 
 class BatchNorm1d(BatchNorm, torch.nn.BatchNorm1d):

@@ -28,7 +28,15 @@ class BatchNormState(NamedTuple):
     eps: float
     batches: Tensor | None
 
-    def of_layer(self, x: Tensor) -> "BatchNormState":
+    @staticmethod
+    def of(layer: Any) -> "BatchNormState":
+        """From the attributes of PyTorch's layer."""
+        tracks = layer.track_running_stats
+        running = (layer.running_mean, layer.running_var) if tracks or not layer.training else (None, None)
+        count = layer.num_batches_tracked if tracks and layer.training else None
+        return BatchNormState(*running, layer.weight, layer.bias, layer.training, layer.momentum, layer.eps, count)
+
+    def for_input(self, x: Tensor) -> "BatchNormState":
         """A layer without running statistics uses the batch's, and one without a momentum averages all batches."""
         if self.momentum is None and self.batches is not None:
             return self._replace(momentum=1 / (self.batches + 1).to(torch.promote_types(x.dtype, torch.float32)))

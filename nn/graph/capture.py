@@ -76,7 +76,12 @@ class Entry:
             return forward(*args, **kwargs)
         if len(args) == 1 and not kwargs and stock.is_sequential(layer):
             return stock.run(tuple(layer._modules.values()), *args)
-        if args and not kwargs and all(isinstance(x, Tensor) for x in args) and (found := stock.alone(layer, args)).count:
+        if (
+            args
+            and not kwargs
+            and all(isinstance(x, Tensor) for x in args)
+            and (found := stock.alone(layer, args)).count
+        ):
             return found.function(args[0], *found.tensors, *args[1:])
 
         captures, only_ours = _can_capture(layer, args), nullcontext()
@@ -94,6 +99,11 @@ class Entry:
         """For `inspect.signature`."""
         layer = self.layer()
         return MethodType(type(layer).forward, layer)  # type: ignore[union-attr]
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return self.__wrapped__.__code__
 
     def __reduce__(self) -> tuple[object, ...]:
         return Entry, (self.layer(), self.logits), {"is_on": self.is_on}
@@ -134,7 +144,9 @@ class _Judge:
         entry = getattr(module_among(variables), "__dict__", {}).get(ENTRY) or vars(running.layer)[ENTRY]
         entry.compilations[code] += 1
         if entry.compilations[code] > MOST_COMPILATIONS:
-            entry.troubles[f"{code.co_name} was captured {MOST_COMPILATIONS} times, and what it reads keeps changing"] = None
+            entry.troubles[
+                f"{code.co_name} was captured {MOST_COMPILATIONS} times, and what it reads keeps changing"
+            ] = None
         return entry.compilations[code] <= MOST_COMPILATIONS
 
     def failed(self, code: CodeType, error: Exception) -> None:

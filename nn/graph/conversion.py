@@ -93,5 +93,11 @@ def _selected(op: str, model: torch.nn.Module, only: Only) -> list[torch.nn.Modu
         if not isinstance(kind, type) or not issubclass(kind, torch.nn.Module):
             raise TypeError(f"{op}(): only must hold layer classes, such as torch.nn.Linear, but got {kind!r}")
     # Our class also stands for its namesake.
-    kinds += tuple(base for kind in kinds if home_of(kind.forward).startswith("tilewise.") for base in kind.__mro__ if base in stock.NAMESAKES)
+    kinds += tuple(
+        base
+        for kind in kinds
+        if home_of(kind.forward).startswith("tilewise.")
+        for base in kind.__mro__
+        if base in stock.NAMESAKES
+    )
     return [layer for layer in model.modules() if isinstance(layer, kinds)]

@@ -25,7 +25,9 @@ _SYNONYMS |= {"itruediv": "div_", "setitem": "setitem_"}
 _SYNONYMS |= {f"i{name}": f"{name}_" for name in "add sub mul pow mod floordiv and or xor matmul lshift rshift".split()}
 _SYNONYMS |= {"and_": "and", "or_": "or", "not_": "not", "is_": "is"}
 # Their results share no memory with their inputs.
-_FRESH = {*"add sub mul div matmul linear addmm cat stack clone empty new_empty zeros scaled_dot_product_attention".split()}
+_FRESH = {
+    *"add sub mul div matmul linear addmm cat stack clone empty new_empty zeros scaled_dot_product_attention".split()
+}
 CASTS = ("to", "float", "type_as", "type", "half", "bfloat16")
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 
@@ -157,7 +159,9 @@ def replace(nodes: Sequence[Node], target: Callable[..., Any] | str, /, *args: A
 def insert(before: Node, target: Callable[..., Any] | str, /, *args: Any, like: object = None, **kwargs: Any) -> Node:
     """A call of a function, or of a method by its name. `like` is an example of its result."""
     with before.graph.inserting_before(before):
-        new = before.graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args, kwargs)
+        new = before.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+        )
     new.meta |= {"example_value": like, "parts": ()}
     return new
 

@@ -59,7 +59,9 @@ def _is_parameter(node: Any) -> bool:
 
 
 def _transposed(matrix: Any) -> Node:
-    return nodes.insert(matrix.next if matrix.op != "placeholder" else _first_call(matrix), "t", matrix, like=example(matrix).t())
+    return nodes.insert(
+        matrix.next if matrix.op != "placeholder" else _first_call(matrix), "t", matrix, like=example(matrix).t()
+    )
 
 
 def _first_call(node: Node) -> Node:
@@ -69,7 +71,11 @@ def _first_call(node: Node) -> Node:
 def linear_of_rows(node: Node) -> None:
     """`linear(x.view(-1, n)).view(*x.shape[:-1], m)` is `linear(x)`."""
     dense: Any = node.args[0] if name(node) in ("view", "reshape") else None
-    if step(dense) == steps.Dense() and nodes.has_one_reader(dense) and name(rows := dense.args[0]) in ("view", "reshape"):
+    if (
+        step(dense) == steps.Dense()
+        and nodes.has_one_reader(dense)
+        and name(rows := dense.args[0]) in ("view", "reshape")
+    ):
         x, y = example(rows.args[0]), example(node)
         is_same = same_shape([*x.shape, x.dtype], [*y.shape[:-1], example(rows).shape[-1], example(rows).dtype])
         if is_same and y.dtype == example(dense).dtype and nodes.can_join(dense, node):
@@ -131,7 +137,7 @@ def alone(node: Node) -> None:
         is_softmax = name(node).endswith("softmax") and len(node.args) <= 2
         is_functional = node.target is getattr(torch.nn.functional, name(node))
         if (is_softmax or is_functional) and (given := arguments(node, function := getattr(F, name(node)))):
-            replace([node], steps.Call(function=function), **given)
+            replace([node], steps.Call(function=function), given.pop("input"), **given)
 
 
 def own_operator(node: Node) -> None:

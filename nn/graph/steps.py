@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewise.autograd import linear_groups
@@ -207,7 +206,7 @@ class BatchNorm(Layer):
     check_rank: Callable[[Any, Tensor], None] | None = None  # a layer's method, which does not use its layer
 
     def fused(self, x: Tensor, *operands: Any, activation: Activation | None, residual: Tensor | None) -> Tensor:
-        state, conv = norm.BatchNormState(*operands[0]).of_layer(x), None
+        state, conv = norm.BatchNormState(*operands[0]).for_input(x), None
         if self.check_rank is not None:
             self.check_rank(None, x)
         if self.first is not None:

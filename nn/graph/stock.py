@@ -20,6 +20,7 @@ from tilewise.autograd.fork import Skip
 from tilewise.kernels.runtime import hooks, internals, uses_kernels
 from tilewise.kernels.runtime.checkpoints import as_in_forward
 from tilewise.nn.activation import Activate
+from tilewise.nn.functional.norm import BatchNormState, normalize_batch
 from tilewise.nn.fusing import FusesActivation
 from tilewise.nn.graph import nodes, replay, rules, spelling, steps
 from tilewise.nn.graph.tracing import ENTRY, Marks, mark
@@ -69,24 +70,29 @@ def _traced(layer: Container, input: Any) -> Any:
 
 def _is_bypassed(layer: object) -> bool:
     """A converted one spells itself, and so keeps its name in the graph."""
-    return isinstance(layer, Module) and has_stock_forward(layer) and not is_watched(layer) and ENTRY not in layer.__dict__
+    return (
+        isinstance(layer, Module) and has_stock_forward(layer) and not is_watched(layer) and ENTRY not in layer.__dict__
+    )
 
 
 def in_pytorch(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """The layer's `forward` for Dynamo. One of ours is spelled as its namesake is, which the rules know."""
-    namesake = _namesake_if_ours(type(layer))
+    namesake = _namesake_of(type(layer))
     is_usual = len(args) == 1 and not kwargs and getattr(layer, "algorithm", None) is None
-    if namesake is None or not is_usual or getattr(layer, "momentum", 0) is None or "_conv_forward" in layer.__dict__:
+    if is_usual and namesake.startswith("BatchNorm") and layer.momentum is None:
+        layer._check_input_dim(*args)  # PyTorch's code would break the graph to read the count of batches
+        return normalize_batch(args[0], BatchNormState.of(layer).for_input(args[0]), None, None)
+    if not (namesake and is_usual and isinstance(layer, Module)) or "_conv_forward" in layer.__dict__:
         return type(layer).forward(layer, *args, **kwargs)
-    if hasattr(namesake, "_conv_forward"):
-        return namesake._conv_forward(layer, args[0], layer.weight, layer.bias)
-    return namesake.forward(layer, args[0])
+    if namesake in ("Conv1d", "Conv2d", "Conv3d"):
+        return getattr(torch.nn, namesake)._conv_forward(layer, args[0], layer.weight, layer.bias)
+    return getattr(torch.nn, namesake).forward(layer, args[0])
 
 
 @internals.assume_constant_result
-def _namesake_if_ours(cls: type) -> Any:
+def _namesake_of(cls: type) -> str:
     kind = _kind_of(cls)
-    return kind.base if kind and kind.base in NAMESAKES and kind.base is not cls else None
+    return kind.base.__name__ if kind and kind.base in NAMESAKES else ""
 
 
 def run(layers: Sequence[Any], x: Any, skip: Skip | None = None) -> Any:
@@ -189,11 +195,15 @@ def _kind_of(cls: Any) -> _Kind | None:
         base = Container
     elif cls.forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__:
         base = Container
-    elif not (base and is_stock and home_of(getattr(cls, "_conv_forward", cls.forward)).startswith(("tilewise", "torch"))):
+    elif not (
+        base and is_stock and home_of(getattr(cls, "_conv_forward", cls.forward)).startswith(("tilewise", "torch"))
+    ):
         base = FusesActivation if issubclass(cls, FusesActivation) else None
     names = ("training", *getattr(base, "__constants__", ()), *(("_activation", "inplace", "dim") * (base is Activate)))
     names = tuple(name for name in names if name not in ("weight", "bias"))
-    methods = operator.attrgetter(*[name for name in ("forward", "__call__", "fused", "_conv_forward") if hasattr(cls, name)])
+    methods = operator.attrgetter(
+        *[name for name in ("forward", "__call__", "fused", "_conv_forward") if hasattr(cls, name)]
+    )
     return base and _Kind(base, methods, methods(cls), names, operator.itemgetter(*names, "training"))
 
 
@@ -307,8 +317,10 @@ class _Builder:
             target = steps.Activate(activation=layer._activation, dim=layer.dim, inplace=layer.inplace)
             learned = tuple(tensors[name] for name, value in layer._activation.parameters.items() if value is None)
             return self.graph.call_function(target, (x,), {"learned": learned} if learned else {})
-        if "running_mean" in tensors:
-            return self.batch_norm(layer, x, tensors)
+        if "running_mean" in tensors:  # its `forward` would ask the input for its rank
+            vars(layer).update(tensors)
+            target = steps.BatchNorm(check_rank=base._check_input_dim)
+            return self.graph.call_function(target, (x, tuple(BatchNormState.of(layer))))
         if base is torch.nn.GroupNorm and not is_ours:
             x = self.graph.call_function(steps.Inline(function=_as_group_norm_reads), (x,))
         tracer = GraphAppendingTracer(self.graph)
@@ -317,14 +329,6 @@ class _Builder:
             layer._reversed_padding_repeated_twice = [n for n in reversed(layer.padding) for _ in range(2)]
         others = [Proxy(self.input(), tracer) for _ in range(self.others)]
         return layer.forward(Proxy(x, tracer), *others).node
-
-    def batch_norm(self, layer: Any, x: Node, tensors: dict[str, Node]) -> Node:
-        """Its `forward` asks the input for its rank, and the buffers whether they are None."""
-        tracks, momentum = layer.track_running_stats, layer.momentum
-        running = [tensors[name] if tracks or not layer.training else None for name in ("running_mean", "running_var")]
-        count = tensors["num_batches_tracked"] if tracks and layer.training else None
-        state = *running, tensors["weight"], tensors["bias"], layer.training, momentum, layer.eps, count
-        return self.graph.call_function(steps.BatchNorm(check_rank=type(layer)._check_input_dim), (x, state))
 
 
 def _as_group_norm_reads(x: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ def test_the_norm_finds_the_moments_that_a_kernel_cannot_give(options):
 class Block(torch.nn.Module):
     def __init__(self, activation):
         super().__init__()
-        self.conv, self.norm = torch.nn.Conv2d(4, 4, 3, padding=1), torch.nn.BatchNorm2d(4, momentum=None)
+        self.conv, self.norm = torch.nn.Conv2d(4, 4, 3, padding=1), torch.nn.BatchNorm2d(4)
         self.activation = activation()
 
     def forward(self, x):

@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
+from blocks import block
 from helpers import DEVICE, compare, randn, same_bits
 from tilewise import nn
-from tilewise.nn.fusion import FORK, JOIN, Fork, run
 
 FLAT, IMAGE = (5, 8), (2, 4, 3, 3)
 BRANCHES = {
@@ -33,9 +33,9 @@ def _full_precision():
         yield
 
 
-def in_pytorch(steps, x):
+def in_pytorch(model, x):
     with tilewise.disabled():
-        return run([copy.deepcopy(s).to(x.dtype) if isinstance(s, nn.Module) else s for s in steps], x)
+        return copy.deepcopy(model).to(x.dtype)(x)
 
 
 @pytest.mark.parametrize(
@@ -43,13 +43,13 @@ def in_pytorch(steps, x):
 )
 def test_pytorch_adds_nothing(name):
     layers, shape = BRANCHES[name]
-    steps = [FORK, *[layer.to(DEVICE) for layer in layers()], JOIN]
-    compare(lambda x: run(steps, x), lambda x: in_pytorch(steps, x), randn(*shape))
+    model = nn.Residual(*layers()).to(DEVICE)
+    compare(model, lambda x: in_pytorch(model, x), randn(*shape))
 
 
 def test_a_shortcut_takes_the_other_branch_s_gradient():
-    a, b = nn.Linear(8, 4).to(DEVICE), nn.Linear(8, 4).to(DEVICE)
-    compare(lambda x: run([Fork(a), b, JOIN], x), lambda x: in_pytorch([a], x) + in_pytorch([b], x), randn(*FLAT))
+    model = block(lambda s, x: s.norm(x) + s.a(x), norm=torch.nn.LayerNorm(8), a=torch.nn.Linear(8, 8))
+    compare(tilewise.convert(model), lambda x: in_pytorch(model, x), randn(*FLAT))
 
 
 def second_derivative(f, x):
@@ -77,8 +77,8 @@ def test_autograd_s_other_ways(name, use):
 @pytest.mark.parametrize("branch", [lambda f, x: f(x).detach(), lambda f, x: f(x) * x.mul_(2).detach()])
 def test_a_branch_may_drop_its_result_or_write_to_its_input(branch):
     layer, x = nn.Linear(8, 8).to(DEVICE).requires_grad_(False), randn(*FLAT, grad=True)
-    steps = [FORK, lambda x: branch(layer, x), JOIN]
-    found, expected = (torch.autograd.grad(f(steps, x.clone()).sum(), x) for f in (run, in_pytorch))
+    model = nn.Residual(nn.Linear(8, 8), lambda x: branch(layer, x)).to(DEVICE)
+    found, expected = (torch.autograd.grad(y.sum(), x) for y in (model(x.clone()), in_pytorch(model, x.clone())))
     torch.testing.assert_close(found, expected)
 
 

@@ -64,6 +64,7 @@ def test_what_was_added_to_a_pickled_layer_is_where_it_was(released):
 
 
 def test_every_public_name_that_was_pickled_by_reference(released):
+    del released["names"]["tilewise:register_lookalike"]  # it is gone, and no model holds it
     found = {name: pickle.loads(pickled) for name, pickled in released["names"].items()}
     assert issubclass(tilewise.Activation, found.pop("tilewise:Activation"))  # these two have a level 1 namesake
     assert found.pop("tilewise:registered_activations")() == tilewise.registered_activations()

@@ -221,9 +221,9 @@ def test_code_of_the_users_runs_at_every_call():
     calls = []
 
     class Counted(nn.Linear):
-        def operands(self):
+        def fused(self, *arguments):
             calls.append("layer")
-            return super().operands()
+            return super().fused(*arguments)
 
     @functools.wraps(torch.tanh)
     def function(x):

@@ -1,19 +1,16 @@
 """Dropout and gates in a product's epilogue, and layers that share their input."""
 
-import operator
-
 import pytest
 import torch
 
+from blocks import block
 from helpers import DEVICE, compare, names, randn, saved_tensors
-from tilewise import activations, nn
+from tilewise import activations, convert, nn
 from tilewise.autograd.linear_groups import Mlp, Projections
 from tilewise.kernels.dropout.op import Dropout
 from tilewise.kernels.linear.shared import launcher
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.kernels.runtime.settings import invalidate
-from tilewise.nn.convert.flow import Gate
-from tilewise.nn.fusion import run
 
 linear = torch.nn.functional.linear
 
@@ -106,7 +103,8 @@ def test_a_gated_mlp(joins):
 def test_a_gate_saves_only_what_it_cannot_compute_again(activation, hidden):
     gate, up, down = (nn.Linear(*sizes).to(DEVICE) for sizes in [(4, 7), (4, 7), (7, 4)])
     x = randn(5, 4, grad=True)
+    model = block(lambda s, x: s.down(s.act(s.gate(x)) * s.up(x)), gate=gate, up=up, down=down, act=activation())
     with saved_tensors() as saved:
-        y = run([Gate([gate, activation()], [up], operator.mul), down], x)
+        y = convert(model)(x)
     torch.testing.assert_close(y, down(activation()(gate(x)) * up(x)))
     assert sum(x.shape == (5, 7) for x in saved) == hidden

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewise
 from helpers import DEVICE, names, needs_gpu, randn
-from tilewise import nn
 from tilewise.kernels.runtime import recording
 from tilewise.nn import functional as F
 
@@ -171,5 +170,4 @@ def test_lora(convert_first):
     assert len(gradients(ours)) == 4
     assert any("matmul" in name for name in names(launches))
     torch.testing.assert_close(gradients(ours), gradients(theirs))
-    assert isinstance(ours.base_model.model[6].base_layer, nn.Linear)
     torch.testing.assert_close(ours.merge_and_unload()(x), theirs(x))

@@ -43,7 +43,9 @@ def multi_head(node: Node) -> None:
 
     weight, bias = given["in_proj_weight"], given["in_proj_bias"]
     is_self = inputs[0] is inputs[1] is inputs[2]
-    projected = [linear(inputs[0], weight, bias)] if is_self else list(map(linear, inputs, thirds(weight), thirds(bias)))
+    projected = (
+        [linear(inputs[0], weight, bias)] if is_self else list(map(linear, inputs, thirds(weight), thirds(bias)))
+    )
     options = {option: given[option] for option in ("num_heads", "is_causal", "need_weights", "average_attn_weights")}
     p = given["dropout_p"] if given["training"] else 0.0
     attended = insert(node, _ATTEND, projected, *masks, length=int(is_batch_first), p=p, **options)

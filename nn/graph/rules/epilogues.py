@@ -53,7 +53,9 @@ def residual(node: Node) -> None:
 def _is_like(other: Node, node: Node) -> bool:
     """Whether it is a tensor of the node's shape. In a container's graph, the step finds that out."""
     x, y = example(other), example(node)
-    return y is None or (x is not None and x.is_floating_point() and same_shape([*x.shape, x.device], [*y.shape, y.device]))
+    return y is None or (
+        x is not None and x.is_floating_point() and same_shape([*x.shape, x.device], [*y.shape, y.device])
+    )
 
 
 def dropout(node: Node) -> None:

@@ -40,7 +40,7 @@ def activation(node: Node) -> None:
         return
     inside, sources = [node], set(node.all_input_nodes)
     while sources and len(inside) < 16:
-        if len(sources) == 1 and len(inside) > 1 and _is_activation(x := min(sources), inside):
+        if len(sources) == 1 and len(inside) > 1 and _is_activation(min(sources), inside):
             return
         latest = max(sources)
         is_relu = name(latest) == "relu" and not nodes.is_barrier(latest) and name(node) in ("pow", "square", "mul")
@@ -59,7 +59,9 @@ def _is_activation(x: Node, inside: list[Node]) -> bool:
         values = {x: points.clone()}
         for node in sorted(inside):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = (node.target if callable(node.target) else getattr(torch.Tensor, node.target))(*args, **kwargs)
+            values[node] = (node.target if callable(node.target) else getattr(torch.Tensor, node.target))(
+                *args, **kwargs
+            )
         same = [f for f in _ACTIVATIONS if torch.allclose(values[inside[0]], f.reference(points), 1e-8, 1e-8)]
     if not same:
         return False

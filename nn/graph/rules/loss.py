@@ -28,7 +28,7 @@ def without_wide_copy(node: Node) -> None:
     if not _is_loss(node):
         return
     given: Any = node.kwargs
-    cast = given["input"]
+    cast: Any = node.args[0]
     while has_one_reader(cast) and name(cast) in (*_VIEWS, "getitem"):
         cast = cast.args[0]
     if name(cast) in CASTS and has_one_reader(cast) and example(cast).dtype == torch.float32:
@@ -39,7 +39,7 @@ def without_wide_copy(node: Node) -> None:
             nodes.bypass(cast, cast.args[0])
     op = CrossEntropy(given["ignore_index"], given["reduction"], float(given["label_smoothing"]))
     op = op.with_(widens=example(node).dtype == torch.float32)
-    nodes.replace([node], steps.Call(function=op), node.kwargs["input"], given["target"], None)
+    nodes.replace([node], steps.Call(function=op), node.args[0], given["target"], None)
 
 
 def without_logits(node: Node) -> None:

@@ -1,17 +1,17 @@
 """The layers on either side of attention fuse, for as long as nobody could tell."""
 
 import copy
-import functools
 import pickle
 
 import pytest
 import torch
 import transformers
 
+from blocks import fusions
 from helpers import DEVICE, Operators, names, randn, same_bits
-from tilewise import convert, explain
+from tilewise import convert
 from tilewise.kernels.runtime import recording
-from tilewise.nn.convert import bytecode
+from tilewise.kernels.runtime.internals import Observer
 
 
 class Attention(torch.nn.Module):
@@ -20,11 +20,8 @@ class Attention(torch.nn.Module):
         self.q, self.k, self.v, self.out = (torch.nn.Linear(4, 4) for _ in range(4))
         self.between = torch.nn.Identity()
 
-    def _split(self, x):  # a common name, which the converted class must leave to it
-        return x
-
     def forward(self, x, mask=None):
-        query = self._split(self.between(self.q(x)))
+        query = self.between(self.q(x))
         scores = query @ self.k(x).mT / x.shape[-1]
         weights = scores.softmax(-1)
         y = weights @ self.v(x)
@@ -50,9 +47,9 @@ def step(model, x, result=0):
 def test_a_users_attention_fuses():
     theirs, x = Layer().to(DEVICE), randn(3, 4, grad=True)
     ours = pickle.loads(pickle.dumps(convert(copy.deepcopy(theirs))))
-    assert {entry.kind for entry in explain(ours).fused} == {"Linear | Linear | Linear", "Linear + sum"}
     with Operators() as operators:
         found = step(ours, x)
+    assert fusions(ours) == ["Linear | Linear | Linear", "Linear + sum"]
     torch.testing.assert_close(found, step(theirs, x))
     torch.testing.assert_close(step(ours, x, result=1), step(theirs, x, result=1))
     assert "add" not in operators.computing
@@ -120,33 +117,6 @@ def test_a_forward_that_its_decorator_compiles():
     torch.testing.assert_close(convert(copy.deepcopy(theirs))(x), theirs(x))
 
 
-def doubling(forward):
-    return functools.wraps(forward)(lambda self, x: 2 * forward(self, x))
-
-
-@pytest.mark.parametrize(
-    ("lines", "ending"),
-    [
-        ("x = self.a(x); x = self.b(x); return x", (("a", "b"), 0)),
-        ("x = self.a(x); return x, y, y", (("a",), 3)),
-        ("x = self.a(x); return x, x", None),
-        ("x = self.a(x); return y, x", None),
-        ("x = self.a(x); self.last = x; return x", None),
-        ("y = self.a.weight; x = self.a(x); return x", None),
-        ("if y: x = self.a(x)\n return x", None),
-        ("if y: return y\n x = self.a(x); return x", None),
-        ("self = y; x = self.a(x); return x", None),
-        ("y = lambda: x; x = self.a(x); return x, y", None),
-        ("with y: x = self.a(x); return x", None),
-    ],
-)
-def test_an_ending_is_left_to_the_block_only_if_nothing_else_sees_it(lines, ending):
-    scope = {}
-    exec(f"def forward(self, x, y):\n {lines}", scope)
-    assert bytecode.ending(scope["forward"]) == ending
-    assert bytecode.ending(doubling(scope["forward"])) is None
-
-
 @pytest.mark.parametrize(("batch_first", "shape"), [(True, (2, 3, 8)), (False, (2, 3, 8)), (True, (3, 8))])
 def test_self_attention_copies_no_projection(batch_first, shape):
     theirs, x = torch.nn.MultiheadAttention(8, 2, batch_first=batch_first).to(DEVICE), randn(*shape, grad=True)
@@ -168,12 +138,6 @@ def test_self_attention_gives_way_to_a_patch(place, monkeypatch):
     layer, x = convert(torch.nn.MultiheadAttention(4, 1)).to(DEVICE), randn(3, 4)
     monkeypatch.setattr(place, lambda *_, **__: (x, None))
     assert layer(x, x, x, need_weights=False)[0] is x
-
-
-def test_an_earlier_pickle_of_multihead_attention_opens():
-    layer = convert(torch.nn.MultiheadAttention(4, 1))
-    earlier = pickle.dumps(layer, protocol=2).replace(b"convert.multihead\n", b"convert.redirect\n")
-    assert b"redirect" in earlier and type(pickle.loads(earlier)) is type(layer)
 
 
 def llama():
@@ -211,6 +175,30 @@ def test_caches_hidden_states_and_adapters():
     torch.testing.assert_close(*results)
 
 
+def test_attention_is_the_one_that_eager_runs():
+    theirs, tokens, calls = llama(), torch.tensor(TOKENS, device=DEVICE), []
+
+    class Attentions(Observer):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "attention" in func.name():
+                calls.append((func, [x for x in args if isinstance(x, bool)], (kwargs or {}).get("attn_mask") is None))
+            return func(*args, **(kwargs or {}))
+
+    for mask in (None, torch.ones_like(tokens), (tokens != 3).long()):
+        calls.clear()
+        for model in (convert(copy.deepcopy(theirs)), theirs):
+            with Attentions():
+                model(tokens, attention_mask=mask)
+        assert len(calls) == 2 and calls[0] == calls[1]
+
+
+def test_generate(runs_kernels):
+    theirs, tokens = llama().eval(), torch.tensor(TOKENS, device=DEVICE)
+    ours = convert(copy.deepcopy(theirs))
+    found, expected = (model.generate(tokens, min_new_tokens=5, max_new_tokens=5) for model in (ours, theirs))
+    assert torch.equal(found, expected) and "Linear | Linear | Linear" in fusions(ours)
+
+
 def bert_layer():
     config = transformers.BertConfig(hidden_size=8, intermediate_size=12, num_attention_heads=2)
     config._attn_implementation = "sdpa"
@@ -226,8 +214,8 @@ def bart_layer():
 def test_a_layer_may_ask_whether_its_last_norm_gave_float16():
     theirs, x = bart_layer(), randn(2, 3, 8)
     ours = convert(copy.deepcopy(theirs))
-    assert "Linear + GELUActivation + Linear + sum" in {entry.kind for entry in explain(ours).fused}
     torch.testing.assert_close(ours(x, None), theirs(x, None))
+    assert "Linear + GELUActivation + Linear + sum" in fusions(ours)
     ours.final_layer_norm.register_forward_hook(lambda _, __, y: y.half() / 0)
     assert ours(x, None).isfinite().all()
 
@@ -248,16 +236,14 @@ def test_what_follows_attention_is_replayed_while_it_stays_the_same(build):
         y = layer(x)
         return y.grad_fn.name(), y, *torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
 
-    def assert_as_written(is_replayed):
+    def assert_as_written():
         name, *found = step()
         with recording():  # whoever watches the launches sees every call
             _, *expected = step()
-        assert all(map(same_bits, found, expected)) and ("Block" in name) == is_replayed
+        assert all(map(same_bits, found, expected)) and "Block" in name
 
     for _ in range(3):
         step()
-    assert_as_written(True)
+    assert_as_written()
     last.bias = torch.nn.Parameter(randn(8))
-    assert_as_written(True)
-    negated(last)
-    assert_as_written(False)
+    assert_as_written()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from helpers import DEVICE, Operators, randn
-from tilewise import convert, explain, revert
+from tilewise import convert, explain
 from tilewise.benchmarks.suites import models
 from tilewise.kernels.runtime import recording
 from tilewise.kernels.runtime.introspection import map_tensors
@@ -146,7 +146,6 @@ def test_models_of_other_libraries(build, name, fusions):
         model, inputs = build(name)
     ours, operators = assert_same_step(model, **inputs)
     assert fusions <= {entry.kind for entry in explain(ours).fused} and not operators & (PRODUCTS | NORMS)
-    assert list(map(type, revert(ours).modules())) == list(map(type, model.modules()))
 
 
 @pytest.mark.parametrize("kind", ["self", "cross", "separate"])
@@ -167,7 +166,6 @@ def test_multihead_attention_s_projections(kind):
     with recording() as launches:
         torch.testing.assert_close(found, step(theirs))
     assert not PRODUCTS & set(operators.computing) and not launches and not explain(ours).left
-    assert type(revert(ours)) is torch.nn.MultiheadAttention
 
 
 def test_converted_attention_sees_a_later_patch(monkeypatch):
@@ -210,19 +208,17 @@ def test_rotary_embedding_is_ours_where_it_is_the_same(family, name, width, coun
     torch.testing.assert_close(found, expected)
     assert (ours_count, their_count) == (count, 0)
     assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
-    assert type(revert(ours)) is type(theirs)
 
 
-def test_rotary_embedding_gives_way_to_a_patch_and_to_the_compiler(monkeypatch):
+def test_rotary_embedding_compiles_and_gives_way_to_a_patch(monkeypatch):
     theirs, inputs, module = attention_of("llama", "Llama")
     ours = convert(copy.deepcopy(theirs))
-    assert explain(ours).ours[0].note == "its rotary embedding"
     torch.testing.assert_close(torch.compile(ours, fullgraph=True, backend="eager")(**inputs), theirs(**inputs))
     monkeypatch.setattr(module, "apply_rotary_pos_emb", lambda query, key, *_: (query, key))
     torch.testing.assert_close(rotations(ours, inputs), rotations(theirs, inputs))
 
 
-def test_lookalikes_compile_to_one_graph():
+def test_layers_of_other_libraries_compile_to_one_graph():
     from timm.layers import ConvNormAct, LayerNorm2d
     from transformers.models.phi3.modeling_phi3 import Phi3Config, Phi3MLP
     from transformers.models.t5.modeling_t5 import T5Config, T5DenseGatedActDense

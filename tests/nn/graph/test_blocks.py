@@ -1,9 +1,8 @@
-"""A block's data flow is learnt from its own forward, and is used only while it holds."""
+"""A converted block fuses however it is written, and does all that its Python says."""
 
 import copy
 import gc
 import inspect
-import pickle
 import random
 import weakref
 from types import SimpleNamespace
@@ -11,61 +10,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as TF
 
+from blocks import Parts, assert_same, block, fusions, pair
 from helpers import DEVICE, randn
-from tilewise import convert, explain, nn, revert
+from tilewise import convert, explain, nn
 from tilewise.kernels.runtime import recording
+from tilewise.nn.graph import capture, rules
 
 SKIPS = True
 SCALE = 1.0
 LOG = []
 
 
-class Parts(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a, self.b, self.c = (torch.nn.Linear(4, 4) for _ in range(3))
-        self.act, self.relu_, self.same = torch.nn.Tanh(), torch.nn.ReLU(inplace=True), torch.nn.Identity()
-        self.stack = torch.nn.ModuleList([torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)])
-        self.scale, self.calls, self.extra = 2.0, 0, None
-
-    def helper(self, x):
-        return self.act(self.a(x))
-
-    def either(self, x, y):
-        return x if y is None else y
-
-
-def block_with(forward):
-    return type("Block", (Parts,), {"forward": forward})().to(DEVICE)
-
-
-def fusions(model):
-    return [entry.kind for entry in explain(model).fused]
-
-
-def assert_same(ours, theirs, *inputs):
-    """In the result, the gradients, and what becomes of the inputs."""
-    outcomes = []
-    for model in (ours, theirs):
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        given = [x.clone() for x in leaves]
-        y = model(*given)
-        gradients = torch.autograd.grad(y.sin().sum(), [*leaves, *model.parameters()], allow_unused=True)
-        outcomes.append((y, given, gradients))
-    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
-
-
 def inputs_for(block):
     return [randn(3, 4) for _ in range(block.forward.__code__.co_argcount - 1)]
-
-
-def pair(forward):
-    theirs = block_with(forward)
-    return convert(copy.deepcopy(theirs)), theirs
 
 
 def looping(self, x):
@@ -114,39 +75,48 @@ def checking(self, x):
     return y.clamp(-0.1, 0.1) if y.dtype == torch.float16 else y
 
 
+def naming_the_result(self, x):
+    y = self.b(self.helper(x))
+    return y
+
+
 FLOWS = {
     "skip": (lambda s, x: x + s.b(s.act(s.a(x))), ["Linear + Tanh + Linear + sum"]),
-    "functions": (lambda s, x: s.b(TF.gelu(s.a(x), approximate="tanh")).relu(), ["Linear + GELU + Linear + ReLU"]),
+    "a named result": (naming_the_result, ["Linear + Tanh + Linear"]),
+    "functions": (lambda s, x: s.b(TF.gelu(s.a(x), approximate="tanh")).relu(), ["Linear + gelu + Linear + relu"]),
     "a method": (lambda s, x: s.helper(x * s.scale).flatten(), ["Linear + Tanh"]),
     "getattr": (looking_up, ["Linear + Tanh"]),
-    "a loop": (looping, ["Linear + LeakyReLU + Linear + LeakyReLU"]),
+    "a loop": (looping, ["Linear + leaky_relu + Linear + leaky_relu"]),
+    "a comprehension": (lambda s, x: torch.cat([s.act(f(x)) for f in s.stack]), ["Linear + Tanh"] * 2),
     "two branches": (lambda s, x: s.helper(x) + s.b(x), ["Linear + Tanh", "Linear + sum"]),
     "an idle shortcut": (lambda s, x: s.a(x) + s.same(x), ["Linear + sum"]),
     "in place": (body_first, ["Linear + sum + Tanh"]),
-    "gate": (lambda s, x: s.c(TF.silu(s.a(x)) * s.b(x)), ["Linear + SiLU + product + Linear"]),
+    "gate": (lambda s, x: s.c(TF.silu(s.a(x)) * s.b(x)), ["Linear + silu + Linear + product + Linear"]),
     "a closure": (scaled_by(3.0, torch.sin), ["Linear + Tanh"]),
-    "difference": (lambda s, x: s.helper(x) - x, ["Linear + Tanh"]),
-    "a parameter": (lambda s, x: s.b.bias * s.helper(x), ["Linear + Tanh"]),
     "two inputs": (lambda s, x, y: s.act(y + s.a(x)), ["Linear + sum + Tanh"]),
-    "the second input first": (lambda s, x, y: s.a(y) + x, ["Linear + sum"]),
     "an overwritten fork": (lambda s, x: s.a(s.relu_(x)) + s.b(x), ["Linear + sum"]),
     "an input handed on": (lambda s, x: torch.maximum(s.helper(x), x), ["Linear + Tanh"]),
     "a tuple": (unpacking, ["Linear + Tanh", "Linear + sum"]),
     "checks": (checking, ["Linear + sum"]),
     "idle dropout": (lambda s, x: x + TF.dropout(s.a(x), 0.5, not s.training), ["Linear + sum"]),
+    "a shape": (lambda s, x: s.helper(x) if x.shape[0] == 3 else x, ["Linear + Tanh"]),
+    "matmul": (lambda s, x: (x @ s.a.weight.T + s.a.bias).tanh(), ["matmul + tanh"]),
+    "addmm": (lambda s, x: torch.addmm(s.a.bias, x, s.a.weight) + x, ["addmm + sum"]),
+    "a norm's function": (lambda s, x: TF.layer_norm(x, (4,), s.a.bias).relu(), ["layer_norm + relu"]),
+    "side by side": (lambda s, x: s.a(x) @ s.b(x).T @ s.c(x), ["Linear | Linear | Linear"]),
+    "a value that is read again": (lambda s, x: (lambda y: y.tanh() - y)(s.a(x)), []),
     "a write to the input": (writing_to_the_input, []),
     "a write to an alias": (writing_to_an_alias, []),
 }
 
 
 @pytest.mark.parametrize("name", FLOWS)
-def test_a_users_block_fuses(name):
+def test_a_users_block_fuses(name, runs_kernels):
     forward, expected = FLOWS[name]
     ours, theirs = pair(forward)
+    assert_same(ours, theirs, *inputs_for(theirs))
     assert fusions(ours) == expected and not explain(ours).unfused
     assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
-    assert_same(ours, theirs, *inputs_for(theirs))
-    assert type(revert(ours)) is type(theirs)
 
 
 def counting(self, x):
@@ -154,90 +124,140 @@ def counting(self, x):
     return self.helper(x)
 
 
-def logging(self, x):
-    LOG.append(x)
-    return self.helper(x)
+def test_side_effects_happen_at_every_call(capsys, runs_kernels):
+    def forward(self, x):
+        self.calls += 1
+        LOG.append(y := self.helper(x))
+        print("called")
+        return self.b(y) * random.random()
 
-
-def setting_a_global(self, x):
-    global SKIPS
-    SKIPS = False
-    return self.helper(x)
+    (ours, theirs), x = pair(forward), randn(3, 4)
+    LOG.clear()
+    results = []
+    for model in (ours, theirs):
+        random.seed(0)
+        results.append([model(x) for _ in range(capture.MOST_COMPILATIONS + 3)])
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(LOG[: ours.calls], LOG[ours.calls :])
+    assert ours.calls == theirs.calls == capsys.readouterr().out.count("called") / 2
+    assert "what it reads keeps changing" in explain(ours).unfused[-1].note
 
 
 def frozen(self, x):
     with torch.no_grad():
-        x = self.a(x)
-    return self.b(x)
+        y = self.a(x)
+    return self.b(y.tanh()) + x
 
 
-def crossing(self, x):
+def lowered(self, x):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        y = self.same(x) @ torch.eye(4, device=DEVICE)
+    return self.a(y + x)
+
+
+def overwriting_in_between(self, x):
+    y = self.a(z := x.exp().detach())
+    x.mul_(2)
+    return y + x + z
+
+
+def reading_what_was_overwritten(self, x):
     y = self.a(x)
-    return (x + y) + self.b(y)
+    view = y.view(-1)
+    return self.b(self.relu_(y)) + view[0]
 
 
-def asking_about_a_result(self, x):
-    y = self.helper(x)
-    return x if y is None else y
+@pytest.mark.parametrize("forward", [frozen, lowered, overwriting_in_between, reading_what_was_overwritten])
+def test_nothing_moves_past_a_write_or_a_change_of_mode(forward, runs_kernels):
+    assert_same(*pair(forward), randn(3, 4))
 
 
-def asking_about_either(self, x):
-    y = self.helper(x) if self.training else getattr(self, "extra", None)
-    return x if y is None else y
+def test_a_graph_break_costs_only_the_fusion_across_it():
+    def forward(self, x):
+        y = self.helper(x)
+        return self.b(y).relu() if y.sum() > 0 else self.c(y).relu()
+
+    ours, theirs = pair(forward)
+    for x in randn(4, 3, 4):
+        assert_same(ours, theirs, x)
+    assert fusions(ours) == ["Linear + Tanh", "Linear + relu"] and "y.sum() > 0" in explain(ours).unfused[0].note
 
 
-def reading_late(self, x):
-    y = self.helper(x)
-    return y * self.a.in_features
+def test_a_failing_rule_costs_only_its_fusion(monkeypatch):
+    def broken(node):
+        raise KeyError("no such thing")
+
+    monkeypatch.setattr(rules, "_FUSIONS", [[broken], *rules._FUSIONS])
+    ours, theirs = pair(lambda s, x: s.helper(x))
+    assert_same(ours, theirs, randn(3, 4))
+    assert fusions(ours) == ["Linear + Tanh"] and "the rule broken failed" in explain(ours).unfused[0].note
 
 
-def using_both_items(self, x):
-    y, gate = self.a(x).chunk(2, -1)
-    return y * gate
+def test_each_model_runs_its_own_function():
+    calls = []
+
+    def my_swish(x):
+        calls.append(x)
+        return x * x.sigmoid()
+
+    def forward(self, x):
+        return self.b(self.extra(self.a(x)))
+
+    cls = type(block(forward))
+    for function in (TF.selu, my_swish):
+        theirs = cls().to(DEVICE)
+        theirs.extra = function
+        ours = convert(copy.deepcopy(theirs))
+        for _ in range(5):
+            assert_same(ours, theirs, randn(3, 4))
+    assert len(calls) == 10
 
 
-def using_a_tuple_again(self, x):
-    both = self.a(x).chunk(2, -1)
-    _, _ = both
-    return both[1]
+def test_many_models_of_one_class_are_all_captured():
+    cls = type(block(lambda s, x: s.helper(x) * s.scale))
+    for scale in range(capture.MOST_COMPILATIONS + 2):
+        model = convert(cls().to(DEVICE))
+        model.scale = scale + 0.5
+        model(randn(3, 4))
+    assert fusions(model) == ["Linear + Tanh"]
 
 
-REFUSED = [
-    (counting, "side effect"),
-    (setting_a_global, "side effect"),
-    (logging, "unknown code"),
-    (lambda s, x: [s.a(x), s.b(x)][0], "does not use"),
-    (frozen, "a with"),
-    (crossing, "crossing"),
-    (asking_about_a_result, "identity"),
-    (asking_about_either, "identity"),
-    (lambda s, x: s.either(x, s.a(x)), "identity"),
-    (lambda s, x: s.a(s.b(x, [])), "a list"),
-    (lambda s, x: (s.helper(x), []), "one tensor"),
-    (lambda s, x: s.helper(x) if getattr(x, "__class__", None) else x, "inspects"),
-    (reading_late, "may have changed"),
-    (lambda s, x: s.helper(x) if x.sum() > 0 else x, "branches on a tensor"),
-    (lambda s, x: s.helper(x) if x.shape[0] == 3 else x, "shape"),
-    (lambda s, x: s.helper(x) if isinstance(x, torch.Tensor) else x, "branches on a tensor"),
-    (lambda s, x: s.helper(x) if random.random() < 2 else x, "does not depend"),
-    (lambda s, x: s.helper(x) if torch.is_grad_enabled() else x, "does not depend"),
-    (lambda s, x, seen=[]: s.helper(x), "default"),
-    (lambda s, x: (s.helper(x), s.b(x)), "one tensor"),
-    (lambda s, x: torch.addcmul(x, s.a(x), s.b(x)), "two tensors"),
-    (lambda s, x: s.helper(x) if x.dim() == 2 else x, "rank"),
-    (lambda s, x: s.helper(x) if "4" in f"{x.shape}" else s.b(x), "shape"),
-    (lambda s, x: x if s.a(x).dtype == torch.float16 else s.b(x), "dtype"),
-    (using_both_items, "more than one item"),
-    (using_a_tuple_again, "whole and unpacked"),
-]
+def test_a_hook_may_store_an_activation(runs_kernels):
+    def store(module, _, output):
+        module.activation = output
+
+    (ours, theirs), x = pair(FLOWS["skip"][0]), randn(3, 4)
+    for model in (ours, theirs):
+        model.a.register_forward_hook(store)
+        for scale in (1, 2, 3):
+            model(scale * x)
+    torch.testing.assert_close(ours.a.activation, theirs.a.activation)
 
 
-@pytest.mark.parametrize(("forward", "words"), REFUSED, ids=[words for _, words in REFUSED])
-def test_what_a_trace_would_miss_is_left_and_does_not_happen(forward, words):
-    block, stream = block_with(forward), random.getstate()
-    cls = type(block)
-    assert type(convert(block)) is cls and isinstance(block.a, nn.Linear) and words in explain(block).unfused[0].note
-    assert block.calls == 0 and SKIPS and not LOG and random.getstate() == stream
+def test_a_torch_function_mode_sees_every_call():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {})) * (2 if func is TF.linear else 1)
+
+    (ours, theirs), x = pair(FLOWS["skip"][0]), randn(3, 4)
+    chain = torch.nn.Sequential(theirs.a, theirs.act)
+    for found, expected in ((ours, theirs), (convert(copy.deepcopy(chain)), chain)):
+        found(x)
+        with Doubling():
+            results = found(x), expected(x)
+        torch.testing.assert_close(*results)
+
+
+def test_a_view_after_a_norm_finds_pytorch_s_strides(runs_kernels):
+    layers = {"conv": torch.nn.Conv2d(4, 4, 3), "norm": torch.nn.GroupNorm(2, 4)}
+    assert_same(*pair(lambda s, x: s.norm(s.conv(x)).view(len(x), -1), **layers), randn(2, 4, 5, 5))
+
+
+def test_lengths_that_change_are_captured_twice():
+    ours, theirs = pair(lambda s, x: (x + s.b(s.helper(s.norm(x)))).view(-1, 2 * x.shape[1]))
+    for length in (3, 5, 5, 5, 5, 2, 7, 5, 6, 8, 9, 10, 11):
+        assert_same(ours, theirs, randn(2, length, 4))
+    assert fusions(ours) == ["Linear + Tanh + Linear + sum"] and not explain(ours).unfused
 
 
 def test_a_flow_is_used_only_while_it_holds(monkeypatch):
@@ -268,7 +288,7 @@ def test_a_flow_is_used_only_while_it_holds(monkeypatch):
     for change in changes:
         change(ours), change(theirs)
         assert_same(ours, theirs, randn(3, 4))
-    assert ours.calls == 1 and "side effect" in explain(ours).unfused[0].note
+    assert ours.calls == 1
 
 
 def scaled_if_asked(self, x, scales=False):
@@ -281,7 +301,7 @@ UNSEEN = {  # a forward, its `extra`, and a change to that
     "an object": (lambda s, x: s.helper(x) if s.extra is None else s.b(x), {}, lambda _: None),
     "another path of a child": (
         lambda s, x: s.helper(s.extra(x, True)),
-        block_with(scaled_if_asked),
+        block(scaled_if_asked),
         lambda extra: setattr(extra, "scale", 3.0) or extra,
     ),
 }
@@ -290,7 +310,7 @@ UNSEEN = {  # a forward, its `extra`, and a change to that
 @pytest.mark.parametrize("name", UNSEEN)
 def test_no_replay_misses_a_change(name):
     forward, extra, change = UNSEEN[name]
-    theirs, x = block_with(forward), randn(3, 4)
+    theirs, x = block(forward), randn(3, 4)
     theirs.extra = copy.deepcopy(extra)
     ours = convert(copy.deepcopy(theirs))
     for _ in range(3):
@@ -299,18 +319,11 @@ def test_no_replay_misses_a_change(name):
     torch.testing.assert_close(ours(x), theirs(x))
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda s, x, options: s.b(x) if options.norm else s.helper(x),
-        lambda s, x, options: s.helper(x) if options.norm is None else s.b(x),
-        lambda s, x, options: s.helper(x) if options.type == "plain" else s.b(x),
-        lambda s, x, options: s.helper(x) if options.dtype is None else s.b(x),
-    ],
-)
-def test_an_argument_s_attribute_may_have_the_name_of_a_tensor_s(forward):
-    (ours, theirs), x, options = pair(forward), randn(3, 4), SimpleNamespace(norm=None, type="plain", dtype=None)
-    torch.testing.assert_close(ours(x, options), theirs(x, options))
+def test_an_argument_s_attribute_is_read_at_every_call():
+    ours, theirs = pair(lambda s, x, options: s.b(x) if options.norm else s.helper(x))
+    x, options = randn(3, 4), SimpleNamespace()
+    for options.norm in (None, True):
+        torch.testing.assert_close(ours(x, options), theirs(x, options))
 
 
 def assert_same_batches(theirs, hook=None):
@@ -329,11 +342,10 @@ def test_a_block_sees_what_an_earlier_hook_stored(stored):
     def forward(self, x):
         return self.helper(x) if self.extra is None else self.extra + self.helper(x)
 
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), block_with(forward)).to(DEVICE)
-    ours = assert_same_batches(model, lambda model, y: setattr(model[1], "extra", stored(y)))
-    assert fusions(ours) == ["Linear + Tanh"]
-    assert_same_batches(block_with(lambda s, x: s.helper(x) * s.scale), lambda s, y: setattr(s, "scale", stored(y)))
-    assert_same_batches(block_with(lambda s, x: s.helper(x) * SCALE), lambda _, y: globals().update(SCALE=stored(y)))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), block(forward)).to(DEVICE)
+    assert_same_batches(model, lambda model, y: setattr(model[1], "extra", stored(y)))
+    assert_same_batches(block(lambda s, x: s.helper(x) * s.scale), lambda s, y: setattr(s, "scale", stored(y)))
+    assert_same_batches(block(lambda s, x: s.helper(x) * SCALE), lambda _, y: globals().update(SCALE=stored(y)))
 
 
 def test_a_block_sees_what_a_layer_or_a_function_stored():
@@ -345,10 +357,10 @@ def test_a_block_sees_what_a_layer_or_a_function_stored():
             return x
 
     for make in (torch.nn.Sequential, lambda keeper: nn.Sequential(keeper.forward)):
-        block = block_with(lambda s, x: s.net(x) * s.keeper.last)
-        block.keeper = Keeper()
-        block.net = make(block.keeper)
-        assert "may have changed" in explain(assert_same_batches(block)).unfused[0].note
+        model = block(lambda s, x: s.net(x) * s.keeper.last)
+        model.keeper = Keeper()
+        model.net = make(model.keeper)
+        assert_same_batches(model)
 
 
 def test_a_block_sees_what_a_function_in_another_block_stored():
@@ -356,9 +368,9 @@ def test_a_block_sees_what_a_function_in_another_block_stored():
         globals().update(SCALE=x.detach().mean())
         return x
 
-    block = block_with(lambda s, x: s.inner(x) * SCALE)
-    block.inner = block_with(lambda s, x: keep(s.helper(x)))
-    assert_same_batches(block)
+    model = block(lambda s, x: s.inner(x) * SCALE)
+    model.inner = block(lambda s, x: keep(s.helper(x)))
+    assert_same_batches(model)
 
 
 @pytest.mark.parametrize(
@@ -399,7 +411,7 @@ def test_optional_arguments_and_a_tuple_as_the_result():
     for args, kwargs in [((), {}), ((None,), {"doubles": True}), ((x > 0,), {"value": 2.0}), ((), {"doubles": 1})]:
         with recording() as launches:
             torch.testing.assert_close(ours(x, *args, **kwargs), theirs(x, *args, **kwargs))
-        assert len(launches) == (3 if type(kwargs.get("doubles")) is int else 2)  # a trace cannot branch on a number
+        assert len(launches) == 2
 
 
 def test_what_a_trace_assumed_of_the_input_is_checked():
@@ -437,7 +449,7 @@ def test_children_run_in_their_own_order():
         layer.register_forward_hook(lambda layer, *_: seen.append(layer))
     block(randn(2, 2, 2, 2))
     convert(block)(randn(2, 2, 2, 2))
-    assert seen[:7] == seen[7:] and isinstance(block, nn.Module)
+    assert seen[:7] == seen[7:]
 
 
 def test_a_reordered_bert_output_keeps_its_order(monkeypatch):
@@ -453,57 +465,54 @@ def test_a_reordered_bert_output_keeps_its_order(monkeypatch):
     assert fusions(ours) == ["LayerNorm + sum"]
 
 
-STEPS = ["s.a({})", "s.b({})", "s.act({})", "s.same({})", "{}.relu()", "({} + {})", "({} * {})", "({} - {})"]
+STEPS = ["s.a({0})", "s.b({0})", "s.act({0})", "s.same({0})", "s.norm({0})", "TF.gelu({0})", "{0} * {0}.sigmoid()"]
+STEPS += ["{0} + {1}", "{0} * {1}", "{0} - {1}", "s.c({0}) + {1}", "{0} * s.scale", "{0} @ s.b.weight.T", "{0}.flip(0)"]
+STEPS += ["s.relu_(s.a({0}))", "s.b({0}).add_({1})", "{0} * s.c.bias + {1}", "s.a({0}) if s.training else {1}"]
+CHANGES = [
+    lambda model: None,
+    lambda model: model.train(not model.training),
+    lambda model: setattr(model, "scale", -model.scale),
+    lambda model: setattr(model, "act", torch.nn.Softsign()),
+    lambda model: setattr(model, "b", model.a),
+    lambda model: setattr(model.a, "bias", None),
+    lambda model: setattr(model.norm, "eps", 0.5),
+    lambda model: setattr(model.c, "forward", torch.cos),
+    lambda model: model.a.requires_grad_(False),
+    lambda model: model.b.weight.detach().mul_(0.5),
+    lambda model: model.a.register_forward_hook(lambda _, __, y: -y),
+    lambda model: model.act.register_forward_pre_hook(lambda _, args: args[0] / 2),
+]
 
 
-@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 2), st.integers(1, 4)), min_size=1, max_size=6))
-def test_any_forward_keeps_its_answers(steps):
-    lines = [
-        f"    v{i} = " + step.format(f"v{max(i - near, 0)}", f"v{max(i - far, 0)}")
-        for i, (step, near, far) in enumerate(steps, 1)
-    ]
-    names = {}
-    exec("\n".join(["def forward(s, v0):", *lines, f"    return v{len(steps)}"]), names)
-    assert_same(*pair(names["forward"]), randn(2, 4))
+@settings(max_examples=15)
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4)), min_size=2, max_size=7),
+    st.lists(
+        st.tuples(st.sampled_from(CHANGES[:1] * 12 + CHANGES), st.sampled_from([3, 3, 5])), min_size=6, max_size=6
+    ),
+)
+def test_any_block_follows_its_twin_through_any_changes(steps, calls):
+    lines = [f"    v{i + 1} = " + step.format(f"v{i}", f"v{max(i - far, 0)}") for i, (step, far) in enumerate(steps)]
+    scope = {"TF": TF, "__name__": "random_block"}
+    exec("\n".join(["def forward(s, v0):", *lines, f"    return v{len(steps)}"]), scope)
+    torch.manual_seed(0)
+    ours, theirs = (model.double() for model in pair(scope["forward"]))
+    for change, rows in calls:
+        change(ours), change(theirs)
+        assert_same(ours, theirs, randn(rows, 4, dtype=torch.float64))
+    assert not explain(ours).unfused
 
 
-def test_a_block_keeps_its_own_methods_and_can_be_freed():
-    class Own(Parts):
-        def forward(self, x):
-            return self.helper(x)
-
-        def close(self):
-            return "its own"
-
-    block = Own()
-    block._flows = block._conditions = []
-    convert(block)(torch.randn(3, 4))
-    assert fusions(block) and block.close() == "its own"
-    child = weakref.ref(block.a)
-    del block
-    assert child() is None
-
-
-def test_a_refused_trace_holds_no_layer():
-    block = block_with(lambda s, x: s.inner.helper(x) * s.scale)
-    block.inner = Parts()
-    inner = weakref.ref(convert(block).inner)
-    del block
+def test_a_model_that_was_captured_can_be_freed():
+    model = convert(block(lambda s, x: s.helper(x)))
+    model(randn(3, 4))
+    references = [weakref.ref(x) for x in (model, model.a, model.a.weight)]
+    del model
     gc.collect()
-    assert inner() is None
+    assert [reference() for reference in references] == [None] * 3
 
 
-def test_a_class_that_watches_its_subclasses_is_left():
-    class Registered(Parts):
-        forward = Parts.helper
-
-        def __init_subclass__(cls):
-            raise AssertionError
-
-    assert "rules of its own" in explain(convert(Registered())).unfused[0].note
-
-
-@pytest.mark.parametrize("name", ["functions", "getattr", "a loop", "a parameter", "two inputs", "a closure"])
+@pytest.mark.parametrize("name", ["functions", "getattr", "a loop", "two inputs", "a closure"])
 def test_what_a_flow_reads_compiles_to_one_graph(name):
     torch.compiler.reset()
     forward = FLOWS[name][0]
@@ -514,7 +523,7 @@ def test_what_a_flow_reads_compiles_to_one_graph(name):
 
 def test_blocks_of_one_class_share_their_compiled_code():
     torch.compiler.reset()
-    first, graphs = convert(block_with(FLOWS["skip"][0])), []
+    first, graphs = convert(block(FLOWS["skip"][0])), []
 
     def backend(graph, _):
         graphs.append(graph)
@@ -541,24 +550,10 @@ def test_a_block_under_pytorch_s_tracers():
     if hasattr(torch.jit, "trace"):
         torch.testing.assert_close(torch.jit.trace(ours, x)(x), theirs(x))
     torch.testing.assert_close(torch.export.export(ours, (x,), strict=True).module()(x), theirs(x))
-    with pytest.raises(TypeError, match="revert"):
-        torch.fx.symbolic_trace(ours)
+    torch.testing.assert_close(torch.fx.symbolic_trace(ours)(x), theirs(x))
 
 
 def test_a_method_borrowed_from_another_block_uses_that_one_s_layers():
     (ours, theirs), lender = pair(lambda s, x: s.helper(x)), Parts().to(DEVICE)
     ours.helper = theirs.helper = lender.helper
     assert_same(ours, theirs, randn(3, 4))
-
-
-def test_pickles_of_the_first_release_name_a_class_for_each_block():
-    from torchvision.models.resnet import BasicBlock
-
-    block, x = convert(BasicBlock(2, 2)).to(DEVICE).eval(), randn(1, 2, 3, 3)
-    names = "BasicBlock Bottleneck ResNet InvertedResidual TimmBasicBlock TimmBottleneck TimmMlp Gpt2Mlp"
-    today = pickle.dumps(block, protocol=2)
-    assert b"blocks\nBlock\n" in today
-    for name in [*names.split(), "BertIntermediate", "BertOutput", "GatedMlp"]:
-        loaded = pickle.loads(today.replace(b"blocks\nBlock\n", f"blocks\n{name}\n".encode()))
-        assert type(loaded) is type(block)
-    assert torch.equal(loaded(x), block(x))

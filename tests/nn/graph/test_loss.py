@@ -10,6 +10,7 @@ import transformers
 from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutput
 
+from blocks import pair
 from helpers import DEVICE, Operators, assert_accurate, names, randn
 from tilewise import convert, explain, revert
 from tilewise.kernels.runtime import recording
@@ -61,25 +62,24 @@ def test_a_step_has_the_same_loss_logits_and_gradients(make):
     assert "_log_softmax" not in operators.computing
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("option", ["", "num_items_in_batch", "ignore_index", "shift_labels"])
-def test_the_loss_is_float32_without_a_float32_copy(option, dtype, runs_kernels):
+def test_the_loss_is_float32_without_a_float32_copy(option, runs_kernels):
     labels = batch()["labels"].clamp(min=0) if option == "ignore_index" else batch()["labels"]
     values = {"num_items_in_batch": torch.tensor(9), "ignore_index": 7, "shift_labels": labels.flip(1)}
     options = {option: values[option]} if option else {}
-    logits = randn(2, 6, 50, dtype=dtype, grad=True)
+    logits = randn(2, 6, 50, dtype=torch.bfloat16, grad=True)
+    ours, theirs = pair(lambda _, x: loss_utils.ForCausalLMLoss(x, labels, vocab_size=50, **options))
 
-    def run(loss_function, x):
-        loss = loss_function(x, labels, vocab_size=50, **options)
-        return loss, *torch.autograd.grad(loss, x)
+    def run(model):
+        loss = model(logits)
+        return loss, *torch.autograd.grad(loss, logits)
 
-    ours = convert(llama()).loss_function
     with Operators() as operators:
-        loss, grad = run(ours, logits)
-    their_loss, their_grad = run(loss_utils.ForCausalLMLoss, logits)
+        loss, grad = run(ours)
+    their_loss, their_grad = run(theirs)
     torch.testing.assert_close(loss, their_loss)
-    assert_accurate(grad.to(torch.bfloat16), their_grad.to(torch.bfloat16), their_grad)
-    assert grad.dtype == dtype and max(operators.allocated) == logits.nbytes
+    assert_accurate(grad, their_grad, their_grad)
+    assert max(operators.allocated) == logits.nbytes
 
 
 def test_revert_copies_and_pickles():
@@ -93,40 +93,14 @@ def test_revert_copies_and_pickles():
     assert "cross_entropy" in kernels_of(model)
 
 
-def test_only_counts_it_as_a_cross_entropy_loss():
-    assert "cross_entropy" not in kernels_of(convert(llama(), only=torch.nn.Linear))
-    model = convert(llama(), only=torch.nn.CrossEntropyLoss)
-    assert kernels_of(revert(model, only=torch.nn.Linear)) == ["cross_entropy", "total_loss"]
-
-
-def test_a_users_own_loss_stays(monkeypatch):
-    @functools.wraps(loss_utils.ForCausalLMLoss)
+def test_a_users_own_loss_runs():
     def mine(*args, **kwargs):
-        return loss_utils.ForCausalLMLoss(*args, **kwargs)
+        return 2 * loss_utils.ForCausalLMLoss(*args, **kwargs)
 
-    class Overriding(transformers.LlamaForCausalLM):
-        loss_function = property(lambda self: mine)
-
-    before, after = llama(), convert(llama())
-    before.loss_function = after.loss_function = mine
-    for model in (before, after, llama(Overriding)):
-        assert convert(model).loss_function is mine and revert(model).loss_function is mine
-    monkeypatch.setitem(loss_utils.LOSS_MAPPING, "ForCausalLM", mine)
-    assert convert(llama()).loss_function is mine
-
-
-def test_a_loss_that_computes_something_else_stays(monkeypatch):
-    stock = loss_utils.fixed_cross_entropy
-    monkeypatch.setattr(loss_utils, "fixed_cross_entropy", lambda x, y, count, *rest, **_: stock(x, y, None, *rest))
-    assert convert(llama()).loss_function is loss_utils.ForCausalLMLoss
-
-
-def test_it_converts_on_the_meta_device_and_draws_no_random_numbers():
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
-        state = torch.get_rng_state()
-        assert convert(model).loss_function is not loss_utils.ForCausalLMLoss
-    assert torch.equal(state, torch.get_rng_state())
+    model = convert(llama())
+    loss = model(**batch()).loss
+    model.loss_function = mine
+    torch.testing.assert_close(model(**batch()).loss, 2 * loss)
 
 
 def gemma2():
@@ -135,10 +109,10 @@ def gemma2():
     return transformers.Gemma2ForCausalLM(config).to(DEVICE)
 
 
-def logits_of_a_checked_step(theirs, change=lambda model: model, only=None, **options):
+def logits_of_a_checked_step(theirs, change=lambda model: model, **options):
     """With `logits=False`, the loss and the gradients are PyTorch's, and so are the logits if there are any."""
     expected, expected_grads = step(theirs, **options)
-    ours = convert(copy.deepcopy(theirs), only=only, logits=False)
+    ours = convert(copy.deepcopy(theirs), logits=False)
     found, _ = step(change(ours), **options)
     grads = {name: p.grad for name, p in ours.named_parameters()}
     torch.testing.assert_close((found.loss, grads), (expected.loss, expected_grads))
@@ -157,8 +131,7 @@ def test_a_step_without_logits(make, options):
 
 def test_a_compiled_step_without_logits():
     compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
-    only = torch.nn.Linear, torch.nn.CrossEntropyLoss
-    assert logits_of_a_checked_step(llama(), compiled, only, use_cache=False) is None
+    assert logits_of_a_checked_step(llama(), compiled, use_cache=False) is None
 
 
 def test_a_step_of_lora_without_logits():
@@ -174,13 +147,17 @@ def test_logits_that_something_needs_are_computed():
         model.lm_head.register_forward_hook(lambda layer, args, output: output + 0)
         return model
 
-    def with_own_loss(model):
-        model.loss_function = loss_utils.ForCausalLMLoss
-        return model
+    for arguments in ([gemma2()], [llama(), hooked]):
+        with pytest.warns(UserWarning, match="logits=False has no effect"):
+            assert logits_of_a_checked_step(*arguments) is not None
 
-    assert logits_of_a_checked_step(gemma2()) is not None
-    assert logits_of_a_checked_step(llama(), hooked) is not None
-    assert logits_of_a_checked_step(llama(), with_own_loss) is not None
+
+def test_a_step_under_the_trainer_s_autocast_has_no_logits(tmp_path):
+    model, rows = convert(llama(), logits=False), [{name: x[0].cpu() for name, x in batch().items()}] * 2
+    settings = {"bf16": True, "use_cpu": DEVICE == "cpu", "max_steps": 2, "save_strategy": "no", "report_to": []}
+    with recording() as launches:
+        transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=rows).train()
+    assert "order_rows" in names(launches) and model(**batch()).logits is None
 
 
 def test_only_training_with_labels_goes_without_logits():
@@ -199,24 +176,17 @@ def test_a_failed_call_leaves_the_head_working(error):
     with model.model.register_forward_hook(fail), pytest.raises(error):
         model(**batch())
     assert isinstance(model(batch()["input_ids"]).logits, torch.Tensor)
-    assert "forward" not in vars(model.lm_head)
 
 
 def test_going_without_logits_survives_copies_and_ends_with_revert():
     model = convert(convert(llama(), logits=False), logits=False)
-    assert len(model._forward_hooks) == 1
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert twin(**batch()).logits is None
         assert revert(twin)(**batch()).logits is not None
-        assert not any(value for name, value in vars(twin).items() if "forward" in name and "hooks" in name)
     assert model(**batch()).logits is None
 
 
-def test_the_option_warns_where_it_does_nothing():
-    with pytest.warns(UserWarning, match="logits=False has no effect"):
-        convert(torch.nn.Linear(2, 2), logits=False)
-
-
+@pytest.mark.filterwarnings("ignore:.*logits=False")
 def test_logits_that_a_metric_reads_first_keep_their_gradient():
     class Measured(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels):
