@@ -42,10 +42,8 @@ class Activated(Container):
     def forward(self, input: Tensor, *args: object, residual: Tensor | None = None, **kwargs: object) -> Tensor:
         layer: Any = self._modules["layer"]
         activate: Any = self._modules["activate"]
-        fuses = (
-            isinstance(layer, FusesActivation) and isinstance(activate, ActivationLayer) and layer.activation is None
-        )
-        fuses = fuses and _can_bypass(layer) and _can_bypass(activate)
+        fuses = isinstance(layer, FusesActivation) and isinstance(activate, ActivationLayer)
+        fuses = fuses and _can_bypass(layer) and _can_bypass(activate) and layer.activation is None
         if as_in_forward(self, fuses and (activate.dim == layer.channel_dim or not activate.activation.learns)):
             return layer.fused(input, activate.activation, residual, *args, **kwargs)
         output = self.layer(input, *args, **kwargs)

@@ -25,7 +25,7 @@ from tilewise.kernels.runtime.recorder import READS_VALUES
 
 # What these answer follows from the shapes, strides and dtypes, which a program's guard covers.
 _QUERIES = {"__get__", "__len__", "dim", "size", "stride", "numel", "element_size", "promote_types", "result_type"}
-_QUERIES |= {"is_contiguous", "is_floating_point", "is_complex", "is_neg", "is_conj", "_is_zerotensor"}
+_QUERIES |= {"is_contiguous", "is_floating_point", "is_complex", "is_neg", "is_conj", "_is_zerotensor", "device"}
 _MAY_BE_IDLE = (Tensor.to, Tensor.contiguous)
 
 

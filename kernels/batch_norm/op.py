@@ -51,7 +51,7 @@ class BatchNorm(Norm):
         batches: Tensor | None = None,
     ) -> Self:
         updates = bool(training) and all(statistic is not None for statistic in running)
-        updates = updates and isinstance(x, Tensor) and x.numel() > 0
+        updates = updates and isinstance(x, Tensor) and bool(x.numel() > 0)
         counts = updates and is_counter(batches, x)
         return cls.of(bool(training), updates, counts=counts, eps=float(eps), activation=activation)
 

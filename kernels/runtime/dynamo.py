@@ -38,10 +38,10 @@ _MAKE_MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_ut
 
 
 class Judge(Protocol):
-    def admits(self, code: CodeType, variables: Mapping[str, object]) -> bool:
-        """Whether to compile a frame that has no compiled code yet. If not, it runs as written, with all it calls."""
+    def admits(self, code: CodeType, module: torch.nn.Module | None) -> bool:
+        """Whether to compile a frame that has no compiled code yet. If not, it runs as written."""
 
-    def failed(self, code: CodeType, error: Exception) -> None:
+    def failed(self, code: CodeType, reason: str) -> None:
         """A frame could not be compiled, and runs as written."""
 
 
@@ -64,13 +64,26 @@ class FrameCompiler:
 
         if trace_rules.check(frame.f_code):  # PyTorch's own code, which Dynamo only passes through
             return self.compile(frame, *caches)
-        if frame.f_globals.get("__name__") not in _MAKE_MASKS and self.judge.admits(frame.f_code, frame.f_locals):
+        if frame.f_globals.get("__name__") in _MAKE_MASKS:
+            return ConvertFrameReturn(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
+        if self.judge.admits(frame.f_code, module := module_among(frame.f_locals)):
             try:
                 with _as_in_eager():
-                    return self.compile(frame, *caches)
+                    result = self.compile(frame, *caches)
+                if result.guarded_code is not None or module is None:
+                    return result
+                # Dynamo would give up this code for good, and so for all other models of the class too.
+                self.judge.failed(frame.f_code, "its graph is empty, or breaks inside a loop or a `try`")
             except Exception as error:
-                self.judge.failed(frame.f_code, error)
-        return ConvertFrameReturn(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
+                self.judge.failed(frame.f_code, str(getattr(error, "inner_exception", error)).strip().split("\n")[0])
+        return ConvertFrameReturn(apply_to_code=False)
+
+
+def module_among(variables: Mapping[str, object], default: Any = None) -> Any:
+    """The one whose method a frame runs. A decorator's wrapper has it first among its `*args`."""
+    values = [variables.get("self"), *variables.values()]
+    firsts = (x[0] if type(x) is tuple and x else x for x in values)
+    return next((x for x in firsts if isinstance(x, torch.nn.Module)), default)
 
 
 @contextmanager
@@ -161,7 +174,7 @@ def backend() -> object:
 
 
 def module_ids(node: torch.fx.Node) -> list[int]:
-    """Of the modules in whose calls the node was traced, the innermost first. The compiled frame's own is not listed."""
+    """Of the modules in whose calls the node was traced, the innermost first, without the compiled frame's own."""
     keys = [key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack", {}))]
     return [int(key) for key in keys if key.isdigit()]
 

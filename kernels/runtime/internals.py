@@ -28,6 +28,7 @@ disable_dynamo = torch._disable_dynamo
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 empty_on_current_gpu = guards._empty_strided_cuda  # type: ignore[attr-defined]
 float32_precision = torch._C._get_fp32_precision_getter
+log_api_usage = torch._C._log_api_usage_once
 is_profiling = torch._C._autograd._profiler_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
 unwatched: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch

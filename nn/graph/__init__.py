@@ -4,6 +4,6 @@
                                      +--> spelling, rules ---+
     other code (capture, by Dynamo) -+                       +--> Inductor (backend)         torch.compile(model)
 
-`nodes` reads a graph, and `steps` are the calls that the rules put into it. `conversion` and `explanation` are what users
-call; the second counts a step (`counting`) on a copy without data (`hollow`).
+`nodes` reads a graph, and `steps` are the calls that the rules put into it. `conversion` and `explanation` are what
+users call; the second counts a step (`counting`) on a copy without data (`hollow`).
 """

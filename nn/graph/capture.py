@@ -8,8 +8,10 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from types import CodeType, MethodType
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, lru_cache, partial
+from itertools import chain, islice
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +22,7 @@ from tilewise.kernels.runtime import checkpoints, dynamo, hooks, internals
 from tilewise.kernels.runtime.dispatch import has_kernels
 from tilewise.kernels.runtime.settings import settings
 from tilewise.nn.graph import nodes, replay, stock
-from tilewise.nn.graph.tracing import ENTRY, Marks, mark, module_among, running
+from tilewise.nn.graph.tracing import ENTRY, Marks, mark, running
 from tilewise.nn.module import has_stock_forward, home_of
 
 MOST_COMPILATIONS = 8  # of one function for one module. Other calls of it then run as written
@@ -40,11 +42,23 @@ class Entry:
         self.layer, self.logits = weakref.ref(layer), logits
         self.is_on = True  # until `revert`. A tool's wrapper may go on calling it
         self.captured: list[Captured] | None = None  # by its last call from plain Python
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.compilations: Counter[CodeType] = Counter()
-        self.troubles: dict[str, None] = {}
+        self.given_up: set[CodeType] = set()  # for all the modules that it calls
+        self.troubles: dict[CodeType, str] = {}
+
+    @property
+    def forward(self) -> MethodType:
+        """Any other kind of callable would tie Dynamo's graph to one instance."""
+        return MethodType(_run_as(type(self.layer()).forward), self)  # type: ignore[union-attr]
 
     @dynamo.untraced
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Entry):  # accelerate binds this function to the module itself
+            entry = self.__dict__.get(ENTRY)
+            return entry.run(*args, **kwargs) if entry else type(self).forward(self, *args, **kwargs)
         layer: Any = self.layer()
         if torch.compiler.is_dynamo_compiling():
             if _is_called_by_a_copy():
@@ -54,6 +68,8 @@ class Entry:
             return stock.in_pytorch(layer, *args, **kwargs)
 
         compiler, outer = dynamo.set_frame_compiler(None), running.layer
+        if outer is None:
+            running.outermost = self
         try:
             # A shallow copy, such as DataParallel's replica, shares this object, and runs as PyTorch would run it.
             caller = sys._getframe(1).f_locals.get("self")
@@ -64,49 +80,56 @@ class Entry:
             forward = MethodType(type(layer).forward, layer)
             is_compiled = compiler not in (None, _COMPILER)  # by `torch.compile`, whose graphs get the rules too
             if self.is_on and not is_copy and (not is_compiled or type(layer) in stock.NAMESAKES):
-                return self._run(layer, forward, args, kwargs)
+                return self._run(layer, forward, args, kwargs, has_broken=outer is layer)
             dynamo.set_frame_compiler(compiler if is_compiled else None)
             return forward(*args, **kwargs)
+        except BaseException:
+            while self.given_up:  # Dynamo gives up on code that raises, but the next call may be sound
+                self.troubles.pop(self.given_up.pop(), None)
+            raise
         finally:
             running.layer = outer
             dynamo.set_frame_compiler(compiler)
 
-    def _run(self, layer: Any, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _run(self, layer: Any, forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any], has_broken: bool) -> Any:
+        """`has_broken` says that the graph of `_call_entry` broke at this call."""
         if has_stock_forward(layer):
             return forward(*args, **kwargs)
+        if args and not kwargs and all(isinstance(x, Tensor) for x in args):
+            if (whole := stock.alone(layer, args)).count:
+                return whole.function(args[0], *whole.tensors, *args[1:])
         if len(args) == 1 and not kwargs and stock.is_sequential(layer):
-            return stock.run(tuple(layer._modules.values()), *args)
-        if (
-            args
-            and not kwargs
-            and all(isinstance(x, Tensor) for x in args)
-            and (found := stock.alone(layer, args)).count
-        ):
-            return found.function(args[0], *found.tensors, *args[1:])
+            forward = partial(stock.run, tuple(layer._modules.values()))
+            has_broken = has_broken or not stock.holds_users_code(layer)
 
-        captures, only_ours = _can_capture(layer, args), nullcontext()
+        captures = not has_broken and _can_capture(layer, (*args, *kwargs.values()))
+        only_ours: AbstractContextManager[None] = nullcontext()
         if checkpoints.notice():  # the recomputation must save what forward did, whatever watches only one of them
             captures = checkpoints.as_in_forward(self, captures and not any(hooks.tables_inside(layer)))
             only_ours = hooks.without_watchers(layer) if captures else only_ours
         if not captures:
             return forward(*args, **kwargs)
         self.captured = []
+        if home_of(type(layer).forward).startswith("torch."):
+            forward = MethodType(self._into_pytorch, layer)
         with only_ours:
-            return _compiled(forward, args, kwargs, not home_of(type(layer).forward).startswith("torch."))
+            return _compiled(forward, args, kwargs)
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """For `inspect.signature`."""
-        layer = self.layer()
-        return MethodType(type(layer).forward, layer)  # type: ignore[union-attr]
-
-    @property
-    def __code__(self) -> CodeType:
-        """`torch.export` reads it."""
-        return self.__wrapped__.__code__
+    @cached_property
+    def _into_pytorch(self) -> Callable[..., Any]:
+        """Dynamo keeps its graphs by the code, so each module gets a copy of that."""
+        return FunctionType(_call_entry.__code__.replace(co_qualname="forward"), globals())
 
     def __reduce__(self) -> tuple[object, ...]:
         return Entry, (self.layer(), self.logits), {"is_on": self.is_on}
+
+
+@lru_cache(1024)
+def _run_as(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`Entry.run`, with the signature of a class's `forward`. A pickle finds it by its name."""
+    function = FunctionType(Entry.run.__code__, globals(), "forward")
+    function.__wrapped__ = forward  # type: ignore[attr-defined]
+    return function
 
 
 @internals.assume_constant_result
@@ -116,42 +139,43 @@ def _is_called_by_a_copy() -> bool:
 
 
 @dynamo.untraced
-def _compiled(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], is_users: bool) -> Any:
+def _compiled(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     dynamo.set_frame_compiler(_COMPILER)
     try:
-        return forward(*args, **kwargs) if is_users else _into_pytorch(forward.__self__, args, kwargs)  # type: ignore[attr-defined]
+        return forward(*args, **kwargs)
     finally:
         dynamo.set_frame_compiler(None)
 
 
-def _into_pytorch(self: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call_entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo starts no graph in PyTorch's own code, such as that of `MultiheadAttention`, but follows a call of it."""
-    return type(self).forward(self, *args, **kwargs)
+    return self.__dict__[ENTRY].run(*args, **kwargs)
 
 
 def _can_capture(layer: torch.nn.Module, args: Sequence[object]) -> bool:
     """Whether kernels can run, and nothing expects to see PyTorch's calls."""
     if settings.disabled or internals.is_transforming() or internals.is_watched() or not stock.is_unwatched():
         return False
-    if args and type(args[0]) is Tensor and has_kernels(args[0]):
-        return True
-    first = next(layer.parameters(), None)
-    return first is not None and has_kernels(first)
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if any(x.is_nested for x in tensors):  # Dynamo's guards abort the process on one
+        return False
+    return any(map(has_kernels, chain(tensors, islice(layer.parameters(), 1))))
 
 
 class _Judge:
-    def admits(self, code: CodeType, variables: Mapping[str, object]) -> bool:
-        entry = getattr(module_among(variables), "__dict__", {}).get(ENTRY) or vars(running.layer)[ENTRY]
+    def admits(self, code: CodeType, module: torch.nn.Module | None) -> bool:
+        entry = getattr(module, "__dict__", {}).get(ENTRY) or vars(running.layer)[ENTRY]
+        if code in running.outermost.given_up:
+            return False
         entry.compilations[code] += 1
-        if entry.compilations[code] > MOST_COMPILATIONS:
-            entry.troubles[
-                f"{code.co_name} was captured {MOST_COMPILATIONS} times, and what it reads keeps changing"
-            ] = None
-        return entry.compilations[code] <= MOST_COMPILATIONS
+        if entry.compilations[code] <= MOST_COMPILATIONS:
+            return True
+        entry.troubles[code] = f"{code.co_name} was captured {MOST_COMPILATIONS} times: what it reads keeps changing"
+        return False
 
-    def failed(self, code: CodeType, error: Exception) -> None:
-        reason = str(error).strip().partition("\n")[0]
-        vars(running.layer)[ENTRY].troubles[f"{code.co_name} could not be captured: {reason}"] = None
+    def failed(self, code: CodeType, reason: str) -> None:
+        running.outermost.given_up.add(code)
+        running.outermost.troubles[code] = f"{code.co_qualname} could not be captured: {reason}"
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:

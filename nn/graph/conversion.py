@@ -1,4 +1,4 @@
-"""`convert` and `revert`. A converted module keeps its class and its attributes, and gets an `Entry` for a `forward`."""
+"""`convert` and `revert`. A converted module keeps its class, and gets an `Entry` for its `forward`."""
 
 from collections.abc import Iterable
 from types import MethodType
@@ -35,6 +35,7 @@ def convert(model: M, *, only: Only = None, logits: bool = True) -> M:
         entry = vars(layer).get(ENTRY)
         if entry is not None and entry.layer() is layer:
             entry.logits &= logits
+            entry.start_afresh()
         elif why_not(layer) is None:
             enter(layer, logits)
     return model
@@ -45,7 +46,7 @@ def revert(model: M, *, only: Only = None) -> M:
     for layer in _selected("revert", model, only):
         if (entry := vars(layer).pop(ENTRY, None)) is not None:
             entry.is_on &= entry.layer() is not layer
-            holders = [name for name, value in vars(layer).items() if value is entry]
+            holders = [name for name, value in vars(layer).items() if _is_entry(value)]
             vars(layer).update(dict.fromkeys(holders, MethodType(type(layer).forward, layer)))
             if "forward" in holders:
                 del vars(layer)["forward"]
@@ -56,12 +57,17 @@ def enter(layer: torch.nn.Module, logits: bool = True) -> None:
     """A tool that has wrapped `forward`, as accelerate does, keeps the original under another name."""
     own = vars(layer)
     names = _holders(layer) if "forward" in own else ["forward", *_holders(layer)]
-    own.update(dict.fromkeys([ENTRY, *names], Entry(layer, logits)))
+    own[ENTRY] = Entry(layer, logits)
+    own.update(dict.fromkeys(names, own[ENTRY].forward))
 
 
 def _holders(layer: torch.nn.Module) -> list[str]:
     forward = MethodType(type(layer).forward, layer)
-    return [name for name, x in vars(layer).items() if isinstance(x, Entry) or (type(x) is MethodType and x == forward)]
+    return [name for name, x in vars(layer).items() if _is_entry(x) or (type(x) is MethodType and x == forward)]
+
+
+def _is_entry(value: object) -> bool:
+    return type(value) is MethodType and getattr(value, "__code__", None) is Entry.run.__code__
 
 
 def why_not(layer: torch.nn.Module) -> str | None:

@@ -127,11 +127,16 @@ class _Counter(Tally):
         self.parts.setdefault(kind, Part(kind)).add(source.name, cost)
 
     def _running_layer(self) -> str | None:
-        return next((self.kinds[id(x)] for x in _callers() if id(x) in self.kinds), None)
+        for caller in _callers():
+            if isinstance(caller, torch.fx.Node) and (stack := caller.meta.get("nn_module_stack")):
+                return list(stack.values())[-1][1].__name__
+            if id(caller) in self.kinds:
+                return self.kinds[id(caller)]
+        return None
 
 
 def _callers() -> Iterator[object]:
-    """The objects whose methods are running, the innermost first. A hook would tell too, but keep layers from fusing."""
+    """The objects and graph nodes that are running, the innermost first. A hook would keep layers from fusing."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_varnames[:1] == ("self",):
-            yield frame.f_locals.get("self")
+            yield frame.f_locals.get("n" if frame.f_code is torch.fx.Interpreter.run_node.__code__ else "self")

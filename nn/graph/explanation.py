@@ -82,6 +82,9 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
         entries = table.entries(card)
         report.tuned_to_pytorch = [key for key in entries if entries[key]["choice"] == PYTORCH._asdict()]
     _Reader(report, model).read(model, is_captured=False)
+    places = {name: i for i, (name, _) in enumerate(model.named_modules())}
+    for entries in (report.ours, report.left):
+        entries.sort(key=lambda entry: places.get(entry.name, 0))
     return report
 
 
@@ -118,8 +121,8 @@ class _Reader:
             for call in graph.calls:
                 self.add(call._replace(parts=[part._replace(owner=_inside(name, part.owner)) for part in call.parts]))
             self.report.unfused += [own._replace(note=note) for note in graph.notes]
-        self.report.unfused += [own._replace(note=note) for note in (entry.troubles if entry else ())]
-        if stock.is_container(layer) and not is_captured:
+        self.report.unfused += [own._replace(note=note) for note in (entry.troubles.values() if entry else ())]
+        if stock.is_container(layer) and not is_captured and all(map(_is_served, layer.parameters())):
             for call in stock.calls_of(layer, self.names):
                 if any(part.owner not in self.listed for part in call.parts):
                     self.add(call)

@@ -210,4 +210,4 @@ def computes(node: Node) -> bool:
     x, inputs = example(node), [example(x) for x in node.all_input_nodes]
     if node.op == "placeholder" or name(node) in ("getitem", "empty", *CASTS) or x is None or not x.is_floating_point():
         return False
-    return internals.base_of(x) is None and not any(x is y for y in inputs)
+    return node.meta["function"].endswith("_") or (internals.base_of(x) is None and not any(x is y for y in inputs))

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.utils.checkpoint import checkpoint
 
 from tilewise.autograd.tape import Programs
 from tilewise.kernels.runtime import dynamo
+from tilewise.kernels.runtime.settings import settings
 from tilewise.nn.graph import nodes
 
 
@@ -37,6 +38,8 @@ def runner(module: GraphModule) -> Callable[..., Any]:
 def _can_tape(node: Node) -> bool:
     """A tape repeats calls that give tensors or sizes, and runs none of a user's Python."""
     if node.op not in ("call_function", "call_method") or nodes.is_opaque(node):
+        return False
+    if nodes.name(node) == "setitem_":  # it gives nothing
         return False
     if nodes.name(node) == "getitem" and nodes.example(source := node.args[0]) is None:
         return isinstance(source, Node) and _can_tape(source)
@@ -73,6 +76,8 @@ def _checkpointed(body: Any) -> Callable[..., Any]:
 
 
 def _function(attributes: Any, graph: Graph) -> Callable[..., Any]:
+    if settings.offline and any("nn_module_stack" in node.meta for node in graph.nodes):
+        return Interpreter(GraphModule(attributes, graph)).run  # `counting` then sees whose node is running
     for node in graph.nodes:
         node.meta = {}  # examples hold on to the whole trace
     return GraphModule(attributes, graph).forward

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from tilewise.autograd.op import registered
 from tilewise.kernels.activation import Activation, builtin
+from tilewise.kernels.runtime import internals
 from tilewise.nn import functional as F
 from tilewise.nn.functional.activation import gelu_form
 from tilewise.nn.graph import nodes, steps
@@ -37,7 +38,7 @@ def tidy(graph: Graph) -> None:
             nodes.bypass(node, node.args[0])
     for node in reversed(graph.nodes):
         is_size = isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size)
-        if is_size and name(node) and not node.users:
+        if ((is_size and name(node)) or node.target is internals.log_api_usage) and not node.users:
             graph.erase_node(node)
 
 

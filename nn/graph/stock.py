@@ -7,7 +7,7 @@ stale, and equal blocks share one.
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ _NAMES = """
 NAMESAKES = frozenset(getattr(torch.nn, name) for name in _NAMES.split())  # the layers of torch.nn that we have too
 _FUNCTIONS = spelling.ACTIVATIONS | spelling.CONVOLUTIONS | spelling.NORMS | spelling.ALONE
 _functions = operator.attrgetter(*_FUNCTIONS, "linear", "batch_norm", "dropout", "prelu")
+_STOCK = ("tilewise.nn.", "torch.nn.modules.")
 _SEQUENTIAL = torch.nn.Sequential.forward
 _UNPATCHED = _functions(torch.nn.functional)
 
@@ -78,11 +79,12 @@ def _is_bypassed(layer: object) -> bool:
 def in_pytorch(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """The layer's `forward` for Dynamo. One of ours is spelled as its namesake is, which the rules know."""
     namesake = _namesake_of(type(layer))
-    is_usual = len(args) == 1 and not kwargs and getattr(layer, "algorithm", None) is None
+    is_usual = namesake != "" and len(args) == 1 and not kwargs
     if is_usual and namesake.startswith("BatchNorm") and layer.momentum is None:
         layer._check_input_dim(*args)  # PyTorch's code would break the graph to read the count of batches
         return normalize_batch(args[0], BatchNormState.of(layer).for_input(args[0]), None, None)
-    if not (namesake and is_usual and isinstance(layer, Module)) or "_conv_forward" in layer.__dict__:
+    is_pinned = namesake.startswith("Conv") and (getattr(layer, "algorithm", None) or "_conv_forward" in layer.__dict__)
+    if not is_usual or not isinstance(layer, Module) or is_pinned:
         return type(layer).forward(layer, *args, **kwargs)
     if namesake in ("Conv1d", "Conv2d", "Conv3d"):
         return getattr(torch.nn, namesake)._conv_forward(layer, args[0], layer.weight, layer.bias)
@@ -137,6 +139,11 @@ def is_sequential(layer: torch.nn.Module) -> bool:
     return cls.forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__
 
 
+def holds_users_code(layer: torch.nn.Module) -> bool:
+    """Whether one of its children is converted, and not stock."""
+    return any(ENTRY in vars(child) and _kind_of(type(child)) is None for child in layer.children())
+
+
 def is_container(layer: torch.nn.Module) -> bool:
     return is_sequential(layer) or (isinstance(layer, Container) and has_stock_forward(layer))
 
@@ -148,7 +155,8 @@ def calls_of(container: Any, names: Mapping[int, str]) -> Iterator[nodes.Call]:
     layers = [container] if describe([container], is_called=True)[0] else list(_children(container))
     while layers:
         descriptions, _, visited = describe(layers, is_called=layers[0] is container)
-        yield from nodes.calls(build(descriptions, layers=visited), names)
+        if _compiled(descriptions, False, 0):
+            yield from nodes.calls(build(descriptions, layers=visited), names)
         del layers[: len(descriptions) or 1]
 
 
@@ -166,45 +174,50 @@ def is_watched(layer: torch.nn.Module) -> bool:
     # Lazy first: the compiler removes such a layer's hook as it calls it, and fails if it has read the hooks before.
     if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin) or hooks.has_hooks(layer):
         return True
-    return layer.__dict__.get("forward") is not layer.__dict__.get(ENTRY) or hooks.has_global_hooks()
+    return _is_wrapped(layer.__dict__) or hooks.has_global_hooks()
+
+
+def _is_wrapped(own: dict[str, Any]) -> bool:
+    """Whether a layer with these attributes has a `forward` of its own that is not its entry's."""
+    return "forward" in own and not (ENTRY in own and getattr(own["forward"], "__self__", None) is own[ENTRY])
 
 
 class _Kind(NamedTuple):
     """What all layers of a class have in common."""
 
     base: type  # a namesake, `Activate`, `Container` or `FusesActivation`
-    methods: Callable[[type], object]  # reads those that a patch could replace
-    found: object
     names: tuple[str, ...]  # of its settings
     settings: Callable[[dict[str, Any]], object]
 
 
-@cache
 def _kind_of(cls: Any) -> _Kind | None:
     """None if a call may run code that is neither PyTorch's nor ours, other than a `fused` method."""
-    if not issubclass(cls, torch.nn.Module) or cls.__call__ is not torch.nn.Module.__call__:
-        return None
-    known = [base for base in cls.__mro__ if base.__module__.startswith(("tilewise.", "torch.nn.", "builtins"))]
-    used = {name for base in known if base not in Module.__mro__ for name in vars(base) if not name.startswith("__")}
-    used = used - {"extra_repr", "reset_parameters", "_stock_forward"} | {"_call_impl", "__getattr__", "weight", "bias"}
-    is_stock = all(used.isdisjoint(vars(base)) for base in cls.__mro__ if base not in known)
-    if not home_of(cls.forward).startswith(("tilewise.nn.", "torch.nn.")):
+    return _kind_with(cls, cls.__call__, cls.forward, getattr(cls, "fused", None), getattr(cls, "_conv_forward", None))
+
+
+@lru_cache(1024)
+def _kind_with(cls: Any, call: object, forward: object, *helpers: object) -> _Kind | None:
+    """The methods are arguments so that a patch of one is noticed."""
+    if call is not torch.nn.Module.__call__ or not home_of(forward).startswith(_STOCK):
         return None
     base = next((base for base in cls.__mro__ if base in NAMESAKES or base is Activate), None)
-    if issubclass(cls, Container) and cls.forward is cls._stock_forward:
-        base = Container
-    elif cls.forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__:
-        base = Container
-    elif not (
-        base and is_stock and home_of(getattr(cls, "_conv_forward", cls.forward)).startswith(("tilewise", "torch"))
-    ):
+    is_patched = not all(home_of(helper).startswith(_STOCK) for helper in helpers if helper)
+    if issubclass(cls, Container) or (forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__):
+        base = Container if forward in (_SEQUENTIAL, getattr(cls, "_stock_forward", None)) else None
+    elif base is None or is_patched or _overrides_something(cls):
         base = FusesActivation if issubclass(cls, FusesActivation) else None
-    names = ("training", *getattr(base, "__constants__", ()), *(("_activation", "inplace", "dim") * (base is Activate)))
-    names = tuple(name for name in names if name not in ("weight", "bias"))
-    methods = operator.attrgetter(
-        *[name for name in ("forward", "__call__", "fused", "_conv_forward") if hasattr(cls, name)]
-    )
-    return base and _Kind(base, methods, methods(cls), names, operator.itemgetter(*names, "training"))
+    names = ("_activation", "inplace", "dim") if base is Activate else getattr(base, "__constants__", ())
+    names = ("training", *[name for name in names if name not in ("weight", "bias")])
+    return base and _Kind(base, names, operator.itemgetter(*names, "training"))  # always a tuple
+
+
+def _overrides_something(cls: type) -> bool:
+    """Whether a user's subclass replaces anything that its stock `forward` might use."""
+    stock = [base for base in cls.__mro__ if base.__module__.startswith(_STOCK)]
+    used = {name for base in stock if base not in Module.__mro__ for name in vars(base) if not name.startswith("__")}
+    used -= {"extra_repr", "reset_parameters", "_stock_forward"}
+    used |= {"_call_impl", "__getattr__", "weight", "bias"}
+    return any(used.intersection(vars(base)) for base in cls.__mro__ if base not in stock)
 
 
 def describe(layers: Sequence[Any], is_called: bool = False) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
@@ -225,13 +238,12 @@ def _describe(layer: Any, tensors: list[Any], visited: list[Any], is_called: boo
     cls: Any = type(layer)
     if layer is torch.clone:
         return (layer,)
-    if (kind := _kind_of(cls)) is None or kind.methods(cls) != kind.found:
+    if not isinstance(layer, torch.nn.Module) or (kind := _kind_of(cls)) is None:
         return None
     own = layer.__dict__
-    entry = own.get(ENTRY)
-    if not is_called and (hooks.has_hooks(layer) or hooks.has_global_hooks() or own.get("forward") is not entry):
+    if not is_called and (hooks.has_hooks(layer) or hooks.has_global_hooks() or _is_wrapped(own)):
         return None
-    if (entry is None and not isinstance(layer, Module)) or "_conv_forward" in own or own.get("activation"):
+    if (ENTRY not in own and not isinstance(layer, Module)) or "_conv_forward" in own or own.get("activation"):
         return None
     visited.append(layer)
     if kind.base is Container:

@@ -19,6 +19,7 @@ ENTRY = "_tilewise_entry"  # the attribute of a converted module
 
 class _Running(threading.local):
     layer: Any = None  # the innermost converted module that was entered from plain Python
+    outermost: Any = None  # the entry of the first
 
 
 running = _Running()
@@ -42,18 +43,11 @@ def mark(spares_logits: bool) -> bool:
     return True
 
 
-def module_among(variables: Mapping[str, object], default: Any = None) -> Any:
-    """The one whose method a frame runs. A decorator's wrapper has it first among its `*args`."""
-    values = [variables.get("self"), *variables.values()]
-    firsts = (x[0] if type(x) is tuple and x else x for x in values)
-    return next((x for x in firsts if isinstance(x, torch.nn.Module)), default)
-
-
 class Marks:
     """What is known of the graph that is being traced."""
 
     def __init__(self) -> None:
-        self.own = module_among(dynamo.tracer().f_locals, running.layer)
+        self.own = dynamo.module_among(dynamo.tracer().f_locals, running.layer)
         self.layers: dict[int, Any] = {id(self.own): self.own} if ENTRY in getattr(self.own, "__dict__", ()) else {}
         self.spares_logits = False
         self.failures: list[str] | None = None  # of rules, once they have been applied

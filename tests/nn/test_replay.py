@@ -242,7 +242,7 @@ def test_the_blocks_beside_code_of_the_users_are_still_replayed():
     blocks = [nn.Residual(nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(2)]
     fusing = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)), nn.Sequential(nn.Tanh())
     model, x = warmed(lambda: (nn.Sequential(*blocks, lambda x: -x, *fusing).to(DEVICE), randn(2, 4)))
-    assert nodes(model(x)) == ["LinearBackward", "LayerNormBackward", "NegBackward0", *["BlockBackward"] * 2]
+    assert nodes(model(x)) == ["BlockBackward", "NegBackward0", "BlockBackward"]
     assert_same(step(model, x), as_written(model, x))
 
 

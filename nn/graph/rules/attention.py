@@ -1,4 +1,4 @@
-"""`multi_head_attention_forward` is one node to Dynamo. This opens it, so that its projections are our linear layers."""
+"""`multi_head_attention_forward` is one node to Dynamo. This opens it, so that its projections become ours."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from tilewise.nn.graph import nodes, steps
 from tilewise.nn.graph.nodes import example, insert, name, pick
 
 _FUNCTION = torch.nn.functional.multi_head_attention_forward
-_UNUSUAL = ("bias_k", "bias_v", "add_zero_attn", "static_k", "static_v", "use_separate_proj_weight")
+_UNUSUAL = ("bias_k", "bias_v", "add_zero_attn", "static_k", "static_v")
 
 
 def multi_head(node: Node) -> None:
@@ -32,7 +32,7 @@ def multi_head(node: Node) -> None:
     def linear(x: Node, weight: Node, bias: Node | None) -> Node:
         like = torch.nn.functional.linear(example(x), example(weight)).to(example(result).dtype)
         dense = insert(node, steps.Dense(), x, weight, bias)
-        dense.meta = node.meta | {"example_value": like}
+        dense.meta = node.meta | {"example_value": like, "function": "linear"}
         return dense
 
     def thirds(packed: Node | None) -> list[Any]:
@@ -42,10 +42,12 @@ def multi_head(node: Node) -> None:
         return [pick(chunks, i, like) for i, like in enumerate(example(packed).chunk(3))]
 
     weight, bias = given["in_proj_weight"], given["in_proj_bias"]
-    is_self = inputs[0] is inputs[1] is inputs[2]
-    projected = (
-        [linear(inputs[0], weight, bias)] if is_self else list(map(linear, inputs, thirds(weight), thirds(bias)))
-    )
+    if given["use_separate_proj_weight"]:
+        projected = list(map(linear, inputs, [given[f"{part}_proj_weight"] for part in "qkv"], thirds(bias)))
+    elif inputs[0] is inputs[1] is inputs[2]:
+        projected = [linear(inputs[0], weight, bias)]
+    else:
+        projected = list(map(linear, inputs, thirds(weight), thirds(bias)))
     options = {option: given[option] for option in ("num_heads", "is_causal", "need_weights", "average_attn_weights")}
     p = given["dropout_p"] if given["training"] else 0.0
     attended = insert(node, _ATTEND, projected, *masks, length=int(is_batch_first), p=p, **options)

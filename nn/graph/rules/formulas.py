@@ -23,7 +23,8 @@ def _replace(inside: Sequence[Node], function: str, target: steps.Step, *args: A
     """The last of the nodes gives the result, and nothing else may read the others. `target` gives that `dtype`."""
     *others, last = inside = sorted(set(inside))
     is_closed = all(reader in inside for node in others for reader in node.users)
-    if not (is_closed and nodes.can_join(*inside) and all(node.meta.get("is_ours") for node in inside)):
+    are_ours = all(node.meta.get("is_ours") or name(node) == "getitem" for node in inside)
+    if not (is_closed and are_ours and nodes.can_join(*inside)):
         return False
     new = insert(last, target, *args)
     new.meta = last.meta | {"function": function, "example_value": example(last).to(dtype)}

@@ -91,7 +91,7 @@ FLOWS = {
     "two branches": (lambda s, x: s.helper(x) + s.b(x), ["Linear + Tanh", "Linear + sum"]),
     "an idle shortcut": (lambda s, x: s.a(x) + s.same(x), ["Linear + sum"]),
     "in place": (body_first, ["Linear + sum + Tanh"]),
-    "gate": (lambda s, x: s.c(TF.silu(s.a(x)) * s.b(x)), ["Linear + silu + Linear + product + Linear"]),
+    "gate": (lambda s, x: s.c(TF.silu(s.a(x)) * s.b(x)), ["Linear + Linear + silu + product + Linear"]),
     "a closure": (scaled_by(3.0, torch.sin), ["Linear + Tanh"]),
     "two inputs": (lambda s, x, y: s.act(y + s.a(x)), ["Linear + sum + Tanh"]),
     "an overwritten fork": (lambda s, x: s.a(s.relu_(x)) + s.b(x), ["Linear + sum"]),
@@ -237,7 +237,8 @@ def test_a_hook_may_store_an_activation(runs_kernels):
 def test_a_torch_function_mode_sees_every_call():
     class Doubling(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            return func(*args, **(kwargs or {})) * (2 if func is TF.linear else 1)
+            result = func(*args, **(kwargs or {}))
+            return 2 * result if func is TF.linear else result
 
     (ours, theirs), x = pair(FLOWS["skip"][0]), randn(3, 4)
     chain = torch.nn.Sequential(theirs.a, theirs.act)
@@ -250,7 +251,8 @@ def test_a_torch_function_mode_sees_every_call():
 
 def test_a_view_after_a_norm_finds_pytorch_s_strides(runs_kernels):
     layers = {"conv": torch.nn.Conv2d(4, 4, 3), "norm": torch.nn.GroupNorm(2, 4)}
-    assert_same(*pair(lambda s, x: s.norm(s.conv(x)).view(len(x), -1), **layers), randn(2, 4, 5, 5))
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_same(*pair(lambda s, x: s.norm(s.conv(x)).view(len(x), -1), **layers), randn(2, 4, 5, 5))
 
 
 def test_lengths_that_change_are_captured_twice():
@@ -469,7 +471,7 @@ STEPS = ["s.a({0})", "s.b({0})", "s.act({0})", "s.same({0})", "s.norm({0})", "TF
 STEPS += ["{0} + {1}", "{0} * {1}", "{0} - {1}", "s.c({0}) + {1}", "{0} * s.scale", "{0} @ s.b.weight.T", "{0}.flip(0)"]
 STEPS += ["s.relu_(s.a({0}))", "s.b({0}).add_({1})", "{0} * s.c.bias + {1}", "s.a({0}) if s.training else {1}"]
 CHANGES = [
-    lambda model: None,
+    *[lambda model: None] * 12,
     lambda model: model.train(not model.training),
     lambda model: setattr(model, "scale", -model.scale),
     lambda model: setattr(model, "act", torch.nn.Softsign()),
@@ -488,7 +490,7 @@ CHANGES = [
 @given(
     st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4)), min_size=2, max_size=7),
     st.lists(
-        st.tuples(st.sampled_from(CHANGES[:1] * 12 + CHANGES), st.sampled_from([3, 3, 5])), min_size=6, max_size=6
+        st.tuples(st.sampled_from(CHANGES), st.sampled_from([3, 3, 5])), min_size=6, max_size=6
     ),
 )
 def test_any_block_follows_its_twin_through_any_changes(steps, calls):
@@ -529,8 +531,8 @@ def test_blocks_of_one_class_share_their_compiled_code():
         graphs.append(graph)
         return graph
 
-    for block in (first, copy.deepcopy(first)):
-        torch.compile(block, fullgraph=True, backend=backend)(randn(3, 4))
+    for model in (first, copy.deepcopy(first)):
+        torch.compile(model, fullgraph=True, backend=backend)(randn(3, 4))
     assert len(graphs) == 1
 
 
@@ -538,8 +540,8 @@ def test_a_compiled_block_follows_a_change():
     ours, theirs = pair(lambda s, x: x + s.helper(x) if s.training else s.b(s.helper(x)) * s.scale)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     for training, scale in ((True, 2.0), (False, 2.0), (False, 3.0)):
-        for block in (ours, theirs):
-            block.train(training).scale = scale
+        for model in (ours, theirs):
+            model.train(training).scale = scale
         assert_same(compiled, theirs, randn(3, 4))
 
 

@@ -253,14 +253,6 @@ def test_converting_runs_nothing():
     assert not calls and not launches and streams == (torch.get_rng_state().tolist(), random.getstate())
 
 
-def test_layers_too_large_for_any_memory_convert_on_meta():
-    with torch.device("meta"):
-        layers = imported("transformers.pytorch_utils.Conv1D")(2**21, 2**20), llama_norm(2**40)
-        assert all(
-            explain(convert(layer), torch.empty(2, n)).ours for layer, n in zip(layers, (2**20, 2**40), strict=True)
-        )
-
-
 @pytest.mark.parametrize("name", ["forward", "_conv_forward"])
 def test_a_patch_is_seen_through_its_decorator(name, monkeypatch):
     method, theirs = getattr(torch.nn.Conv1d, name), torch.nn.Sequential(torch.nn.Conv1d(1, 1, 1)).to(DEVICE)

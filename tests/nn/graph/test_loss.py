@@ -130,6 +130,7 @@ def test_a_step_without_logits(make, options):
 
 
 def test_a_compiled_step_without_logits():
+    torch.compiler.reset()
     compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     assert logits_of_a_checked_step(llama(), compiled, use_cache=False) is None
 
@@ -168,14 +169,14 @@ def test_only_training_with_labels_goes_without_logits():
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_a_failed_call_leaves_the_head_working(error):
+def test_a_failed_call_costs_later_ones_nothing(error):
     def fail(*_):
         raise error
 
     model = convert(llama(), logits=False)
     with model.model.register_forward_hook(fail), pytest.raises(error):
         model(**batch())
-    assert isinstance(model(batch()["input_ids"]).logits, torch.Tensor)
+    assert model(**batch()).logits is None and not explain(model).unfused
 
 
 def test_going_without_logits_survives_copies_and_ends_with_revert():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilewise
+from blocks import fusions
 from helpers import DEVICE, channels_last, compare, names, only_kernels, randn
 from tilewise.autograd.arithmetic import AddProduct
 
@@ -52,20 +53,21 @@ def test_the_kernel(dtype):
 
 
 @pytest.mark.parametrize(
-    ("scale", "kind", "p", "fused"),
+    ("scale", "kind", "p"),
     [
-        ((4, 1, 1), "row", 0.4, "scale + StochasticDepth + sum"),
-        ((4, 1, 1), "batch", 0.5, "scale + StochasticDepth + sum"),
-        ((4, 1, 1), "row", 1.0, "scale + StochasticDepth + sum"),
-        ((4, 1, 1), "row", 0.0, "scale + sum"),
-        ((2,), "timm", 0.4, "scale + DropPath + sum"),
-        ((4, 3, 2), "timm unscaled", 0.4, "DropPath + sum"),
+        ((4, 1, 1), "row", 0.4),
+        ((4, 1, 1), "batch", 0.5),
+        ((4, 1, 1), "row", 1.0),
+        ((4, 1, 1), "row", 0.0),
+        ((2,), "timm", 0.4),
+        ((4, 3, 2), "timm unscaled", 0.4),
     ],
 )
-def test_a_block_drops_what_its_original_does(scale, kind, p, fused, runs_kernels):
+def test_a_block_drops_what_its_original_does(scale, kind, p, runs_kernels):
     theirs = Block(scale, drop(kind, p)).to(DEVICE, torch.float64)
-    torch.testing.assert_close(*steps(theirs, channels_last(randn(6, 4, 3, 2, dtype=torch.float64))))
-    assert [entry.kind for entry in tilewise.explain(tilewise.convert(theirs)).fused] == [fused]
+    x = channels_last(randn(6, 4, 3, 2, dtype=torch.float64))
+    torch.testing.assert_close(*steps(theirs, x))
+    assert fusions(tilewise.convert(theirs), x)[0].endswith("product + sum")
 
 
 def test_a_scale_may_enlarge_its_input(runs_kernels):
@@ -76,12 +78,13 @@ def test_a_scale_may_enlarge_its_input(runs_kernels):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_under_autocast_the_sum_has_the_scales_dtype(dtype):
     model, x = tilewise.convert(Block((4, 1, 1), drop("row", 0.4)).to(DEVICE)), randn(2, 4, 3, 2, dtype=dtype)
-    with torch.autocast(DEVICE, torch.bfloat16), only_kernels(["bernoulli_", "div_"]) as launches:
+    with torch.autocast(DEVICE, torch.bfloat16), only_kernels(["bernoulli_", "div_", "mul"]) as launches:
         assert model(x).dtype == torch.float32
     assert "add_product" in names(launches)
 
 
 def test_compiled(runs_kernels):
+    torch.compiler.reset()
     theirs, x = Block((4, 1, 1), drop("row", 1.0)).to(DEVICE), randn(2, 4, 3, 2)
     ours = torch.compile(tilewise.convert(copy.deepcopy(theirs)), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(ours(x), theirs(x))

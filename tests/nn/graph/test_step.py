@@ -43,7 +43,7 @@ def test_the_count_is_that_of_a_real_step():
     assert parts(step) == {"Wavy": (3, {"sin": 2 * size, "cos": 2 * size, "mul": 3 * size})}
     assert step.ours.launches == len(launches) and {"sin", "cos", "mul"} <= set(operators.computing)
     assert step.launches == len(launches) + 3 and step.bytes == step.ours.bytes + 7 * size
-    assert "of bytes left in Wavy (mul, sin, cos)" in str(explain(model, input=x))
+    assert "of bytes left in Wavy (mul, sin, cos)" in str(explain(model, x))
 
 
 def test_a_users_op_is_ours():
