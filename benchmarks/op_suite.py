@@ -1,7 +1,9 @@
 """The suite that an Op declares with its `cases`."""
 
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -10,12 +12,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tilewise.autograd.op import Op, registered
-from tilewise.benchmarks.declare import Case, Role, Suite
+from tilewise.autograd.settings import settings_of
+from tilewise.benchmarks.declare import Case, Provider, Role, Suite
 from tilewise.benchmarks.report.results import BenchmarkError
+from tilewise.kernels.activation.definition import Activation, as_activation
 from tilewise.kernels.costs.operators import attention_scores
 from tilewise.kernels.launchers import specs_of
-from tilewise.kernels.op import Specs
+from tilewise.kernels.op import Shapes, Specs
 from tilewise.kernels.spec import Spec
+
+Parameters = dict[str, Any]
+
+_CASE_KEYWORDS = frozenset(Case.__init__.__kwdefaults__ or ())
 
 
 def ops_in(module: ModuleType) -> list[Op]:
@@ -31,49 +39,131 @@ def ops_in(module: ModuleType) -> list[Op]:
 
 
 def suite_of(op: Op) -> Suite:
-    """The Op against its reference, on normal values, in float32 and in the first 16-bit dtype that it takes."""
-    names = _input_names(op)
+    """The Op against its reference, on normal values, in float32 and in the first 16-bit dtype that it takes.
+
+    A case's parameters are its dimensions, or else its inputs' shapes, and then the Op's settings.
+    """
     if missing := [name for name in op.signature.numbers if name not in op.signature.defaults]:
         raise BenchmarkError(f"{type(op).__name__}.reference needs a default for {missing[0]}, to be measured with")
     numbers = {name: op.signature.defaults[name] for name in op.signature.numbers}
     narrow = [dtype for dtype in (torch.bfloat16, torch.float16) if dtype in op.dtypes]
     dtypes = [dtype for dtype in (*narrow[:1], torch.float32) if dtype in op.dtypes] or list(op.dtypes)[:1]
+    declared = _by_dimensions(op) if op.defines("input_shapes") else _by_shapes(op)
 
     def inputs(case: Case) -> list[Tensor | None]:
-        return [None if spec is None else case.randn(*spec.shape) for spec in specs(case)]
-
-    def specs(case: Case) -> Specs:
-        shapes = [case.parameters[name] for name in names]
-        return [None if shape is None else Spec(shape, case.dtype) for shape in shapes]
+        return [None if spec is None else case.randn(*spec.shape) for spec in _specs(op, case)]
 
     def traffic(case: Case) -> tuple[float, float]:
         """Forward reads the inputs and writes the results. Backward reads as much, and writes the gradients."""
-        outputs = specs_of(op, [spec and spec.empty("meta") for spec in specs(case)], numbers)
-        read, written = _bytes(specs(case)), _bytes(outputs[: len(outputs) - op.saves])
+        its, specs = _op_for(op, case), _specs(op, case)
+        outputs = specs_of(its, [spec and spec.empty("meta") for spec in specs], numbers)
+        read, written = _bytes(specs), _bytes(outputs[: len(outputs) - its.saves])
         return read + written, 2 * read + written
 
     def flops(case: Case) -> tuple[float, float]:
-        forward = _useful_flops(op, specs(case), [False] * len(names))
-        return forward, _useful_flops(op, specs(case), [spec is not None for spec in specs(case)]) - forward
+        its, specs = _op_for(op, case), _specs(op, case)
+        forward = _useful_flops(its, specs, [False] * len(specs))
+        return forward, _useful_flops(its, specs, [spec is not None for spec in specs]) - forward
 
     cases = []
-    for i, shapes in enumerate(op.cases):
-        named: dict[str, Any] = {
-            name: None if shape is None else tuple(shape) for name, shape in zip(names, shapes, strict=True)
-        }
-        roles: list[Role] = ["report", "tune"] if i or len(op.cases) == 1 else []
+    for i, (name, parameters) in enumerate(declared):
+        roles: list[Role] = ["report", "tune"] if i or len(declared) == 1 else []
         roles += [] if i else ["small"]
-        cases += [Case(_name(op, shapes), dtype=dtype, role=role, **named) for role in roles for dtype in dtypes]
+        cases += [Case(name, dtype=dtype, role=role, **parameters) for role in roles for dtype in dtypes]
     return Suite(
         op.name,
         description=f"{op!r} against its reference.",
         inputs=inputs,
-        providers={op.name: op, "eager": op.reference},
+        # A resumed run's digest of the code sees the Op inside a partial, and not inside a closure.
+        providers={op.name: Provider(build=partial(_op_for, op)), "eager": Provider(build=partial(_reference_for, op))},
         cases=cases,
         passes=("forward", "forward+backward") if op.defines("backward") else ("forward",),
         bytes=traffic,
         flops=flops if flops(cases[0])[0] else None,
     )
+
+
+def _by_dimensions(op: Op) -> list[tuple[str, Parameters]]:
+    """Each case's name and parameters, from dicts of dimensions and settings."""
+    owner, dimensions, settings = type(op).__name__, inspect.signature(op.input_shapes).parameters, _settings(op)
+    if taken := dimensions.keys() & _CASE_KEYWORDS:
+        raise BenchmarkError(f"{owner}.input_shapes cannot call a dimension {min(taken)!r}, which benchmarks use")
+    defaults = {name: its.default for name, its in dimensions.items() if its.default is not its.empty} | settings
+    required, known = dimensions.keys() - defaults.keys(), dict.fromkeys([*dimensions, *settings])
+    found = []
+    for case in op.cases or [()]:
+        if not isinstance(case, Mapping) or not required <= case.keys() <= known.keys():
+            raise BenchmarkError(
+                f"{owner}.cases must list dicts, each with the dimensions of input_shapes ({', '.join(dimensions)}) "
+                f"and any settings, but has {case!r}"
+            )
+        given = {name: _as_parameter(value) for name, value in case.items()}
+        name = " ".join(f"{key}={value}" for key, value in given.items())
+        found.append((name, {key: (defaults | given)[key] for key in known}))
+    return found
+
+
+def _by_shapes(op: Op) -> list[tuple[str, Parameters]]:
+    """Likewise, from lists of shapes."""
+    try:
+        shapes = [_by_input(op, case) for case in op.cases or [()]]
+    except (TypeError, ValueError):
+        example = ", ".join("(64, 96)" for _ in op.signature.inputs)
+        raise BenchmarkError(
+            f"{type(op).__name__}.cases must list a shape for each of ({', '.join(op.signature.inputs)}), in a small "
+            f"case and then in those to measure: cases = [[{example}], ...]. Dicts of dimensions need input_shapes()"
+        ) from None
+    return [(_name(op, list(its.values())), its | _settings(op)) for its in shapes]
+
+
+def _by_input(op: Op, shapes: Any) -> Parameters:
+    if not shapes:
+        raise ValueError("there is no shape")
+    return op.signature.named([None if shape is None else tuple(torch.Size(shape)) for shape in shapes])
+
+
+def _settings(op: Op) -> Parameters:
+    """Those that can be a case's parameters."""
+    taken = {*_CASE_KEYWORDS, *op.signature.inputs}
+    return {name: _as_parameter(getattr(op, name)) for name in op.signature.settings if name not in taken}
+
+
+def _as_parameter(setting: object) -> object:
+    """An activation and a dtype go by their names, as on the command line."""
+    if isinstance(setting, torch.dtype):
+        return str(setting).removeprefix("torch.")
+    return setting.name if isinstance(setting, Activation) else setting
+
+
+def _op_for(op: Op, case: Case) -> Op:
+    """With the case's settings."""
+    changed = {name: case.parameters[name] for name, own in _settings(op).items() if case.parameters[name] != own}
+    for setting in settings_of(type(op)):
+        if isinstance(text := changed.get(setting.name), str) and setting.schema != "str?":
+            changed[setting.name] = as_activation(text) if setting.schema is None else getattr(torch, text)
+    return op.with_(**changed) if changed else op
+
+
+def _reference_for(op: Op, case: Case) -> Callable[..., object]:
+    return _op_for(op, case).reference
+
+
+def _specs(op: Op, case: Case) -> Specs:
+    shapes = _shapes_for(_op_for(op, case), case)
+    return [None if shape is None else Spec(shape, case.dtype) for shape in shapes]
+
+
+def _shapes_for(op: Op, case: Case) -> Shapes:
+    if not op.defines("input_shapes"):
+        return [case.parameters[name] for name in _by_input(op, op.cases[0])]
+    shapes = op.input_shapes(**{name: case.parameters[name] for name in inspect.signature(op.input_shapes).parameters})
+    try:
+        return list(_by_input(op, shapes).values())
+    except (TypeError, ValueError):
+        raise BenchmarkError(
+            f"{type(op).__name__}.input_shapes must return a list with a shape for each of "
+            f"({', '.join(op.signature.inputs)}), but gave {shapes!r}"
+        ) from None
 
 
 def _useful_flops(op: Op, inputs: Specs, wanted: Sequence[bool]) -> int:
@@ -108,29 +198,14 @@ class _MaskedAttention(TorchFunctionMode):
         self.flops += 2 * masked * (with_keys * query.shape[-1] + with_values * value.shape[-1])
 
 
-def _input_names(op: Op) -> list[str]:
-    try:
-        names = list(op.signature.named(op.cases[0]))
-        for case in op.cases:
-            for _, shape in zip(names, case, strict=True):
-                torch.Size(shape or ())
-        return names
-    except (IndexError, TypeError, ValueError):
-        example = ", ".join("(64, 96)" for _ in op.signature.inputs)
-        raise BenchmarkError(
-            f"{type(op).__name__}.cases must list a shape for each of ({', '.join(op.signature.inputs)}), in a small "
-            f"case and then in those to measure: cases = [[{example}], ...]"
-        ) from None
-
-
-def _name(op: Op, shapes: Sequence[Sequence[int] | None]) -> str:
+def _name(op: Op, shapes: Shapes) -> str:
     """As many of the shapes as tell the cases apart."""
     count = next(n for n in range(1, len(shapes) + 1) if n == len(shapes) or _are_distinct(op, n))
     return " ".join("none" if shape is None else "x".join(map(str, shape)) or "scalar" for shape in shapes[:count])
 
 
 def _are_distinct(op: Op, count: int) -> bool:
-    return len({repr(case[:count]) for case in op.cases}) == len(op.cases)
+    return len({repr(list(case)[:count]) for case in op.cases}) == len(op.cases)
 
 
 def _bytes(specs: Specs) -> int:

@@ -20,6 +20,7 @@ from tilewise.kernels.signature import Signature
 from tilewise.kernels.spec import Spec
 
 Specs = Sequence[Spec | None]
+Shapes = Sequence[Sequence[int] | None]
 
 
 _RESERVED = frozenset(["apply", "autocast", "shortcut", "flops", "operators", "differentiate", "attach"])  # level 2's
@@ -51,8 +52,9 @@ class Op:
     may_overwrite: ClassVar[tuple[str, ...]] = ()  # inputs that `out=` may be, and "grad_output" for backward
     # What `run_backward` takes as `out=` and returns: a named tuple for the first few inputs. By default, for all.
     Gradients: ClassVar[type | None] = None
-    # The inputs' shapes for `tilewise bench`, `inspect` and `tune`. The first case is small enough to interpret.
-    cases: ClassVar[Sequence[Sequence[Sequence[int] | None]]] = ()
+    # For `tilewise bench`, `inspect` and `tune`: the inputs' shapes, or dicts of the dimensions that `input_shapes`
+    # takes. The first case is small enough to interpret.
+    cases: ClassVar[Sequence[Shapes | Mapping[str, Any]]] = ()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -161,6 +163,10 @@ class Op:
     def differentiates_saved(self) -> bool:
         """Whether `reference_backward` differentiates the one saved tensor, and takes its gradient second."""
         return False
+
+    def input_shapes(self, *dimensions: Any, **named: Any) -> Shapes:
+        """Each input's shape, for one of the `cases`. Its parameters name the dimensions, which can then be swept."""
+        raise NotImplementedError
 
     @property
     def label(self) -> str:
