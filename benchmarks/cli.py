@@ -40,6 +40,9 @@ SuiteNames = Annotated[
 ]
 Options = dict[str, Any]  # the keywords of the function that a command calls in its child process
 Cases = Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")]
+Shapes = Annotated[
+    list[str] | None, typer.Option(help="A case of your own, such as rows=512,out=64,features=96. Repeatable.")
+]
 Jobs = Annotated[int, typer.Option(min=1, help="Compilers to run at once.")]
 Formats = Annotated[
     list[str] | None,
@@ -67,14 +70,12 @@ def bench(
         float | None, typer.Option(min=0, metavar="SECONDS", help="Stop after this long. --resume goes on.")
     ] = None,
     case: Cases = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(help="A case of your own, such as rows=512,out=64,features=96. Repeatable.")
-    ] = None,
+    shape: Shapes = None,
     sweep: Annotated[
         list[str] | None,
         typer.Option(
-            help="Vary a parameter or a pin: rows=128:16384:x2, out=64:256:+64, matmul.algorithm=pointer,persistent. "
-            "Twice for a grid or a heat map."
+            help="Vary a dimension, a setting or a pin: rows=128:16384:x2, out=64:256:+64, causal=False,True, "
+            "matmul.algorithm=pointer,persistent. Twice for a grid or a heat map."
         ),
     ] = None,
     formats: Formats = None,
@@ -158,6 +159,7 @@ def inspect(
     target: Annotated[str, typer.Option(help=f"The card to compile for: {', '.join(TARGETS)}.")] = "sm_90",
     everything: Annotated[bool, typer.Option("--all", help="Every variant, not one a kernel and tile.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Only the cases of `bench --quick`.")] = False,
+    shape: Shapes = None,
     kernel: Annotated[str, typer.Option(help="Only kernels whose name holds this text.")] = "",
     sample: Annotated[int | None, typer.Option(min=1, help="Only this many, spread over the kernels.")] = None,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each variant's IR, PTX and SASS.")] = None,
@@ -166,7 +168,8 @@ def inspect(
     """Compile the kernels that the full-size cases select, with no GPU. Exits with 1 on a fault."""
     with _plain_errors():
         options = {"everything": everything, "quick": quick, "kernel": kernel, "sample": sample, "jobs": jobs}
-        if supervise(partial(_inspect, names or [], _target(target), options | {"dump": dump}), interpreting=False):
+        options |= {"shapes": shape or (), "dump": dump}
+        if supervise(partial(_inspect, names or [], _target(target), options), interpreting=False):
             raise typer.Exit(1)
 
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import triton
 
-from tilewise.benchmarks.declare import Suite
+from tilewise.benchmarks.declare import Case, Suite
 from tilewise.benchmarks.report import tables, terminal
 from tilewise.benchmarks.report.results import BenchmarkError
 from tilewise.benchmarks.run.plan import quick_sample
 from tilewise.benchmarks.run.processes import Failure, in_parallel
 from tilewise.benchmarks.run.supervisor import TIMEOUT
+from tilewise.benchmarks.run.sweeps import reshaped
 from tilewise.benchmarks.run.workload import run_ours
 from tilewise.kernels.blocks.epilogue import EpilogueArguments
 from tilewise.kernels.costs import tiling_of
@@ -99,10 +100,11 @@ def inspect(
     kernel: str,
     sample: int | None,
     jobs: int,
+    shapes: Sequence[str] = (),
     dump: Path | None = None,
 ) -> int:
     """Print a line for each variant. Returns the number of faults. The keywords are `tilewise inspect`'s options."""
-    variants, faults = collect(suites, target, everything, quick)
+    variants, faults = collect(suites, target, everything, quick, shapes)
     variants = [variant for variant in variants if kernel in variant.call.name]
     if not variants and not faults:
         raise BenchmarkError(
@@ -145,16 +147,13 @@ def write_code(variants: Sequence[Variant], target: Target, folder: Path) -> Non
 
 
 def collect(
-    suites: Sequence[Suite], target: Target, everything: bool = False, quick: bool = False
+    suites: Sequence[Suite], target: Target, everything: bool = False, quick: bool = False, shapes: Sequence[str] = ()
 ) -> tuple[list[Variant], list[str]]:
     """One variant for each kernel, dtype, tile and set of extras, or all; and the faults that need no compiler."""
     chosen: dict[Hashable, Variant] = {}
     failures = []
     for suite in suites:
-        cases = [case for case in suite.cases if case.role != "small"]
-        if quick:
-            cases = [case for case, _ in quick_sample(suite, [case for case in cases if case.role == "report"])]
-        for case in dict.fromkeys(cases):
+        for case in _cases(suite, quick, shapes):
             origin = f"{suite.name}: {case.name}"
             try:
                 with compiling_for(target) as launches:
@@ -168,6 +167,17 @@ def collect(
             except Exception as error:
                 failures.append(f"{origin}: {Failure.of(error).why}")
     return sorted(chosen.values(), key=lambda v: (v.call.name, v.dtype, str(v.tile))), list(dict.fromkeys(failures))
+
+
+def _cases(suite: Suite, quick: bool, shapes: Sequence[str]) -> list[Case]:
+    """A shape changes the first case, as it does for `bench`, and is compiled in each of the suite's dtypes."""
+    cases = [case for case in suite.cases if case.role != "small"]
+    reported = [case for case in cases if case.role == "report"]
+    if shapes:
+        bases = reported or suite.cases
+        dtypes = dict.fromkeys(case.dtype for case in bases)
+        return [reshaped(suite, bases[0], shape).with_(dtype=dtype) for shape in shapes for dtype in dtypes]
+    return list(dict.fromkeys(case for case, _ in quick_sample(suite, reported))) if quick else cases
 
 
 def spread(variants: Sequence[Variant], count: int) -> list[Variant]:

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,9 @@ from typer.testing import CliRunner
 
 from helpers import run_python
 from tilewise import kernels
-from tilewise.benchmarks import cli, load, suites
+from tilewise.benchmarks import Case, cli, load, suites
 from tilewise.benchmarks.cli import app
+from tilewise.benchmarks.run import inspection
 from tilewise.benchmarks.run.inspection import Variant, faults_of, idleness_of
 from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.kernels.runtime import H100, TARGETS, Launch, compiling_for, pinned, wgmma
@@ -134,6 +136,18 @@ def test_inspect_compiles_each_tile_once_and_finds_the_faults(tmp_path):
     assert re.search(r"cube .* TMA +1 +ok", done.stdout)
     assert re.search(r"KIND=branching .*n=2048.*: a large product is not pipelined", done.stdout)
     assert re.search(r"KIND=broken .*does not compile: .*made to fail", done.stdout)
+
+
+def test_inspect_takes_shapes_of_your_own_in_each_dtype(toy, monkeypatch, in_this_process):
+    cases = [Case(n=8, m=1, role="small"), Case(n=64, m=2), Case(n=32, m=3, dtype=torch.float32)]
+    seen = []
+    monkeypatch.setattr(suites, "load", lambda names: [toy(cases=cases)])
+    monkeypatch.setattr(inspection, "compiling_for", lambda target: nullcontext([]))
+    monkeypatch.setattr(inspection, "run_ours", lambda suite, case, device: seen.append((case.n, case.m, case.dtype)))
+    CliRunner().invoke(app, ["inspect", "toy", "--shape", "n=5", "--shape", "m=7"], catch_exceptions=False)
+    assert seen == [(n, m, dtype) for n, m in [(5, 2), (64, 7)] for dtype in (torch.bfloat16, torch.float32)]
+    done = CliRunner().invoke(app, ["inspect", "toy", "--shape", "k=5"])
+    assert done.exit_code == 2 and "whose shapes read n=64,m=2" in done.output
 
 
 RACING = """
