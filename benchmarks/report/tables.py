@@ -43,11 +43,17 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 999.5 else f"{value:.3g}" if value >= 1e-4 or not value else f"{value:.6f}"
 
 
+def prefix_of(value: float) -> tuple[str, int]:
+    """The metric prefix that leaves at most three digits before the point, and what it stands for."""
+    power = sum(value >= 999.5 * 1000**i for i in range(4))
+    return " kMGT"[power].strip(), 1000**power
+
+
 def scaled(value: float | None, unit: str = "") -> str:
     if value is None:
         return "-"
-    power = min(sum(value >= 999.5 * 1000**i for i in range(4)), 4)
-    return f"{number(value / 1000**power)} {' kMGT'[power].strip()}{unit}".strip()
+    prefix, factor = prefix_of(value)
+    return f"{number(value / factor)} {prefix}{unit}".strip()
 
 
 def size(value: float | None) -> str:

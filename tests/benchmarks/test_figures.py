@@ -169,6 +169,50 @@ def test_names_stay_text_in_every_format(tmp_path):
     assert texts.count(AWKWARD) == 1 + 8 + 4 + 4
 
 
+def tex_lines(figure):
+    return figure.content("tex").decode().splitlines()[4:-2]
+
+
+def test_a_quantity_s_columns_keep_one_unit():
+    assert tex_lines(swept(**{"q[2]": [512, 2**20, 2**30]}).plot(y=["peak", "time", "speedup"])) == [
+        r" & \multicolumn{2}{c}{peak memory} & \multicolumn{2}{c}{device time}"
+        r" & \multicolumn{1}{c}{speed-up over eager} \\",
+        r"\cmidrule(lr){2-3} \cmidrule(lr){4-5} \cmidrule(lr){6-6}",
+        r"q[2] & mine (MB) & eager (MB) & mine (ms) & eager (ms) & mine \\",
+        r"\midrule",
+        r"512 & 0.00512 & 0.0102 & 512 & 1,024 & 2x \\",
+        r"1048576 & 10.5 & 21 & 1,048,576 & 2,097,152 & 2x \\",
+        r"1073741824 & 10,737 & 21,475 & 1,073,741,824 & 2,147,483,648 & 2x \\",
+    ]
+
+
+def test_labels_set_on_a_figure_reach_its_table():
+    figure = swept(n=[1, 2], causal=[False, True]).plot(y="peak")
+    figure.axes[0].set(xlabel="", ylabel=r"memory, at \$5 & 10%", title="[full]")
+    figure.axes[1].set(xlabel=r"my_tokens, $n_{\mathrm{kv}}$", ylabel="the second panel's")
+    figure.legends[0].texts[0].set_text("$5 kernel")
+    assert tex_lines(figure) == [
+        r" &  & \multicolumn{2}{c}{memory, at \$5 \& 10\%} \\",
+        r"\cmidrule(lr){3-4}",
+        r" & my\_tokens, $n_{\mathrm{kv}}$ & \$5 kernel (B) & eager (B) \\",
+        r"\midrule",
+        r"{}[full] & 1 & 10 & 20 \\",
+        r"{}[full] & 2 & 20 & 40 \\",
+        r"causal=True & 1 & 10 & 20 \\",
+        r"causal=True & 2 & 20 & 40 \\",
+    ]
+
+
+def test_so_do_those_of_bars_and_heat_maps():
+    bars = swept(op=["a", "b"]).plot(y="tflops")
+    bars.axes[0].set(xlabel="rate", ylabel="activation")
+    assert tex_lines(bars)[:3:2] == [r" & \multicolumn{2}{c}{rate} \\", r"activation & mine & eager \\"]
+    heat = swept(n=[1, 2], m=range(5)).plot(y="speedup")
+    heat.axes[0].set(xlabel="$n$", ylabel="$m$")
+    heat.axes[0].collections[0].colorbar.set_label("gain")
+    assert tex_lines(heat)[:3:2] == [r" &  & \multicolumn{1}{c}{gain} \\", r"$m$ & $n$ & mine \\"]
+
+
 def test_a_notebook_shows_the_figure_without_pyplot():
     assert swept(n=[1, 2]).plot(y="time")._repr_png_().startswith(b"\x89PNG")
 

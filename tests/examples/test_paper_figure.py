@@ -13,5 +13,5 @@ def test_it_makes_a_figure_of_two_panels_in_under_twenty_lines(tmp_path, monkeyp
     runpy.run_path(str(EXAMPLE))
     assert len(list(filter(None, EXAMPLE.read_text().splitlines()))) < 20
     assert {path.suffix for path in tmp_path.glob("figure.*")} == {".pdf", ".svg", ".png", ".csv", ".tex"}
-    assert "n & mine & eager & mine & eager" in (tmp_path / "figure.tex").read_text()
-    assert r"& 134 MB & 268 MB \\" in (tmp_path / "figure.tex").read_text()
+    assert "n & mine (MB) & eager (MB) & mine (MB) & eager (MB)" in (tmp_path / "figure.tex").read_text()
+    assert r"& 134 & 268 \\" in (tmp_path / "figure.tex").read_text()

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.text import Text
 
-from tilewise.benchmarks.report import export, tables
+from tilewise.benchmarks.report import export, latex, tables
 from tilewise.benchmarks.report.charts import Chart, Mark
 from tilewise.benchmarks.report.plots.bars import MOST_GROUPS, Group, draw_bars, height_of
 from tilewise.benchmarks.report.plots.heat_map import draw_heat_map
@@ -35,6 +35,7 @@ class PaperFigure(Plot):
 
     chart: Chart
     source: str  # the card, or that there was none
+    labels: list[tuple[latex.Labelled, Text, str]]  # what each names, and how it read when it was drawn
 
     def save(self, stem: Path | str, formats: str | Sequence[str] = export.FORMATS) -> list[Path]:
         """Write STEM.pdf, .svg and .png, and its numbers as STEM.csv and .tex. With a suffix, only that file."""
@@ -55,10 +56,18 @@ class PaperFigure(Plot):
             rows = export.rows_of((self.chart.part, mark.row) for mark in self.chart.marks)
             return rows.csv().encode(errors="replace")
         if format == "tex":
-            return export.latex(self.chart, self.source).encode(errors="replace")
+            return latex.table(self.chart, self.source, self._relabelled()).encode(errors="replace")
         file = io.BytesIO()
         self.savefig(file, format=format, metadata=_METADATA[format])
         return file.getvalue()
+
+    def _relabelled(self) -> dict[latex.Labelled, str]:
+        """The labels that the user has set, in LaTeX. Where panels differ, the first counts."""
+        return {
+            part: (latex.with_mathematics if text.get_parse_math() else latex.escaped)(text.get_text())
+            for part, text, drawn_as in reversed(self.labels)
+            if text.get_text().strip() and text.get_text() != drawn_as
+        }
 
 
 class _Panel(NamedTuple):
@@ -86,6 +95,7 @@ def draw(results: Results, chart: Chart, width: float | None = None, title: str 
     grid = list(drawn.subplots(layout.lines, layout.columns, sharey=chart.is_bars and "row", squeeze=False).flat)
     series = list(dict.fromkeys(name for y in chart.ys for name in chart.series(y)))
     looks, inches = looks_of(results, series), layout.width / layout.columns
+    labels = []
     for axes, panel in zip(grid, panels, strict=False):
         if chart.by:
             draw_heat_map(axes, chart, panel.marks, panel.y, inches)
@@ -95,10 +105,13 @@ def draw(results: Results, chart: Chart, width: float | None = None, title: str 
         else:
             draw_lines(axes, chart, panel.marks, panel.y, looks, inches)
         axes.set_title(textwrap.fill(short(panel.title, 120), int(_LETTERS * (inches - 0.5))))
+        labels += _labels(axes, chart, panel)
     for axes in grid[len(panels) :]:
         axes.remove()
     if not chart.by:
         legend(drawn, {_named(chart, name): _handle(chart, looks[name]) for name in series})
+        labels += [(("series", name), text) for name, text in zip(series, drawn.legends[0].texts, strict=True)]
+    drawn.labels = [(part, text, text.get_text()) for part, text in labels]
     caption = ". ".join([short(chart.caption, 300), *left_out, short(drawn.source, 60)])
     _caption(drawn, caption if title is None else title)
     for text in drawn.findobj(Text):  # so that a label which the user sets later may hold mathematics
@@ -142,6 +155,16 @@ def _groups(chart: Chart, panel: _Panel) -> list[Group]:
     rows: dict[tuple[object, str], Row] = {(mark.x, mark.series): mark.row for mark in panel.marks}
     series = chart.series(panel.y)
     return [{name: rows[x, name] for name in series if (x, name) in rows} for x in chart.places[:MOST_GROUPS]]
+
+
+def _labels(axes: Axes, chart: Chart, panel: _Panel) -> list[tuple[latex.Labelled, Text]]:
+    """The texts of a panel that have a counterpart in the table."""
+    across, up = axes.xaxis.label, axes.yaxis.label
+    if colour_bar := chart.by and axes.collections[0].colorbar:
+        quantity = colour_bar.ax.yaxis.label
+        return [(("axis", chart.x), across), (("axis", chart.by), up), (("quantity", panel.y.title), quantity)]
+    x, quantity = (up, across) if chart.is_bars else (across, up)
+    return [(("axis", chart.x), x), (("quantity", panel.y.title), quantity), (("panel", panel.title), axes.title)]
 
 
 def _label_bars(axes: Axes, chart: Chart, panel: _Panel, width: float) -> None:
