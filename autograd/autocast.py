@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.activation import Activation
+from tilewise.kernels.attributes import in_place_of
 from tilewise.kernels.op import Op, Tensors
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.reference import as_tuple, copied
 from tilewise.kernels.runtime import internals, uses_kernels
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local
@@ -45,7 +46,8 @@ def cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
 
 
 def cast_each(dtypes: Sequence[torch.dtype | None], tensors: Tensors) -> tuple[Any, ...]:
-    return tuple([x if dtype is None else cast(dtype, x)[0] for dtype, x in zip(dtypes, tensors, strict=True)])
+    pairs = zip(dtypes, tensors, strict=True)
+    return tuple([x if x is None or dtype is None else in_place_of(x, cast(dtype, x)[0]) for dtype, x in pairs])
 
 
 def is_cached(x: Tensor, dtype: torch.dtype) -> bool:
@@ -123,7 +125,7 @@ def rule_of(op: Op, lower: torch.dtype, inputs: Tensors, numbers: dict[str, Any]
                 "what autocast does to it. Call the Op once before compiling, or define autocast(self, dtype, *inputs)"
             ) from error
     with internals.as_fresh_thread(), internals.without_torch_function(), torch.no_grad():
-        rule = _probe(op, lower, [None if x is None else x.detach() for x in inputs], numbers)
+        rule = _probe(op, lower, copied(torch.detach, inputs), numbers)
     if all(x is None or x.numel() for x in inputs):  # it may have skipped the products of an empty batch
         rules[key] = rule
     return rule

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.lazy.gradients import zero_gradients
+from tilewise.kernels.attributes import attributes_of, with_attributes
 from tilewise.kernels.backward import Backward
 from tilewise.kernels.launchers import for_reading
 from tilewise.kernels.op import Tensors
@@ -24,6 +25,8 @@ class OpFunction(torch.autograd.Function):
         ctx.call = plan, arguments[len(inputs) :]
         ctx.set_materialize_grads(False)
         save(ctx, kept, plan.snapshots)
+        if not plan.op.replays:
+            ctx.attributes = [attributes_of(x) for x in kept]
         if plan.is_simple:
             return outputs[0]
         if plan.op.overwrites_first and any(outputs[0] is x for x in inputs):
@@ -67,6 +70,8 @@ def backward(ctx: Any, grads: Tensors, skip: Tensor | None) -> Tensors:
     """`skip` is another gradient of the first input, which the result includes."""
     plan, numbers = ctx.call
     kept = kept_by(ctx, plan.snapshots)
+    if not plan.op.replays:  # a checkpoint gives back other tensors, and an attribute may have changed since forward
+        kept = tuple(map(with_attributes, kept, ctx.attributes))
     if plan.only_passes:
         return None, None, *plus_skip([grads[0] if passed else None for passed in plan.passed], skip)
     douts, through_saved = grads, []

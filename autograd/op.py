@@ -11,6 +11,7 @@ from tilewise.autograd.fork import ForkFunction, offered
 from tilewise.autograd.function import OpFunction
 from tilewise.autograd.library import Operators, count_flops
 from tilewise.kernels import op as level_1
+from tilewise.kernels.attributes import in_place_of
 from tilewise.kernels.launchers import readable
 from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.reference import as_tuple
@@ -170,7 +171,7 @@ class Op(level_1.Op):
         if not self.overwrites_first or not torch.is_grad_enabled():
             return inputs
         target = self._target(inputs, 0)
-        return [x.clone() if x is not None and x is target and x.requires_grad else x for x in inputs]
+        return [in_place_of(x, x.clone()) if x is not None and x is target and x.requires_grad else x for x in inputs]
 
     def _overwrite(self, inputs: Tensors, values: Any) -> Any:
         """The results, for the `values` of a reference or of a library operator, which change no input."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from tilewise.kernels import checks, reference
+from tilewise.kernels import attributes, checks, reference
 from tilewise.kernels.backward import Backward, call
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import Replayed, Workspace, fallbacks, internals, uses_kernels
@@ -270,9 +270,21 @@ def specs_of(op: Op, inputs: Tensors, numbers: dict[str, Any]) -> Specs:
 
 
 def allocate(op: Op, inputs: Tensors, numbers: dict[str, Any], save: bool) -> Tensors:
+    if not op.replays and any(map(internals.is_fake, inputs)):
+        _refuse_attributes(op, inputs, numbers)
     specs, device = specs_of(op, inputs, numbers), _device_of(inputs)
     count = len(specs) if save else len(specs) - op.saves
     return [None if spec is None or i >= count else spec.empty(device) for i, spec in enumerate(specs)]
+
+
+def _refuse_attributes(op: Op, inputs: Tensors, numbers: dict[str, Any]) -> None:
+    """Whether a compiled graph hands an operator the caller's own tensor is the compiler's choice."""
+    hints = {name: internals.hint_of(number) for name, number in numbers.items()}
+    if name := attributes.first_read(lambda *tensors: op.reference(*tensors, **hints), inputs):
+        raise TypeError(
+            f"{type(op).__name__}.reference reads a tensor's Python attribute .{name}, which a compiled graph would "
+            "lose. Make it an input, a setting or a keyword-only number, or call the Op under torch.compiler.disable"
+        )
 
 
 def readable(op: Op, inputs: Tensors) -> Tensors:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewise.kernels import checks
 from tilewise.kernels.launchers import Launchers, launchers_of
-from tilewise.kernels.reference import Tensors
+from tilewise.kernels.reference import Tensors, copied
 from tilewise.kernels.runtime import FLOATS, Replayed, Workspace, internals, uses_kernels
 from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.memo import memoised
@@ -93,7 +93,7 @@ class Op:
 
     def outputs(self, *inputs: Any, **numbers: Any) -> Spec | Specs:
         """Check the inputs, and describe the results and then the `saves`. By default the reference does both."""
-        tensors = [None if x is None else x.detach().to("meta") for x in inputs]
+        tensors = copied(lambda x: x.detach().to("meta"), inputs)
         try:
             results = self.reference(*tensors, **{name: fixed(number) for name, number in numbers.items()})
         except RuntimeError as error:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewise.kernels.attributes import in_place_of
 from tilewise.kernels.runtime import internals
 
 Tensors = Sequence[Tensor | None]
@@ -32,14 +33,14 @@ def vjp(
     """
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
-            copies = [[None if x is None else x.clone() for x in group] for group in (inputs, as_tuple(douts))]
-            return vjp(function, copies[0], copies[1], wanted)
+            return vjp(function, copied(torch.clone, inputs), copied(torch.clone, as_tuple(douts)), wanted)
     create_graph, leaves = torch.is_grad_enabled(), {}
     with torch.enable_grad():
         for i, x in enumerate(inputs):
             if x is not None and (not wanted or wanted[i]):
                 # An alias for each, so that a tensor passed twice gets each gradient apart.
-                leaves[i] = x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+                alias = x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+                leaves[i] = in_place_of(x, alias)
         results = as_tuple(function(*(leaves.get(i, x) for i, x in enumerate(inputs))))
     pairs = [(y, dy) for y, dy in zip(results, as_tuple(douts), strict=True) if y.requires_grad]
     if not pairs or not leaves:
@@ -61,8 +62,13 @@ def deliver(values: Tensors, outs: Tensors, accumulate: bool = False) -> None:
             _ = out.add_(value) if accumulate else out.copy_(value)
 
 
+def copied(copy: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:
+    """A copy of each, with its Python attributes."""
+    return [None if x is None else in_place_of(x, copy(x)) for x in tensors]
+
+
 def contiguous(tensors: Tensors) -> Tensors:
-    return [None if x is None else x.contiguous() for x in tensors]
+    return copied(lambda x: x.contiguous(), tensors)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.op import Op
+from tilewise.kernels.attributes import attributes_of
 from tilewise.kernels.op import Tensors
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import allowing_tf32, interpreter
@@ -65,7 +66,7 @@ def _trial(op: Op, inputs: Sequence[Tensor | None], numbers: dict[str, Any], uni
         hint = "Give CUDA tensors, or set TRITON_INTERPRET=1 before Triton is imported"
         hint = f"If its kernels take {others[0]}, add that to {type(op).__name__}.dtypes" if others else hint
         raise AssertionError(f"{op.label} runs its reference for these inputs, so there is nothing to check. {hint}")
-    attributes = [{} if x is None else dict(vars(x)) for x in tensors]
+    attributes = [attributes_of(x) for x in tensors]
     return Trial(op, _each(tensors, Tensor.detach), numbers, units, attributes)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
+from tilewise.kernels.attributes import in_place_of
 from tilewise.kernels.runtime.introspection import is_plain, map_tensors, tensors_in
 
 Outputs = Sequence[Tensor | None]  # a pass's results, and then its gradients
@@ -50,7 +51,7 @@ class Inputs(NamedTuple):
 
         def leaf(x: Tensor) -> Tensor:
             kind = torch.nn.Parameter if type(x) is torch.nn.Parameter else Tensor.requires_grad_
-            return kind(change(x.detach()), x.requires_grad)
+            return in_place_of(x, kind(change(x.detach()), x.requires_grad))
 
         return map_tensors(cache(leaf), self)
 
