@@ -143,6 +143,8 @@ class Section:
             f"{'at worst ' * goal.each}{_phrase(combine(values), against, goal.of)} in {counted(len(values), 'case')}"
             for against, values in sorted(parts.items())
         )
+        if by_pytorch := sum(row is not None and row.by_pytorch for row in ours):
+            evidence += f" ({by_pytorch} with PyTorch's product or convolution)"
         # A mean that mixes baselines flatters us, so the cases that have the real one must pass alone too.
         value = min(combine([r.value for r in ratios]), combine(parts.get(goal.against, [float("inf")])))
         is_met = value >= goal.at_least * (1 - 1e-9)

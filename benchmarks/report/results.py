@@ -40,6 +40,7 @@ class Row:
     message: str = ""
     large: bool = True
     comparable: bool = True  # False for a provider that is allowed more error than eager, such as with TF32
+    by_pytorch: bool = False  # a product or convolution under our layers was PyTorch's
     parameters: dict = field(default_factory=dict)
     flops: float | None = None  # as declared
     bytes: float | None = None

@@ -107,6 +107,8 @@ def claim(results: Results) -> str:
         text = f"On {printable(results.environment.gpu)} {speed}. {right}"
     if references:
         text += f" Left out: {counted(references, 'row')} in which the reference ran in the place of the kernels."
+    if by_pytorch := sum(row.by_pytorch for row in ours):
+        text += f" In {by_pytorch} of our {counted(len(ours), 'row')}, a product or convolution was PyTorch's."
     waiting = sum(row.status == "not run" for row in results.rows)
     return f"{text} The run is incomplete: {waiting} of its {len(results.rows)} rows were not run." if waiting else text
 

@@ -9,7 +9,7 @@ from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report.results import Row
 from tilewise.kernels.runtime import Launch, fallbacks, recording
 
-_DECLARED = ("message", "large", "comparable", "parameters", "flops", "bytes", "counted")
+_DECLARED = ("message", "large", "comparable", "by_pytorch", "parameters", "flops", "bytes", "counted")
 
 
 class _Launches:
@@ -31,11 +31,17 @@ def crediting(row: Row, suite: Suite, tests_users_ops: bool) -> Iterator[None]:
     """The block runs the row's pass. If only references ran, or that of an Op under test, the row loses its figures.
 
     The provider itself is under test, and with `tests_users_ops` any Op that is not built in. Others are only named.
+    So are PyTorch's products and convolutions: leaving out the rows in which they win would flatter our means.
     """
     launches = _Launches()
     with recording(launches), fallbacks.recording() as classes:  # type: ignore[arg-type]
         yield
-    if not classes or not claims_kernels(row, suite):
+    if not claims_kernels(row, suite):
+        return
+    if fallbacks.PyTorchAlgorithm in classes:
+        row.by_pytorch, row.message = True, "a product or convolution was PyTorch's"
+        classes = [cls for cls in classes if cls is not fallbacks.PyTorchAlgorithm]
+    if not classes:
         return
     names = ", ".join(dict.fromkeys(cls.__name__ for cls in classes))
     is_tested = type(suite.provider(row.provider).function) in classes

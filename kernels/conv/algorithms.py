@@ -14,7 +14,7 @@ from tilewise.kernels.conv.im2col import launcher as im2col
 from tilewise.kernels.conv.implicit import launcher as implicit
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation
-from tilewise.kernels.runtime import Target, pins, target_of
+from tilewise.kernels.runtime import Target, fallbacks, pins, target_of
 from tilewise.kernels.runtime.tuning import Family, lookup, may_answer
 
 Algorithm = Literal["implicit", "matrix", "direct", "im2col", "pytorch"]
@@ -122,6 +122,8 @@ def is_left_to_pytorch(operation: Operation, source: Tensor, epilogue: Epilogue 
 
 def _runner(algorithm: str) -> Any:
     """What has the algorithm's `convolve` and `weight_gradient`."""
+    if algorithm == "pytorch":
+        fallbacks.note(fallbacks.PyTorchAlgorithm())
     return _BUILTIN.get(algorithm) or outside.Registered(algorithm)
 
 

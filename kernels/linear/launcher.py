@@ -19,7 +19,7 @@ from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.slices import Slices, add_slices
 from tilewise.kernels.linear.tiles import Tile, cuts_on_device, overlaps
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
-from tilewise.kernels.runtime import Tiles, Workspace, launch, target_of
+from tilewise.kernels.runtime import Tiles, Workspace, fallbacks, launch, target_of
 
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:
@@ -44,6 +44,8 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
             if not product.epilogue.out.numel():
                 continue
             if name := product.outside_algorithm:
+                if name == "pytorch":
+                    fallbacks.note(fallbacks.PyTorchAlgorithm())
                 with workspace.frame():
                     _multiply_outside(product, name, workspace)
                 continue

@@ -7,6 +7,10 @@ from typing import Any
 _listeners: list[list[type]] = []
 
 
+class PyTorchAlgorithm:
+    """Is noted in the place of an Op where a product or convolution is PyTorch's: pinned, tuned or on an old card."""
+
+
 @contextmanager
 def recording() -> Iterator[list[type]]:
     """The classes of the Ops that fall back inside the block, on any thread. A replay skips them, and tells nothing."""

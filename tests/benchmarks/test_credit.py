@@ -14,6 +14,7 @@ from tilewise.benchmarks import Case, Goal, Provider, Suite, load, run
 from tilewise.benchmarks.op_suite import suite_of
 from tilewise.benchmarks.report import comparison, tables
 from tilewise.kernels.costs import Tally, as_on_h100
+from tilewise.kernels.runtime import pinned
 from tilewise.nn import functional as F
 from wave_op import Wave, op_with, scale
 
@@ -93,6 +94,33 @@ def test_built_in_ops_that_fall_back_wholly_or_in_part(tmp_path, relu):
     assert statuses(wholly) == ["reference"] * 2
     row, _ = ours(run(suite(partly, torch.relu), out=tmp_path / "partly"))
     assert (row.status, row.message) == ("ok", "the reference of Activate did a part of the work")
+
+
+@pytest.mark.parametrize(
+    ("family", "own", "ours_", "theirs", "shape"),
+    [
+        ("matmul", "pointer", F.linear, torch.nn.functional.linear, (16, 16)),
+        ("convolution", "implicit", F.conv1d, torch.nn.functional.conv1d, (16, 16, 3)),
+    ],
+)
+def test_a_row_says_that_pytorchs_algorithm_ran(tmp_path, family, own, ours_, theirs, shape):
+    declared = Suite(
+        "s",
+        inputs=lambda case: (case.randn(*shape), case.randn(*shape)),
+        providers={"ours": ours_, "eager": theirs},
+        cases=[Case("one")],
+        goals=[Goal("lean", 0.01, against="eager", of="peak")],
+    )
+    run(declared, sweeps={f"{family}.algorithm": [own, "pytorch"]}, out=tmp_path / "swept")
+    results = load(tmp_path / "swept")
+    assert [(row.status, row.by_pytorch, row.message) for row in ours(results)] == [
+        ("ok", False, ""),
+        ("ok", True, "a product or convolution was PyTorch's"),
+    ]
+    assert "In 1 of our 2 rows, a product or convolution was PyTorch's." in tables.claim(results)
+    with pinned(family, algorithm="pytorch"):
+        (goal,) = tables.goals(run(declared, out=tmp_path / "pinned")).rows
+    assert goal[-1].endswith("in 1 case (1 with PyTorch's product or convolution)")
 
 
 class Attention(tilewise.Op):
