@@ -20,6 +20,7 @@ from torch.utils import flop_counter
 from tilewise.autograd import autocast
 from tilewise.autograd.settings import escaped, settings_of, unescaped
 from tilewise.kernels import reference
+from tilewise.kernels.attributes import in_place_of
 from tilewise.kernels.backward import Backward
 from tilewise.kernels.launchers import allocate
 from tilewise.kernels.op import Op, Specs, Tensors
@@ -186,7 +187,8 @@ def count_flops(op: Op, inputs: Tensors, wanted: Sequence[bool], numbers: dict[s
     """Of the reference: forward, and backward for the `wanted` gradients."""
     with internals.as_fresh_thread(), torch.inference_mode(False), torch.enable_grad():
         leaves = [
-            x if x is None else x.detach().clone().requires_grad_(flag) for x, flag in zip(inputs, wanted, strict=True)
+            x if x is None else in_place_of(x, x.detach().clone()).requires_grad_(flag)
+            for x, flag in zip(inputs, wanted, strict=True)
         ]
         with flop_counter.FlopCounterMode(display=False) as counter:
             results = reference.as_tuple(op.reference(*leaves, **numbers))

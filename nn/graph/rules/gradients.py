@@ -28,9 +28,9 @@ def side_by_side(node: Node) -> None:
 
 def fork(node: Node) -> None:
     """A step also returns its input, for a skip connection. Its backward then gets that one's gradient, and adds it."""
-    if not step(node, steps.Layer | steps.Projections):
+    x: Any = node.args[0] if step(node, steps.Layer | steps.Projections | steps.Call) else None
+    if not isinstance(x, Node) or step(node, steps.Inline):
         return
-    x: Any = node.args[0]
     later = []
     for reader in sorted(x.users):
         is_copying = nodes.is_fresh(reader) and not nodes.is_barrier(reader) and not nodes.name(reader).endswith("_")

@@ -234,7 +234,11 @@ def test_what_follows_attention_is_replayed_while_it_stays_the_same(build):
     def step():
         torch.manual_seed(0)
         y = layer(x)
-        return f"{y.grad_fn} after {y.grad_fn.next_functions}", y, *torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
+        return (
+            f"{y.grad_fn} after {y.grad_fn.next_functions}",
+            y,
+            *torch.autograd.grad(y, [x, *layer.parameters()], x.detach()),
+        )
 
     def assert_as_written():
         name, *found = step()

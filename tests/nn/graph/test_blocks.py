@@ -489,9 +489,7 @@ CHANGES = [
 @settings(max_examples=15)
 @given(
     st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4)), min_size=2, max_size=7),
-    st.lists(
-        st.tuples(st.sampled_from(CHANGES), st.sampled_from([3, 3, 5])), min_size=6, max_size=6
-    ),
+    st.lists(st.tuples(st.sampled_from(CHANGES), st.sampled_from([3, 3, 5])), min_size=6, max_size=6),
 )
 def test_any_block_follows_its_twin_through_any_changes(steps, calls):
     lines = [f"    v{i + 1} = " + step.format(f"v{i}", f"v{max(i - far, 0)}") for i, (step, far) in enumerate(steps)]
