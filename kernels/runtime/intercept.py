@@ -18,7 +18,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tilewise.kernels.runtime import offline
 from tilewise.kernels.runtime.general.sizes import concrete
-from tilewise.kernels.runtime.launch import Launch, compiled_for, local, observers, start
+from tilewise.kernels.runtime.launch import Launch, compiled_for, local, observers, start, tensors_among
 from tilewise.kernels.runtime.patching import wraps
 from tilewise.kernels.runtime.settings import INTERPRETING, invalidate, pinnable, pins, settings
 from tilewise.kernels.runtime.target import Target
@@ -49,7 +49,7 @@ class Menu:
     def run(self, args: tuple[object, ...], named: dict[str, Any]) -> object:
         """Launch the first config that compiles and fits the card."""
         arguments = dict(zip(self.tuner.arg_names, args, strict=False)) | named
-        tensors = [x for value in arguments.values() if isinstance(x := getattr(value, "base", value), torch.Tensor)]
+        tensors = list(tensors_among(tuple(arguments.values())))
         key = tuple(fixed(arguments[name]) for name in self.tuner.keys if name in arguments)
         *others, last = self._ranked(args, named, key, tensors)
         case = settings.generation, repr(concrete(key)), *[(x.dtype, x.device) for x in tensors]

@@ -43,7 +43,7 @@ class Launch:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return list(_tensors_in(tuple(self.arguments.values())))
+        return list(tensors_among(tuple(self.arguments.values())))
 
     def triton_arguments(self) -> list[object]:
         return [
@@ -136,7 +136,7 @@ def execute(call: Launch) -> CompiledKernel | None:
             asserts = bool(call.options.get("debug"))
             call.work = interpreter.run(call.kernel, call.grid, call.triton_arguments(), call.tensors, asserts)
             return None
-        first = next(_tensors_in(tuple(call.arguments.values())), None)
+        first = next(tensors_among(tuple(call.arguments.values())), None)
         device = torch.cuda.current_device() if first is None else first.get_device()
         with torch.cuda.device(device):
             bind_context(device)
@@ -195,11 +195,11 @@ def replace_in(value: Any, kind: type, change: Callable[[Any], object]) -> Any:
     return value
 
 
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+def tensors_among(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, TensorDescriptor):
         yield value.base
     elif isinstance(value, tuple):
         for item in value:
-            yield from _tensors_in(item)
+            yield from tensors_among(item)
