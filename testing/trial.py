@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewise.autograd.op import Op
 from tilewise.kernels.op import Tensors
@@ -117,10 +118,11 @@ class Trial:
 
     @cached_property
     def exact(self) -> Outcome:
-        try:
-            return self.run(self.op.reference, _widened, keeps_graph=True)
-        except RuntimeError:  # it names a dtype, as in `weight.bfloat16() @ x`, and so is its own oracle
-            return self.run(self.op.reference, copied, keeps_graph=True)
+        with sdpa_kernel(SDPBackend.MATH):  # `_terms` differentiates the gradients, which fused attention refuses
+            try:
+                return self.run(self.op.reference, _widened, keeps_graph=True)
+            except RuntimeError:  # it names a dtype, as in `weight.bfloat16() @ x`, and so is its own oracle
+                return self.run(self.op.reference, copied, keeps_graph=True)
 
     def _noise(self, like: Tensor) -> Tensor:
         """The same numbers for every way: with as many bits as the inputs' dtypes hold, and at most float32's."""
