@@ -7,6 +7,7 @@ Every launcher takes `out=`, which it returns, and `workspace=` if it needs scra
 from tilewise.kernels.activation.op import GatedGradients, activate, activate_backward, gated, gated_backward
 from tilewise.kernels.arithmetic.op import ArithmeticGradients, add, add_backward, multiply, multiply_backward
 from tilewise.kernels.batch_norm.op import batch_norm, batch_norm_backward
+from tilewise.kernels.blocks.epilogue import Epilogue, finish
 from tilewise.kernels.conv.op import conv, conv_backward, conv_transpose, conv_transpose_backward
 from tilewise.kernels.cross_entropy.op import CrossEntropyGradients, cross_entropy, cross_entropy_backward
 from tilewise.kernels.dropout.op import dropout, dropout_backward
@@ -32,6 +33,7 @@ __all__ = [
     "AffineGradients",
     "ArithmeticGradients",
     "CrossEntropyGradients",
+    "Epilogue",
     "GatedGradients",
     "NormGradients",
     "Workspace",
@@ -53,6 +55,7 @@ __all__ = [
     "cross_entropy_backward",
     "dropout",
     "dropout_backward",
+    "finish",
     "fold",
     "gated",
     "gated_backward",

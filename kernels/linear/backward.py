@@ -38,9 +38,10 @@ def gradients(
         x = None if x is None or dw is None else as_matrix(x, workspace)
 
         def products_of(dz: Tensor) -> list[Product]:
-            products = [] if weight is None or to_dx is None else [Product(dz, weight, to_dx)]
+            products = [] if weight is None or to_dx is None else [Product(dz, weight, to_dx, role="input gradient")]
             if x is not None and dw is not None:
-                products.append(Product(dz.T, x, Epilogue.into(dw, job.accumulate), along_k=True))
+                to_dw = Epilogue.into(dw, job.accumulate)
+                products.append(Product(dz.T, x, to_dw, along_k=True, role="weight gradient"))
             return products
 
         def can_sum_bias(dz: Tensor) -> bool:

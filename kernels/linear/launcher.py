@@ -47,8 +47,8 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
                 if name == "pytorch":
                     fallbacks.note(fallbacks.PyTorchAlgorithm())
                 with workspace.frame():
-                    _multiply_outside(product, name, workspace)
-                continue
+                    if _multiply_outside(product, name, workspace):
+                        continue
             if parts := aligned_parts(product):
                 for part in parts:
                     multiply_all([part], tf32, workspace)
@@ -64,23 +64,31 @@ def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) 
         add_slices(unfinished)
 
 
-def _multiply_outside(product: Product, name: str, workspace: Workspace) -> None:
+def _multiply_outside(product: Product, name: str, workspace: Workspace) -> bool:
+    """Whether the algorithm has taken the product."""
     (M, N, K), epilogue, function = product.sizes, product.epilogue, algorithms.ALGORITHMS["matmul"][name]
+    assert function is not None
+    a, b = product.a[:M, :K], product.b[:K, :N]
+    offered = {"role": product.role, "epilogue": epilogue, "workspace": workspace}
+    if K and "epilogue" in algorithms.terms_of(name, function).keywords:
+        return algorithms.call(name, function, epilogue.out, a, b, **offered)
+
     # cuBLAS adds a bias on its way, which spares our pass.
-    adds_bias = name == "pytorch" and K > 0 and epilogue.bias is not None and epilogue.bias.dtype == product.a.dtype
+    adds_bias = name == "pytorch" and K > 0 and epilogue.bias is not None and epilogue.bias.dtype == a.dtype
     is_bare = (
         epilogue.bias is None or adds_bias
     ) and epilogue.residual is epilogue.activation is epilogue.dropping is None
-    is_final = is_bare and epilogue.out.is_contiguous() and epilogue.out.dtype == product.a.dtype
-    sums = epilogue.out.view(M, N) if is_final else workspace.take((M, N), product.a.dtype)
+    is_final = is_bare and epilogue.out.is_contiguous() and epilogue.out.dtype == a.dtype
+    sums = epilogue.out.view(M, N) if is_final else workspace.take((M, N), a.dtype)
     if not K:
         sums.zero_()
     elif is_final and epilogue.bias is not None:
-        torch.addmm(epilogue.bias, product.a[:M, :K], product.b[:K, :N], out=sums)
-    elif function is None or not algorithms.call(name, function, sums, product.a[:M, :K], product.b[:K, :N], sums):
-        raise TypeError(f"the algorithm {name!r} returned NotImplemented, but a product must take every call")
+        torch.addmm(epilogue.bias, a, b, out=sums)
+    elif not algorithms.call(name, function, sums, a, b, sums, **offered):
+        return False
     if not is_final:
         reduce_partials(sums[None], epilogue)
+    return True
 
 
 def _multiply(product: Product, tile: Tile, workspace: Workspace) -> list[Slices]:

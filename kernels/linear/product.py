@@ -27,6 +27,7 @@ class Product(NamedTuple):
     kept: KeptRows | None = None
     along_k: bool = False
     row_sums: Epilogue | None = None  # finishes the sums of a's rows, as [1, M], if `can_sum_rows`
+    role: str = "forward"  # one of `algorithms.ROLES`
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -36,11 +37,16 @@ class Product(NamedTuple):
     @property
     def outside_algorithm(self) -> str | None:
         """The user's or PyTorch's, if that is to run. Where Triton has no tensor cores, it spills a 16-bit tile."""
+        if (name := pins("matmul").get("algorithm")) is not None:
+            function = algorithms.ALGORITHMS["matmul"][name]
+            if function is None:
+                return None
+            if self.role in algorithms.terms_of(name, function).roles:
+                return name
         is_slow = self.a.element_size() == 2 and not target_of(self.a).has_tensor_cores
         if not is_slow and self.kept is None and may_answer(self.a):  # PyTorch would read the rows that are skipped
             is_slow = lookup(FAMILY, self.problem(tf32_allowed("matmul")), self.a) == PYTORCH
-        name = pins("matmul").get("algorithm", "pytorch" if is_slow else "")
-        return name if algorithms.ALGORITHMS["matmul"].get(name) else None
+        return "pytorch" if is_slow else None
 
     @property
     def has_long_epilogue(self) -> bool:
@@ -73,7 +79,10 @@ class Product(NamedTuple):
         # These two are no part of a table's key.
         sparse = self.kept is not None and not self.along_k
         problem = problem._replace(sparse=sparse, long_epilogue=self.has_long_epilogue)
-        return choose(problem, target_of(self.a), pins("matmul"))
+        fields = pins("matmul")
+        if algorithms.ALGORITHMS["matmul"].get(fields.get("algorithm", "")):  # which has left this product to us
+            fields = {name: value for name, value in fields.items() if name != "algorithm"}
+        return choose(problem, target_of(self.a), fields)
 
     def can_sum_rows(self, tf32: bool) -> bool:
         """Whether the kernel can give the sums of a's rows for less than a pass over `a` costs."""
@@ -108,7 +117,8 @@ def aligned_parts(product: Product) -> list[Product]:
     out, bias = epilogue.out.view(M, N), None if epilogue.bias is None else epilogue.bias.expand(N)
 
     def part(rows: slice, cols: slice) -> Product:
-        return Product(a[rows], b[:, cols], Epilogue(out[rows, cols], None if bias is None else bias[cols]))
+        its = Epilogue(out[rows, cols], None if bias is None else bias[cols])
+        return Product(a[rows], b[:, cols], its, role=product.role)
 
     period, width = 8 // math.gcd(N, 8), N // 8 * 8 - 8
     skews = [-row * N % 8 for row in range(period)]

@@ -56,7 +56,9 @@ class Head:
     def logits(self, classes: slice, bias: Tensor | None) -> Tensor:
         """They last until the next call. Ignored rows keep what they held, unless `writes_ignored_rows`."""
         out = self.scratch[:, : classes.stop - classes.start]
-        self._multiply(self.x, self.weight[classes].T, Epilogue(out, None if bias is None else bias[classes]))
+        self._multiply(
+            "forward", self.x, self.weight[classes].T, Epilogue(out, None if bias is None else bias[classes])
+        )
         return out
 
     @property
@@ -65,7 +67,7 @@ class Head:
 
     def add_input_gradient(self, classes: slice, dlogits: Tensor, sums: Tensor) -> None:
         """`sums` has the rows in their new order. The first chunk starts it."""
-        self._multiply(dlogits, self.weight[classes], Epilogue(sums, residual=sums if classes.start else None))
+        self._multiply("input gradient", dlogits, self.weight[classes], Epilogue.into(sums, classes.start > 0))
 
     def finish_input_gradient(self, sums: Tensor, dx: Tensor) -> None:
         if self.order is None:
@@ -74,10 +76,11 @@ class Head:
             self._move_rows(sums, dx, back=True)
 
     def weight_gradient(self, dlogits: Tensor, dw: Tensor) -> None:
-        self._multiply(dlogits.T, self.x, Epilogue(dw), along_k=True)
+        self._multiply("weight gradient", dlogits.T, self.x, Epilogue(dw))
 
-    def _multiply(self, a: Tensor, b: Tensor, epilogue: Epilogue, along_k: bool = False) -> None:
-        multiply_all([Product(a, b, epilogue, self.kept, along_k)], tf32_allowed("matmul"), self.workspace)
+    def _multiply(self, role: str, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
+        product = Product(a, b, epilogue, self.kept, along_k=role == "weight gradient", role=role)
+        multiply_all([product], tf32_allowed("matmul"), self.workspace)
 
     def _move_rows(self, source: Tensor, out: Tensor, back: bool) -> None:
         assert self.kept is not None

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as TF
+import triton
+import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -10,6 +12,8 @@ from torch.testing import assert_close
 import tilewise
 from helpers import DEVICE, Operators, names, randn
 from tilewise import nn
+from tilewise.kernels import finish
+from tilewise.kernels.algorithms import ROLES
 from tilewise.kernels.runtime import TARGETS, pinned, recording, use_target
 from tilewise.nn import functional as F
 
@@ -37,6 +41,76 @@ def test_a_user_s_product_runs_forward_and_backward():
         assert sorted(shapes[:3]) == [(5, 7, 9), (5, 9, 7), (9, 5, 7)]
         tilewise.register_algorithm("matmul", "mine", lambda a, b, out: out.zero_())
         assert not F.linear(x, w).any()
+
+
+def test_a_product_knows_its_role_and_may_leave_some_to_our_kernels():
+    seen = []
+
+    def mine(a, b, out, *, role):
+        seen.append((role, *out.shape))
+        return NotImplemented if role == "input gradient" else torch.mm(a, b, out=out)
+
+    def loss(x, w):
+        return F.linear_cross_entropy(x, w, torch.tensor([0, -100, 8, 3, -100], device=DEVICE))
+
+    inputs = randn(5, 7, grad=True), randn(9, 7, grad=True)
+    every = {("forward", 5, 9), ("input gradient", 5, 7), ("weight gradient", 9, 7)}
+    for function in (F.linear, loss):
+        expected = with_gradients(lambda *x, f=function: f(*x).reshape(-1), *inputs)
+        for roles, ours in [(ROLES, 1), (["weight gradient"], 2 + (function is loss))]:
+            seen.clear()
+            tilewise.register_algorithm("matmul", "mine", mine, roles=roles)
+            with pinned("matmul", algorithm="mine"), recording() as launches:
+                assert_close(with_gradients(lambda *x, f=function: f(*x).reshape(-1), *inputs), expected)
+            assert set(seen) == {product for product in every if product[0] in roles}
+            assert sum("matmul" in name for name in names(launches)) == ours
+
+
+def test_a_convolution_s_products_are_not_a_linear_layer_s():
+    seen = set()
+    tilewise.register_algorithm("matmul", "mine", lambda a, b, out, *, role: seen.add(role) or NotImplemented)
+    with pinned("matmul", algorithm="mine"):
+        inputs = randn(2, 4, 6, grad=True), randn(5, 4, 3, grad=True)
+        with_gradients(lambda x, w: F.conv1d(x, w, algorithm="im2col"), *inputs)
+    assert seen == {"convolution"}
+
+
+@triton.jit
+def small_product_kernel(a_ptr, b_ptr, M, N, K, epilogue, FORWARD: tl.constexpr, DERIVATIVE: tl.constexpr):
+    rows, cols = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+    a = tl.load(a_ptr + rows * K + cols, (rows < M) & (cols < K), other=0)
+    b = tl.load(b_ptr + rows * N + cols, (rows < K) & (cols < N), other=0)
+    sums = tl.dot(a, b, input_precision="ieee")
+    finish(sums, tl.arange(0, 32), tl.arange(0, 32) < M, 0, N, epilogue, FORWARD, DERIVATIVE)
+
+
+def test_a_user_s_kernel_runs_our_epilogue_forward_and_backward():
+    def mine(a, b, *, epilogue):
+        small_product_kernel[(1,)](a.contiguous(), b.contiguous(), len(a), b.shape[1], len(b), **epilogue.arguments())
+
+    tilewise.register_algorithm("matmul", "mine", mine, replays=True)
+    layers = nn.Linear(7, 9, bias=False), nn.GELU(), nn.Linear(9, 7, bias=False)
+    model, x = nn.Residual(nn.Sequential(*layers)).to(DEVICE), randn(2, 5, 7, grad=True)
+    with tilewise.disabled():
+        expected = with_gradients(lambda *_: model(x), x, *model.parameters())
+    with pinned("matmul", algorithm="mine"):
+        with recording() as launches:
+            with_gradients(lambda *_: model(x), x, *model.parameters())
+        assert names(launches) == ["small_product"] * 6
+        for _ in range(3):
+            assert_close(with_gradients(lambda *_: model(x), x, *model.parameters()), expected)
+
+
+def test_an_algorithm_gets_only_the_keywords_that_it_must_have():
+    tilewise.register_algorithm("matmul", "mine", lambda a, b, out, *, epilogue=2: torch.mm(epilogue * a, b, out=out))
+    x = randn(4, 4)
+    with pinned("matmul", algorithm="mine"):
+        assert_close(F.linear(x, x), 2 * x @ x.T)
+    with pytest.raises(TypeError, match="asks for bias=, but can only get: role, epilogue, workspace"):
+        tilewise.register_algorithm("matmul", "mine", lambda a, b, out, *, bias: None)
+    for family, role in [("matmul", "backward"), ("convolution", "forward")]:
+        with pytest.raises(ValueError, match="roles"):
+            tilewise.register_algorithm(family, "mine", print, roles=[role])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

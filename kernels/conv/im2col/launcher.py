@@ -123,4 +123,5 @@ def _as_matrix(weight: Tensor, taps_innermost: bool) -> Tensor | None:
 
 
 def _multiply(operation: Operation, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
-    multiply_all([Product(a, b, epilogue)], operation.tf32 and a.dtype == torch.float32, operation.workspace)
+    product = Product(a, b, epilogue, role="convolution")
+    multiply_all([product], operation.tf32 and a.dtype == torch.float32, operation.workspace)
