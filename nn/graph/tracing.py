@@ -4,7 +4,7 @@ A converted module or a container calls `mark` as it is traced. The rules change
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
