@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tilewise.autograd.op import Op
 from tilewise.benchmarks.declare import Case, Pass
 from tilewise.benchmarks.layers import Arguments, Twins
 from tilewise.benchmarks.report.results import Row
@@ -25,7 +26,8 @@ _ON_CPU = Cost(bytes=2**30, multiplies=2**32)  # up to these, PyTorch checks a s
 def check(tasks: Sequence[Task], twins: Twins) -> None:
     """Fills in the rows' errors. The twins are of no use for measuring afterwards."""
     twins.remove_chance()
-    for _, case, pass_, rows in tasks:
+    for _, case, pass_, all_rows in tasks:
+        rows = [row for row in all_rows if row.provider != "compile"]
         if all(row.status == "ok" for row in rows):
             try:
                 _check(twins, case, pass_, rows)
@@ -33,7 +35,7 @@ def check(tasks: Sequence[Task], twins: Twins) -> None:
                 _not_checked(rows, Failure.of(error).why)
 
 
-def check_on_cpu(tasks: Sequence[Task], model: torch.nn.Module, arguments: Arguments) -> None:
+def check_on_cpu(tasks: Sequence[Task], model: torch.nn.Module, arguments: Arguments, ops: Sequence[Op]) -> None:
     """For tasks that were counted. The first is the whole step."""
     whole = tasks[0].rows
     costs = (Cost(bytes=row.bytes_moved or 0, multiplies=row.multiplies or 0) for row in whole)
@@ -43,7 +45,7 @@ def check_on_cpu(tasks: Sequence[Task], model: torch.nn.Module, arguments: Argum
         _not_checked(whole, "the step is too large for the CPU")
     else:
         try:
-            check(tasks, Twins(model, arguments, torch.device("cpu"), None))
+            check(tasks, Twins(model, arguments, torch.device("cpu"), None, ops))
         except Exception as error:
             _not_checked(whole, Failure.of(error).why)
 

@@ -1,11 +1,13 @@
 """`compare`: what `convert` does to a training step of your own model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from tilewise.autograd.op import Op
 from tilewise.benchmarks import agreement
 from tilewise.benchmarks.layers import Arguments, Twins
 from tilewise.benchmarks.report import gains, terminal
@@ -18,18 +20,24 @@ from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.benchmarks.run.timing import Timer
 from tilewise.kernels.runtime import INTERPRETING, introspection
+from tilewise.nn.graph import placing
+from tilewise.nn.graph.capture import ops_in, outcomes_in
 from tilewise.nn.graph.conversion import check_model
 from tilewise.nn.graph.hollow import in_isolation
 
 
-def compare(model: torch.nn.Module, /, *inputs: object, **named: object) -> Report:
+def compare(model: torch.nn.Module, /, *inputs: object, ops: Sequence[Op] | None = None, **named: object) -> Report:
     """Measure a training step on these inputs, converted and not, whole and by layer, and print where it gains.
 
     On a GPU the step is timed, and otherwise counted on the meta device. Its results and gradients are then checked
     against float64. It runs on copies, so the model, its gradients and buffers, and the random streams stay as they
     were. No file is written.
+
+    With `ops`, by default those that the model was converted with, it measures the whole step with them, without them,
+    unconverted, and on a GPU under `torch.compile`.
     """
     check_model("compare", model)
+    ops = placing.checked("compare", ops_in(model) if ops is None else ops)
     if isinstance(model, DistributedDataParallel | DataParallel):
         model = model.module
     if any(map(is_lazy, model.parameters())):
@@ -43,26 +51,30 @@ def compare(model: torch.nn.Module, /, *inputs: object, **named: object) -> Repo
         introspection.cudnn_benchmark(),
     ):
         try:
-            twins = Twins(model, arguments, device, autocast)
+            twins = Twins(model, arguments, device, autocast, ops)
         except Exception as error:
             why = Failure.of(error).why
             raise BenchmarkError(f"compare(): the model's step does not run on {device}: {why}") from error
         timer = Timer(seconds=0.1) if device.type == "cuda" else None
-        tasks, (record,) = plan([twins.suite], Selection(compile="none"), on_gpu=timer is not None)
+        tasks, (record,) = plan([twins.suite], Selection(compile="all" if ops else "none"), on_gpu=timer is not None)
         watch: Watch[Step, Path] = Watch()
         with terminal.progress_bar() as bar:
             for task in bar.track(tasks, description=twins.suite.name):
                 Measurement(task, timer, watch, check=False).run()
+        outcomes = outcomes_in(twins.converted)
         if timer is not None:
             agreement.check(tasks, twins)
         else:
-            agreement.check_on_cpu(tasks, model, arguments)
+            agreement.check_on_cpu(tasks, model, arguments, ops)
 
     record.plotted = ["speedup", "peak/eager"] if timer else ["moved/eager", "peak/eager", "launches/eager"]
     busy = [task for task in tasks if task.case.large or not all(map(gains.is_idle, task.rows))]
     environment = provenance.environment(timer, quick=False, tuning=False)
     results = Report(environment, [row for task in busy for row in task.rows], [record])
-    gains.show(results)
+    if ops:
+        gains.show_ops(results, [f"{op!r} has {outcome}." for op, outcome in outcomes.items()])
+    else:
+        gains.show(results)
     return results
 
 

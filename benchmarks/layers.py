@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module, ModuleList, Parameter
 
+from tilewise.autograd.op import Op
 from tilewise.benchmarks.declare import Case, Provider, Suite
+from tilewise.benchmarks.report.gains import WITHOUT_OPS
 from tilewise.kernels.costs import as_on_h100
 from tilewise.kernels.runtime import disabled, tf32_allowed
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, map_tensors, tensors_in
@@ -82,13 +84,19 @@ class _Computed(torch.autograd.Function):
 
 
 class Twins:
-    """The model unconverted and converted. `autocast` is the dtype to run under on a GPU, if any."""
+    """The model unconverted and converted. `autocast` is the dtype to run under on a GPU, if any.
 
-    def __init__(self, model: Module, arguments: Arguments, device: torch.device, autocast: torch.dtype | None) -> None:
+    With `ops`, the converted one has them, a third is converted without them, and only the whole step is a case.
+    """
+
+    def __init__(
+        self, model: Module, arguments: Arguments, device: torch.device, autocast: torch.dtype | None, ops: Sequence[Op]
+    ) -> None:
         self.is_counted, self.autocast = device.type == "meta", autocast
         self.values = Values() if self.is_counted else _Copies(device)
         (eager, self.arguments), (converted, _) = (hollow_copy(model, arguments, self.values) for _ in range(2))
-        self.eager, self.converted = revert(_training(eager)), convert(_training(converted))
+        self.eager, self.converted = revert(_training(eager)), convert(_training(converted), ops=ops)
+        self.without_ops = convert(_training(hollow_copy(model, arguments, self.values)[0]), ops=()) if ops else None
         self.uses: dict[str, _Use] = {}
         self.device = device
         self.generator: torch.Generator | None = None  # to seed before every step
@@ -99,12 +107,16 @@ class Twins:
         for use in self._watch():
             self.uses[self._name(use)] = use
         is_built_on_ours = any(map(is_ours, self.eager.modules()))  # such layers cannot be reverted
+        others = (
+            {} if self.without_ops is None else {WITHOUT_OPS: Provider(build=partial(self._step, self.without_ops))}
+        )
         return Suite(
             type(self.eager).__name__,
             description="A training step before and after `convert`: whole, and each distinct layer alone.",
             inputs=self._inputs,
             providers={
                 "tilewise": Provider(build=partial(self._step, self.converted)),
+                **others,
                 "eager": Provider(
                     build=partial(self._step, self.eager), context=disabled if is_built_on_ours else nullcontext
                 ),
@@ -119,7 +131,7 @@ class Twins:
 
         Norms keep their mode, and cuDNN's RNNs have no backward pass in another.
         """
-        for layer in (*self.eager.modules(), *self.converted.modules()):
+        for layer in ModuleList([self.eager, self.converted, self.without_ops]).modules():
             if isinstance(layer, torch.nn.RNNBase):
                 layer.dropout = 0.0
             elif "track_running_stats" not in vars(layer):
@@ -140,7 +152,8 @@ class Twins:
 
         with ExitStack() as stack:
             for name, layer in self.eager.named_modules():
-                if not name or any(map(is_ours, self.converted.get_submodule(name).modules())):
+                is_changed = any(map(is_ours, self.converted.get_submodule(name).modules()))
+                if not name or (is_changed and self.without_ops is None):
                     stack.enter_context(layer.register_forward_pre_hook(partial(note, name), with_kwargs=True))
             with as_on_h100() if self.is_counted else self._precision(), _Through(self.values), disabled():
                 inputs, named = map_tensors(cache(_Computed.apply), self.arguments)

@@ -85,4 +85,4 @@ if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tilewise.testing.check(DynamicTanh(), *(torch.randn(shape, device=device) for shape in DynamicTanh.cases[0]))
     print("DynamicTanh keeps the promises.")
-    print(tilewise.explain(nn.Sequential(nn.Linear(96, 96), DyT(96)).to(device)))
+    print(tilewise.explain(nn.Sequential(nn.Linear(96, 96), DyT(96)), torch.empty(70, 96)))

@@ -1,5 +1,6 @@
 """What `compare` prints: each layer beside eager, and where converting gains and loses most."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.benchmarks.report import tables, terminal
@@ -10,6 +11,8 @@ from tilewise.kernels.runtime import INTERPRETING
 
 _LEVEL = 1.02  # a ratio up to this is no gain or loss
 _NAMED = 3  # layers in a sentence
+WITHOUT_OPS = "without ops"
+_WAYS = {"tilewise": "converted, with your Ops", WITHOUT_OPS: "converted", "eager": "eager", "compile": "torch.compile"}
 
 
 class _Pair(NamedTuple):
@@ -28,9 +31,32 @@ def show(results: Results) -> None:
     terminal.console().print(
         "Pairs are converted / eager, for one call. A layer alone fuses with no other.", end="\n\n"
     )
+    _conclude(results, summary(part))
+
+
+def show_ops(results: Results, places: Sequence[str]) -> None:
+    """A line for each way to run the whole step."""
+    (part,) = sections(results)
+    costs, (group,) = _costs(part), part.groups.values()
+    readings = {name: [cost.read(part, row) for cost in costs] for name, row in group.items()}
+    rows = [
+        [_WAYS[name], *(cost.show(x.value) if x else "-" for cost, x in zip(costs, readings[name], strict=True))]
+        for name in group
+    ]
+    terminal.show_table(tables.Table(["the step", *(cost.label for cost in costs)], rows, 1))
+    pairs = zip(costs, readings["tilewise"], readings[WITHOUT_OPS], strict=True)
+    ratios = [
+        f"{tables.times(ours.value, plain.value)} the {cost.title}" for cost, ours, plain in pairs if ours and plain
+    ]
+    sentences = [f"With them, a converted step takes {', '.join(ratios)}."] if ratios else []
+    _conclude(results, [*places, *sentences, *["torch.compile is measured only on a GPU."] * (not part.timed)])
+
+
+def _conclude(results: Results, sentences: Sequence[str]) -> None:
+    (part,) = sections(results)
     if (failures := tables.failures(results)).rows:
         terminal.show_table(failures)
-    for sentence in summary(part):
+    for sentence in sentences:
         terminal.console().print(tables.printable(sentence), soft_wrap=True)
     source = f"Timed on {results.environment.gpu}" if part.timed else f"{tables.NOT_TIMED} Counted for an H100"
     terminal.console().print(f"{source}, in {part.rows[0].dtype}. {_verdict(part)}", soft_wrap=True)
@@ -72,9 +98,12 @@ def summary(part: Section) -> list[str]:
 
 
 def _verdict(part: Section) -> str:
-    if wrong := [row.case for row in part.rows if row.status == "wrong"]:
+    if wrong := [
+        row.case + f" {WITHOUT_OPS}" * (row.provider == WITHOUT_OPS) for row in part.rows if row.status == "wrong"
+    ]:
         return tables.printable(f"Converted, these are WRONG: {'; '.join(wrong)}.")
-    ours, eager = (row.error for row in part.rows[:2])
+    whole = next(iter(part.groups.values()))
+    ours, eager = whole[part.suite.subject].error, whole["eager"].error
     if ours is None or eager is None:
         return "The whole step was not checked against float64."
     by = "" if part.timed or INTERPRETING else " on the CPU, where no kernel runs,"

@@ -95,9 +95,17 @@ def _as_in_eager() -> Iterator[None]:
     with (
         config.patch(_OPTIONS),  # type: ignore[attr-defined]
         mock.patch.object(variables.torch, "tracing_state_functions", answers),
+        mock.patch.object(variables.builder, "make_dupe_guard", _still_the_same),
         mock.patch.object(logger, "call_method", partialmethod(_log_once, logger.call_method)),
     ):
         yield
+
+
+def _still_the_same(source: object, first: object) -> object:
+    """The guard for an object that is reached a second way. Dynamo has none if only one way starts at a global."""
+    from torch._dynamo.guards import GuardBuilder
+
+    return partial(GuardBuilder.DUPLICATE_INPUT, source_b=first) if first and first != source else None  # type: ignore[arg-type]
 
 
 def _log_once(logger: Any, trace: Callable[..., object], frame: object, name: str, args: Any, kwargs: Any) -> object:
@@ -186,6 +194,11 @@ def graph_break_of(module: GraphModule) -> str | None:
         return None
     place = end.user_stack[-1]
     return f"`{place.line or place.name}` (line {place.lineno} of {place.name}): {end.reason.splitlines()[0]}"
+
+
+def is_whole_function(module: GraphModule) -> bool:
+    """Whether the graph neither ends at a break, nor follows one."""
+    return graph_break_of(module) is None and "resume_in" not in tracer().f_code.co_name
 
 
 def is_checkpoint(node: torch.fx.Node) -> bool:

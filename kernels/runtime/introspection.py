@@ -46,6 +46,10 @@ class OperatorCall(NamedTuple):
         return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        return {argument.name: argument.default_value for argument in self.operator._schema.arguments}
+
+    @property
     def written(self) -> list[Tensor]:
         # Batch norm's schema does not admit to writing its running statistics, nor a collective's to anything.
         names = [

@@ -5,11 +5,12 @@ and the converted modules that it calls capture for themselves. So the worst cas
 """
 
 import sys
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -18,10 +19,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from tilewise.autograd.op import Op
 from tilewise.kernels.runtime import checkpoints, dynamo, hooks, internals
 from tilewise.kernels.runtime.dispatch import has_kernels
 from tilewise.kernels.runtime.settings import settings
 from tilewise.nn.graph import nodes, replay, stock
+from tilewise.nn.graph.placing import Outcome
 from tilewise.nn.graph.tracing import ENTRY, Marks, mark, running
 from tilewise.nn.module import has_stock_forward, home_of
 
@@ -33,18 +36,23 @@ class Captured(NamedTuple):
 
     calls: Sequence[nodes.Call]
     notes: Sequence[str]  # why it ends early, and which rules failed
+    outcomes: Mapping[Op, Outcome]
+    taken_over: Sequence[str]  # the modules with calls that a user's Op has replaced
 
 
 class Entry:
     """It holds its module weakly, so that a model is freed as soon as its last reference goes."""
 
-    def __init__(self, layer: torch.nn.Module, logits: bool = True) -> None:
-        self.layer, self.logits = weakref.ref(layer), logits
-        self.is_on = True  # until `revert`. A tool's wrapper may go on calling it
-        self.captured: list[Captured] | None = None  # by its last call from plain Python
-        self.start_afresh()
+    def __init__(self, layer: torch.nn.Module, logits: bool = True, ops: tuple[Op, ...] = ()) -> None:
+        self.layer = weakref.ref(layer)
+        self.start_afresh(logits, ops)
 
-    def start_afresh(self) -> None:
+    def start_afresh(self, logits: bool, ops: tuple[Op, ...]) -> None:
+        self.logits, self.ops, self.compiler = logits, ops, _compiler_for(ops)
+        # One value for Dynamo to guard. `revert` empties it, since a tool's wrapper may go on calling this object.
+        self.options = f"{'with' if logits else 'without'} logits, by {id(self.compiler)}"
+        self.owes_report = bool(ops)  # on the Ops that find no place
+        self.captured: list[Captured] | None = None  # by its last call from plain Python
         self.compilations: Counter[CodeType] = Counter()
         self.given_up: set[CodeType] = set()  # for all the modules that it calls
         self.troubles: dict[CodeType, str] = {}
@@ -63,8 +71,8 @@ class Entry:
         if torch.compiler.is_dynamo_compiling():
             if _is_called_by_a_copy():
                 torch._dynamo.graph_break()
-            if self.is_on:
-                mark(not self.logits and layer.training)
+            if self.options:
+                mark(self.options, self.options.startswith("without") and layer.training)
             return stock.in_pytorch(layer, *args, **kwargs)
 
         compiler, outer = dynamo.set_frame_compiler(None), running.layer
@@ -78,9 +86,14 @@ class Entry:
             if layer is None:
                 raise ReferenceError("this `forward` belongs to a converted model that has been deleted")
             forward = MethodType(type(layer).forward, layer)
-            is_compiled = compiler not in (None, _COMPILER)  # by `torch.compile`, whose graphs get the rules too
-            if self.is_on and not is_copy and (not is_compiled or type(layer) in stock.NAMESAKES):
-                return self._run(layer, forward, args, kwargs, has_broken=outer is layer)
+            is_compiled = compiler is not None and not isinstance(
+                compiler, dynamo.FrameCompiler
+            )  # by `torch.compile`, whose graphs get the rules too
+            if self.options and not is_copy and (not is_compiled or type(layer) in stock.NAMESAKES):
+                result = self._run(layer, forward, args, kwargs, has_broken=outer is layer)
+                if self.owes_report and outer is None and self.captured is not None:
+                    self._report(layer)
+                return result
             dynamo.set_frame_compiler(compiler if is_compiled else None)
             return forward(*args, **kwargs)
         except BaseException:
@@ -93,12 +106,13 @@ class Entry:
 
     def _run(self, layer: Any, forward: Any, args: Sequence[Any], kwargs: Mapping[str, Any], has_broken: bool) -> Any:
         """`has_broken` says that the graph of `_call_entry` broke at this call."""
-        if has_stock_forward(layer):
+        # Stock layers need no Dynamo, except to find an Op's places, which depend on the tensors' shapes.
+        is_plain = not self.ops and not kwargs and all(isinstance(x, Tensor) for x in args)
+        if has_stock_forward(layer) and not self.ops:
             return forward(*args, **kwargs)
-        if args and not kwargs and all(isinstance(x, Tensor) for x in args):
-            if (whole := stock.alone(layer, args)).count:
-                return whole.function(args[0], *whole.tensors, *args[1:])
-        if len(args) == 1 and not kwargs and stock.is_sequential(layer):
+        if is_plain and args and (whole := stock.alone(layer, args)).count:
+            return whole.function(args[0], *whole.tensors, *args[1:])
+        if len(args) == 1 and not kwargs and not self.ops and stock.is_sequential(layer):
             forward = partial(stock.run, tuple(layer._modules.values()))
             has_broken = has_broken or not stock.holds_users_code(layer)
 
@@ -110,10 +124,16 @@ class Entry:
         if not captures:
             return forward(*args, **kwargs)
         self.captured = []
-        if home_of(type(layer).forward).startswith("torch."):
+        if home_of(type(layer).forward).startswith("torch.") or has_stock_forward(layer):
             forward = MethodType(self._into_pytorch, layer)
         with only_ours:
-            return _compiled(forward, args, kwargs)
+            return _compiled(self.compiler, forward, args, kwargs)
+
+    def _report(self, layer: torch.nn.Module) -> None:
+        self.owes_report = False
+        for op, outcome in outcomes_in(layer).items():
+            if not outcome.places:
+                warnings.warn(f"In {type(layer).__name__}, {op!r} has {outcome}", stacklevel=5)
 
     @cached_property
     def _into_pytorch(self) -> Callable[..., Any]:
@@ -121,7 +141,22 @@ class Entry:
         return FunctionType(_call_entry.__code__.replace(co_qualname="forward"), globals())
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Entry, (self.layer(), self.logits), {"is_on": self.is_on}
+        return Entry, (self.layer(), self.logits, self.ops), None if self.options else {"options": ""}
+
+
+def _entries_in(model: torch.nn.Module) -> list[Entry]:
+    return [vars(layer)[ENTRY] for layer in model.modules() if ENTRY in vars(layer)]
+
+
+def ops_in(model: torch.nn.Module) -> list[Op]:
+    """Those that `convert` has given to any of its modules."""
+    return list(dict.fromkeys(op for entry in _entries_in(model) for op in entry.ops))
+
+
+def outcomes_in(model: torch.nn.Module) -> dict[Op, Outcome]:
+    """Of each of the model's Ops, in the last calls of its modules. Empty if nothing has been captured."""
+    outcomes = [graph.outcomes for entry in _entries_in(model) for graph in entry.captured or ()]
+    return {op: Outcome.of_all(found[op] for found in outcomes if op in found) for op in ops_in(model) if outcomes}
 
 
 @lru_cache(1024)
@@ -139,8 +174,8 @@ def _is_called_by_a_copy() -> bool:
 
 
 @dynamo.untraced
-def _compiled(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    dynamo.set_frame_compiler(_COMPILER)
+def _compiled(compiler: object, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    dynamo.set_frame_compiler(compiler)
     try:
         return forward(*args, **kwargs)
     finally:
@@ -180,11 +215,14 @@ class _Judge:
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
     marks = Marks.of_trace()
-    marks.apply(module)
+    marks.apply_once(module)
     names = {id(layer): name for name, layer in running.layer.named_modules()}
-    notes = [*filter(None, [dynamo.graph_break_of(module)]), *(marks.failures or ())]
+    notes = [*filter(None, [dynamo.graph_break_of(module)]), *marks.failures]
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    captured = Captured([call for graph in graphs for call in nodes.calls(graph, names)], notes)
+    calls = [call for graph in graphs for call in nodes.calls(graph, names)]
+    outcomes = {op: search.outcome for op, search in marks.searches.items()}
+    taken_over = [names.get(owner, "") for search in marks.searches.values() for owner in search.owners]
+    captured = Captured(calls, notes, outcomes, taken_over)
     function = replay.runner(module)
 
     def run(*tensors: object) -> Any:
@@ -194,4 +232,7 @@ def _backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., Any
     return run
 
 
-_COMPILER = dynamo.FrameCompiler(_backend, _Judge())
+@cache
+def _compiler_for(ops: tuple[Op, ...]) -> dynamo.FrameCompiler:
+    """Dynamo keeps each compiler's graphs apart, so that modules of one class may have different Ops."""
+    return dynamo.FrameCompiler(partial(_backend), _Judge())

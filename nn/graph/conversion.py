@@ -1,12 +1,13 @@
 """`convert` and `revert`. A converted module keeps its class, and gets an `Entry` for its `forward`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import MethodType
 from typing import TypeVar
 
 import torch
 
-from tilewise.nn.graph import stock
+from tilewise.autograd.op import Op
+from tilewise.nn.graph import placing, stock
 from tilewise.nn.graph.capture import Entry
 from tilewise.nn.graph.tracing import ENTRY
 from tilewise.nn.module import has_stock_forward, home_of
@@ -25,19 +26,20 @@ _WORTH_CAPTURING = (
 )
 
 
-def convert(model: M, *, only: Only = None, logits: bool = True) -> M:
+def convert(model: M, *, only: Only = None, logits: bool = True, ops: Sequence[Op] | None = None) -> M:
     """Run the model on Tilewise's kernels, in place, and return it. `explain` lists the outcome.
 
     `only` limits it to modules of some classes, such as `torch.nn.Linear`. With `logits=False`, a training call that
     computes a cross-entropy from a linear layer's logits never holds them all, and returns None in their place.
+    Each of the `ops` runs wherever the model computes its reference. They replace those of an earlier call.
     """
+    given = placing.checked("convert", () if ops is None else ops)
     for layer in _selected("convert", model, only):
         entry = vars(layer).get(ENTRY)
         if entry is not None and entry.layer() is layer:
-            entry.logits &= logits
-            entry.start_afresh()
+            entry.start_afresh(entry.logits and logits, entry.ops if ops is None else given)
         elif why_not(layer) is None:
-            enter(layer, logits)
+            enter(layer, logits, given)
     return model
 
 
@@ -45,7 +47,7 @@ def revert(model: M, *, only: Only = None) -> M:
     """Undo `convert`, in place, and return the model. Layers that were built as Tilewise's stay."""
     for layer in _selected("revert", model, only):
         if (entry := vars(layer).pop(ENTRY, None)) is not None:
-            entry.is_on &= entry.layer() is not layer
+            entry.options = "" if entry.layer() is layer else entry.options
             holders = [name for name, value in vars(layer).items() if _is_entry(value)]
             vars(layer).update(dict.fromkeys(holders, MethodType(type(layer).forward, layer)))
             if "forward" in holders:
@@ -53,11 +55,11 @@ def revert(model: M, *, only: Only = None) -> M:
     return model
 
 
-def enter(layer: torch.nn.Module, logits: bool = True) -> None:
+def enter(layer: torch.nn.Module, logits: bool = True, ops: tuple[Op, ...] = ()) -> None:
     """A tool that has wrapped `forward`, as accelerate does, keeps the original under another name."""
     own = vars(layer)
     names = _holders(layer) if "forward" in own else ["forward", *_holders(layer)]
-    own[ENTRY] = Entry(layer, logits)
+    own[ENTRY] = Entry(layer, logits, ops)
     own.update(dict.fromkeys(names, own[ENTRY].forward))
 
 

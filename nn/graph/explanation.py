@@ -14,8 +14,10 @@ from tilewise.kernels.runtime import FLOATS, H100, table, uses_kernels
 from tilewise.kernels.runtime.settings import changed, settings
 from tilewise.kernels.runtime.tuning import PYTORCH, Family, card_of, stored_winner
 from tilewise.nn.graph import nodes, stock
+from tilewise.nn.graph.capture import outcomes_in
 from tilewise.nn.graph.conversion import check_model, why_not
 from tilewise.nn.graph.counting import StepCount, count_step
+from tilewise.nn.graph.placing import Outcome
 from tilewise.nn.graph.tracing import ENTRY
 from tilewise.nn.module import has_stock_forward
 
@@ -37,6 +39,7 @@ class Explanation:
     fused: list[Entry]
     left: list[Entry]
     unfused: list[Entry]  # modules that are not one graph, and why
+    ops: dict[Op, Outcome] = field(default_factory=dict)  # those given to `convert`, with their `places`
     idle_on: str = ""  # the model's device, if no kernel runs there
     step: StepCount | None = None  # if inputs were given
     # The products and convolutions that `tilewise tune` has left to PyTorch: the step's, or without inputs all.
@@ -49,6 +52,7 @@ class Explanation:
         lines = []
         for title, entries in sections.items():
             lines += [f"{title}: {len(entries)}", *_summarise(entries)]
+        lines += [f"{op!r} has {outcome}" for op, outcome in self.ops.items()]
         if problems := self.tuned_to_pytorch:
             scope = "in any model" if self.step is None else "in this step"
             lines.append(
@@ -82,6 +86,7 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
         entries = table.entries(card)
         report.tuned_to_pytorch = [key for key in entries if entries[key]["choice"] == PYTORCH._asdict()]
     _Reader(report, model).read(model, is_captured=False)
+    report.ops = outcomes_in(model)
     places = {name: i for i, (name, _) in enumerate(model.named_modules())}
     for entries in (report.ours, report.left):
         entries.sort(key=lambda entry: places.get(entry.name, 0))
@@ -121,6 +126,7 @@ class _Reader:
             for call in graph.calls:
                 self.add(call._replace(parts=[part._replace(owner=_inside(name, part.owner)) for part in call.parts]))
             self.report.unfused += [own._replace(note=note) for note in graph.notes]
+            self.listed |= {_inside(name, inner) for inner in graph.taken_over}
         self.report.unfused += [own._replace(note=note) for note in (entry.troubles.values() if entry else ())]
         if stock.is_container(layer) and not is_captured and all(map(_is_served, layer.parameters())):
             for call in stock.calls_of(layer, self.names):

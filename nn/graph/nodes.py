@@ -181,7 +181,7 @@ def erase(nodes: Sequence[Node]) -> None:
     for node in sorted(set(nodes), reverse=True):
         if not node.users:
             node.graph.erase_node(node)
-            node.meta = node.meta | {"is_ours": False}
+            node.meta = node.meta | {"is_ours": False, "ops": ()}
 
 
 def label(graph: torch.fx.Graph) -> None:

@@ -62,7 +62,7 @@ class Container(Module):
 
 def _traced(layer: Container, input: Any) -> Any:
     """Dynamo follows this, and whichever backend it serves gets the graph after our rules."""
-    mark(False)
+    mark()
     x = input
     for child in layer._in_order():
         x = in_pytorch(child, x) if _is_bypassed(child) else child(x)

@@ -244,9 +244,10 @@ def test_strict_export_and_make_fx_name_the_operators(runs_kernels):
 
 
 def test_explain_lists_the_layers_that_run_it():
-    found = tilewise.explain(nn.Sequential(Model(), Wave(), lambda x: Wave()(x, x), torch.sin))
-    assert [entry.name for entry in found.ours if entry.note == "runs the Op Wave"] == ["0", "1", "2"]
-    assert [entry.name for entry in found.left] == ["3"]
+    found = tilewise.explain(nn.Sequential(Model(), lambda x: Wave()(x, x), torch.sin), randn(5, 7))
+    assert [entry.name for entry in found.ours if entry.note == "runs the Op Wave"] == ["0", "1"]
+    assert [entry.name for entry in found.left] == ["2"]
+    assert tilewise.explain(nn.Sequential(Wave())).ours[0].note == "runs the Op Wave"
 
 
 def test_default_export_needs_no_tilewise():

@@ -131,3 +131,27 @@ def test_mistakes_are_named():
     with pytest.raises(BenchmarkError, match="calls the model itself"):
         compare(model, x)
     assert model.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_step_with_and_without_an_op(error, capsys):
+    class Squash(tilewise.Op):
+        def reference(self, x):
+            return (2 * x).tanh()
+
+        def forward(self, x, out):
+            torch.tanh(2 * x, out=out)
+
+        def backward(self, dy, x, dx):
+            dx.copy_((2 + error) * dy / (2 * x).cosh() ** 2)
+
+    class Squashed(nn.Linear):
+        def forward(self, x):
+            return torch.tanh(super().forward(x) * 2)
+
+    model = Squashed(8, 8, device=DEVICE)
+    rows = compare(model, torch.randn(4, 8, device=DEVICE), ops=[Squash()]).table()
+    statuses = {row["provider"]: row["status"] for row in rows if row["provider"] != "compile"}
+    assert statuses == {"tilewise": "wrong" if error else "ok", "without ops": "ok", "eager": "ok"}
+    assert any(row["provider"] == "compile" for row in rows) == (DEVICE == "cuda")
+    assert "has 1 place" in capsys.readouterr().out and "forward" not in vars(model)

@@ -77,7 +77,7 @@ def racing_pytorch(monkeypatch, card):
 
         def multiply_outside(*args, real=launcher._multiply_outside):
             card.work("pytorch", theirs)
-            real(*args)
+            return real(*args)
 
         monkeypatch.setattr(product, "FAMILY", tiles.FAMILY._replace(alternatives=lambda problem, target: []))
         monkeypatch.setattr(launcher, "_multiply", multiply)

@@ -5,18 +5,18 @@ change of mode, and `layouts` restores strides where they matter. To add a rule,
 it in a pass below.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import Graph, Node
 
 from tilewise.nn.graph import nodes, spelling
+from tilewise.nn.graph.placing import Search
 from tilewise.nn.graph.rules import attention, epilogues, formulas, gradients, layouts, loss
 
 Rule = Callable[[Node], None]
 
 # First each computation gets one spelling, as a step if we have a kernel for it.
 _SPELLING: Sequence[Sequence[Rule]] = (
-    (attention.multi_head,),
     (formulas.rms_norm, formulas.rotary),
     (formulas.activation,),
     (*spelling.FUNCTIONS, spelling.own_operator),
@@ -30,10 +30,19 @@ _FUSIONS: Sequence[Sequence[Rule]] = (
 )
 
 
-def rewrite(graph: Graph, spares_logits: bool = False) -> list[str]:
-    """Change the nodes whose `meta` says "is_ours". A rule that raises costs only its fusion, and is reported."""
+def rewrite(graph: Graph, spares_logits: bool = False, searches: Iterable[Search] = ()) -> list[str]:
+    """Change the nodes whose `meta` says "is_ours". A rule that raises costs only its fusion, and is reported.
+
+    The `searches` for a user's Ops go first.
+    """
     spelling.tidy(graph)
-    failures = _apply(graph, _SPELLING)
+    failures = _apply(graph, [[attention.multi_head]])
+    for search in searches:
+        try:
+            search(graph)
+        except Exception as error:
+            failures.append(f"the search for {search.op!r} failed: {error!r}")
+    failures += _apply(graph, _SPELLING)
     nodes.label(graph)
     failures += _apply(graph, [*_FUSIONS, [loss.without_logits] * spares_logits])
     layouts.restore(graph)
