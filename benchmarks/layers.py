@@ -131,7 +131,8 @@ class Twins:
 
         Norms keep their mode, and cuDNN's RNNs have no backward pass in another.
         """
-        for layer in ModuleList([self.eager, self.converted, self.without_ops]).modules():
+        models = [model for model in (self.eager, self.converted, self.without_ops) if model is not None]
+        for layer in ModuleList(models).modules():
             if isinstance(layer, torch.nn.RNNBase):
                 layer.dropout = 0.0
             elif "track_running_stats" not in vars(layer):

@@ -118,7 +118,7 @@ def _log_once(logger: Any, trace: Callable[..., object], frame: object, name: st
     return ConstantVariable.create(method(*[x.as_python_constant() for x in args]))  # type: ignore[misc]
 
 
-def _eager_answers(answers: dict[object, object]) -> dict[object, object]:
+def _eager_answers(answers: dict[Any, Any]) -> dict[Any, Any]:
     """Code that asks whether it is being compiled hears no, and so does what it would do without `convert`."""
     frame, callers = _frame(), set()
     package = frame.f_globals.get("__name__", "").partition(".")[0]

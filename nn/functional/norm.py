@@ -32,9 +32,9 @@ class BatchNormState(NamedTuple):
     def of(layer: Any) -> "BatchNormState":
         """From the attributes of PyTorch's layer."""
         tracks = layer.track_running_stats
-        running = (layer.running_mean, layer.running_var) if tracks or not layer.training else (None, None)
+        mean, var = (layer.running_mean, layer.running_var) if tracks or not layer.training else (None, None)
         count = layer.num_batches_tracked if tracks and layer.training else None
-        return BatchNormState(*running, layer.weight, layer.bias, layer.training, layer.momentum, layer.eps, count)
+        return BatchNormState(mean, var, layer.weight, layer.bias, layer.training, layer.momentum, layer.eps, count)
 
     def for_input(self, x: Tensor) -> "BatchNormState":
         """A layer without running statistics uses the batch's, and one without a momentum averages all batches."""

@@ -110,7 +110,7 @@ class Entry:
         is_plain = not self.ops and not kwargs and all(isinstance(x, Tensor) for x in args)
         if has_stock_forward(layer) and not self.ops:
             return forward(*args, **kwargs)
-        if is_plain and args and (whole := stock.alone(layer, args)).count:
+        if is_plain and args and (whole := stock.alone(layer, args)).length:
             return whole.function(args[0], *whole.tensors, *args[1:])
         if len(args) == 1 and not kwargs and not self.ops and stock.is_sequential(layer):
             forward = partial(stock.run, tuple(layer._modules.values()))

@@ -88,8 +88,8 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
     _Reader(report, model).read(model, is_captured=False)
     report.ops = outcomes_in(model)
     places = {name: i for i, (name, _) in enumerate(model.named_modules())}
-    for entries in (report.ours, report.left):
-        entries.sort(key=lambda entry: places.get(entry.name, 0))
+    for listed in (report.ours, report.left):
+        listed.sort(key=lambda entry: places.get(entry.name, 0))
     return report
 
 

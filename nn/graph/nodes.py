@@ -7,6 +7,7 @@ import inspect
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import UnionType
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +69,7 @@ def name(node: object) -> str:
     return _SYNONYMS.get(found, found.strip("_") if found.endswith("__") and not found.startswith("__i") else found)
 
 
-def step(node: object, kind: type = steps.Step) -> Any:
+def step(node: object, kind: type | UnionType = steps.Step) -> Any:
     """The node's step if that is of this kind, and otherwise None."""
     return node.target if isinstance(node, Node) and isinstance(node.target, kind) else None
 

@@ -18,7 +18,7 @@ from tilewise.nn.graph import nodes
 
 def runner(module: GraphModule) -> Callable[..., Any]:
     """A function that computes what the module does."""
-    graph, made = Graph(), {}
+    graph, made = Graph(), dict[Node, Node]()
     for is_taped, group in itertools.groupby(list(module.graph.nodes), _can_tape):
         stretch = dict.fromkeys(group)
         if is_taped and any(map(nodes.step, stretch)):

@@ -29,7 +29,7 @@ class Step:
 
     @property
     def __name__(self) -> str:
-        return type(self).__name__.lower()
+        return type(self).__qualname__.lower()
 
     def __call__(self, x: Any, *operands: Any, **named: Any) -> Any:
         if not self.forks:
@@ -113,7 +113,7 @@ class Layer(Step):
         elif then is not None and learned and not self.can_learn(then, learned, x, operands):
             y = self.fused(x, *operands, activation=None, residual=residual)
         else:
-            return self.fused(x, *operands, activation=then and then.with_tensors(learned), residual=residual)
+            return self.fused(x, *operands, activation=then.with_tensors(learned) if then else None, residual=residual)
         return y if then is None else then.run(y, learned)
 
     def can_learn(self, then: Activate, learned: Sequence[Tensor], x: Tensor, operands: Sequence[Any]) -> bool:
@@ -121,7 +121,7 @@ class Layer(Step):
         is_along = (then.dim - self.channel_dim(*operands)) % max(x.dim(), 1) == 0
         return is_along or all(parameter.numel() == 1 for parameter in learned)
 
-    def fused(self, *args: Any, activation: Activation | None, residual: Tensor | None) -> Tensor:
+    def fused(self, x: Tensor, *operands: Any, activation: Activation | None, residual: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     def result_shape(self, x: Tensor, *operands: Any) -> Sequence[int]:
@@ -191,8 +191,8 @@ class Norm(Layer):
 
     function: Callable[..., Tensor]
 
-    def fused(self, *args: Any, activation: Activation | None, residual: Tensor | None) -> Tensor:
-        return self.function(*args, activation=activation, residual=residual)
+    def fused(self, x: Tensor, *operands: Any, activation: Activation | None, residual: Tensor | None) -> Tensor:
+        return self.function(x, *operands, activation=activation, residual=residual)
 
     def channel_dim(self, *operands: Any) -> int:
         return 1 if self.function is F.group_norm else -1
@@ -225,8 +225,8 @@ class BatchNorm(Layer):
 class OwnLayer(Layer):
     """A user's `FusesActivation`, which is the operand. Its Python runs at every call."""
 
-    def fused(self, x: Tensor, layer: Any, *, activation: Activation | None, residual: Tensor | None) -> Tensor:  # type: ignore[override]
-        return layer.fused(x, activation, residual)
+    def fused(self, x: Tensor, *operands: Any, activation: Activation | None, residual: Tensor | None) -> Tensor:
+        return operands[0].fused(x, activation, residual)
 
     def result_shape(self, x: Tensor, *operands: Any) -> Sequence[int]:
         return operands[0].result_shape(x)

@@ -54,7 +54,7 @@ class Container(Module):
             return _traced(self, input)
         if not self._adds_input:
             return run(self._in_order(), input)
-        if (stretch := _stretch([self], input, is_called=True)).count:
+        if (stretch := _stretch([self], input, is_called=True)).length:
             return stretch.function(input, *stretch.tensors)
         skip = Skip(input) if isinstance(input, Tensor) else None
         return skip.past(run, self._in_order(), input, skip) if skip else add(run(self._in_order(), input), input)
@@ -102,10 +102,10 @@ def run(layers: Sequence[Any], x: Any, skip: Skip | None = None) -> Any:
     layers = as_in_forward(id(layers[-1]), layers) if layers else layers  # a hook adds a copy to a `Residual`'s
     while layers:
         stretch = _stretch(layers, x, adds=skip is not None)
-        if skip is not None and stretch.count == len(layers):
+        if skip is not None and stretch.length == len(layers):
             return stretch.function(x, *stretch.tensors, skip.tensor())
-        x = stretch.function(x, *stretch.tensors) if stretch.count else layers[0](x)
-        layers = layers[stretch.count or 1 :]
+        x = stretch.function(x, *stretch.tensors) if stretch.length else layers[0](x)
+        layers = layers[stretch.length or 1 :]
     return x if skip is None else add(x, skip.tensor())
 
 
@@ -115,7 +115,7 @@ def alone(layer: torch.nn.Module, inputs: Sequence[Any]) -> "Stretch":
 
 
 class Stretch(NamedTuple):
-    count: int = 0  # of the layers
+    length: int = 0  # in layers
     function: Any = None
     tensors: Sequence[object] = ()
 
@@ -331,8 +331,8 @@ class _Builder:
             return self.graph.call_function(target, (x,), {"learned": learned} if learned else {})
         if "running_mean" in tensors:  # its `forward` would ask the input for its rank
             vars(layer).update(tensors)
-            target = steps.BatchNorm(check_rank=base._check_input_dim)
-            return self.graph.call_function(target, (x, tuple(BatchNormState.of(layer))))
+            norm = steps.BatchNorm(check_rank=base._check_input_dim)
+            return self.graph.call_function(norm, (x, tuple(BatchNormState.of(layer))))
         if base is torch.nn.GroupNorm and not is_ours:
             x = self.graph.call_function(steps.Inline(function=_as_group_norm_reads), (x,))
         tracer = GraphAppendingTracer(self.graph)

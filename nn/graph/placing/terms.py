@@ -83,7 +83,7 @@ class _Recorder(Observer):
         self.terms = {x: Term(first_names[id(y)], {}) for x, y in zip(aliases, inputs, strict=True) if x is not None}
         self.given = {x.untyped_storage() for x in self.terms}
 
-    def term(self, x: Tensor) -> Term:
+    def term(self, x: Tensor) -> Any:
         return self.terms.get(x) or Term(f"another tensor ({id(x):#x})", {})
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
@@ -145,7 +145,8 @@ def _differ_in_arguments(theirs: Term, ours: Term) -> str | None:
             _differ(f"{labels[key]} of `{ours.name}`", given.get(key), ours.arguments.get(key)) for key in keys
         ]
         found.append(list(filter(None, differences)))
-    return next(iter(min(found, key=len)), None)
+    fewest = min(found, key=len)
+    return fewest[0] if fewest else None
 
 
 def _shown(value: object) -> str:

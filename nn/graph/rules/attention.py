@@ -53,7 +53,7 @@ def multi_head(node: Node) -> None:
     p, length = given["dropout_p"] if given["training"] else 0.0, int(is_batch_first)
     is_causal = given["is_causal"] and masks[1] is None and not given["need_weights"]  # a hint at what the mask holds
     split = partial(_split, length=length, count=given["num_heads"])
-    operands = (projected, None if is_causal else masks[0], masks[1])
+    operands: Any = (projected, None if is_causal else masks[0], masks[1])
     likes, parts = split(*map_arg(operands, example)), insert(node, steps.Inline(function=split), *operands)
     query, key, value, mask = (None if like is None else pick(parts, i, like) for i, like in enumerate(likes))
     if given["need_weights"]:

@@ -127,7 +127,7 @@ def _is_cast(node: Any) -> bool:
 
 
 def _before_casts(node: Any, only_to_float32: bool = False) -> tuple[Any, list[Node]]:
-    casts = []
+    casts: list[Node] = []
     while _is_cast(node):
         if only_to_float32 and (example(node).dtype, example(node.args[0]).dtype.itemsize) != (torch.float32, 2):
             break
@@ -157,7 +157,7 @@ def _quarter_turn(node: Any, x: Any) -> list[Node]:
     if len(given["tensors"]) != 2 or name(negated := given["tensors"][0]) != "neg" or example(x) is None:
         return []
     halves = [given["tensors"][1], negated.args[0]]
-    sources = [_source_of_half(half, i, x) for i, half in enumerate(halves)]
+    sources: list[Any] = [_source_of_half(half, i, x) for i, half in enumerate(halves)]
     return [node, negated, *halves, *(source for source in sources if source is not x)] if all(sources) else []
 
 

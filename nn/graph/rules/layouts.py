@@ -46,7 +46,7 @@ def _is_contiguous(node: Node, order: Sequence[int]) -> bool:
     return bool(is_known) and list(order) == sorted(order)
 
 
-def _laid_out(x: Tensor, order: Sequence[int]) -> Tensor:
+def _laid_out(x: Tensor, order: tuple[int, ...]) -> Tensor:
     """x, or a copy whose dimensions lie in memory in this order."""
     if x.permute(order).is_contiguous():
         return x
