@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from tilewise.autograd.op import registered
 from tilewise.kernels.activation import Activation, builtin
@@ -36,10 +36,24 @@ def tidy(graph: Graph) -> None:
             node.replace_all_uses_with(first)
         elif name(node) in CASTS and example(node) is not None and value is example(node.args[0]):
             nodes.bypass(node, node.args[0])
+        elif _has_settings(node):
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), _as_constant)
     for node in reversed(graph.nodes):
         is_size = isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size)
         if ((is_size and name(node)) or node.target is internals.log_api_usage) and not node.users:
             graph.erase_node(node)
+
+
+def _has_settings(node: Node) -> bool:
+    """Whether a kernel would take its floats, such as a norm's eps, as constants."""
+    is_eps = name(node) == "add" and any(name(x) == "mean" for x in node.all_input_nodes)
+    return is_eps or name(node).removesuffix("_") in {*ACTIVATIONS, *NORMS, *ALONE, "batch_norm", "dropout"}
+
+
+def _as_constant(node: Node) -> Any:
+    """`torch.compile(dynamic=True)` makes every float an input of the graph. Asking for its value adds a guard."""
+    value = node.meta.get("example_value")
+    return float(value) if isinstance(value, torch.SymFloat) and internals.hint_of(value) is not None else node
 
 
 def linear(node: Node) -> None:

@@ -45,6 +45,17 @@ def test_a_checkpoint(released, name):
     assert repr(model) == repr(released["models"][name])
 
 
+@pytest.mark.parametrize("name", ["block", "sequential", "encoder"])
+def test_a_converted_model_of_format_2_is_still_converted(name):
+    released = torch.load(Path(__file__).with_name("released_converted.pt"), weights_only=False)
+    model = released["models"][name]
+    assert not any(type(layer).__module__.startswith("tilewise") for layer in model.modules())
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
+            check(other, released, name)
+    assert "Linear" in {entry.kind for entry in tilewise.explain(model).ours}
+
+
 def test_a_pickled_lazy_model_that_never_ran(released):
     model = released["unused"]
     model.load_state_dict(released["checkpoints"]["lazy"])

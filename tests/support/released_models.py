@@ -117,3 +117,16 @@ def write(path):
     optimisers = {name: optimiser_states(models[name], x) for name in ("layers", "scales")}
     stored = {"x": x, "models": models, "checkpoints": checkpoints, "outputs": outputs, "optimisers": optimisers}
     torch.save({**stored, "unused": lazy(), "names": pickled_names()}, path)
+
+
+class Gated(torch.nn.Module):
+    """Format 2 pickled a converted block under a class of its own making."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.RMSNorm(4)
+        self.gate, self.up, self.down = (torch.nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        y = self.norm(x)
+        return x + self.down(torch.nn.functional.silu(self.gate(y)) * self.up(y))
