@@ -136,13 +136,24 @@ class _Writer:
         self.lines: list[str] = []
         self.last_use = {slot: i for i, call in enumerate(tape.calls) for slot in call.inputs}
         self.last_use |= dict.fromkeys(tape.slots(tensors_in(result)), len(tape.calls))
+        # For each call, the results that depend on it. A node's calls must agree in those, since each result may have
+        # a backward pass of its own, which frees all that a node has saved.
+        feeds = {slot: {slot} for slot in tape.slots([y for y in tensors_in(result) if y.requires_grad])}
+        self.reaches: list[set[int | None]] = []
+        for call in reversed(tape.calls):
+            self.reaches.insert(0, set().union(*[feeds.get(slot, ()) for slot in call.outputs]))
+            feeds |= {slot: feeds.get(slot, set()) | self.reaches[0] for slot in call.inputs if slot is not None}
         self.alive: set[int] = set()  # variables that the program has assigned
 
     def finish(self, returned: object) -> Callable[..., Any]:
         waiting: list[OpCall] = []
+        last = 0  # the turn of the last of those
         for i, call in enumerate(self.tape.calls):
             if isinstance(call, OpCall):
-                waiting.append(call)
+                if waiting and self.reaches[i] != self.reaches[last]:
+                    self._write_node(waiting, i - 1)
+                    waiting = []
+                waiting, last = [*waiting, call], i
                 if not self._is_complete(waiting, i):
                     continue
             elif call.gives_views and not self._needed_after(i, call.outputs):

@@ -27,6 +27,8 @@ _OPTIONS = {
     "skip_tensor_guards_with_matching_dict_tags": False,  # and a parameter that is frozen or cast
     "specialize_float": True,  # a rate stays a number
     "capture_autograd_function": False,  # a traced backward would miss later changes, and has no second derivative
+    "trace_numpy": False,  # its imitation of NumPy has other dtypes and random numbers
+    "rewrite_assert_with_torch_assert": False,  # that would raise another exception
     "optimize_ddp": False,  # our autograd nodes are small enough for DDP to overlap
     "recompile_limit": 4096,  # these count all models together, so `Judge.admits` keeps the limit
     "accumulated_recompile_limit": 4096,
@@ -64,7 +66,7 @@ class FrameCompiler:
 
         if trace_rules.check(frame.f_code):  # PyTorch's own code, which Dynamo only passes through
             return self.compile(frame, *caches)
-        if frame.f_globals.get("__name__") in _MAKE_MASKS:
+        if frame.f_globals.get("__name__", "").startswith((*_MAKE_MASKS, "tilewise.kernels.", "tilewise.autograd.")):
             return ConvertFrameReturn(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
         if self.judge.admits(frame.f_code, module := module_among(frame.f_locals)):
             try:
@@ -88,14 +90,20 @@ def module_among(variables: Mapping[str, object], default: Any = None) -> Any:
 
 @contextmanager
 def _as_in_eager() -> Iterator[None]:
-    from torch._dynamo import config, variables
+    from torch._dynamo import config, convert_frame, variables
+    from torch._subclasses.fake_tensor import fake_tensor_tls
 
     answers = partial(_eager_answers, variables.torch.tracing_state_functions())
     logger = variables.misc.LoggingLoggerVariable
     with (
+        convert_frame.compile_lock,  # the patches hold for all threads
         config.patch(_OPTIONS),  # type: ignore[attr-defined]
         mock.patch.object(variables.torch, "tracing_state_functions", answers),
         mock.patch.object(variables.builder, "make_dupe_guard", _still_the_same),
+        # Dynamo would shuffle once, while it traces.
+        mock.patch.object(variables.misc.RandomVariable, "is_supported_random_obj", lambda _: False),
+        # In torch 2.11, `torch.tensor(..., device="meta")` is never fake, which `explain` would stumble on.
+        mock.patch.object(fake_tensor_tls, "allow_non_fake_inputs_override", True),
         mock.patch.object(logger, "call_method", partialmethod(_log_once, logger.call_method)),
     ):
         yield
@@ -199,6 +207,10 @@ def graph_break_of(module: GraphModule) -> str | None:
 def is_whole_function(module: GraphModule) -> bool:
     """Whether the graph neither ends at a break, nor follows one."""
     return graph_break_of(module) is None and "resume_in" not in tracer().f_code.co_name
+
+
+def changes_mode(node: torch.fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") in ("_set_grad_enabled", "_enter_autocast")
 
 
 def is_checkpoint(node: torch.fx.Node) -> bool:

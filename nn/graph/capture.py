@@ -29,6 +29,8 @@ from tilewise.nn.graph.tracing import ENTRY, Marks, mark, running
 from tilewise.nn.module import has_stock_forward, home_of
 
 MOST_COMPILATIONS = 8  # of one function for one module. Other calls of it then run as written
+# They fail for some values, which callers catch, as when a Cholesky factorisation is tried again with more jitter.
+_MAY_RAISE = {home + name for home in ("", "linalg_") for name in "cholesky inv inverse solve svd eig eigh".split()}
 
 
 class Captured(NamedTuple):
@@ -214,6 +216,8 @@ class _Judge:
 
 
 def _backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
+    if risky := next((name for name in map(nodes.name, module.graph.nodes) if name in _MAY_RAISE), None):
+        raise NotImplementedError(f"a graph would raise the errors of {risky} past any `try`")
     marks = Marks.of_trace()
     marks.apply_once(module)
     names = {id(layer): name for name, layer in running.layer.named_modules()}

@@ -33,8 +33,9 @@ def convert(model: M, *, only: Only = None, logits: bool = True, ops: Sequence[O
     computes a cross-entropy from a linear layer's logits never holds them all, and returns None in their place.
     Each of the `ops` runs wherever the model computes its reference. They replace those of an earlier call.
     """
-    given = placing.checked("convert", () if ops is None else ops)
-    for layer in _selected("convert", model, only):
+    layers = _selected("convert", model, only)
+    given = placing.checked("convert", getattr(vars(model).get(ENTRY), "ops", ()) if ops is None else ops)
+    for layer in layers:
         entry = vars(layer).get(ENTRY)
         if entry is not None and entry.layer() is layer:
             entry.start_afresh(entry.logits and logits, entry.ops if ops is None else given)

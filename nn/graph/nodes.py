@@ -26,9 +26,8 @@ _SYNONYMS |= {"itruediv": "div_", "setitem": "setitem_"}
 _SYNONYMS |= {f"i{name}": f"{name}_" for name in "add sub mul pow mod floordiv and or xor matmul lshift rshift".split()}
 _SYNONYMS |= {"and_": "and", "or_": "or", "not_": "not", "is_": "is"}
 # Their results share no memory with their inputs.
-_FRESH = {
-    *"add sub mul div matmul linear addmm cat stack clone empty new_empty zeros scaled_dot_product_attention".split()
-}
+_FRESH = {*"add sub mul div matmul linear addmm cat stack clone empty new_empty zeros".split()}
+_FRESH |= {*"scaled_dot_product_attention conv1d conv2d conv3d batch_norm layer_norm group_norm rms_norm".split()}
 CASTS = ("to", "float", "type_as", "type", "half", "bfloat16")
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 
@@ -114,6 +113,11 @@ def is_private(node: object) -> bool:
     return has_one_reader(node) and is_fresh(node)
 
 
+def writes_unseen(node: Node) -> bool:
+    """Whether a call that overwrites its first input might as well give a new tensor. Under `no_grad` it might not."""
+    return is_private(node.args[0]) and can_join(node.args[0], node)  # type: ignore[arg-type]
+
+
 def is_opaque(node: Node) -> bool:
     """Whether it may do anything: it runs other code, or changes a mode such as autocast."""
     if step(node) or node.op in ("placeholder", "get_attr", "output"):
@@ -121,16 +125,23 @@ def is_opaque(node: Node) -> bool:
     return not name(node) or "example_value" not in node.meta
 
 
+def writes_first(node: Node) -> bool:
+    """Whether it overwrites its first input."""
+    if found := step(node):
+        return found.inplace
+    return name(node).endswith("_") or bool(_options(node).get("inplace"))
+
+
+def _options(node: Node) -> Mapping[str, Any]:
+    return (inspect.isfunction(node.target) and arguments(node, node.target)) or node.kwargs
+
+
 def is_barrier(node: Node) -> bool:
     """Whether no call may move past it: it is opaque, or writes to memory that others may read."""
-    if found := step(node):
-        writes = found.inplace
-    else:
-        given = (inspect.isfunction(node.target) and arguments(node, node.target)) or node.kwargs
-        writes = name(node).endswith("_") or given.get("inplace")
-        if name(node) in _UPDATE_STATISTICS or given.get("out") is not None or given.get("max_norm") is not None:
-            return True
-    return is_opaque(node) or bool(writes and not (node.args and is_private(node.args[0])))
+    given = {} if step(node) else _options(node)
+    if name(node) in _UPDATE_STATISTICS or given.get("out") is not None or given.get("max_norm") is not None:
+        return True
+    return is_opaque(node) or (writes_first(node) and not (node.args and is_private(node.args[0])))
 
 
 def between(first: Node, last: Node) -> Iterator[Node]:

@@ -2,7 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,7 +33,28 @@ def runner(module: GraphModule) -> Callable[..., Any]:
             made[node] = new = graph.node_copy(node, made.__getitem__)
             if dynamo.is_checkpoint(node):
                 new.target, new.args = _checkpointed(module.get_submodule(node.args[0].target)), new.args[1:]  # type: ignore[union-attr, arg-type]
-    return _function(module, graph)
+    function = _function(module, graph)
+    return _keeping_modes()(function) if any(map(dynamo.changes_mode, module.graph.nodes)) else function
+
+
+@contextmanager
+def _keeping_modes() -> Iterator[None]:
+    """A graph has a `with no_grad()` or `with autocast()` as two calls, and an error would skip the second."""
+    has_gradients, depth = torch.is_grad_enabled(), torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    autocasts = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
+    try:
+        yield
+    except BaseException:
+        torch.set_grad_enabled(has_gradients)
+        for kind, (is_enabled, dtype) in autocasts.items():
+            torch.set_autocast_enabled(kind, is_enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > depth:
+            pass
+        torch.clear_autocast_cache()
+        raise
 
 
 def _can_tape(node: Node) -> bool:

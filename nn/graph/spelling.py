@@ -63,7 +63,7 @@ def linear(node: Node) -> None:
         *bias, x, columns = node.args
         is_matrix = example(columns).dim() == 2 and all(example(b).dim() == 1 for b in bias)
         if is_matrix and _is_parameter(columns):
-            replace([node], steps.Dense(), x, _transposed(columns), *bias or [None])
+            replace([node], steps.Dense(), x, _transposed(columns, node), *bias or [None])
 
 
 def _is_parameter(node: Any) -> bool:
@@ -73,14 +73,8 @@ def _is_parameter(node: Any) -> bool:
     return isinstance(example(node), torch.nn.Parameter)
 
 
-def _transposed(matrix: Any) -> Node:
-    return nodes.insert(
-        matrix.next if matrix.op != "placeholder" else _first_call(matrix), "t", matrix, like=example(matrix).t()
-    )
-
-
-def _first_call(node: Node) -> Node:
-    return next(other for other in node.graph.nodes if other.op != "placeholder")
+def _transposed(matrix: Any, reader: Node) -> Node:
+    return nodes.insert(reader, "t", matrix, like=example(matrix).t())
 
 
 def linear_of_rows(node: Node) -> None:
@@ -178,11 +172,12 @@ def own_operator(node: Node) -> None:
 
 def out_of_place(node: Node) -> None:
     """Nobody can tell whether a new tensor that has one reader is overwritten."""
-    if not node.args or not nodes.is_private(node.args[0]):
+    is_write = name(node) in ("add_", "mul_") or (step(node) and step(node).inplace)
+    if not is_write or not nodes.writes_unseen(node):
         return
-    if (found := step(node)) and found.inplace:
+    if found := step(node):
         node.target = dataclasses.replace(found, inplace=False)
-    elif name(node) in ("add_", "mul_") and len(node.args) == 2 and (other := example(node.args[1])) is not None:
+    elif len(node.args) == 2 and (other := example(node.args[1])) is not None:
         if torch.promote_types(other.dtype, example(node).dtype) == example(node).dtype:
             replace([node], getattr(torch, name(node)[:-1]), *node.args, **node.kwargs)
 

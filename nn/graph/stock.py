@@ -135,7 +135,10 @@ def _stretch(layers: Sequence[Any], x: object, is_called: bool = False, adds: bo
 
 def is_sequential(layer: torch.nn.Module) -> bool:
     """Whether it is one of PyTorch's that runs its children in order."""
-    cls: Any = type(layer)
+    return _runs_in_order(type(layer))
+
+
+def _runs_in_order(cls: Any) -> bool:
     return cls.forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__
 
 
@@ -202,7 +205,7 @@ def _kind_with(cls: Any, call: object, forward: object, *helpers: object) -> _Ki
         return None
     base = next((base for base in cls.__mro__ if base in NAMESAKES or base is Activate), None)
     is_patched = not all(home_of(helper).startswith(_STOCK) for helper in helpers if helper)
-    if issubclass(cls, Container) or (forward is _SEQUENTIAL and cls.__iter__ is torch.nn.Sequential.__iter__):
+    if issubclass(cls, Container) or _runs_in_order(cls):
         base = Container if forward in (_SEQUENTIAL, getattr(cls, "_stock_forward", None)) else None
     elif base is None or is_patched or _overrides_something(cls):
         base = FusesActivation if issubclass(cls, FusesActivation) else None

@@ -90,7 +90,11 @@ class Marks:
         # A module that is no member of the model, such as a global one, counts as a function.
         members = {id(member) for layer in self.layers.values() for member in layer.modules()}
         for part in module.modules():  # a checkpointed block is a graph of its own
-            if isinstance(part, GraphModule) and not any(map(_changes_shape, part.graph.nodes)):
+            if not isinstance(part, GraphModule):
+                continue
+            if reshaping := next(filter(_changes_shape, part.graph.nodes), None):
+                self.failures.append(f"`{nodes.name(reshaping)}` changes a shape in place, so PyTorch runs this graph")
+            else:
                 for node in filter(_is_call, part.graph.nodes):
                     owners = [*(i for i in dynamo.module_ids(node) if i in members), id(self.own)]
                     layer = self.layers.get(owners[0])

@@ -113,7 +113,7 @@ def _pair_anywhere(parts: Sequence[Node], near: Node, pairs: Pairs) -> Iterator[
 
 def _name(node: Node) -> str:
     name = nodes.name(node).removesuffix("_")
-    return "to" if name in nodes.CASTS else "reshape" if name == "view" else name
+    return "to" if name in nodes.CASTS else {"view": "reshape", "relu6": "hardtanh"}.get(name, name)
 
 
 def _operands(node: Node) -> list[Node]:

@@ -18,6 +18,7 @@ from tilewise.autograd.op import Op
 from tilewise.kernels.reference import as_tuple
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.introspection import Observer, OperatorCall, map_tensors, tensors_in
+from tilewise.nn.graph import nodes
 from tilewise.nn.graph.nodes import example
 from tilewise.nn.graph.placing.outline import Place
 
@@ -37,6 +38,7 @@ def difference(op: Op, place: Place, inside: Sequence[Node]) -> str | None:
     """The first thing in which the calls `inside` the place differ from the reference, in words."""
     inputs = [example(x) for x in place.inputs]
     names = op.signature.inputs
+    spare = [example(node.args[0]) for node in inside if nodes.writes_first(node) and nodes.writes_unseen(node)]
 
     def model(*given: Any) -> list[Tensor]:
         values = dict(zip(place.inputs, given, strict=True))
@@ -52,7 +54,7 @@ def difference(op: Op, place: Place, inside: Sequence[Node]) -> str | None:
     errors = []
     for autocast in (None, torch.bfloat16, torch.float16):
         try:
-            theirs = _terms(model, inputs, names, autocast)
+            theirs = _terms(model, inputs, names, autocast, spare)
         except Exception as error:
             errors.append(f"the model's calls cannot be replaced: {error}")
             continue
@@ -63,12 +65,20 @@ def difference(op: Op, place: Place, inside: Sequence[Node]) -> str | None:
     return errors[0].partition("\n")[0]
 
 
-def _terms(function: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], autocast: Any) -> list[Term]:
+def _terms(
+    function: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], autocast: Any, spare: Sequence[Any] = ()
+) -> list[Term]:
+    """Of the function's results. It may overwrite the inputs that are `spare`."""
     first = next(x for x in inputs if x is not None)
     device = "cpu" if first.is_meta else first.device.type
-    with first.fake_mode, torch.autocast(device, autocast, autocast is not None, cache_enabled=False):
+    with (
+        first.fake_mode,
+        torch.enable_grad(),
+        torch.autocast(device, autocast, autocast is not None, cache_enabled=False),
+    ):
         aliases = [x if x is None else x.detach() for x in inputs]  # one tensor may be two of the inputs
         with internals.below_autograd(), _Recorder(aliases, names, inputs) as recorder:
+            recorder.given -= {x.untyped_storage() for x in spare}
             results = function(*aliases)
     results = list(results) if isinstance(results, list) else as_tuple(results)
     if any(y.untyped_storage() in recorder.given for y in results):
@@ -90,7 +100,7 @@ class _Recorder(Observer):
         call = OperatorCall(func, args, kwargs or {})
         if call.operator.namespace == "prim":  # it asks for a device
             return call.run()
-        for x in call.written:
+        for x in call.written if call.arguments.get("training", True) else ():
             sharers = sum(x.untyped_storage() is other.untyped_storage() for other in self.terms)
             if x.untyped_storage() in self.given or sharers != 1:
                 raise ValueError(f"`{call.name}` writes to a tensor that may be read elsewhere")
@@ -113,12 +123,17 @@ class _Recorder(Observer):
         elif name == "scaled_dot_product_attention" and given["scale"] is not None:
             is_default = math.isclose(given["scale"], int(x.shape[-1]) ** -0.5, rel_tol=1e-12)
             given["scale"] = None if is_default else given["scale"]
-        rank = max(1, y.dim(), x.dim() if isinstance(x, Tensor) else 0)
+        elif name == "relu6":
+            name, given = "hardtanh", {"self": x, "min_val": 0, "max_val": 6}
+        rank = max(1, x.dim() if isinstance(x, Tensor) and name != "unsqueeze" else y.dim())
         for key in given.keys() & {"dim", "dim0", "dim1", "dims"}:
             value = given[key]
             given[key] = [dim % rank for dim in value] if isinstance(value, list) else value and value % rank
+        if name == "transpose":
+            given["dim0"], given["dim1"] = sorted([given["dim0"], given["dim1"]])
+        given |= {"dtype": y.dtype, "grad mode": torch.is_grad_enabled(), "result": index}
         arguments = {key: value for key, value in given.items() if key not in _CHANGE_NO_VALUE}
-        return Term(name, map_tensors(self.term, arguments) | {"dtype": y.dtype, "result": index})
+        return Term(name, map_tensors(self.term, arguments))
 
 
 def _differ(what: str, theirs: Any, ours: Any) -> str | None:

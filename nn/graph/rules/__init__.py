@@ -26,7 +26,7 @@ _SPELLING: Sequence[Sequence[Rule]] = (
 _FUSIONS: Sequence[Sequence[Rule]] = (
     (epilogues.gate, epilogues.bias, loss.without_wide_copy),
     (epilogues.moments, epilogues.next_linear, epilogues.dropout, epilogues.residual, epilogues.activation),
-    (epilogues.two_scales, epilogues.scaled_sum, gradients.side_by_side),
+    (epilogues.two_scales, epilogues.scaled_sum, gradients.side_by_side, gradients.longer_cat),
 )
 
 
@@ -46,6 +46,7 @@ def rewrite(graph: Graph, spares_logits: bool = False, searches: Iterable[Search
     nodes.label(graph)
     failures += _apply(graph, [*_FUSIONS, [loss.without_logits] * spares_logits])
     layouts.restore(graph)
+    gradients.spare_inputs(graph)
     return failures + _apply(graph, [[gradients.fork]])
 
 

@@ -12,19 +12,26 @@ from tilewise.nn.graph import nodes, steps
 from tilewise.nn.graph.nodes import example
 
 _NEED_STRIDES = ("view", "view_as", "as_strided", "view_as_complex", "stride", "is_contiguous")
+_MAY_COPY = ("contiguous", "reshape", "flatten")
 
 
 def restore(graph: Graph) -> None:
     makers: dict[torch.UntypedStorage, Node] = {}  # views and in-place results share their maker's storage
     touched: set[Node] = set()  # by a step, however indirectly
     seen: set[Node] = set()
+    exposed: set[Node] = set()  # to writes
     for node in graph.nodes:
         if nodes.step(node) or not touched.isdisjoint(node.all_input_nodes):
             touched.add(node)
         if _is_dense(node):
             makers.setdefault(example(node).untyped_storage(), node)
         if node.op == "output" or nodes.name(node) in _NEED_STRIDES or nodes.is_barrier(node):
-            seen |= {makers[example(x).untyped_storage()] for x in node.all_input_nodes if _is_dense(x)}
+            reads = {makers[example(x).untyped_storage()] for x in node.all_input_nodes if _is_dense(x)}
+            seen |= reads
+            exposed |= set() if nodes.name(node) in _NEED_STRIDES else reads
+    # These copy or not, by the strides of what they read. A write to their result can tell which.
+    sources = [node.args[0] for node in seen if nodes.name(node) in _MAY_COPY and node in exposed]
+    seen |= {makers[example(x).untyped_storage()] for x in sources}
     for node in sorted(seen & touched):
         strides = [internals.hint_of(stride) for stride in example(node).stride()]
         order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))

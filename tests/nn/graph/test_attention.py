@@ -66,7 +66,7 @@ CHANGES = {
     "a wrapper": lambda attention: setattr(attention, "k", torch.nn.Sequential(attention.k, torch.nn.Tanh())),
     "one child twice": lambda attention: setattr(attention, "v", attention.k),
     "a frozen child": lambda attention: setattr(attention, "v", attention.v.requires_grad_(False)),
-    "a function": lambda attention: vars(attention).update(out=torch.sin, q=torch.cos),
+    "a function": lambda attention: (delattr(attention, "out"), setattr(attention, "out", torch.sin)),
 }
 
 

@@ -557,3 +557,122 @@ def test_a_method_borrowed_from_another_block_uses_that_one_s_layers():
     (ours, theirs), lender = pair(lambda s, x: s.helper(x)), Parts().to(DEVICE)
     ours.helper = theirs.helper = lender.helper
     assert_same(ours, theirs, randn(3, 4))
+
+
+def straight_through(m, x):
+    y = m.a(x)
+    with torch.no_grad():
+        y += 1
+    return m.b(y)
+
+
+def writes_to_a_copy(m, x):
+    y = x.mT + m.a(x)  # PyTorch lays it out as its first operand
+    copied = y.contiguous()
+    copied += 1
+    return y * copied
+
+
+def adds_to_the_input_of_attention(m, x):
+    x += m.attention(x, x, x)[0]
+    return x
+
+
+def overwrites_a_gate(m, x):
+    gate = m.a(x)
+    y = gate.sigmoid() * x
+    gate += 1
+    return y + gate
+
+
+def grows(m, x):
+    features = [x.sin()]
+    for _ in range(3):
+        features.append(m.batch_norm(torch.cat(features, 2)).mean(2, keepdim=True))
+    return torch.cat(features, 2)
+
+
+def tries_again(m, x):
+    for jitter in (-1e3, 1e3):
+        try:
+            return torch.linalg.cholesky(m.a(x) @ m.a(x).mT + jitter * torch.eye(4, device=x.device))
+        except torch.linalg.LinAlgError:
+            pass
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [straight_through, writes_to_a_copy, adds_to_the_input_of_attention, overwrites_a_gate, grows, tries_again],
+)
+def test_writes_copies_and_errors_stay_where_they_are(forward):
+    theirs = block(forward)
+    theirs.batch_norm = torch.nn.BatchNorm1d(4, device=DEVICE, track_running_stats=False)
+    theirs.attention = torch.nn.MultiheadAttention(4, 1, batch_first=True, device=DEVICE)
+    ours = convert(copy.deepcopy(theirs))
+    for _ in range(3):
+        assert_same(ours, theirs, randn(2, 4, 4))
+    assert explain(ours).ours
+
+
+def test_a_growing_cat_leaves_autograd_no_gradients_to_add():
+    model = convert(block(grows, batch_norm=torch.nn.BatchNorm1d(4, track_running_stats=False)))
+    left = [part.kind for part in explain(model, randn(2, 4, 4, grad=True)).step.left]
+    assert left == ["Block"]
+
+
+@pytest.mark.parametrize("trunk", [torch.clone, lambda x: TF.gelu(x)])
+def test_each_head_has_its_own_backward_pass(trunk):
+    def forward(m, x):
+        x = trunk(x)
+        return m.a(x), m.b(x)
+
+    models, x = pair(forward), randn(3, 4, grad=True)
+    for _ in range(4):
+        outcomes = [zip(model(x), (model.a, model.b), strict=True) for model in models]
+        ours, theirs = ([torch.autograd.grad(y.sum(), head.weight) for y, head in heads] for heads in outcomes)
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_products_with_transposed_parameters_share_their_backward_pass():
+    ours, theirs = pair(lambda m, x: (x @ m.a.weight.T) * (x @ m.b.weight) + x @ m.c.weight.T)
+    assert_same(ours, theirs, randn(3, 4))
+    assert fusions(ours)[0] == "matmul | matmul"
+
+
+def test_a_product_under_enable_grad_has_its_gradient():
+    def forward(m, x):
+        with torch.enable_grad():
+            return x @ m.a.weight
+
+    model = convert(block(forward))
+    with torch.no_grad():
+        assert model(randn(3, 4)).requires_grad
+
+
+def test_python_and_numpy_draw_at_every_call():
+    def forward(m, x):
+        order = list(range(4))
+        random.shuffle(order)
+        return m.a(x)[order] + torch.from_numpy(np.random.rand(4) / 3).to(x.device)
+
+    x, outcomes = randn(4, 4), []
+    for model in pair(forward):
+        random.seed(0), np.random.seed(0)
+        outcomes.append([model(x) for _ in range(3)])
+    torch.testing.assert_close(*outcomes)
+
+
+def test_an_error_ends_the_modes_that_it_was_raised_in():
+    def forward(m, x, index):
+        with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+            return m.a(x).cpu().index_select(0, index)
+
+    with pytest.raises((IndexError, RuntimeError), match="out of range"):
+        convert(block(forward))(randn(3, 4), torch.tensor([7]))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled(DEVICE)
+    assert torch.autocast_increment_nesting() == 1 and torch.autocast_decrement_nesting() == 0
+
+
+def test_explain_names_a_change_of_shape_in_place():
+    (note,) = explain(convert(block(lambda m, x: m.a(x).unsqueeze_(0))), randn(3, 4)).unfused
+    assert "`unsqueeze_` changes a shape in place" in note.note

@@ -112,6 +112,25 @@ def test_a_difference_keeps_it_out_and_is_named(forward, why):
     assert count == 0 and why in warning
 
 
+def without_gradient(self, x):
+    with torch.no_grad():
+        scale = x.abs().amax()
+    return x / scale
+
+
+@pytest.mark.parametrize(
+    ("reference", "forward", "count"),
+    [
+        (lambda self, x, y: F.relu6(x + y), lambda m, x: F.hardtanh(m.a(x).add_(x), 0, 6, inplace=True), 1),
+        (lambda self, x: x.transpose(0, 1).exp(), lambda m, x: x.transpose(-1, 0).exp(), 1),
+        (lambda self, x: x.unflatten(-2, (2, 2)).exp(), lambda m, x: x.unflatten(1, (2, 2)).exp(), 0),
+        (without_gradient, lambda m, x: x / x.abs().amax(), 0),
+    ],
+)
+def test_what_looks_different_or_alike(reference, forward, count):
+    assert runs_in(block(forward), op_of(reference), randn(4, 4))[0] == count
+
+
 def test_serves_is_asked():
     narrow = op_of(Norm.reference, serves=lambda self, x, weight, bias: x.shape[-1] > 4)
     count, warning = runs_in(block(lambda m, x: m.norm(x)), narrow)
