@@ -3,10 +3,11 @@
 Importing Dynamo takes seconds, so that waits until something is traced.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, partialmethod
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Protocol, TypeVar
 from unittest import mock
 
@@ -34,14 +35,18 @@ _OPTIONS = {
     "accumulated_recompile_limit": 4096,
 }
 # These packages ask whether they are being compiled to choose code that Dynamo can follow, and that computes the same.
-_HEAR_YES = ("torch", "tilewise", "transformers", "kernels")
-# Except here, where transformers would build a dense mask, and so leave causal flash attention.
+_HEAR_YES = ("torch.", "tilewise.", "transformers.", "kernels.")
+_HEAR_NO = "transformers.models."  # such as Mamba, which would choose a scan that only Inductor runs well
+# Nor anything below these, where transformers would build a dense mask, and so leave causal flash attention.
 _MAKE_MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 
 
 class Judge(Protocol):
-    def admits(self, code: CodeType, module: torch.nn.Module | None) -> bool:
-        """Whether to compile a frame that has no compiled code yet. If not, it runs as written."""
+    def admits(self, code: CodeType, module: torch.nn.Module | None, wrapped: Sequence[CodeType]) -> bool:
+        """Whether to compile a frame that has no compiled code yet. If not, it runs as written.
+
+        The functions of one decorator share their code, and differ in what they have `wrapped`.
+        """
 
     def failed(self, code: CodeType, reason: str) -> None:
         """A frame could not be compiled, and runs as written."""
@@ -68,7 +73,8 @@ class FrameCompiler:
             return self.compile(frame, *caches)
         if frame.f_globals.get("__name__", "").startswith((*_MAKE_MASKS, "tilewise.kernels.", "tilewise.autograd.")):
             return ConvertFrameReturn(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
-        if self.judge.admits(frame.f_code, module := module_among(frame.f_locals)):
+        wrapped = [x.__code__ for x in frame.f_locals.values() if type(x) is FunctionType]
+        if self.judge.admits(frame.f_code, module := module_among(frame.f_locals), wrapped):
             try:
                 with _as_in_eager():
                     result = self.compile(frame, *caches)
@@ -97,6 +103,7 @@ def _as_in_eager() -> Iterator[None]:
     logger = variables.misc.LoggingLoggerVariable
     with (
         convert_frame.compile_lock,  # the patches hold for all threads
+        warnings.catch_warnings(),
         config.patch(_OPTIONS),  # type: ignore[attr-defined]
         mock.patch.object(variables.torch, "tracing_state_functions", answers),
         mock.patch.object(variables.builder, "make_dupe_guard", _still_the_same),
@@ -105,7 +112,10 @@ def _as_in_eager() -> Iterator[None]:
         # In torch 2.11, `torch.tensor(..., device="meta")` is never fake, which `explain` would stumble on.
         mock.patch.object(fake_tensor_tls, "allow_non_fake_inputs_override", True),
         mock.patch.object(logger, "call_method", partialmethod(_log_once, logger.call_method)),
+        # Its advice is for users of `torch.compile`. `explain` says where a graph breaks.
+        mock.patch.object(variables.tensor.TensorVariable, "_warn_capture_scalar_outputs", lambda *_: None),
     ):
+        warnings.filterwarnings("ignore", module="torch._dynamo")
         yield
 
 
@@ -128,14 +138,15 @@ def _log_once(logger: Any, trace: Callable[..., object], frame: object, name: st
 
 def _eager_answers(answers: dict[Any, Any]) -> dict[Any, Any]:
     """Code that asks whether it is being compiled hears no, and so does what it would do without `convert`."""
-    frame, callers = _frame(), set()
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    frame, callers = _frame(), []
     while frame is not None:
-        callers.add(frame.f_globals.get("__name__"))
+        if frame.f_code.co_name != "is_torchdynamo_compiling":  # transformers' way to ask
+            callers.append(frame.f_globals.get("__name__", ""))
         frame = frame.parent
-    if package in _HEAR_YES and callers.isdisjoint(_MAKE_MASKS):
-        return answers
-    return {question: answer and False for question, answer in answers.items()}
+    noes = {question: answer and False for question, answer in answers.items()}
+    if not set(callers).isdisjoint(_MAKE_MASKS):
+        return noes | {torch.cuda.is_current_stream_capturing: False}
+    return answers if f"{callers[0]}.".startswith(_HEAR_YES) and not callers[0].startswith(_HEAR_NO) else noes
 
 
 def untraced(function: F) -> F:

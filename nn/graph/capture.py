@@ -55,7 +55,7 @@ class Entry:
         self.options = f"{'with' if logits else 'without'} logits, by {id(self.compiler)}"
         self.owes_report = bool(ops)  # on the Ops that find no place
         self.captured: list[Captured] | None = None  # by its last call from plain Python
-        self.compilations: Counter[CodeType] = Counter()
+        self.compilations: Counter[tuple[CodeType, ...]] = Counter()
         self.given_up: set[CodeType] = set()  # for all the modules that it calls
         self.troubles: dict[CodeType, str] = {}
 
@@ -200,12 +200,12 @@ def _can_capture(layer: torch.nn.Module, args: Sequence[object]) -> bool:
 
 
 class _Judge:
-    def admits(self, code: CodeType, module: torch.nn.Module | None) -> bool:
+    def admits(self, code: CodeType, module: torch.nn.Module | None, wrapped: Sequence[CodeType]) -> bool:
         entry = getattr(module, "__dict__", {}).get(ENTRY) or vars(running.layer)[ENTRY]
         if code in running.outermost.given_up:
             return False
-        entry.compilations[code] += 1
-        if entry.compilations[code] <= MOST_COMPILATIONS:
+        entry.compilations[code, *wrapped] += 1
+        if entry.compilations[code, *wrapped] <= MOST_COMPILATIONS:
             return True
         entry.troubles[code] = f"{code.co_name} was captured {MOST_COMPILATIONS} times: what it reads keeps changing"
         return False
