@@ -27,6 +27,7 @@ from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.dispatch import has_kernels
 from tilewise.kernels.runtime.guard import is_builtin
+from tilewise.kernels.runtime.memo import memoised
 from tilewise.kernels.spec import Spec
 
 # An operator's list of results cannot hold None, so an empty tensor of this unlikely rank stands for it.
@@ -91,11 +92,9 @@ class Operators:
         return [*flat, self.code]
 
     def _decode(self, flat: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        rest = iter(flat)
-        numbers = {name: next(rest) for name in self.cls.signature.numbers}
-        op = object.__new__(self.cls)  # its __post_init__ has had its say
-        vars(op).update({setting.name: setting.decode(rest) for setting in self.settings})
-        return op, numbers
+        names = self.cls.signature.numbers
+        encoded = [tuple(x) if type(x) is list else x for x in flat[len(names) :]]
+        return _op_of(self.cls, *encoded), dict(zip(names, flat, strict=False))
 
     def decode_forward(self, flat: Sequence[Any]) -> tuple[Any, Tensors, dict[str, Any]]:
         count, has_rest = len(self.cls.signature.inputs), bool(self.cls.signature.rest)
@@ -105,11 +104,9 @@ class Operators:
     def _decode_backward(
         self, tensors: Any, sizes: Any, description: str, *flat: Any
     ) -> tuple[Backward, dict[str, Any]]:
-        (op, numbers), rest = self._decode(flat), iter(sizes)
-        positions, layouts, wanted = json.loads(unescaped(description))
-        results = tuple((i, Spec(dout.shape, dout.dtype)) for i, dout in zip(positions, tensors, strict=False))
-        inputs = tuple(layout and _spec(rest, *layout) for layout in layouts)
-        return Backward(op, len(results), results, inputs, tuple(wanted), (False,) * len(wanted), None), numbers
+        op, numbers = self._decode(flat)
+        douts = [(dout.shape, dout.dtype) for dout in tensors[: len(_described(description)[0])]]
+        return _plan_of(op, description, tuple(sizes), *douts), numbers
 
     def _autocast(self, *flat: Any) -> list[Tensor]:
         op, inputs, numbers = self.decode_forward(flat)
@@ -181,6 +178,29 @@ class Operators:
         plan, numbers = self._decode_backward(tensors, *flat)
         count = partial(_flops, plan.op, plan.inputs, tensors=tensors[len(plan.results) :], numbers=numbers)
         return count(plan.wanted) - count([False] * len(plan.inputs))
+
+
+# Decoding anew would cost a compiled graph's call more than its launches do.
+
+
+@memoised
+def _op_of(cls: Any, *encoded: Any) -> Op:
+    op, rest = object.__new__(cls), iter(encoded)  # its __post_init__ has had its say
+    vars(op).update({setting.name: setting.decode(rest) for setting in cls.operators.settings})
+    return op
+
+
+@memoised
+def _described(description: str) -> Any:
+    return json.loads(unescaped(description))
+
+
+@memoised
+def _plan_of(op: Op, description: str, sizes: Sequence[int], *douts: Any) -> Backward:
+    (positions, layouts, wanted), rest = _described(description), iter(sizes)
+    results = tuple((i, Spec(*dout)) for i, dout in zip(positions, douts, strict=True))
+    inputs = tuple(layout and _spec(rest, *layout) for layout in layouts)
+    return Backward(op, len(results), results, inputs, tuple(wanted), (False,) * len(wanted), None)
 
 
 def count_flops(op: Op, inputs: Tensors, wanted: Sequence[bool], numbers: dict[str, Any]) -> int:

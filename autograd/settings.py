@@ -54,7 +54,7 @@ class Setting(NamedTuple):
     def decode(self, flat: Iterator[Any]) -> object:
         value = next(flat)
         if self.schema is not None:
-            return unescaped(value) if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
+            return unescaped(value) if isinstance(value, str) else value
         values = iter(next(flat))
         activations = tuple(_activation(label, values) if label else None for label in value.split(","))
         return activations if self.is_tuple else activations[0]

@@ -143,10 +143,10 @@ def _eager_answers(answers: dict[Any, Any]) -> dict[Any, Any]:
         if frame.f_code.co_name != "is_torchdynamo_compiling":  # transformers' way to ask
             callers.append(frame.f_globals.get("__name__", ""))
         frame = frame.parent
-    noes = {question: answer and False for question, answer in answers.items()}
-    if not set(callers).isdisjoint(_MAKE_MASKS):
-        return noes | {torch.cuda.is_current_stream_capturing: False}
-    return answers if f"{callers[0]}.".startswith(_HEAR_YES) and not callers[0].startswith(_HEAR_NO) else noes
+    hears_yes = f"{callers[0]}.".startswith(_HEAR_YES) and not callers[0].startswith(_HEAR_NO)
+    if hears_yes and set(callers).isdisjoint(_MAKE_MASKS):
+        return answers
+    return {question: answer and False for question, answer in answers.items()}
 
 
 def untraced(function: F) -> F:
@@ -180,16 +180,20 @@ def traced_variable(name: str, up: int = 0) -> object:
     return variable and getattr(variable.realize(), "value", None)
 
 
-def before_backend(change: Callable[[GraphModule], None]) -> None:
-    """Have the graph changed before the backend gets it, whichever that is."""
+def before_backend(change: Callable[[GraphModule], None], instead: Callable[[GraphModule], object]) -> None:
+    """Have the graph changed before the backend gets it, whichever that is.
+
+    If that is Inductor without a mode or options, `instead` may give a function to take its place.
+    """
     output = tracer().output
-    backend = output.compiler_fn
+    given, innermost = output.compiler_fn, backend()
+    is_default = isinstance(innermost, torch._TorchCompileInductorWrapper) and not innermost.config
 
     def changing(module: GraphModule, inputs: Sequence[object]) -> object:
         change(module)
-        return backend(module, inputs)
+        return (is_default and instead(module)) or given(module, inputs)
 
-    output.compiler_fn, changing.__wrapped__ = changing, backend  # type: ignore[attr-defined]
+    output.compiler_fn, changing.__wrapped__ = changing, given  # type: ignore[attr-defined]
 
 
 def backend() -> object:

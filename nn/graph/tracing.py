@@ -14,9 +14,10 @@ from torch.fx import GraphModule, Node
 from tilewise.autograd.op import Op
 from tilewise.kernels.runtime import FLOATS, dynamo, internals
 from tilewise.kernels.runtime.dispatch import has_kernels
-from tilewise.nn.graph import nodes, placing, rules
+from tilewise.nn.graph import nodes, placing, replay, rules
 
 ENTRY = "_tilewise_entry"  # the attribute of a converted module
+_VIEWS = ("getitem", "size", "view", "reshape", "flatten", "t", "transpose", "permute")
 
 
 class _Running(threading.local):
@@ -38,7 +39,15 @@ def inductor(
     for op in ops if dynamo.is_whole_function(module) else ():
         if op in marks.searches and not (outcome := marks.searches[op].outcome).places:
             warnings.warn(f"In {dynamo.tracer().f_code.co_qualname}, {op!r} has {outcome}", stacklevel=2)
-    return dynamo.inductor(module, inputs, mode, options)
+    is_default = mode in (None, "default") and not options
+    return (is_default and _replay_if_all_ours(module)) or dynamo.inductor(module, inputs, mode, options)
+
+
+def _replay_if_all_ours(module: GraphModule) -> Any:
+    """Where the rules leave Inductor nothing to fuse, as in a ResNet, a replay costs the host half as much."""
+    calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+    left = [node for node in calls if not nodes.step(node) and nodes.name(node) not in _VIEWS]
+    return replay.runner(module) if calls and not left else None
 
 
 @internals.assume_constant_result
@@ -68,7 +77,7 @@ class Marks:
         if "_tilewise_marks" not in notes:
             notes["_tilewise_marks"] = Marks()
             if dynamo.backend() is not inductor:
-                dynamo.before_backend(notes["_tilewise_marks"].apply_once)
+                dynamo.before_backend(notes["_tilewise_marks"].apply_once, _replay_if_all_ours)
         return notes["_tilewise_marks"]
 
     @staticmethod
