@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime
@@ -90,10 +91,13 @@ def bench(out: Path, until: float) -> list[str]:
 
 
 def pack_plots(out: Path) -> None:
-    """One file in the place of many, for machines that hand back only a few."""
-    if (out / "plots").is_dir():
-        shutil.make_archive(str(out / "plots"), "zip", out, "plots")
-        shutil.rmtree(out / "plots")
+    """The plots and the suites' pages as one file, for machines that hand back only a few."""
+    if folders := [out / name for name in ("plots", "suites") if (out / name).is_dir()]:
+        with zipfile.ZipFile(out / "plots.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in (path for folder in folders for path in folder.rglob("*")):
+                archive.write(path, path.relative_to(out))
+    for folder in folders:
+        shutil.rmtree(folder)
 
 
 def main() -> int:

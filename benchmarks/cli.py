@@ -1,7 +1,6 @@
 """The `tilewise` command."""
 
 import filecmp
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +13,14 @@ import typer
 
 from tilewise.benchmarks import suites, tuning
 from tilewise.benchmarks.declare import is_pin
-from tilewise.benchmarks.report import comparison, export, figures, pages, readings, terminal
+from tilewise.benchmarks.report import comparison, export, pages, terminal
 from tilewise.benchmarks.report.analysis import sections
-from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Results, load
+from tilewise.benchmarks.report.publishing import Figures, publish
+from tilewise.benchmarks.report.quantities import QUANTITIES
+from tilewise.benchmarks.report.results import BenchmarkError, file_of, load
 from tilewise.benchmarks.run import inspection
 from tilewise.benchmarks.run.processes import CORES
-from tilewise.benchmarks.run.runner import run
+from tilewise.benchmarks.run.runner import run_in_child
 from tilewise.benchmarks.run.supervisor import QUICK_TIMEOUT, TIMEOUT, Watch, supervise
 from tilewise.kernels.runtime import INTERPRETING, TARGETS, Target
 
@@ -30,72 +31,56 @@ app = typer.Typer(
     help="Benchmark Triton kernels against PyTorch, draw the reports, tune tiles, and read the machine code.",
 )
 
-SuiteNames = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[SUITE]...",
-        help=f"Python files of suites or Ops, or built-in suites (by default all): {', '.join(suites.names())}.",
-        show_default=False,
-    ),
-]
-Options = dict[str, Any]  # the keywords of the function that a command calls in its child process
-Cases = Annotated[list[str] | None, typer.Option(help="Only cases whose name holds this. Repeatable.")]
-Shapes = Annotated[
-    list[str] | None, typer.Option(help="A case of your own, such as rows=512,out=64,features=96. Repeatable.")
-]
+_SUITES = f"Python files of suites or Ops, or built-in suites (by default all): {', '.join(suites.names())}."
+_STEPS = "Suites (by default all the built-in ones), or functions that take no argument and run one step."
+_SWEEP = (
+    "Vary a dimension, a setting or a pin: rows=128:16384:x2, out=64:256:+64, causal=False,True, "
+    "matmul.algorithm=pointer,persistent. Twice for a grid or a heat map."
+)
+_PLOT = f"A figure with a panel for each of these, or of ratios such as peak/eager: {','.join(QUANTITIES)}. Repeatable."
+_TIMEOUT = "Give up a case or candidate that makes no progress for this long."
+
+Texts = list[str] | None
+SuiteNames = Annotated[Texts, typer.Argument(metavar="[SUITE]...", help=_SUITES, show_default=False)]
+Cases = Annotated[Texts, typer.Option(help="Only cases whose name holds this. Repeatable.")]
+Shapes = Annotated[Texts, typer.Option(help="A case of your own, such as rows=512,out=64,features=96. Repeatable.")]
+Formats = Annotated[Texts, typer.Option("--format", help=f"Figures for a paper, as any of {','.join(export.FORMATS)}.")]
+Plots = Annotated[Texts, typer.Option("--plot", help=_PLOT)]
 Jobs = Annotated[int, typer.Option(min=1, help="Compilers to run at once.")]
-Formats = Annotated[
-    list[str] | None,
-    typer.Option("--format", help=f"Write figures for a paper, as any of {','.join(export.FORMATS)}."),
-]
-Plots = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--plot",
-        help=f"A figure, with a panel for each of speedup,peak or the like. Repeatable. There are: "
-        f"{', '.join(readings.PLOTTABLE)}, and ratios such as peak/eager.",
-    ),
-]
-_TIMEOUT_HELP = "Give up a case or candidate that makes no progress for this long."
+Options = dict[str, Any]  # the keywords of the function that a command calls in its child process
+_seconds = partial(typer.Option, metavar="SECONDS")
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """A mistake in the request needs no traceback. One in a user's own file keeps its own."""
+    try:
+        yield
+    except (BenchmarkError, OSError) as error:
+        typer.echo(f"tilewise: {error}", err=True)
+        raise typer.Exit(2) from None
 
 
 @app.command()
+@_plain_errors()
 def bench(
     names: SuiteNames = None,
     *,
     quick: Annotated[bool, typer.Option("--quick", help="A few cases a suite: a sample for each goal.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default a new folder under results/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
-    budget: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="Stop after this long. --resume goes on.")
-    ] = None,
+    budget: Annotated[float | None, _seconds(min=0, help="Stop after this long. --resume goes on.")] = None,
     case: Cases = None,
     shape: Shapes = None,
-    sweep: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="Vary a dimension, a setting or a pin: rows=128:16384:x2, out=64:256:+64, causal=False,True, "
-            "matmul.algorithm=pointer,persistent. Twice for a grid or a heat map."
-        ),
-    ] = None,
+    sweep: Annotated[Texts, typer.Option(help=_SWEEP)] = None,
     formats: Formats = None,
     plots: Plots = None,
-    dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16, fp32 or fp64. Repeatable.")] = None,
-    provider: Annotated[list[str] | None, typer.Option(help="Only this competitor, beside eager. Repeatable.")] = None,
-    compile: Annotated[
-        Literal["named", "all", "none"], typer.Option(help="The cases that also run torch.compile's max-autotune.")
-    ] = "named",
+    dtype: Annotated[Texts, typer.Option(help="bf16, fp16, fp32 or fp64. Repeatable.")] = None,
+    provider: Annotated[Texts, typer.Option(help="Only this competitor, beside eager. Repeatable.")] = None,
+    compile: Annotated[Literal["named", "all", "none"], typer.Option(help="The cases for torch.compile.")] = "named",
     tuning_set: Annotated[bool, typer.Option("--tuning", help="The tuning shapes, not the reporting ones.")] = False,
     jobs: Jobs = CORES,
-    timeout: Annotated[
-        float | None,
-        typer.Option(
-            min=1,
-            max=1e5,
-            metavar="SECONDS",
-            help=f"{_TIMEOUT_HELP} By default {TIMEOUT:.0f}, or {QUICK_TIMEOUT:.0f} if quick.",
-        ),
-    ] = None,
+    timeout: Annotated[float | None, _seconds(min=1, max=1e5, help=f"{_TIMEOUT} 600, or 60 if quick.")] = None,
 ) -> None:
     """Measure suites against PyTorch, and write the result file, a report and plots.
 
@@ -107,21 +92,16 @@ def bench(
     lists |= {"sweeps": sweep, "formats": formats, "plots": plots}
     options: Options = {name: values or () for name, values in lists.items()}
     options |= {"quick": quick, "tuning": tuning_set, "compile": compile, "out": out, "resume": resume, "jobs": jobs}
-    job = partial(_bench, names or [], _deadline(budget), options)
-    with _plain_errors():
-        timeout = timeout or (QUICK_TIMEOUT if quick else TIMEOUT)
-        sweeps_a_pin = any(is_pin(name.strip()) for text in sweep or () for name in text.partition("=")[0].split(","))
-        compiles = torch.cuda.is_available() or sweeps_a_pin
-        found = supervise(job, timeout, interpreting=INTERPRETING or not compiles)
-    if any(row.is_broken for part in sections(found) for row in part.rows if part.is_ours(row.provider)):
+    timeout = timeout or (QUICK_TIMEOUT if quick else TIMEOUT)
+    sweeps_a_pin = any(is_pin(name.strip()) for text in sweep or () for name in text.partition("=")[0].split(","))
+    compiles = torch.cuda.is_available() or sweeps_a_pin
+    found = run_in_child(names or [], budget, options, timeout, interpreting=INTERPRETING or not compiles)
+    if any(row.is_broken for section in sections(found) for row in section.rows if section.is_ours(row.provider)):
         raise typer.Exit(1)
 
 
-def _bench(names: list[str], deadline: float, options: Options, watch: Watch) -> Results:
-    return run(*suites.load_usable(names), budget=deadline - time.monotonic(), watch=watch, **options)
-
-
 @app.command("report")
+@_plain_errors()
 def redraw(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A result file, or the folder of a run.")],
     after: Annotated[Path | None, typer.Argument(metavar="[AFTER]", help="A later run, to compare with FILE.")] = None,
@@ -130,29 +110,23 @@ def redraw(
     plots: Plots = None,
 ) -> None:
     """Draw the report and the plots again, from the result file alone. Given two, show what changed."""
-    file = file / FILE_NAME if file.is_dir() else file
+    if after is not None and (formats or plots):
+        raise BenchmarkError("--format and --plot draw one run: give one")
+    file = file_of(file)
+    results = load(file)
     if after is not None:
-        after = after / FILE_NAME if after.is_dir() else after
-        with _plain_errors():
-            if formats or plots:
-                raise BenchmarkError("--format and --plot draw one run: give one")
-            compared = comparison.compare(load(file), load(after))
-            page = pages.write_comparison(compared, file, after, out)
+        compared = comparison.compare(results, load(file_of(after)))
+        page = pages.write_comparison(compared, file, file_of(after), out)
         terminal.show_comparison(compared)
-        terminal.console().print(f"Comparison: {page}", soft_wrap=True)
-        return
-    with _plain_errors():
-        results = load(file)
-        request = figures.Request.of(formats or (), plots or (), is_timed=results.environment.gpu is not None)
-        if out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
-            raise BenchmarkError(f"{out} holds another run, whose report this would replace: choose another folder")
-        page = pages.write(results, file, out)
-        terminal.show_results(results, file)
-        terminal.console().print(f"Report: {page}", soft_wrap=True)
-        figures.write(results, page, request)
+        terminal.say(f"Comparison: {page}")
+    elif out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
+        raise BenchmarkError(f"{out} holds another run, whose report this would replace: choose another folder")
+    else:
+        publish(results, file, Figures(formats or (), plots or (), results.environment.gpu is not None), out)
 
 
 @app.command()
+@_plain_errors()
 def inspect(
     names: SuiteNames = None,
     *,
@@ -166,34 +140,27 @@ def inspect(
     jobs: Jobs = CORES,
 ) -> None:
     """Compile the kernels that the full-size cases select, with no GPU. Exits with 1 on a fault."""
-    with _plain_errors():
-        options = {"everything": everything, "quick": quick, "kernel": kernel, "sample": sample, "jobs": jobs}
-        options |= {"shapes": shape or (), "dump": dump}
-        if supervise(partial(_inspect, names or [], _target(target), options), interpreting=False):
-            raise typer.Exit(1)
+    options = {"everything": everything, "quick": quick, "kernel": kernel, "sample": sample, "jobs": jobs}
+    options |= {"shapes": shape or (), "dump": dump, "target": _target(target)}
+    if supervise(partial(_inspect, names or [], options), interpreting=False):
+        raise typer.Exit(1)
 
 
-def _inspect(names: list[str], target: Target, options: Options, watch: Watch) -> int:
-    return inspection.inspect(suites.load_usable(names), target, **options)
+def _inspect(names: list[str], options: Options, watch: Watch) -> int:
+    return inspection.inspect(suites.load_usable(names), **options)
 
 
 @app.command()
+@_plain_errors()
 def tune(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[SUITE | FILE.py:FUNCTION]...",
-            help="Suites (by default all the built-in ones), or functions that take no argument and run one step.",
-            show_default=False,
-        ),
-    ] = None,
+    names: Annotated[Texts, typer.Argument(metavar="[SUITE | FILE.py:FUNCTION]...", help=_STEPS)] = None,
     *,
-    budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Start nothing after this.")] = tuning.BUDGET,
+    budget: Annotated[float, _seconds(min=0, help="Start nothing after this.")] = tuning.BUDGET,
     case: Cases = None,
     again: Annotated[bool, typer.Option("--again", help="Also the problems that have a winner.")] = False,
     target: Annotated[str, typer.Option(help="Without a GPU, the card to compile for.")] = "sm_90",
     jobs: Jobs = CORES,
-    timeout: Annotated[float, typer.Option(min=1, max=1e5, metavar="SECONDS", help=_TIMEOUT_HELP)] = QUICK_TIMEOUT,
+    timeout: Annotated[float, _seconds(min=1, max=1e5, help=_TIMEOUT)] = QUICK_TIMEOUT,
 ) -> None:
     """Search tiles and algorithms, and store the winners for this card and Triton version.
 
@@ -201,10 +168,9 @@ def tune(
 
     Exits with 1 if a candidate's result is wrong, or something fails.
     """
-    with _plain_errors():
-        options = {"cases": case or (), "again": again, "target": _target(target), "jobs": jobs}
-        if supervise(partial(_tune, names or [], _deadline(budget), options), timeout, interpreting=False):
-            raise typer.Exit(1)
+    options = {"cases": case or (), "again": again, "target": _target(target), "jobs": jobs}
+    if supervise(partial(_tune, names or [], time.monotonic() + budget, options), timeout, interpreting=False):
+        raise typer.Exit(1)
 
 
 def _tune(names: list[str], deadline: float, options: Options, watch: Watch) -> list[str]:
@@ -214,22 +180,7 @@ def _tune(names: list[str], deadline: float, options: Options, watch: Watch) -> 
     return tuning.tune(*work, budget=max(deadline - time.monotonic(), 0), watch=watch, **options).faults
 
 
-def _deadline(budget: float | None) -> float:
-    """On a clock that all processes share, since a job may take several."""
-    return math.inf if budget is None else time.monotonic() + budget
-
-
 def _target(name: str) -> Target:
     if name not in TARGETS:
         raise BenchmarkError(f"there is no target {name!r}: choose one of {', '.join(TARGETS)}")
     return TARGETS[name]
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """A mistake in the request needs no traceback. One in a user's own file keeps its own."""
-    try:
-        yield
-    except (BenchmarkError, OSError) as error:
-        typer.echo(f"tilewise: {error}", err=True)
-        raise typer.Exit(2) from None

@@ -29,12 +29,11 @@ from tilewise.nn.graph.hollow import in_isolation
 def compare(model: torch.nn.Module, /, *inputs: object, ops: Sequence[Op] | None = None, **named: object) -> Report:
     """Measure a training step on these inputs, converted and not, whole and by layer, and print where it gains.
 
-    On a GPU the step is timed, and otherwise counted on the meta device. Its results and gradients are then checked
-    against float64. It runs on copies, so the model, its gradients and buffers, and the random streams stay as they
-    were. No file is written.
+    On a GPU the step is timed, the whole of it under `torch.compile` too, and otherwise counted on the meta device. Its
+    results and gradients are then checked against float64. It runs on copies, so the model, its gradients and
+    buffers, and the random streams stay as they were. No file is written.
 
-    With `ops`, by default those that the model was converted with, it measures the whole step with them, without them,
-    unconverted, and on a GPU under `torch.compile`.
+    With `ops`, by default those that the model was converted with, it measures only the whole step, also without them.
     """
     check_model("compare", model)
     ops = placing.checked("compare", ops_in(model) if ops is None else ops)
@@ -56,25 +55,23 @@ def compare(model: torch.nn.Module, /, *inputs: object, ops: Sequence[Op] | None
             why = Failure.of(error).why
             raise BenchmarkError(f"compare(): the model's step does not run on {device}: {why}") from error
         timer = Timer(seconds=0.1) if device.type == "cuda" else None
-        tasks, (record,) = plan([twins.suite], Selection(compile="all" if ops else "none"), on_gpu=timer is not None)
+        tasks, (record,) = plan([twins.suite], Selection(), on_gpu=timer is not None)
         watch: Watch[Step, Path] = Watch()
         with terminal.progress_bar() as bar:
             for task in bar.track(tasks, description=twins.suite.name):
                 Measurement(task, timer, watch, check=False).run()
-        outcomes = outcomes_in(twins.converted)
+        outcomes = outcomes_in(twins.models["tilewise"])
         if timer is not None:
             agreement.check(tasks, twins)
         else:
             agreement.check_on_cpu(tasks, model, arguments, ops)
 
     record.plotted = ["speedup", "peak/eager"] if timer else ["moved/eager", "peak/eager", "launches/eager"]
-    busy = [task for task in tasks if task.case.large or not all(map(gains.is_idle, task.rows))]
+    # A layer that launches nothing, such as a dropout of rate 0, gets no line.
+    busy = [t for t in tasks if t.case.large or any(row.launches != 0 and row.timing != "empty" for row in t.rows)]
     environment = provenance.environment(timer, quick=False, tuning=False)
     results = Report(environment, [row for task in busy for row in task.rows], [record])
-    if ops:
-        gains.show_ops(results, [f"{op!r} has {outcome}." for op, outcome in outcomes.items()])
-    else:
-        gains.show(results)
+    gains.show(results, [f"{op!r} has {outcome}." for op, outcome in outcomes.items()])
     return results
 
 

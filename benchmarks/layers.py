@@ -3,8 +3,8 @@
 Everything works on copies: on the GPU to be timed, on the meta device to be counted, and on the CPU to be checked.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
 
 from tilewise.autograd.op import Op
+from tilewise.benchmarks.compiling import compiler_on
 from tilewise.benchmarks.declare import Case, Provider, Suite
 from tilewise.benchmarks.report.gains import WITHOUT_OPS
 from tilewise.kernels.costs import as_on_h100
@@ -84,55 +85,60 @@ class _Computed(torch.autograd.Function):
 
 
 class Twins:
-    """The model unconverted and converted. `autocast` is the dtype to run under on a GPU, if any.
+    """Copies of a model, one for each way to run it. `autocast` is the dtype to run under on a GPU, if any.
 
-    With `ops`, the converted one has them, a third is converted without them, and only the whole step is a case.
+    With `ops`, the converted one has them, another is converted without them, and only the whole step is a case.
     """
 
     def __init__(
         self, model: Module, arguments: Arguments, device: torch.device, autocast: torch.dtype | None, ops: Sequence[Op]
     ) -> None:
-        self.is_counted, self.autocast = device.type == "meta", autocast
+        self.device, self.is_counted, self.autocast = device, device.type == "meta", autocast
         self.values = Values() if self.is_counted else _Copies(device)
-        (eager, self.arguments), (converted, _) = (hollow_copy(model, arguments, self.values) for _ in range(2))
-        self.eager, self.converted = revert(_training(eager)), convert(_training(converted), ops=ops)
-        self.without_ops = convert(_training(hollow_copy(model, arguments, self.values)[0]), ops=()) if ops else None
-        self.uses: dict[str, _Use] = {}
-        self.device = device
         self.generator: torch.Generator | None = None  # to seed before every step
-        self.suite = self._suite()
 
-    def _suite(self) -> Suite:
-        """Runs the forward pass once, to see what each layer gets."""
+        def copy() -> Module:
+            twin, self.arguments = hollow_copy(model, arguments, self.values)
+            return _training(twin)
+
+        self.models = {"tilewise": convert(copy(), ops=ops)}
+        if ops:
+            self.models[WITHOUT_OPS] = convert(copy(), ops=())
+        self.models["eager"] = self.eager = revert(copy())
+        if device.type == "cuda":
+            self.models["compile"] = compiled = revert(copy())
+            compiled.forward = torch.compile(compiled.forward, dynamic=False)
+        self.uses: dict[str, _Use] = {}
         for use in self._watch():
             self.uses[self._name(use)] = use
-        is_built_on_ours = any(map(is_ours, self.eager.modules()))  # such layers cannot be reverted
-        others = (
-            {} if self.without_ops is None else {WITHOUT_OPS: Provider(build=partial(self._step, self.without_ops))}
-        )
-        return Suite(
+        self.suite = Suite(
             type(self.eager).__name__,
             description="A training step before and after `convert`: whole, and each distinct layer alone.",
             inputs=self._inputs,
-            providers={
-                "tilewise": Provider(build=partial(self._step, self.converted)),
-                **others,
-                "eager": Provider(
-                    build=partial(self._step, self.eager), context=disabled if is_built_on_ours else nullcontext
-                ),
-            },
+            providers={name: self._provider(name) for name in self.models},
             cases=[self._case(name, use) for name, use in self.uses.items()],
             passes=("forward+backward",),
             context=lambda case: _Through(self.values) if self.is_counted else nullcontext(),
         )
+
+    def _provider(self, name: str) -> Provider:
+        """Our own layers cannot be reverted, so for the baselines their kernels are turned off."""
+        turns_off = name in ("eager", "compile") and any(map(is_ours, self.eager.modules()))
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            with disabled() if turns_off else nullcontext(), compiler_on() if name == "compile" else nullcontext():
+                yield
+
+        build = partial(self._step, self.models[name])
+        return Provider(build=build, context=context, when=lambda case: name != "compile" or not case.layer)
 
     def remove_chance(self) -> None:
         """Turn dropout off, since its masks are not eager's, and give any other noise to both twins alike.
 
         Norms keep their mode, and cuDNN's RNNs have no backward pass in another.
         """
-        models = [model for model in (self.eager, self.converted, self.without_ops) if model is not None]
-        for layer in ModuleList(models).modules():
+        for layer in ModuleList(self.models.values()).modules():
             if isinstance(layer, torch.nn.RNNBase):
                 layer.dropout = 0.0
             elif "track_running_stats" not in vars(layer):
@@ -141,7 +147,7 @@ class Twins:
         self.generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
 
     def _watch(self) -> list[_Use]:
-        """Of the model, and of the layers that `convert` changes something in."""
+        """Runs forward once, to see the inputs of the model and of each layer in which `convert` changes something."""
         uses: dict[str, _Use] = {}
 
         def note(name: str, layer: Module, inputs: Sequence[object], named: Mapping[str, object]) -> None:
@@ -153,8 +159,8 @@ class Twins:
 
         with ExitStack() as stack:
             for name, layer in self.eager.named_modules():
-                is_changed = any(map(is_ours, self.converted.get_submodule(name).modules()))
-                if not name or (is_changed and self.without_ops is None):
+                is_changed = any(map(is_ours, self.models["tilewise"].get_submodule(name).modules()))
+                if not name or (is_changed and WITHOUT_OPS not in self.models):
                     stack.enter_context(layer.register_forward_pre_hook(partial(note, name), with_kwargs=True))
             with as_on_h100() if self.is_counted else self._precision(), _Through(self.values), disabled():
                 inputs, named = map_tensors(cache(_Computed.apply), self.arguments)

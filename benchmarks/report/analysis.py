@@ -1,24 +1,15 @@
-"""From rows to statements: ratios, goals and losses. A ratio is theirs over ours, so above 1 is in our favour."""
+"""From rows to ratios, losses and the verdicts of goals. A ratio is theirs over ours, so above 1 is in our favour."""
 
+import math
 from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from tilewise.benchmarks.declare import Measure, is_variant
 from tilewise.benchmarks.report.results import Environment, GoalRecord, Key, Results, Row, SuiteRecord
+from tilewise.benchmarks.report.text import plural
 
-_FIELDS = {
-    "time": "median_ms",
-    "wall": "wall_ms",
-    "host": "host_us",
-    "saved": "saved_bytes",
-    "peak": "peak_bytes",
-    "error": "error",
-}
-_LEAST = {"bytes_moved": "least_bytes", "multiplies": "least_multiplies"}
-_IN_A_MICROSECOND = {"time": 1e-3, "wall": 1e-3, "host": 1.0}
-
-Providers = dict[str, Row]
+_MICROSECOND = {"time": 1e-3, "wall": 1e-3, "host": 1.0}  # in the unit of each clock
 
 
 class Ratio(NamedTuple):
@@ -26,19 +17,9 @@ class Ratio(NamedTuple):
     against: str
 
 
-class Counts(NamedTuple):
-    ours: float
-    theirs: float
-
-
 class Verdict(NamedTuple):
     status: Literal["met", "missed", "met on a sample", "missed on a sample", "not measured"]
     evidence: str
-
-
-def figure(row: Row | None, name: str) -> float | None:
-    """A field of a row, or what a goal calls it. A wrong result has no figures that count."""
-    return getattr(row, _FIELDS.get(name, name)) if row is not None and row.status == "ok" else None
 
 
 class Section:
@@ -47,132 +28,115 @@ class Section:
     def __init__(self, suite: SuiteRecord, rows: Sequence[Row], environment: Environment) -> None:
         self.suite, self.rows = suite, rows
         self.ceilings, self.timed = environment.ceilings, environment.gpu is not None
-        self.groups: dict[Key, Providers] = {}
+        self.clock: Measure = "host" if suite.metric == "host" else "time"  # what its speed is judged by
+        self.groups: dict[Key, dict[str, Row]] = {}  # each pass of each case, by provider
         for row in rows:
             self.groups.setdefault(row.key, {})[row.provider] = row
-        self.providers = list(dict.fromkeys(row.provider for row in rows))
-        self.passes = list(dict.fromkeys(row.pass_ for row in rows))
-        self.speed: Measure = "host" if suite.metric == "host" else "time"
-        self.has_wall = any(row.wall_ms for row in rows)  # files of format 1 have none
-        self._several_dtypes = len({row.dtype for row in rows}) > 1
+        self.last_passes = list(
+            {key[:2]: key for key in self.groups}.values()
+        )  # of each case. The report leads with it
+        self.last_rows = [row for key in self.last_passes for row in self.groups[key].values()]
+        self._has_several_dtypes = len({row.dtype for row in rows}) > 1
 
     @property
-    def leading(self) -> list[Key]:
-        """Each case's last pass."""
-        return list({key[:2]: key for key in self.groups}.values())
+    def summarised(self) -> list[Key]:
+        """The last passes that enter the means: of the large cases. Counts take any case if none is large."""
+        rows = [row for row in self.last_rows if row.provider == self.suite.subject and row.status != "reference"]
+        if self.timed:
+            return [row.key for row in rows if row.large]
+        rows = [row for row in rows if row.launches is not None]
+        return [row.key for row in rows if row.large] or [row.key for row in rows]
 
-    @property
-    def credited_keys(self) -> list[Key]:
-        """Those of `leading` in which no reference stood in for the provider under test."""
-        left_out = {row.key for row in self.rows if row.provider == self.suite.subject and row.status == "reference"}
-        return [key for key in self.leading if key not in left_out]
+    def is_ours(self, provider: str) -> bool:
+        return is_variant(provider, self.suite.subject)
 
     def label(self, key: Key) -> str:
-        return f"{key[0]}, {key[1]}" if self._several_dtypes else key[0]
+        return f"{key[0]}, {key[1]}" if self._has_several_dtypes else key[0]
+
+    def row(self, key: Key, provider: str = "") -> Row | None:
+        """By default that of the provider under test."""
+        return self.groups.get(key, {}).get(provider or self.suite.subject)
+
+    def figure(self, key: Key, name: str, provider: str = "") -> float | None:
+        row = self.row(key, provider)
+        return reading.value if row and (reading := row.reading(name)) else None
+
+    def pairs(self, name: str, keys: Sequence[Key]) -> dict[Key, tuple[float, float]]:
+        """Our figure and eager's, wherever both have one."""
+        found = [(key, self.figure(key, name), self.figure(key, name, "eager")) for key in keys]
+        return {key: (ours, eager) for key, ours, eager in found if ours is not None and eager is not None}
+
+    def shares(self, name: str) -> dict[Key, float]:
+        """Ours over eager's in the summarised cases, so less is better."""
+        return {key: ours / eager for key, (ours, eager) in self.pairs(name, self.summarised).items() if ours and eager}
 
     def ratio(self, key: Key, against: str, of: str, provider: str = "", slack_us: float = 0.0) -> Ratio | None:
         """Against "best" is labelled "eager" where nothing was compiled."""
-        group = self.groups.get(key, {})
-        row = group.get(provider or self.suite.subject)
-        ours = figure(row, of)
-        if row is None or ours is None:
-            return None
+        row, ours, theirs = self.row(key, provider), self.figure(key, of, provider), self.figure(key, of, against)
         if against == "copy":
             rate = self.ceilings.copy_gb_per_s if self.ceilings else 0.0
-            theirs = row.bytes / rate / 1e6 if row.bytes and rate and of == "time" else None
+            theirs = row.bytes / rate / 1e6 if row and row.bytes and rate and of == "time" else None
         elif against == "best":
-            eager, compiled = figure(group.get("eager"), of), figure(group.get("compile"), of)
-            theirs, against = eager, "eager"
-            if eager is not None and compiled is not None:
-                theirs, against = min(eager, compiled), "best"
-        else:
-            theirs = figure(group.get(against), of)
-        if theirs is None:
+            theirs, compiled = self.figure(key, of, "eager"), self.figure(key, of, "compile")
+            if theirs is None or compiled is None:
+                against = "eager"
+            else:
+                theirs = min(theirs, compiled)
+        if ours is None or theirs is None:
             return None
-        if 0 <= ours - theirs <= slack_us * _IN_A_MICROSECOND.get(of, 0.0):
+        if 0 <= ours - theirs <= slack_us * _MICROSECOND.get(of, 0.0):
             return Ratio(1.0, against)
         least = 1.0 if of in ("saved", "peak") else 1e-17  # no memory, or no error, has no ratio
         return Ratio(max(theirs, least) / max(ours, least), against)
 
-    def headline(self, against: str, of: str = "") -> list[float]:
-        """The speed ratios of the large cases that have such a baseline."""
-        keys = [key for key in self.leading if any(row.large for row in self.groups[key].values())]
-        ratios = [self.ratio(key, against, of or self.speed) for key in keys]
+    def speedups(self, against: str, clock: str) -> list[float]:
+        """In the summarised cases that have such a baseline."""
+        ratios = [self.ratio(key, against, clock) for key in self.summarised]
         return [ratio.value for ratio in ratios if ratio and ratio.against == against]
 
-    @property
-    def counted_keys(self) -> list[Key]:
-        """The last pass of the large cases that have counts, or of all that have them if none is large."""
-        keys = [key for key in self.credited_keys if any(row.launches is not None for row in self.groups[key].values())]
-        return [key for key in keys if any(row.large for row in self.groups[key].values())] or keys
-
-    def pair(self, key: Key, name: str, against: str = "eager") -> Counts | None:
-        """Our figure with eager's, or with the "least" that the job needs."""
-        row, eager = (self.groups[key].get(provider) for provider in (self.suite.subject, "eager"))
-        ours, theirs = figure(row, name), figure(row, _LEAST[name]) if against == "least" else figure(eager, name)
-        return None if ours is None or theirs is None else Counts(ours, theirs)
-
-    def shares(self, name: str, against: str = "eager") -> dict[Key, float]:
-        """Ours over theirs, so less is better. Where either has none of it, there is no share."""
-        pairs = {key: self.pair(key, name, against) for key in self.counted_keys}
-        return {key: pair.ours / pair.theirs for key, pair in pairs.items() if pair and pair.ours and pair.theirs}
-
-    def total(self, name: str) -> tuple[float, float] | None:
-        """Ours and eager's, summed over the leading passes that have both."""
-        both = [pair for key in self.leading if (pair := self.pair(key, name))]
-        combine = max if name == "error" else sum
-        return (combine(pair.ours for pair in both), combine(pair.theirs for pair in both)) if both else None
-
-    def judge(self, goal: GoalRecord) -> Verdict:
-        if goal.of in _IN_A_MICROSECOND and not self.timed:
-            return Verdict("not measured", "")
-        keys = [(case, dtype, pass_) for case, dtype, pass_ in goal.keys]
-        ours = [self.groups.get(key, {}).get(goal.provider) for key in keys]
-        if broken := sum(row is not None and row.is_broken for row in ours):
-            return Verdict("missed", f"wrong or failed in {counted(broken, 'case')}")
-        if goal.of == "time":  # what launches nothing has no device time to compare
-            keys = [
-                key for key in keys if not self._is_empty(key, goal.provider) and not self._is_empty(key, goal.against)
-            ]
-        ratios = [r for key in keys if (r := self.ratio(key, goal.against, goal.of, goal.provider, goal.slack_us))]
-        if not ratios:
-            return Verdict("not measured", "")
-        combine = min if goal.each else geometric_mean
-        parts = {r.against: [other.value for other in ratios if other.against == r.against] for r in ratios}
-        evidence = "; ".join(
-            f"{'at worst ' * goal.each}{_phrase(combine(values), against, goal.of)} in {counted(len(values), 'case')}"
-            for against, values in sorted(parts.items())
-        )
-        if by_pytorch := sum(row is not None and row.by_pytorch for row in ours):
-            evidence += f" ({by_pytorch} with PyTorch's product or convolution)"
-        # A mean that mixes baselines flatters us, so the cases that have the real one must pass alone too.
-        value = min(combine([r.value for r in ratios]), combine(parts.get(goal.against, [float("inf")])))
-        is_met = value >= goal.at_least * (1 - 1e-9)
-        if len(ratios) < len(keys) and (is_met or not goal.each):
-            return Verdict("not measured", f"{evidence}, of {len(keys)}")
-        if is_met and goal.against not in parts:
-            return Verdict("not measured", f"{evidence}; nothing was compiled")
-        if goal.left_out and (is_met or not goal.each):
-            evidence = f"{evidence}, of {len(goal.keys) + goal.left_out}"
-            return Verdict("met on a sample" if is_met else "missed on a sample", evidence)
-        return Verdict("met" if is_met else "missed", evidence)
-
-    def _is_empty(self, key: Key, provider: str) -> bool:
-        row = self.groups.get(key, {}).get(provider)
-        return row is not None and row.timing == "empty"
-
-    def losses(self, of: str = "") -> list[tuple[Key, Ratio]]:
+    def losses(self, clock: str) -> list[tuple[Key, Ratio]]:
         """Where a competitor that keeps eager's precision is faster, the worst first."""
         found = []
         for key, group in self.groups.items():
             rivals = [name for name, row in group.items() if not self.is_ours(name) and row.comparable]
-            ratios = [ratio for name in rivals if (ratio := self.ratio(key, name, of or self.speed))]
+            ratios = [ratio for name in rivals if (ratio := self.ratio(key, name, clock))]
             if ratios and min(ratios).value < 1:
                 found.append((key, min(ratios)))
         return sorted(found, key=lambda loss: loss[1])
 
-    def is_ours(self, provider: str) -> bool:
-        return is_variant(provider, self.suite.subject)
+    def judge(self, goal: GoalRecord) -> Verdict:
+        if goal.of in _MICROSECOND and not self.timed:
+            return Verdict("not measured", "")
+        keys = [(case, dtype, pass_) for case, dtype, pass_ in goal.keys]
+        ours = [row for key in keys if (row := self.row(key, goal.provider))]
+        if broken := sum(row.is_broken for row in ours):
+            return Verdict("missed", f"wrong or failed in {plural(broken, 'case')}")
+        if goal.of == "time":  # what launches nothing has no device time to compare
+            idle = {r.key for r in self.rows if r.timing == "empty" and r.provider in (goal.provider, goal.against)}
+            keys = [key for key in keys if key not in idle]
+        ratios = [r for key in keys if (r := self.ratio(key, goal.against, goal.of, goal.provider, goal.slack_us))]
+        if not ratios:
+            return Verdict("not measured", "")
+        combine = min if goal.each else geometric_mean
+        by_baseline = {r.against: [other.value for other in ratios if other.against == r.against] for r in ratios}
+        evidence = "; ".join(
+            f"{'at worst ' * goal.each}{_phrase(combine(values), against, goal.of)} in {plural(len(values), 'case')}"
+            for against, values in sorted(by_baseline.items())
+        )
+        if by_pytorch := sum(row.by_pytorch for row in ours):
+            evidence += f" ({by_pytorch} with PyTorch's product or convolution)"
+        # A mean that mixes baselines flatters us, so the cases that have the real one must pass alone too.
+        value = min(combine([r.value for r in ratios]), combine(by_baseline.get(goal.against, [math.inf])))
+        is_met = value >= goal.at_least * (1 - 1e-9)
+        could_change = is_met or not goal.each  # with more cases
+        if len(ratios) < len(keys) and could_change:
+            return Verdict("not measured", f"{evidence}, of {len(keys)}")
+        if is_met and goal.against not in by_baseline:
+            return Verdict("not measured", f"{evidence}; nothing was compiled")
+        if goal.left_out and could_change:
+            evidence = f"{evidence}, of {len(goal.keys) + goal.left_out}"
+            return Verdict("met on a sample" if is_met else "missed on a sample", evidence)
+        return Verdict("met" if is_met else "missed", evidence)
 
 
 def sections(results: Results) -> list[Section]:
@@ -180,17 +144,18 @@ def sections(results: Results) -> list[Section]:
     return [Section(suite, its, results.environment) for suite, its in zip(results.suites, rows, strict=True) if its]
 
 
+def whole_models(results: Results) -> Section | None:
+    """The suite that a report leads with, if the run has measured any of it."""
+    return next((found for found in sections(results) if found.suite.name == "models" and found.summarised), None)
+
+
 def problems(results: Results) -> list[Row]:
     return [row for row in results.rows if row.status not in ("ok", "not run")]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _phrase(value: float, against: str, of: str) -> str:
     if against == "copy":
         return f"{value:.0%} of copy bandwidth"
-    if of in _IN_A_MICROSECOND:
+    if of in _MICROSECOND:
         return f"{value:.2f}x {against}"
     return f"{1 / value:.3g} of {against}'s {'error' if of == 'error' else f'{of} bytes'}"

@@ -1,35 +1,17 @@
 """What changed between two runs. Rows are matched by suite, case, dtype, pass and provider."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from tilewise.benchmarks.report import tables
-from tilewise.benchmarks.report.analysis import counted, figure, sections
+from tilewise.benchmarks.report.analysis import sections
+from tilewise.benchmarks.report.quantities import QUANTITIES
 from tilewise.benchmarks.report.results import BenchmarkError, Environment, Results, Row
-from tilewise.benchmarks.report.tables import Table
+from tilewise.benchmarks.report.text import Table, plural, times
 
-
-class Quantity(NamedTuple):
-    """Less of each is better."""
-
-    title: str
-    show: Callable[[float], str]
-    margin: float = 1.0  # the ratio up to which it counts as the same
-    percentiles: tuple[str, str] | None = None  # the two runs' must not overlap either
-
-
-QUANTITIES = {
-    "median_ms": Quantity("device time", lambda ms: f"{tables.number(ms)} ms", 1.02, ("p20_ms", "p80_ms")),
-    "wall_ms": Quantity("wall clock", lambda ms: f"{tables.number(ms)} ms", 1.1, ("wall_p20_ms", "wall_p80_ms")),
-    "host_us": Quantity("host time", lambda us: f"{tables.number(us)} us", 1.1, ("host_p20_us", "host_p80_us")),
-    "launches": Quantity("launches", tables.number),
-    "multiplies": Quantity("multiplies", tables.scaled),
-    "bytes_moved": Quantity("bytes moved", tables.size),
-    "peak_bytes": Quantity("peak memory", tables.size, 1.01),
-    "saved_bytes": Quantity("saved for backward", tables.size),
-    "error": Quantity("error", tables.error, 2.0),
-}
+# What is compared, and the ratio up to which it counts as the same. Less of each is better.
+_MARGINS = dict(time=1.02, wall=1.1, host=1.1, launches=1, multiplies=1, moved=1, peak=1.01, saved=1, error=2)  # noqa: C408
 
 
 class Pair(NamedTuple):
@@ -38,8 +20,8 @@ class Pair(NamedTuple):
     is_ours: bool
 
     def values(self, name: str) -> tuple[float, float] | None:
-        before, after = figure(self.before, name), figure(self.after, name)
-        return None if before is None or after is None else (before, after)
+        before, after = self.before.reading(name), self.after.reading(name)
+        return (before.value, after.value) if before and after else None
 
     def ratio(self, name: str) -> float | None:
         """After over before."""
@@ -47,15 +29,11 @@ class Pair(NamedTuple):
         return values[1] / values[0] if values and all(values) else None
 
     def change(self, name: str) -> int:
-        """1 if it clearly rose, -1 if it clearly fell, and otherwise 0."""
-        if (values := self.values(name)) is None or max(values) <= QUANTITIES[name].margin * min(values):
+        """1 if it clearly rose, -1 if it clearly fell, and otherwise 0. The percentiles must not overlap either."""
+        before, after = self.before.reading(name), self.after.reading(name)
+        if not (before and after) or max(before.value, after.value) <= _MARGINS[name] * min(before.value, after.value):
             return 0
-        rose = values[1] > values[0]
-        if percentiles := QUANTITIES[name].percentiles:
-            less, more = (self.before, self.after) if rose else (self.after, self.before)
-            if (figure(less, percentiles[1]) or min(values)) >= (figure(more, percentiles[0]) or max(values)):
-                return 0
-        return 1 if rose else -1
+        return (after.low > before.high) - (after.high < before.low)
 
 
 class Comparison(NamedTuple):
@@ -71,12 +49,12 @@ class Comparison(NamedTuple):
 
     @property
     def is_timed(self) -> bool:
-        return "median_ms" in self.names
+        return "time" in self.names
 
 
 def compare(before: Results, after: Results) -> Comparison:
     earlier, later = ({r.identity: r for r in run.rows if r.status != "not run"} for run in (before, after))
-    ours = {row.identity for part in sections(after) for row in part.rows if part.is_ours(row.provider)}
+    ours = {row.identity for section in sections(after) for row in section.rows if section.is_ours(row.provider)}
     pairs, unmatched = [], [(row, "only before") for key, row in earlier.items() if key not in later]
     for key, row in later.items():
         if key not in earlier:
@@ -91,16 +69,16 @@ def compare(before: Results, after: Results) -> Comparison:
         sets = [run.environment.flags.get("cases") for run in (before, after)]
         reason = f": one ran the {sets[0]} cases, and the other the {sets[1]} ones" if sets[0] != sets[1] else ""
         raise BenchmarkError(f"the two runs have no measured row in common{reason}")
-    names = [name for name in QUANTITIES if any(pair.values(name) for pair in pairs)]
+    names = [name for name in _MARGINS if any(pair.values(name) for pair in pairs)]
     return Comparison(before, after, pairs, names, unmatched)
 
 
 def claim(compared: Comparison) -> str:
     ours = compared.ours
     if compared.is_timed:
-        moves = [pair.change("median_ms") for pair in ours if pair.ratio("median_ms")]
+        moves = [pair.change("time") for pair in ours if pair.ratio("time")]
         text = f"Our speed on the device is {_speed(ours)} what it was, as a geometric mean of "
-        text += f"{counted(len(moves), 'row')}: {moves.count(-1)} faster, {moves.count(1)} slower and "
+        text += f"{plural(len(moves), 'row')}: {moves.count(-1)} faster, {moves.count(1)} slower and "
         text += f"{moves.count(0)} within noise."
         text = text if moves else "None of our rows was timed in both runs."
         if (control := _speed([pair for pair in compared.pairs if pair.after.provider == "eager"])) != "-":
@@ -108,7 +86,7 @@ def claim(compared: Comparison) -> str:
     else:
         changes = [{pair.change(name) for name in compared.names} for pair in ours]
         text = "Speed was not compared: that needs two timed runs. "
-        text += f"Of our {counted(len(ours), 'row')} in both, {sum(-1 in moves for moves in changes)} got better in "
+        text += f"Of our {plural(len(ours), 'row')} in both, {sum(-1 in moves for moves in changes)} got better in "
         text += f"work, memory or error, and {sum(1 in moves for moves in changes)} worse."
     broken = sum(pair.before.status == "ok" != pair.after.status for pair in ours)
     mended = sum(pair.before.status != "ok" == pair.after.status for pair in ours)
@@ -120,8 +98,7 @@ def summary(compared: Comparison) -> Table:
     rows = []
     for suite in dict.fromkeys(pair.after.suite for pair in compared.ours):
         pairs = [pair for pair in compared.ours if pair.after.suite == suite]
-        means = [_mean(pairs, name) for name in compared.names]
-        rows.append([suite, str(len(pairs)), *("-" if mean is None else f"{mean:.2f}x" for mean in means)])
+        rows.append([suite, str(len(pairs)), *(times(_mean(pairs, name)) for name in compared.names)])
     return Table(["suite", "rows", *(QUANTITIES[name].title for name in compared.names)], rows, 1)
 
 
@@ -134,11 +111,9 @@ def changes(compared: Comparison) -> Table:
             found.append((rank, [*pair.after.identity, "status", pair.before.status, pair.after.status, "-"]))
         for name in compared.names:
             if pair.is_ours and pair.change(name) and (values := pair.values(name)):
-                title, show = QUANTITIES[name][:2]
-                ratio = values[1] / values[0] if values[0] else 1e9
-                found.append(
-                    (ratio, [*pair.after.identity, title, *map(show, values), f"{ratio:.2f}x" if values[0] else "-"])
-                )
+                quantity, ratio = QUANTITIES[name], values[1] / values[0] if values[0] else None
+                cells = [*pair.after.identity, quantity.title, *map(quantity.with_unit, values), times(ratio)]
+                found.append((1e9 if ratio is None else ratio, cells))
     headings = ["suite", "case", "dtype", "pass", "provider", "what", "before", "after", "ratio"]
     return Table(headings, [row for _, row in sorted(found, key=lambda item: -item[0])], 6)
 
@@ -154,11 +129,11 @@ def goals(compared: Comparison) -> Table:
 def setups(compared: Comparison) -> Table:
     """What differs, and may explain a change."""
 
-    def facts(environment: Environment) -> dict[str, str]:
+    def settings(environment: Environment) -> dict[str, str]:
         found = {"GPU": environment.gpu, "commit": environment.commit, **environment.versions, **environment.flags}
         return {name: "none" if value is None else str(value) for name, value in found.items()}
 
-    before, after = facts(compared.before.environment), facts(compared.after.environment)
+    before, after = settings(compared.before.environment), settings(compared.after.environment)
     rows = [[name, before.get(name, "-"), after.get(name, "-")] for name in before | after]
     return Table(["set-up", "before", "after"], [row for row in rows if row[1] != row[2]], 3)
 
@@ -174,5 +149,5 @@ def _mean(pairs: Sequence[Pair], name: str) -> float | None:
 
 
 def _speed(pairs: Sequence[Pair]) -> str:
-    mean = _mean(pairs, "median_ms")
-    return "-" if mean is None else f"{1 / mean:.2f}x"
+    mean = _mean(pairs, "time")
+    return times(mean and 1 / mean)

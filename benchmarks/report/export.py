@@ -6,11 +6,11 @@ import io
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
-from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.analysis import Section
-from tilewise.benchmarks.report.charts import facts_of
-from tilewise.benchmarks.report.readings import PLOTTABLE
+from tilewise.benchmarks.report.charts import labels_of
+from tilewise.benchmarks.report.quantities import QUANTITIES
 from tilewise.benchmarks.report.results import BenchmarkError, Row
+from tilewise.benchmarks.report.text import printable
 
 FORMATS = ("pdf", "svg", "png", "csv", "tex")
 
@@ -27,7 +27,7 @@ class Rows(list[dict[str, object]]):
     def csv(self) -> str:
         file = io.StringIO()
         lines = [*self[:1], *(row.values() for row in self)]
-        csv.writer(file, lineterminator="\n").writerows(map(_inert, line) for line in lines)
+        csv.writer(file, lineterminator="\n").writerows(map(_not_a_formula, line) for line in lines)
         return file.getvalue()
 
     def _repr_html_(self) -> str:
@@ -53,27 +53,27 @@ def rows_of(found: Iterable[tuple[Section, Row]]) -> Rows:
     """Names, parameters, and then figures. A figure that no row has is left out."""
     flat = []
     parameters: dict[str, None] = {}  # in the order in which they appear
-    for part, row in found:
+    for section, row in found:
         values: dict[str, object] = dict(zip(_NAMES, (*row.identity, row.status), strict=True))
-        for name, value in facts_of(row).items():
+        for name, value in labels_of(row).items():
             if name.partition("[")[0] in row.parameters or name in row.parameters:
                 column = f"parameter {name}" if name in (*_NAMES, *_COLUMNS) else name
                 values[column] = str(value) if isinstance(value, tuple) else value
                 parameters[column] = None
-        values |= {name: reading.value for name in _DERIVED if (reading := PLOTTABLE[name].read(part, row))}
+        values |= {name: reading.value for name in _DERIVED if (reading := QUANTITIES[name].read(section, row))}
         flat.append(values | {name: getattr(row, name) for name in _FIGURES} | {"message": row.message or None})
     figures = [name for name in _COLUMNS if any(row.get(name) is not None for row in flat)]
     return Rows({name: row.get(name) for name in (*_NAMES, *parameters, *figures)} for row in flat)
 
 
-def _inert(value: object) -> object:
+def _not_a_formula(value: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
     if not isinstance(value, str):
         return value
-    text = tables.printable(value)
+    text = printable(value)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
 def _html(value: object) -> str:
     text = f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
-    return html.escape(tables.printable(text))
+    return html.escape(printable(text))

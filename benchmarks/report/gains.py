@@ -1,129 +1,92 @@
-"""What `compare` prints: each layer beside eager, and where converting gains and loses most."""
+"""What `compare` prints: each way to run the whole step, each layer, and where converting gains and loses most."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from tilewise.benchmarks.report import tables, terminal
+from tilewise.benchmarks.report import tables, terminal, text
 from tilewise.benchmarks.report.analysis import Section, sections
-from tilewise.benchmarks.report.readings import PLOTTABLE, Plottable
-from tilewise.benchmarks.report.results import Key, Results, Row
+from tilewise.benchmarks.report.quantities import QUANTITIES, costs
+from tilewise.benchmarks.report.results import Results
+from tilewise.benchmarks.report.text import Table
 from tilewise.kernels.runtime import INTERPRETING
 
-_LEVEL = 1.02  # a ratio up to this is no gain or loss
-_NAMED = 3  # layers in a sentence
-WITHOUT_OPS = "without ops"
-_WAYS = {"tilewise": "converted, with your Ops", WITHOUT_OPS: "converted", "eager": "eager", "compile": "torch.compile"}
+WITHOUT_OPS = "without ops"  # the provider that is converted without the user's Ops
+_NOISE = 1.02  # a ratio up to this is no gain or loss
+_MOST_NAMED = 3  # layers in a sentence
 
 
-class _Pair(NamedTuple):
-    ours: float
-    eager: float
+def show(results: Results, notes: Sequence[str]) -> None:
+    (section,) = sections(results)
+    if len(section.groups) > 1:
+        terminal.show_table(_layers(section))
+        terminal.say("Pairs are converted / eager, for one call. A layer alone fuses with no other.\n")
+    terminal.show_table(_whole_step(section))
+    terminal.show_table(tables.failures(results))
+    source = f"Timed on {results.environment.gpu}" if section.timed else f"{text.NOT_TIMED} Counted for an H100"
+    ending = f"{source}, in {section.rows[0].dtype}. {_verdict(section)}"
+    for sentence in (*notes, *_ratios(section), *_largest_changes(section), ending):
+        terminal.say(text.printable(sentence))
 
 
-def is_idle(row: Row) -> bool:
-    """Such as a dropout of rate 0."""
-    return row.launches == 0 or row.timing == "empty"
+def _whole_step(section: Section) -> Table:
+    """A column for each way to run it."""
+    ways = section.groups[section.last_passes[0]]
+    names = {"tilewise": "converted", "compile": "torch.compile"}
+    shown = [QUANTITIES[name] for name in costs(section)]
+    rows = [[cost.label, *(cost.cell(section, row) for row in ways.values())] for cost in shown]
+    return Table(["the whole step", *(names.get(way, way) for way in ways)], rows, 1)
 
 
-def show(results: Results) -> None:
-    (part,) = sections(results)
-    terminal.show_table(table(part))
-    terminal.console().print(
-        "Pairs are converted / eager, for one call. A layer alone fuses with no other.", end="\n\n"
-    )
-    _conclude(results, summary(part))
-
-
-def show_ops(results: Results, places: Sequence[str]) -> None:
-    """A line for each way to run the whole step."""
-    (part,) = sections(results)
-    costs, (group,) = _costs(part), part.groups.values()
-    readings = {name: [cost.read(part, row) for cost in costs] for name, row in group.items()}
-    rows = [
-        [_WAYS[name], *(cost.show(x.value) if x else "-" for cost, x in zip(costs, readings[name], strict=True))]
-        for name in group
-    ]
-    terminal.show_table(tables.Table(["the step", *(cost.label for cost in costs)], rows, 1))
-    pairs = zip(costs, readings["tilewise"], readings[WITHOUT_OPS], strict=True)
-    ratios = [
-        f"{tables.times(ours.value, plain.value)} the {cost.title}" for cost, ours, plain in pairs if ours and plain
-    ]
-    sentences = [f"With them, a converted step takes {', '.join(ratios)}."] if ratios else []
-    _conclude(results, [*places, *sentences, *["torch.compile is measured only on a GPU."] * (not part.timed)])
-
-
-def _conclude(results: Results, sentences: Sequence[str]) -> None:
-    (part,) = sections(results)
-    if (failures := tables.failures(results)).rows:
-        terminal.show_table(failures)
-    for sentence in sentences:
-        terminal.console().print(tables.printable(sentence), soft_wrap=True)
-    source = f"Timed on {results.environment.gpu}" if part.timed else f"{tables.NOT_TIMED} Counted for an H100"
-    terminal.console().print(f"{source}, in {part.rows[0].dtype}. {_verdict(part)}", soft_wrap=True)
-
-
-def table(part: Section) -> tables.Table:
+def _layers(section: Section) -> Table:
     """A line a layer, with the figures of one call."""
-    costs, rows = _costs(part), []
-    for key, group in part.groups.items():
-        facts, pairs = group["eager"].parameters, [_pair(part, key, cost) for cost in costs]
-        worse = [
-            cost.title for cost, pair in zip(costs, pairs, strict=True) if pair and pair.ours > _LEVEL * pair.eager
-        ]
-        figures = [
-            f"{cost.show(pair.ours)} / {cost.show(pair.eager)}" if pair else "-"
-            for cost, pair in zip(costs, pairs, strict=True)
-        ]
-        rows.append([key[0], facts["input"], ", ".join(worse), str(facts["calls"]), *figures])
-    headings = [cost.label for cost in costs]
-    return tables.Table(["layer", "input", "loses in", "calls", *headings], rows, 3)
+    rows = []
+    for key, group in section.groups.items():
+        pairs = {QUANTITIES[name]: section.pairs(name, [key]).get(key) for name in costs(section)}
+        worse = [cost.title for cost, pair in pairs.items() if pair and pair[0] > _NOISE * pair[1]]
+        figures = [" / ".join(map(cost.show, pair)) if pair else "-" for cost, pair in pairs.items()]
+        layer = group["eager"].parameters
+        rows.append([key[0], layer["input"], ", ".join(worse), str(layer["calls"]), *figures])
+    return Table(["layer", "input", "loses in", "calls", *(QUANTITIES[name].label for name in costs(section))], rows, 3)
 
 
-def summary(part: Section) -> list[str]:
-    """The whole step, and then the layers by what all their calls gain or lose of the first cost."""
-    costs, (whole, *layers) = _costs(part), part.groups
-    ratios = [f"{tables.times(*pair)} eager's {cost.title}" for cost in costs if (pair := _pair(part, whole, cost))]
-    sentences = [f"Converted, a step takes {', '.join(ratios)}." if ratios else "The whole step has no figures."]
-    changes = {}
-    for key in layers:
-        if (pair := _pair(part, key, costs[0])) and max(pair) > _LEVEL * min(pair):
-            changes[key[0]] = (pair.ours - pair.eager) * part.groups[key]["eager"].parameters["calls"]
-    for verb, sign in (("gains", -1), ("loses", 1)):
-        largest = sorted(((sign * change, name) for name, change in changes.items() if sign * change > 0), reverse=True)
-        own = [(change, name) for change, name in largest if not _lies_in_a_child(name, change, largest)]
-        named = "; ".join(f"{name} ({_amount(costs[0], change)})" for change, name in own[:_NAMED])
-        if layers:
-            sentences.append(f"In {costs[0].title}, it {verb} {f'most in {named}' if named else 'in no layer'}.")
-    return sentences
+def _ratios(section: Section) -> Iterator[str]:
+    """A sentence for each baseline of the whole step."""
+    whole = section.last_passes[0]
+    for provider, name in {"eager": "eager", "compile": "torch.compile", WITHOUT_OPS: "one without your Ops"}.items():
+        found = {QUANTITIES[cost].title: section.ratio(whole, provider, cost) for cost in costs(section)}
+        if ratios := [f"{text.times(1 / ratio.value)} the {title}" for title, ratio in found.items() if ratio]:
+            yield f"Converted, a step takes {', '.join(ratios)} of {name}."
+    if not section.timed:
+        yield tables.WEAKER_BASELINE
 
 
-def _verdict(part: Section) -> str:
-    if wrong := [
-        row.case + f" {WITHOUT_OPS}" * (row.provider == WITHOUT_OPS) for row in part.rows if row.status == "wrong"
-    ]:
-        return tables.printable(f"Converted, these are WRONG: {'; '.join(wrong)}.")
-    whole = next(iter(part.groups.values()))
-    ours, eager = whole[part.suite.subject].error, whole["eager"].error
-    if ours is None or eager is None:
-        return "The whole step was not checked against float64."
-    by = "" if part.timed or INTERPRETING else " on the CPU, where no kernel runs,"
-    return f"Checked{by} against float64: the largest error is {tables.error(ours)}, and eager's {tables.error(eager)}."
+def _largest_changes(section: Section) -> Iterator[str]:
+    """The layers whose calls together gain or lose most of the first cost."""
+    name, layers = costs(section)[0], section.last_passes[1:]
+    changes = {
+        key[0]: (ours - eager) * section.groups[key]["eager"].parameters["calls"]
+        for key, (ours, eager) in section.pairs(name, layers).items()
+        if max(ours, eager) > _NOISE * min(ours, eager)
+    }
+    for verb, sign in (("gains", -1), ("loses", 1)) if layers else ():
+        largest = sorted(((sign * x, layer) for layer, x in changes.items() if sign * x > 0), reverse=True)
+        own = [(change, layer) for change, layer in largest if not _lies_in_a_child(layer, change, largest)]
+        named = "; ".join(f"{layer} ({QUANTITIES[name].with_unit(change)})" for change, layer in own[:_MOST_NAMED])
+        yield f"In {QUANTITIES[name].title}, it {verb} {f'most in {named}' if named else 'in no layer'}."
 
 
-def _costs(part: Section) -> list[Plottable]:
-    return [PLOTTABLE[name] for name in (("time", "wall", "peak") if part.timed else ("moved", "launches", "peak"))]
-
-
-def _lies_in_a_child(name: str, change: float, changes: list[tuple[float, str]]) -> bool:
+def _lies_in_a_child(layer: str, change: float, changes: list[tuple[float, str]]) -> bool:
     """Or else one gain would be named again for each block round it."""
-    path = name.partition(":")[0]
+    path = layer.partition(":")[0]
     return any(other.startswith(f"{path}.") and amount > 2 / 3 * change for amount, other in changes)
 
 
-def _amount(cost: Plottable, value: float) -> str:
-    return f"{cost.show(value)} {cost.unit}".strip()
-
-
-def _pair(part: Section, key: Key, cost: Plottable) -> _Pair | None:
-    ours, eager = (cost.read(part, part.groups[key][name]) for name in (part.suite.subject, "eager"))
-    return _Pair(ours.value, eager.value) if ours and eager else None
+def _verdict(section: Section) -> str:
+    wrong = [row for row in section.rows if row.status == "wrong"]
+    if names := [row.case + f" {WITHOUT_OPS}" * (row.provider == WITHOUT_OPS) for row in wrong]:
+        return f"Converted, these are WRONG: {'; '.join(names)}."
+    whole = section.last_passes[0]
+    if not (errors := section.pairs("error", [whole])):
+        return "The whole step was not checked against float64."
+    ours, eager = map(text.error, errors[whole])
+    where = "" if section.timed or INTERPRETING else " on the CPU, where no kernel runs,"
+    return f"Checked{where} against float64: the largest error is {ours}, and eager's {eager}."

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from statistics import median
 from typing import Literal
 
-from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.charts import Chart, Mark
-from tilewise.benchmarks.report.readings import Plottable
+from tilewise.benchmarks.report.quantities import Quantity
+from tilewise.benchmarks.report.text import number, prefix_of, printable, scaled, size
 
 Labelled = tuple[Literal["axis", "quantity", "series", "panel"], str]  # a part of a chart, and its own name
 
@@ -55,7 +55,7 @@ def table(chart: Chart, source: str, labels: Mapping[Labelled, str]) -> str:
             cells += [escaped(_cell(chart, marks.get(name), y, show)) for name in series]
     return "\n".join(
         [
-            f"% {tables.printable(f'{chart.caption}. {source}')}",
+            f"% {printable(f'{chart.caption}. {source}')}",
             r"% Needs \usepackage{booktabs}.",
             rf"\begin{{tabular}}{{{'l' * count}{'r' * (len(headings) - count)}}}",
             r"\toprule",
@@ -71,12 +71,12 @@ def table(chart: Chart, source: str, labels: Mapping[Labelled, str]) -> str:
 
 
 def escaped(text: str) -> str:
-    return _escaped_words(tables.printable(text))
+    return _escaped_words(printable(text))
 
 
 def with_mathematics(label: str) -> str:
     """As matplotlib reads a label: dollar signs enclose mathematics if they pair up, and a backslash escapes one."""
-    text = tables.printable(label)
+    text = printable(label)
     pieces = re.split(r"(?<!\\)\$", text)
     pieces = pieces if len(pieces) % 2 else [text]
     return "$".join(piece if i % 2 else _escaped_words(piece.replace(r"\$", "$")) for i, piece in enumerate(pieces))
@@ -86,18 +86,18 @@ def _escaped_words(text: str) -> str:
     return re.sub(r"([-',])(?=\1)", r"\1{}", text.translate(_ESCAPES))  # two would become a dash or a quotation mark
 
 
-def _one_unit(chart: Chart, y: Plottable) -> tuple[str, Callable[[float], str]]:
+def _one_unit(chart: Chart, y: Quantity) -> tuple[str, Callable[[float], str]]:
     """A unit for all of a quantity's columns, and how to write a figure in it."""
-    if y.show not in (tables.size, tables.scaled):
+    if y.show not in (size, scaled):
         return y.unit, y.show
-    values = [reading.value for mark in chart.marks if (reading := y.read(chart.part, mark.row))]
+    values = y.values(chart.section, [mark.row for mark in chart.marks])
     sizes = sorted(filter(None, values)) or [0]
-    prefix, factor = tables.prefix_of(min(median(sizes), 1000 * sizes[0]))  # the smallest stays at 0.001 or more
-    return prefix + ("B" if y.show is tables.size else ""), lambda value: tables.number(value / factor)
+    prefix, factor = prefix_of(min(median(sizes), 1000 * sizes[0]))  # the smallest stays at 0.001 or more
+    return prefix + ("B" if y.show is size else ""), lambda value: number(value / factor)
 
 
-def _cell(chart: Chart, mark: Mark | None, y: Plottable, show: Callable[[float], str]) -> str:
-    if mark is not None and (reading := y.read(chart.part, mark.row)):
+def _cell(chart: Chart, mark: Mark | None, y: Quantity, show: Callable[[float], str]) -> str:
+    if mark is not None and (reading := y.read(chart.section, mark.row)):
         return show(reading.value)
     return "" if mark is None or mark.row.status == "ok" else mark.row.status
 

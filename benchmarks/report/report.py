@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilewise.benchmarks.report import export, results, tables
-from tilewise.benchmarks.report.analysis import Section, counted, sections
+from tilewise.benchmarks.report import export, results, tables, text
+from tilewise.benchmarks.report.analysis import Section, sections
 from tilewise.benchmarks.report.charts import chart_of
-from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Results
+from tilewise.benchmarks.report.results import BenchmarkError, Results
 
 if TYPE_CHECKING:
     from tilewise.benchmarks.report.plots import PaperFigure
@@ -29,7 +29,7 @@ class Report(Results):
         """A matplotlib Figure. Its `save("name")` writes PDF, SVG and PNG, and its numbers as CSV and LaTeX.
 
         `x` is a parameter, by default the swept one, or "case". `y` is "time", "tflops", "bandwidth", "speedup",
-        "peak" or another of `readings.PLOTTABLE`, or a ratio such as "peak/eager". A list gives a panel each.
+        "peak" or another of `QUANTITIES`, or a ratio such as "peak/eager". A list gives a panel each.
         `where` picks rows, as {"pass": "forward", "rows": [64, 128]}. `by` is a heat map's other axis, by default the
         second sweep. `width` is in inches, and `title` replaces the line that says what was measured.
         """
@@ -40,13 +40,13 @@ class Report(Results):
 
     def table(self) -> export.Rows:
         """A flat dict for each row, ready for `pandas.DataFrame`."""
-        return export.rows_of((part, row) for part in sections(self) for row in part.rows)
+        return export.rows_of((section, row) for section in sections(self) for row in section.rows)
 
     def __repr__(self) -> str:
-        return f"<Report of {counted(len(self.rows), 'row')}. {tables.claim(self)}>"
+        return f"<Report of {text.plural(len(self.rows), 'row')}. {tables.claim(self)}>"
 
     def _section(self, name: str | None) -> Section:
-        parts = {part.suite.name: part for part in sections(self)}
+        parts = {section.suite.name: section for section in sections(self)}
         if name is None and len(parts) == 1:
             return next(iter(parts.values()))
         if name not in parts:
@@ -56,5 +56,4 @@ class Report(Results):
 
 def load(path: Path | str) -> Report:
     """Read a run's folder, or its result file. Raises a `BenchmarkError` that says what is wrong with it."""
-    path = Path(path)
-    return Report(**vars(results.load(path / FILE_NAME if path.is_dir() else path)))
+    return Report(**vars(results.load(results.file_of(Path(path)))))

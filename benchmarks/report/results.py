@@ -1,14 +1,13 @@
 """The result file: everything that a report needs, and nothing that needs the code that measured it."""
 
 import json
-import math
 import os
 from collections import Counter
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from tilewise.benchmarks.declare import Measure, Metric, Pass
 
@@ -20,6 +19,24 @@ FailedStatus = Literal["failed", "out of memory", "hung", "crashed", "GPU fault"
 Status = Literal["ok", "wrong", "reference", FailedStatus, "not run"]
 Timing = Literal["graph", "events", "empty"]  # "empty" is a graph without a launch, which has no device time
 Key = tuple[str, str, str]  # within a suite: case, dtype, pass
+
+# Where a row keeps each quantity. A time has its 20th percentile, its median and its 80th percentile.
+_FIELDS = {
+    "time": ("p20_ms", "median_ms", "p80_ms"),
+    "wall": ("wall_p20_ms", "wall_ms", "wall_p80_ms"),
+    "host": ("host_p20_us", "host_us", "host_p80_us"),
+    **{name: (f"{name}_bytes",) * 3 for name in ("peak", "saved")},
+    "moved": ("bytes_moved",) * 3,
+    "busy": ("busy_sms",) * 3,
+}
+
+
+class Reading(NamedTuple):
+    """A median between its 20th and 80th percentiles. What is exact has the same value three times."""
+
+    low: float
+    value: float
+    high: float
 
 
 class BenchmarkError(ValueError):
@@ -79,14 +96,10 @@ class Row:
     def is_broken(self) -> bool:
         return self.status not in ("ok", "reference", "out of memory", "not run")
 
-    @property
-    def spreads(self) -> dict[str, tuple[float | None, float | None, float | None]]:
-        """The 20th, 50th and 80th percentile of each time, by what a goal calls it."""
-        return {
-            "time": (self.p20_ms, self.median_ms, self.p80_ms),
-            "wall": (self.wall_p20_ms, self.wall_ms, self.wall_p80_ms),
-            "host": (self.host_p20_us, self.host_us, self.host_p80_us),
-        }
+    def reading(self, name: str) -> Reading | None:
+        """Of a quantity, such as "wall" or "launches". A wrong result has no figures that count."""
+        low, value, high = (getattr(self, item) for item in _FIELDS.get(name, [name] * 3))
+        return None if self.status != "ok" or value is None else Reading(low or value, value, high or value)
 
 
 @dataclass
@@ -157,6 +170,7 @@ def _stored(record: object) -> dict[str, object]:
 def replace_file(path: Path, content: bytes) -> None:
     """In one step, so that an interruption or a full disk leaves what was there, and nothing else."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         draft.write_bytes(content)
         os.replace(draft, path)
@@ -164,10 +178,15 @@ def replace_file(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(path: Path | str) -> Results:
+def file_of(path: Path) -> Path:
+    """Given a result file, or the folder of a run."""
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def load(path: Path) -> Results:
     """Read a result file, or raise a `BenchmarkError` that says what is wrong with it."""
     try:
-        data = json.loads(Path(path).read_bytes())
+        data = json.loads(path.read_bytes())
     except OSError as error:
         raise BenchmarkError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -202,8 +221,8 @@ def _check(results: Results) -> None:
             raise BenchmarkError(f"rows[{i}] ({', '.join(row.identity)}) appears more than once")
         if results.environment.gpu is None and (row.median_ms, row.wall_ms, row.host_us) != (None, None, None):
             raise BenchmarkError(f"rows[{i}] has a time, but environment.gpu is null")
-        for spread in row.spreads.values():
-            times = [time for time in spread if time is not None]
+        for clock in ("time", "wall", "host"):
+            times = [time for item in _FIELDS[clock] if (time := getattr(row, item)) is not None]
             if times != sorted(times) or 0 in times:
                 raise BenchmarkError(f"rows[{i}] has times that are zero, or percentiles out of order: {times}")
 
@@ -228,9 +247,7 @@ def _typed(value: object, kind: Any, where: str) -> Any:
     if get_origin(kind) is list and type(value) is list:
         return [_typed(item, options[0], f"{where}[{i}]") for i, item in enumerate(value)]
     if kind in (int, float):
-        if (
-            isinstance(value, int | float) and type(value) is not bool and 0 <= value < math.ldexp(1, 200)
-        ):  # NaN fails too
+        if isinstance(value, int | float) and type(value) is not bool and 0 <= value < 2**200:  # NaN fails too
             return value
         expected = "a finite number that is not negative"
     elif type(value) is kind or (get_origin(kind) is Literal and value in options):

@@ -3,22 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from types import SimpleNamespace
 
 from tilewise.autograd.op import Op
 from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report.results import Row
-from tilewise.kernels.runtime import Launch, fallbacks, recording
+from tilewise.kernels.runtime import fallbacks, recording
 
 _DECLARED = ("message", "large", "comparable", "by_pytorch", "parameters", "flops", "bytes", "counted")
-
-
-class _Launches:
-    """For `recording`. A list would keep their tensors alive."""
-
-    count = 0
-
-    def append(self, call: Launch) -> None:
-        self.count += 1
 
 
 def claims_kernels(row: Row, suite: Suite) -> bool:
@@ -33,8 +25,9 @@ def crediting(row: Row, suite: Suite, tests_users_ops: bool) -> Iterator[None]:
     The provider itself is under test, and with `tests_users_ops` any Op that is not built in. Others are only named.
     So are PyTorch's products and convolutions: leaving out the rows in which they win would flatter our means.
     """
-    launches = _Launches()
-    with recording(launches), fallbacks.recording() as classes:  # type: ignore[arg-type]
+    launched: set[str] = set()  # a list of the launches would keep their tensors alive
+    observer = SimpleNamespace(append=lambda call: launched.add(call.name))
+    with recording(observer), fallbacks.recording() as classes:  # type: ignore[arg-type]
         yield
     if not claims_kernels(row, suite):
         return
@@ -46,7 +39,7 @@ def crediting(row: Row, suite: Suite, tests_users_ops: bool) -> Iterator[None]:
     names = ", ".join(dict.fromkeys(cls.__name__ for cls in classes))
     is_tested = type(suite.provider(row.provider).function) in classes
     is_tested |= tests_users_ops and not all(map(fallbacks.is_built_in, classes))
-    if is_tested or not launches.count:
+    if is_tested or not launched:
         row.status, row.message = "reference", f"the reference of {names} ran in the place of the kernels"
         vars(row).update({item.name: None for item in fields(Row) if item.kw_only and item.name not in _DECLARED})
     else:

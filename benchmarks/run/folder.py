@@ -4,7 +4,7 @@ import fcntl
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -33,15 +33,11 @@ def opened(results: Results, out: Path | str | None, resume: bool) -> Iterator[P
 
 
 def _new_folder() -> Path:
-    stamp = Path("results", datetime.now().strftime("%Y-%m-%d-%H%M%S"))
-    stamp.parent.mkdir(exist_ok=True)
+    stamp = datetime.now().strftime("results/%Y-%m-%d-%H%M%S")
     for count in itertools.count(1):
-        folder = Path(f"{stamp}-{count}") if count > 1 else stamp
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+        with suppress(FileExistsError):
+            (folder := Path(f"{stamp}-{count}" if count > 1 else stamp)).mkdir(parents=True)
+            break
     return folder
 
 

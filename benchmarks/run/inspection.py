@@ -10,9 +10,10 @@ from typing import NamedTuple
 import triton
 
 from tilewise.benchmarks.declare import Case, Suite
-from tilewise.benchmarks.report import tables, terminal
+from tilewise.benchmarks.report import terminal
 from tilewise.benchmarks.report.results import BenchmarkError
-from tilewise.benchmarks.run.plan import quick_sample
+from tilewise.benchmarks.report.text import Table
+from tilewise.benchmarks.run.plan import in_turns, quick_sample
 from tilewise.benchmarks.run.processes import Failure, in_parallel
 from tilewise.benchmarks.run.supervisor import TIMEOUT
 from tilewise.benchmarks.run.sweeps import reshaped
@@ -80,7 +81,7 @@ class Variant(NamedTuple):
         return multiplies >= max(2**28, 32 * (a.numel() + b.numel() + result))
 
     @property
-    def demand(self) -> tuple[int, ...]:
+    def workload(self) -> tuple[int, ...]:
         """Of launches that share a tile, the one with the most to do is the likeliest to show a fault."""
         functions = sum(hasattr(value, "fn") for value in self.call.arguments.values())
         return self.is_large, functions, len(self.call.tensors), sum(x.numel() for x in self.call.tensors)
@@ -107,10 +108,10 @@ def inspect(
     variants, faults = collect(suites, target, everything, quick, shapes)
     variants = [variant for variant in variants if kernel in variant.call.name]
     if not variants and not faults:
-        raise BenchmarkError(
-            f"no kernel's name holds {kernel!r}" if kernel else "no full-size case launches a Triton kernel"
-        )
-    variants = spread(variants, sample) if sample else variants
+        raise BenchmarkError(f"no kernel's name holds {kernel!r}" if kernel else "no full-size case launches a kernel")
+    if sample:  # the largest tiles are those that another card may have no room for
+        variants.sort(key=lambda variant: -math.prod(max(n, 1) for n in variant.tile.values() if type(n) is int))
+        variants = in_turns(variants, lambda variant: variant.call.name)[:sample]
     with terminal.progress_bar() as bar:
         findings = dict(bar.track(examine_all(variants, target, jobs), len(variants), description="compiling"))
     rows = []
@@ -123,14 +124,13 @@ def inspect(
         rows.append([name, variant.dtype, variant.label, *figures, "FAULT" if found else "ok"])
         faults += [f"{name} {variant.dtype} {variant.label} ({variant.origin}): {fault}" for fault in found]
     headings = ["kernel", "dtype", "tile", "registers", "spills", "shared", "tensor cores", "loads", "depth", ""]
-    terminal.show_table(tables.Table(headings, rows, text_columns=3))
-    shown = terminal.console()
+    terminal.show_table(Table(headings, rows, text_columns=3))
     for fault in faults:
-        shown.print(fault, style="red", soft_wrap=True)
+        terminal.say(fault, "red")
     if dump is not None:
         write_code([variant for i, variant in enumerate(variants) if findings[i].code], target, dump)
-        shown.print(f"Code: {dump}", soft_wrap=True)
-    shown.print(f"{target.name}, Triton {triton.__version__}. Variants compiled: {len(rows)}. Faults: {len(faults)}.")
+        terminal.say(f"Code: {dump}")
+    terminal.say(f"{target.name}, Triton {triton.__version__}. Variants compiled: {len(rows)}. Faults: {len(faults)}.")
     return len(faults)
 
 
@@ -162,7 +162,7 @@ def collect(
                     failures += [f"{origin}: {fault}" for fault in idleness_of(variant, target)]
                     key = (variant.call.kernel, variant.dtype, variant.label)
                     key = offline.variant(variant.call, target) if everything else key
-                    if key not in chosen or variant.demand > chosen[key].demand:
+                    if key not in chosen or variant.workload > chosen[key].workload:
                         chosen[key] = variant
             except Exception as error:
                 failures.append(f"{origin}: {Failure.of(error).why}")
@@ -178,17 +178,6 @@ def _cases(suite: Suite, quick: bool, shapes: Sequence[str]) -> list[Case]:
         dtypes = dict.fromkeys(case.dtype for case in bases)
         return [reshaped(suite, bases[0], shape).with_(dtype=dtype) for shape in shapes for dtype in dtypes]
     return list(dict.fromkeys(case for case, _ in quick_sample(suite, reported))) if quick else cases
-
-
-def spread(variants: Sequence[Variant], count: int) -> list[Variant]:
-    """Spread over the kernels, largest tiles first, since those are what another card may have no room for."""
-    by_size = sorted(variants, key=lambda v: -math.prod(max(n, 1) for n in v.tile.values() if type(n) is int))
-    seen: Counter[str] = Counter()
-    turns = []
-    for variant in by_size:
-        turns.append(seen[variant.call.name])
-        seen[variant.call.name] += 1
-    return [variant for _, variant in sorted(zip(turns, by_size, strict=True), key=lambda pair: pair[0])][:count]
 
 
 def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: int) -> list[str]:

@@ -4,25 +4,27 @@ Without a GPU, a full-size case is counted instead, and only a small one is chec
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from tilewise.benchmarks.declare import Case, Pass, Provider
-from tilewise.benchmarks.report.results import Row
+from tilewise.benchmarks.compiling import autotuned
+from tilewise.benchmarks.report.results import Reading, Row
 from tilewise.benchmarks.run import counting, credit
 from tilewise.benchmarks.run.checking import Judge
 from tilewise.benchmarks.run.plan import Task
 from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
-from tilewise.benchmarks.run.timing import WARM_UP, Call, Entry, Timer
+from tilewise.benchmarks.run.timing import WARM_UP, Clocked, Entry, Timer
 from tilewise.benchmarks.run.workload import Contender, Inputs, Outputs, flatten
-from tilewise.kernels.runtime import INTERPRETING, introspection
+from tilewise.kernels.runtime import INTERPRETING
 
+T = TypeVar("T")
+
+_SHARED = "the inputs or the reference: "
 _COMPILING = 5  # times the timeout, for torch.compile, which shows no progress for minutes
 
 
@@ -41,31 +43,14 @@ class Step(NamedTuple):
         return same_case and self.provider in (None, row.provider)
 
 
-def compiled(eager: Provider, pass_: Pass) -> Provider:
-    """`torch.compile(mode="max-autotune")`, less its own CUDA graphs: the timer captures every provider alike."""
-
-    def build(case: Case) -> Callable[..., object]:
-        torch.compiler.reset()  # or the ninth shape of one function would silently run eagerly
-        function, options = eager.function_for(case), introspection.max_autotune_options()
-        options = options | {"triton.enable_persistent_tma_matmul": True, "triton.cudagraphs": False}
-        return torch.compile(lambda *arguments: function(*arguments), dynamic=False, options={**options})
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        with eager.context(), introspection.repeatable_backward() if pass_ == "backward" else nullcontext():
-            yield
-
-    return Provider(build=build, context=context, tolerance=eager.tolerance)
-
-
 class Measurement:
     """Fills in a task's rows, one for each provider. Whatever goes wrong becomes a row's status."""
 
     def __init__(self, task: Task, timer: Timer | None, watch: Watch[Step, Path], *, check: bool = True) -> None:
         self.suite, self.case, self.pass_, self.rows = task
         self.timer, self.watch, self.device = timer, watch, timer.device if timer else "cpu"
-        self.check = check  # against float64, which `compare` does afterwards. Nor does that test a model's own Ops
-        self.right: list[tuple[Row, Contender]] = []
+        self.check = check  # False for `compare`, which checks afterwards, and whose model's Ops may fall back
+        self.right: list[tuple[Row, Contender]] = []  # those that have passed, and will be timed
 
     def run(self) -> None:
         if not any(row.counted for row in self.rows):
@@ -80,33 +65,27 @@ class Measurement:
 
     def _count(self) -> bool:
         """Returns whether the case proves small enough to interpret."""
-        try:
-            with self._step(None):
-                count = counting.Count(self.suite, self.case, self.pass_)
-        except Failure as failure:
-            _not_counted(self.rows, failure, "the inputs or the reference: ")
+        count = self._attempt(partial(counting.Count, self.suite, self.case, self.pass_), self.rows, _SHARED, True)
+        if count is None:
             return False
         for row in self.rows:
-            try:
-                with self._step(row.provider), credit.crediting(row, self.suite, self.check):
-                    count.fill(row)
-            except Failure as failure:
-                _not_counted([row], failure)
+            fill = credit.crediting(row, self.suite, self.check)(count.fill)
+            self._attempt(partial(fill, row), [row], is_counting=True)
         for row in self._credited():
             count.add_least(row)
         return count.is_small
 
     def _check_and_time(self) -> None:
-        try:
-            with self._step(None):
-                eager = Contender(self.suite, self.suite.checked(self.case), self.suite.provider("eager"), self.device)
-                inputs = eager.make_inputs()
-                judge = Judge(eager, self.pass_, inputs) if self.check else None
-        except Failure as failure:
-            _fail(self._credited(), failure, "the inputs or the reference: ")
+        def prepare() -> tuple[Inputs, Judge | None]:
+            eager = Contender(self.suite, self.suite.checked(self.case), self.suite.provider("eager"), self.device)
+            inputs = eager.make_inputs()
+            return inputs, Judge(eager, self.pass_, inputs) if self.check else None
+
+        inputs, judge = self._attempt(prepare, self._credited(), _SHARED) or (None, None)
+        if inputs is None:
             return
         for row in self._credited():
-            self._attempt(row, partial(self._check, row, judge, inputs))
+            self._attempt(partial(self._check, row, judge, inputs), [row])
         del judge  # the float64 results are the largest tensors here
         if self.timer is not None:
             self._time(inputs, self.timer)
@@ -114,7 +93,7 @@ class Measurement:
     def _check(self, row: Row, judge: Judge | None, inputs: Inputs) -> None:
         suite, checked = self.suite, self.suite.checked(self.case)
         declared = row.provider in suite.providers
-        provider = suite.provider(row.provider) if declared else compiled(suite.provider("eager"), self.pass_)
+        provider = suite.provider(row.provider) if declared else autotuned(suite.provider("eager"), self.pass_)
         contender = Contender(suite, checked, provider, self.device)
         found = self._observe(row, contender, inputs if judge is None else judge.inputs)
         if row.status == "reference" or (judge is not None and not judge.accepts(row, found, provider.tolerance)):
@@ -151,28 +130,19 @@ class Measurement:
 
     def _time(self, inputs: Inputs, timer: Timer) -> None:
         footprint = inputs.nbytes + min((row.peak_bytes or 0 for row, _ in self.right), default=0)
-        rows: list[Row] = []
-        entries: list[Entry] = []
 
-        def enter(contender: Contender) -> None:
-            def on_a_copy() -> Call:
-                return contender.prepare(self.pass_, inputs.copy())
+        def enter(contender: Contender) -> Entry:
+            active = partial(contender.active, self.pass_)
+            return timer.enter(lambda: contender.prepare(self.pass_, inputs.copy()), footprint, active)
 
-            entries.append(timer.enter(on_a_copy, footprint, partial(contender.active, self.pass_)))
+        def take_turns() -> list[tuple[Reading, Clocked]]:
+            device = timer.device_ms(entries)
+            return list(zip(device, timer.clock(entries, max(ms.value for ms in device)), strict=True))
 
-        for row, contender in self.right:
-            if self._attempt(row, partial(enter, contender)):
-                rows.append(row)
-        if not rows:
-            return
-        try:
-            with self._step(None):
-                device = timer.device_ms(entries)
-                clocked = timer.clock(entries, max(spread.median for spread in device))
-        except Failure as failure:
-            _fail(rows, failure, "while the providers took turns: ")
-            return
-        for row, entry, on_device, (host, wall) in zip(rows, entries, device, clocked, strict=True):
+        entered = [(row, self._attempt(partial(enter, contender), [row])) for row, contender in self.right]
+        rows, entries = [row for row, entry in entered if entry], [entry for _, entry in entered if entry]
+        times = self._attempt(take_turns, rows, "while the providers took turns: ") if rows else None
+        for row, entry, (on_device, (host, wall)) in zip(rows, entries, times or (), strict=False):
             row.timing = entry.timing
             if entry.timing != "empty":
                 row.p20_ms, row.median_ms, row.p80_ms = on_device
@@ -182,29 +152,24 @@ class Measurement:
     def _credited(self) -> list[Row]:
         return [row for row in self.rows if row.status != "reference"]
 
-    def _attempt(self, row: Row, work: Callable[[], None]) -> bool:
-        try:
-            with self._step(row.provider):
-                work()
-        except Failure as failure:
-            _fail([row], failure)
-            return False
-        return True
+    def _attempt(
+        self, work: Callable[[], T], rows: Sequence[Row], shared: str = "", is_counting: bool = False
+    ) -> T | None:
+        """What `work` returns, or None if it fails, which becomes the rows' status.
 
-    def _step(self, provider: str | None) -> AbstractContextManager[None]:
+        It is one provider's, unless `shared` says what all of them were doing.
+        """
+        provider = None if shared else rows[0].provider
         step = Step(self.suite.name, self.rows[0].case, self.case.dtype_name, self.pass_, provider)
-        return self.watch.step(step, self.timer, _COMPILING if provider == "compile" else 1)
-
-
-def _fail(rows: Sequence[Row], failure: Failure, prefix: str = "") -> None:
-    for row in rows:
-        row.status, row.message = failure.status, prefix + failure.why
-
-
-def _not_counted(rows: Sequence[Row], failure: Failure, prefix: str = "") -> None:
-    """Code that reads values cannot run on meta tensors, and is none the worse for it."""
-    if failure.status == "failed" and re.search(r"\bmeta\b|^NotImplementedError", failure.why, re.IGNORECASE):
-        for row in rows:
-            row.message = f"not counted: {prefix}{failure.why}"
-    else:
-        _fail(rows, failure, prefix)
+        try:
+            with self.watch.step(step, self.timer, _COMPILING if provider == "compile" else 1):
+                return work()
+        except Failure as failure:
+            # Code that reads values cannot run on meta tensors, and is none the worse for it.
+            reads_values = re.search(r"\bmeta\b|^NotImplementedError", failure.why, re.IGNORECASE)
+            for row in rows:
+                if is_counting and failure.status == "failed" and reads_values:
+                    row.message = f"not counted: {shared}{failure.why}"
+                else:
+                    row.status, row.message = failure.status, shared + failure.why
+            return None

@@ -1,9 +1,10 @@
 """From what the user asked for to the rows of a run, before anything is measured."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -22,6 +23,7 @@ DTYPES = {
     **dict.fromkeys(("float64", "fp64"), torch.float64),
 }
 Work = tuple[Case, Pass]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,12 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
         sample = quick_sample(suite, declared, on_gpu) + quick_sample(suite, small, on_gpu) if selection.quick else None
         goals = []
         for goal in suite.goals:  # without a GPU, only the small cases have an error
-            goals += _records(goal, suite, small if goal.of == "error" and small else declared or small, sample, on_gpu)
-        records.append(_record(suite, goals, swept))
+            goals += _goal_records(
+                goal, suite, small if goal.of == "error" and small else declared or small, sample, on_gpu
+            )
+        first, second, *_ = [sweep.names[0] for sweep in swept] + [""] * 2
+        about = suite.name, suite.subject, suite.description, suite.plotted
+        records.append(SuiteRecord(*about, first or suite.sweep, goals, digest_of(suite), second))
         cases = _cases(suite, declared or small, selection, sample, swept)
         if declared and not (selection.shapes or swept):
             cases += _cases(suite, small, selection, sample, swept)
@@ -81,8 +87,9 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
             if sample is not None:
                 passes = tuple(pass_ for pass_ in passes if pass_ == passes[-1] or (case, pass_) in sample)
             for pass_ in passes:
-                compiles = on_gpu and _compiles(suite, case, pass_, selection, sample)
-                names = _providers(suite, case, pass_, selection, on_gpu) + ["compile"] * compiles
+                names = _providers(suite, case, pass_, selection, on_gpu)
+                if _compiles(suite, case, pass_, selection, sample, on_gpu):
+                    names.append("compile")
                 counted = not on_gpu and (case.role != "small" or not declared)
                 tasks.append(Task(point.suite, case, pass_, [_row(point, pass_, name, counted) for name in names]))
     if not tasks:
@@ -94,6 +101,12 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
             raise BenchmarkError(f"provider {name!r} cannot run here: it needs a GPU, a package or other cases")
         raise BenchmarkError(f"there is no provider {name!r}: choose among {', '.join(known)}")
     return tasks, records
+
+
+def in_turns(items: Sequence[T], group: Callable[[T], str]) -> list[T]:
+    """The first of every group, then the second of every group, and so on."""
+    turns = {group(item): itertools.count() for item in items}
+    return sorted(items, key=lambda item: next(turns[group(item)]))
 
 
 def _label(suite: Suite, case: Case) -> str:
@@ -111,13 +124,6 @@ def quick_sample(suite: Suite, cases: Sequence[Case], on_gpu: bool = True) -> li
         if not set(covered) & set(sample):
             sample += covered[:1]
     return sample
-
-
-def _record(suite: Suite, goals: list[GoalRecord], swept: Sequence[Sweep]) -> SuiteRecord:
-    axes = [sweep.names[0] for sweep in swept] or [suite.sweep]
-    record = SuiteRecord(suite.name, suite.subject, suite.description, suite.plotted, axes[0], goals, digest_of(suite))
-    record.second_sweep = axes[1] if len(axes) > 1 else ""
-    return record
 
 
 def _cases(
@@ -144,19 +150,27 @@ def _cases(
 
 def _providers(suite: Suite, case: Case, pass_: Pass, selection: Selection, on_gpu: bool) -> list[str]:
     names = [name for name in suite.providers if takes_part(suite.provider(name), case, pass_, on_gpu)]
-    return [name for name in names if name in (suite.subject, "eager", *(selection.providers or names))]
+    wanted = {suite.subject, "eager", *(selection.providers or names)} - {"compile"}
+    return [name for name in names if name in wanted]
 
 
-def _compiles(suite: Suite, case: Case, pass_: Pass, selection: Selection, sample: Sequence[Work] | None) -> bool:
-    """Compiling takes far longer than timing, so by default it serves only what goals judge."""
-    if "compile" in suite.providers:
+def _compiles(
+    suite: Suite, case: Case, pass_: Pass, selection: Selection, sample: Sequence[Work] | None, on_gpu: bool
+) -> bool:
+    """Compiling takes far longer than timing, so by default it serves only what goals judge.
+
+    A suite that declares the provider "compile" has it in every case, except in a quick run.
+    """
+    is_declared = "compile" in suite.providers
+    if not (takes_part(suite.provider("compile"), case, pass_, on_gpu) if is_declared else on_gpu):
         return False
     if selection.providers:
         return "compile" in selection.providers
     if selection.compile != "named":
         return selection.compile == "all"
     if sample is None:
-        return case.autotune and pass_ in (suite.passes_of(case)[-1], *(goal.pass_ for goal in suite.goals))
+        is_judged = pass_ in (suite.passes_of(case)[-1], *(goal.pass_ for goal in suite.goals))
+        return is_declared or (case.autotune and is_judged)
     headlines = [goal for goal in suite.goals[:1] if goal.against in ("best", "compile")]
     judged = [work for goal in headlines for work in _covered(goal, suite, [case for case, _ in sample], True)]
     return case.autotune and [(case, pass_)] == judged[:1]
@@ -165,24 +179,19 @@ def _compiles(suite: Suite, case: Case, pass_: Pass, selection: Selection, sampl
 def _row(point: Point, pass_: Pass, provider: str, counted: bool) -> Row:
     suite, case, pins = point
     try:
-        flops, nbytes = (_share(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
+        flops, nbytes = (_work_of(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
     except Exception as error:  # as for a swept value that the suite does not know
         why = Failure.of(error).why
         raise BenchmarkError(f"suite {suite.name!r} cannot state the work of {case.name}: {why}") from error
     parameters = json.loads(json.dumps(case.parameters | pins, default=lambda x: getattr(x, "__name__", str(x))))
-    comparable = provider not in suite.providers or not suite.provider(provider).tolerance
-    declared = {
-        "large": case.large and (counted or case.role != "small"),
-        "counted": counted,
-        "comparable": comparable,
-        "parameters": parameters,
-        "flops": flops,
-        "bytes": nbytes,
-    }
-    return Row(suite.name, _label(suite, case), case.dtype_name, pass_, provider, "not run", **declared)
+    row = Row(suite.name, _label(suite, case), case.dtype_name, pass_, provider, "not run", parameters=parameters)
+    row.flops, row.bytes, row.counted = flops, nbytes, counted
+    row.large = case.large and (counted or case.role != "small")
+    row.comparable = provider not in suite.providers or not suite.provider(provider).tolerance
+    return row
 
 
-def _share(amount: Amount, pass_: Pass) -> float | None:
+def _work_of(amount: Amount, pass_: Pass) -> float | None:
     if not isinstance(amount, tuple):
         return float(amount) if pass_ == "forward" else None
     return float({"forward": amount[0], "backward": amount[1], "forward+backward": sum(amount)}[pass_])
@@ -199,7 +208,7 @@ def _covered(goal: Goal, suite: Suite, cases: Sequence[Case], on_gpu: bool) -> l
     return found
 
 
-def _records(
+def _goal_records(
     goal: Goal, suite: Suite, cases: Sequence[Case], sample: Sequence[Work] | None, on_gpu: bool
 ) -> list[GoalRecord]:
     """A goal covers the declared cases or a quick run's sample, so that selecting some cannot meet it."""
@@ -207,17 +216,6 @@ def _records(
     judged = [work for work in covered if sample is None or work in sample]
     has_two_clocks = on_gpu and goal.of == "time" and goal.against != "copy"
     measures: list[Measure] = ["time", "wall"] if has_two_clocks else [goal.of]
-    return [
-        GoalRecord(
-            goal.text,
-            goal.at_least,
-            goal.against,
-            of,
-            each=goal.each,
-            slack_us=goal.slack_us,
-            provider=goal.provider or suite.subject,
-            keys=[[_label(suite, case), case.dtype_name, pass_] for case, pass_ in judged],
-            left_out=len(covered) - len(judged),
-        )
-        for of in measures
-    ]
+    keys = [[_label(suite, case), case.dtype_name, pass_] for case, pass_ in judged]
+    scope = goal.each, goal.slack_us, goal.provider or suite.subject, keys, len(covered) - len(judged)
+    return [GoalRecord(goal.text, goal.at_least, goal.against, of, *scope) for of in measures]

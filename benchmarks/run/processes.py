@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import traceback
 from collections import deque
@@ -13,6 +14,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from types import ModuleType
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
@@ -52,7 +54,13 @@ class Child:
         self.connection, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context(method)
         self.process = context.Process(target=_start, args=(serve, theirs))  # type: ignore[attr-defined]
-        self.process.start()
+        # A spawned process would first run the caller's script again, if it could find it.
+        script = sys.modules["__main__"]
+        sys.modules["__main__"] = ModuleType("__main__") if method == "spawn" else script
+        try:
+            self.process.start()
+        finally:
+            sys.modules["__main__"] = script
         theirs.close()
 
     def receive(self, timeout: float | None) -> object:
@@ -80,10 +88,10 @@ def _start(serve: Callable[[Connection], None], connection: Connection) -> None:
     serve(connection)
 
 
-class _Turn(NamedTuple):
+class _Assignment(NamedTuple):
     child: Child
     item: object
-    limit: float  # on the clock
+    limit: float  # when it counts as hung, by time.monotonic
 
 
 def in_parallel(
@@ -95,12 +103,12 @@ def in_parallel(
     `timeout` seconds. What is unfinished at `deadline` is dropped.
     """
     idle: list[Child] = []
-    busy: list[_Turn] = []
+    busy: list[_Assignment] = []
     try:
         while (queue or busy) and time.monotonic() < deadline:
             while queue and len(busy) < jobs:
                 child = idle.pop() if idle else Child("fork", partial(_answer, function))
-                busy.append(_Turn(child, queue.popleft(), time.monotonic() + timeout))
+                busy.append(_Assignment(child, queue.popleft(), time.monotonic() + timeout))
                 child.connection.send(busy[-1].item)
             until = min(deadline, *(turn.limit for turn in busy))
             ready = wait([turn.child.connection for turn in busy], until - time.monotonic())

@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import linecache
 import platform
+import shutil
 import site
 import subprocess
 import sys
@@ -58,11 +59,9 @@ def _commit() -> str | None:
     """Of Tilewise's own checkout. An installed copy has none, even inside another project's repository."""
     root = Path(__file__).resolve().parents[2]
     command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True) if (root / ".git").exists() else None
-    except OSError:
+    if not (root / ".git").exists() or shutil.which("git") is None:
         return None
-    return (done.stdout.strip() or None) if done else None
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
 def note_modules(digests: dict[str, str]) -> None:
@@ -88,9 +87,9 @@ def digest_of(suite: Suite) -> str:
 
 def _is_users(module: object) -> bool:
     """The main script and a notebook count, though they may have no file."""
-    facts = vars(module) if isinstance(module, ModuleType) else {}
-    places = [facts["__file__"]] if facts.get("__file__") else list(facts.get("__path__", ()))
-    return facts.get("__name__") == "__main__" or any(not str(place).startswith(_INSTALLED) for place in places)
+    attributes = vars(module) if isinstance(module, ModuleType) else {}
+    places = [attributes["__file__"]] if attributes.get("__file__") else list(attributes.get("__path__", ()))
+    return attributes.get("__name__") == "__main__" or any(not str(place).startswith(_INSTALLED) for place in places)
 
 
 def _places(name: str) -> list[str]:

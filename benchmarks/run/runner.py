@@ -1,6 +1,5 @@
 """A run: plan the rows, measure them one case at a time, and keep the result file up to date."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -12,16 +11,16 @@ from typing import Any
 import torch
 
 from tilewise.benchmarks.declare import Suite
-from tilewise.benchmarks.report import figures, pages, terminal
+from tilewise.benchmarks.report import terminal
+from tilewise.benchmarks.report.publishing import Figures, publish
 from tilewise.benchmarks.report.report import Report
 from tilewise.benchmarks.report.results import BenchmarkError, Results
 from tilewise.benchmarks.run import folder, provenance
 from tilewise.benchmarks.run.ahead import compile_ahead
-from tilewise.benchmarks.run.interpreted import interpreted
 from tilewise.benchmarks.run.measure import Measurement, Step
-from tilewise.benchmarks.run.plan import Selection, Task, plan
+from tilewise.benchmarks.run.plan import Selection, Task, in_turns, plan
 from tilewise.benchmarks.run.processes import CORES, Failure
-from tilewise.benchmarks.run.supervisor import DeviceLostError, Watch
+from tilewise.benchmarks.run.supervisor import TIMEOUT, DeviceLostError, Watch, supervise
 from tilewise.benchmarks.run.timing import Timer
 from tilewise.benchmarks.suites import load_usable
 from tilewise.kernels.runtime import INTERPRETING, introspection
@@ -57,7 +56,7 @@ def run(
         raise BenchmarkError("give at least one suite, and no two of the same name")
     if timer is None and not INTERPRETING and torch.cuda.is_available():
         timer = Timer(seconds=0.05 if chosen.quick else 0.2)
-    request = figures.Request.of(formats, plots, is_timed=timer is not None)
+    figures = Figures(formats, plots, is_timed=timer is not None)
     tasks, records = plan(suites, chosen, on_gpu=timer is not None)
     if not INTERPRETING and any(task.case.role == "small" for task in tasks):
         if settings.pins or any(isinstance(one, Suite) for one in wanted):  # neither would reach another process
@@ -65,8 +64,8 @@ def run(
                 "there is no GPU, so small cases must be interpreted: set TRITON_INTERPRET=1 before importing "
                 "tilewise or triton, or give the suite's name or file, as in run('FILE.py'), outside `pinned`"
             )
-        again = partial(run, *wanted, out=out, resume=resume, budget=budget, formats=formats, plots=plots, **selection)
-        return interpreted(again)
+        options = {"out": out, "resume": resume, "formats": formats, "plots": plots, **selection}
+        return run_in_child(list(map(str, wanted)), budget, options, TIMEOUT, interpreting=True)
     rows = [row for task in tasks for row in task.rows]
     results = Report(provenance.environment(timer, chosen.quick, chosen.tuning), rows, records)
 
@@ -85,14 +84,23 @@ def run(
         except DeviceLostError:
             if watch.supervisor is not None:
                 raise
-            terminal.console().print("The GPU takes no more work from this process.")
+            terminal.say("The GPU takes no more work from this process.")
         finally:
             save()
-        terminal.show_results(results, path)
-        page = pages.write(results, path)
-        terminal.console().print(f"Report: {page}", soft_wrap=True)
-        figures.write(results, page, request)
+        publish(results, path, figures)
     return results
+
+
+def run_in_child(
+    names: list[str], budget: float | None, options: dict[str, Any], timeout: float, *, interpreting: bool
+) -> Report:
+    """`run`, in a new process, and in another whenever one is lost. All of them share the monotonic clock."""
+    deadline = math.inf if budget is None else time.monotonic() + budget
+    return supervise(partial(_run_until, names, deadline, options), timeout, interpreting=interpreting)
+
+
+def _run_until(names: list[str], deadline: float, options: dict[str, Any], watch: Watch[Step, Path]) -> Report:
+    return run(*load_usable(names), budget=deadline - time.monotonic(), watch=watch, **options)
 
 
 def _save(results: Results, path: Path, watch: Watch[Step, Path]) -> None:
@@ -110,16 +118,11 @@ def _waiting(tasks: Sequence[Task]) -> list[Task]:
     first, last = [], []
     for task in tasks:
         rows = [row for row in task.rows if row.status == "not run"]
-        if declared := [row for row in rows if row.provider in task.suite.providers]:
-            first.append(task._replace(rows=declared))
-        if len(declared) < len(rows):
+        if quick := [row for row in rows if row.provider != "compile"]:
+            first.append(task._replace(rows=quick))
+        if len(quick) < len(rows):
             last.append(task)  # with the others again, since rivals take turns
-    return _in_turns(first) + _in_turns(last)
-
-
-def _in_turns(tasks: Sequence[Task]) -> list[Task]:
-    turns = {task.suite.name: itertools.count() for task in tasks}
-    return sorted(tasks, key=lambda task: next(turns[task.suite.name]))
+    return [task for tasks in (first, last) for task in in_turns(tasks, lambda task: task.suite.name)]
 
 
 def _measure_all(
@@ -128,7 +131,6 @@ def _measure_all(
     watch: Watch[Step, Path],
     deadline: float,
     save: Callable[[], None],
-    *,
     must_start: bool,
 ) -> None:
     """With `must_start` the first task has no deadline, so that resuming always gets on."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tilewise.benchmarks.report.results import Ceilings, Timing
+from tilewise.benchmarks.report.results import Ceilings, Reading, Timing
 from tilewise.kernels.runtime import Target, target_of
 
 Call = Callable[[], object]
@@ -57,22 +57,16 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Spread(NamedTuple):
-    p20: float
-    median: float
-    p80: float
-
-    @classmethod
-    def of(cls, samples: Sequence[float]) -> "Spread":
-        # Events can read 0 around an empty graph, and a ratio needs more.
-        return cls(*(float(f"{max(value, 1e-6):.5g}") for value in np.percentile(samples, (20, 50, 80))))
+def spread_of(samples: Sequence[float]) -> Reading:
+    """Never 0, which events can read around an empty graph, and which would have no ratio."""
+    return Reading(*(float(f"{max(value, 1e-6):.5g}") for value in np.percentile(samples, (20, 50, 80))))
 
 
 class Clocked(NamedTuple):
     """What ordinary calls take."""
 
-    host_us: Spread  # to queue one
-    wall_ms: Spread  # to finish one: about the longer of that and its device time
+    host_us: Reading  # to queue one
+    wall_ms: Reading  # to finish one: about the longer of that and its device time
 
 
 class Timer:
@@ -123,13 +117,13 @@ class Timer:
         self.cuda.synchronize()
         return entry
 
-    def device_ms(self, entries: Sequence[Entry]) -> list[Spread]:
+    def device_ms(self, entries: Sequence[Entry]) -> list[Reading]:
         """The providers take turns, so that a change of clock speed or temperature meets them all."""
         with self.cuda.stream(self.stream):
             slowest = max(samples[-1] for samples in self._rounds(entries, 2))
             rounds = min(max(int(1e3 * self.seconds / max(slowest, 1e-3)), 10), 200)
             found = self._rounds(entries, rounds)
-        return [Spread.of([ms / len(e.calls) for ms in samples]) for e, samples in zip(entries, found, strict=True)]
+        return [spread_of([ms / len(e.calls) for ms in samples]) for e, samples in zip(entries, found, strict=True)]
 
     def clock(self, entries: Sequence[Entry], slowest_ms: float) -> list[Clocked]:
         """Ordinary calls, in bursts. Only the first is the host's time, because a full queue would make it wait."""
@@ -151,7 +145,7 @@ class Timer:
                             call()
                         self.cuda.synchronize()
                         wall[i].append(1e3 * (time.perf_counter() - start) / len(calls))
-        return [Clocked(Spread.of(us), Spread.of(ms)) for us, ms in zip(host, wall, strict=True)]
+        return [Clocked(spread_of(us), spread_of(ms)) for us, ms in zip(host, wall, strict=True)]
 
     def ceilings(self, size: int = 8192) -> Ceilings:
         """What the card gives PyTorch for a copy far larger than L2, and for a large bfloat16 product."""
@@ -160,7 +154,7 @@ class Timer:
         b, copy = torch.randn_like(a), torch.empty_like(source)
 
         def ms(call: Call) -> float:
-            return self.device_ms([self.enter(lambda: call, 4 * self.cache_bytes)])[0].median
+            return self.device_ms([self.enter(lambda: call, 4 * self.cache_bytes)])[0].value
 
         # In a graph, copy_ may go to a copy engine, which can be slower than a kernel that moves the same bytes.
         copying = min(ms(lambda: copy.copy_(source)), ms(lambda: torch.neg(source, out=copy)))

@@ -1,7 +1,8 @@
 """What a small fused call costs the host, through each of the three levels."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -23,28 +24,18 @@ def eager_function(case: Case) -> Callable[..., Tensor]:
     return lambda x, weight, bias: activation(torch.nn.functional.linear(x, weight, bias))
 
 
-def module(case: Case) -> Callable[..., Tensor]:
+def module(case: Case, library: ModuleType) -> Callable[..., Tensor]:
+    """A module for each copy of the weights: `torch.func.functional_call` would cost more than what is measured."""
+
+    @cache
     def make(weight: Parameter, bias: Parameter) -> torch.nn.Module:
-        layer = nn.Linear(case.features, case.out, device="meta")
+        layer = library.Linear(case.features, case.out, device="meta")
         layer.weight, layer.bias = weight, bias
-        return nn.Activated(layer, case.activation)
-
-    return _on_given_weights(make)
-
-
-def eager_module(case: Case) -> Callable[..., Tensor]:
-    def make(weight: Parameter, bias: Parameter) -> torch.nn.Module:
-        layer = torch.nn.Linear(case.features, case.out, device="meta")
-        layer.weight, layer.bias = weight, bias
+        if library is nn:
+            return nn.Activated(layer, case.activation)
         return torch.nn.Sequential(layer, {"relu": torch.nn.ReLU, "gelu": torch.nn.GELU}[case.activation]())
 
-    return _on_given_weights(make)
-
-
-def _on_given_weights(make: Callable[[Parameter, Parameter], torch.nn.Module]) -> Callable[..., Tensor]:
-    """A module for each copy of the weights: `torch.func.functional_call` would cost more than what is measured."""
-    module_of = cache(make)
-    return lambda x, weight, bias: module_of(weight, bias)(x)
+    return lambda x, weight, bias: make(weight, bias)(x)
 
 
 def inputs(case: Case) -> tuple[Tensor, ...]:
@@ -86,10 +77,10 @@ suite = Suite(
     inputs=inputs,
     providers={
         "tilewise": Provider(build=function),
-        "tilewise-module": Provider(build=module),
+        "tilewise-module": Provider(build=partial(module, library=nn)),
         "tilewise-kernels": Provider(build=launchers, by_hand=True),
         "eager": Provider(build=eager_function),
-        "eager-module": Provider(build=eager_module),
+        "eager-module": Provider(build=partial(module, library=torch.nn)),
     },
     cases=[
         Case("1x256x256 gelu", autotune=True, rows=1, out=256, features=256, activation="gelu"),

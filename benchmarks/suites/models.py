@@ -1,9 +1,10 @@
-"""A training step of real models, from random weights, before and after `convert`.
+"""A training step of real models, from random weights: converted, eager, and on a GPU under `torch.compile`.
 
 The step has the loss and the model's usual dropout, which only the check goes without. The optimiser,
-which is PyTorch's on both sides, is left out.
+which is PyTorch's on every side, is left out.
 """
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from tilewise.benchmarks.compiling import compiler_on
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite
+from tilewise.benchmarks.suites._gpt import GPT
 from tilewise.kernels.runtime import allowing_tf32
 from tilewise.nn.graph.conversion import convert
 
@@ -69,15 +72,23 @@ def bert_base(small: bool, dropout: bool) -> torch.nn.Module:
 
     sizes = {**_SMALL_TEXT, "intermediate_size": 32} if small else {}
     rates = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), 0.1 if dropout else 0.0)
-    return BertForSequenceClassification(BertConfig(**sizes, **rates))
+    return BertForSequenceClassification(BertConfig(**sizes, **rates, problem_type="single_label_classification"))
 
 
 def gpt2(small: bool, dropout: bool) -> torch.nn.Module:
+    """With PyTorch's fused GELU. transformers' own takes eight passes, which would flatter us: the small one has it."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {**_SMALL_TEXT, "bos_token_id": 0, "eos_token_id": 0} if small else {}
+    full = {"activation_function": "gelu_pytorch_tanh"}
+    sizes = {**_SMALL_TEXT, "bos_token_id": 0, "eos_token_id": 0} if small else full
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1 if dropout else 0.0)
-    return GPT2LMHeadModel(GPT2Config(**sizes, **rates, **_causal_training()))
+    model = GPT2LMHeadModel(GPT2Config(**sizes, **rates, **_causal_training()))
+    model.loss_type = "ForCausalLM"  # or transformers logs a warning, which breaks a compiled graph
+    return model
+
+
+def handwritten_gpt(small: bool, dropout: bool) -> torch.nn.Module:
+    return GPT(50, 16, 2, 2, dropout=0.0) if small else GPT(50304, 768, 12, 12, dropout=0.1 if dropout else 0.0)
 
 
 def llama(small: bool, dropout: bool) -> torch.nn.Module:
@@ -102,9 +113,9 @@ def _causal_training() -> dict[str, object]:
     return {"use_cache": False, "attn_implementation": "causal"}
 
 
-MODELS = {
-    make.__name__: make for make in (resnet18, resnet50, mobilenet_v2, convnext_tiny, vit_b_16, bert_base, gpt2, llama)
-}
+CNNS = (resnet18, resnet50, mobilenet_v2, convnext_tiny)
+LANGUAGE_MODELS = (gpt2, llama, handwritten_gpt)
+MODELS = {make.__name__: make for make in (*CNNS, vit_b_16, bert_base, *LANGUAGE_MODELS)}
 
 
 def model_of(case: Case) -> torch.nn.Module:
@@ -126,11 +137,25 @@ def batch_of(case: Case) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
 
 
 def is_language_model(case: Case) -> bool:
-    return case.model in ("gpt2", "llama")
+    return MODELS[case.model] in LANGUAGE_MODELS
+
+
+class Loss(torch.nn.Module):
+    """Returns the loss alone, so that `torch.compile` need not keep a model's other results."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, labels: Tensor, **kwargs: Tensor) -> Tensor:
+        if x.is_floating_point():  # images
+            return torch.nn.functional.cross_entropy(self.model(x), labels)
+        result = self.model(x, labels=labels, **kwargs)
+        return result if isinstance(result, Tensor) else result.loss
 
 
 def inputs(case: Case) -> tuple[object, ...]:
-    model, ((x,), kwargs) = model_of(case), batch_of(case)
+    model, ((x,), kwargs) = Loss(model_of(case)), batch_of(case)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             # With its usual 0, rounding grows from layer to layer until no gradient of a deep model can be checked.
@@ -139,16 +164,31 @@ def inputs(case: Case) -> tuple[object, ...]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}, x, labels, kwargs
 
 
-def step_of(case: Case, converted: bool = False, logits: bool = True) -> Callable[..., Tensor]:
+def step_of(case: Case, converted: bool = False, logits: bool = True, compiled: bool = False) -> Callable[..., Tensor]:
+    lengths = case.parameters.get("lengths")
     with torch.device("meta"):  # the weights are inputs, which every provider shares
-        model = convert(model_of(case), logits=logits) if converted else model_of(case)
+        model = Loss(convert(model_of(case), logits=logits) if converted else model_of(case))
+    if compiled:  # in the default mode, as people train. max-autotune takes many minutes a model
+        model.forward = torch.compile(model.forward, dynamic=None if lengths else False)  # type: ignore[method-assign]
+    cuts = itertools.cycle(range(case.length // 3 + 1, case.length // 2 + 1) if lengths else ())
 
     def loss(state: dict[str, Tensor], x: Tensor, labels: Tensor, kwargs: dict[str, Tensor]) -> Tensor:
-        if "side" in case.parameters:
-            return torch.nn.functional.cross_entropy(torch.func.functional_call(model, state, x), labels)
-        return torch.func.functional_call(model, state, x, {**kwargs, "labels": labels}).loss
+        return torch.func.functional_call(model, state, (x, labels), kwargs)
 
-    return loss
+    def loss_of_two(state: dict[str, Tensor], x: Tensor, labels: Tensor, kwargs: dict[str, Tensor]) -> Tensor:
+        """Cuts the text in two at a new place, so that every call has new lengths but as many tokens as any other."""
+        cut = next(cuts) if lengths == "changing" else case.length // 3
+        first, second = x[:, :cut].contiguous(), x[:, cut:].contiguous()
+        return loss(state, first, first, kwargs) + loss(state, second, second, kwargs)
+
+    return loss_of_two if lengths else loss
+
+
+def checked(case: Case) -> Case:
+    """Every call of this one gives the same result."""
+    if case.parameters.get("lengths") == "changing":
+        return case.with_(dropout=False, lengths="fixed")
+    return case.with_(dropout=False) if case.dropout else case
 
 
 def oracle_of(case: Case) -> Callable[..., Tensor]:
@@ -177,6 +217,8 @@ FULL_SIZE = [
     PADDED_BERT,
     Case("GPT-2", model="gpt2", batch=8, length=1024, dropout=True, autotune=True),
     Case("Llama, 135M", model="llama", batch=8, length=1024, dropout=False),
+    Case("Llama, changing lengths", model="llama", batch=8, length=768, lengths="changing", dropout=False),
+    Case("Hand-written GPT", model="handwritten_gpt", batch=8, length=1024, dropout=True),
     _images("ResNet-18", "resnet18", dropout=False),
     _images("ResNet-50", "resnet50", dropout=False),
     _images("MobileNetV2", "mobilenet_v2", dropout=True),
@@ -194,39 +236,39 @@ SMALL = [
         **({"side": 16} if "side" in case.parameters else {"length": 8}),
     )
     for case in FULL_SIZE
-    if case.dtype == torch.bfloat16 and case.model != "resnet50"
+    if case.dtype == torch.bfloat16 and case.model != "resnet50" and "lengths" not in case.parameters
 ]
+
+_TO_COMPILE = partial(Goal, against="compile")
+_TO_EAGER = partial(Goal, against="eager", each=True)
+_MEMORY = partial(_TO_COMPILE, of="peak", provider="tilewise-no-logits", each=True)
 
 suite = Suite(
     "models",
-    description="Forward, loss and backward through converted models, with their usual dropout. "
-    "Images are channels-last.",
+    description="Forward, loss and backward through whole models, with their usual dropout. Images are channels-last. "
+    "tilewise is convert(model), and tilewise-no-logits is convert(model, logits=False).",
     inputs=inputs,
     providers={
         "tilewise": Provider(build=partial(step_of, converted=True)),
-        "eager": Provider(build=step_of),
         "tilewise-no-logits": Provider(build=partial(step_of, converted=True, logits=False), when=is_language_model),
+        "eager": Provider(build=step_of),
+        "compile": Provider(build=partial(step_of, compiled=True), context=compiler_on, gpu_only=True),
     },
     reference=Provider(build=oracle_of),
-    checked=lambda case: case.with_(dropout=False) if case.dropout else case,
+    checked=checked,
     cases=[*FULL_SIZE, *SMALL],
     passes=("forward+backward",),
     needs=("torchvision", "transformers"),
     nonzero_rows=lambda case: 1 - case.parameters.get("padding", 0),
     context=precision_of,
     goals=[
-        Goal("padded BERT-base in float32: 2.5x eager", 2.5, against="eager", where=lambda c: c.dtype == torch.float32),
-        Goal("GPT-2 and Llama: 2x eager", 2.0, against="eager", where=is_language_model, each=True),
-        Goal(
-            "GPT-2 and Llama: half of eager's peak", 2.0, against="eager", of="peak", where=is_language_model, each=True
-        ),
-        Goal(
-            "ResNet-50, MobileNetV2 and ConvNeXt-T: 1.3x eager",
-            1.3,
-            against="eager",
-            where=lambda case: case.model in ("resnet50", "mobilenet_v2", "convnext_tiny"),
-            each=True,
-        ),
-        Goal("no model slower than eager", 1.0, against="eager", each=True),
+        _TO_COMPILE("BERT-base in float32: 2.5x torch.compile", 2.5, where=lambda case: case.dtype == torch.float32),
+        _TO_COMPILE("bfloat16: 1.25x torch.compile", 1.25, where=lambda case: case.dtype == torch.bfloat16),
+        _TO_COMPILE("bfloat16: 1.5x torch.compile", 1.5, where=lambda case: case.dtype == torch.bfloat16),
+        _MEMORY("language models without logits: 0.7 of torch.compile's peak", 1 / 0.7),
+        _MEMORY("language models without logits: half of torch.compile's peak", 2.0),
+        _TO_EAGER("GPT-2 and Llama: 2x eager", 2.0, where=lambda case: case.name in ("GPT-2", "Llama, 135M")),
+        _TO_EAGER("CNNs: 1.3x eager", 1.3, where=lambda case: MODELS[case.model] in CNNS),
+        _TO_EAGER("no model slower than eager", 1.0),
     ],
 )

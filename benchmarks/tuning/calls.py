@@ -22,7 +22,7 @@ class Fields(Hashable, Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
-class Blank(NamedTuple):
+class Layout(NamedTuple):
     """All that a launcher may know of a tensor."""
 
     slot: int  # equal for arguments that are one tensor
@@ -53,27 +53,27 @@ class Blank(NamedTuple):
 
 class Call(NamedTuple):
     launcher: Callable[..., object]
-    arguments: tuple[object, ...]  # with a Blank for each tensor
+    arguments: tuple[object, ...]  # with a Layout for each tensor
     pins: tuple[tuple[str, tuple[tuple[str, object], ...]], ...]
     zero_rows: tuple[tuple[int, float], ...] = ()  # by slot, the share of rows that were all zeros
 
     @property
     def nbytes(self) -> int:
-        return sum(blank.elements * blank.dtype.itemsize for blank in self._blanks)
+        return sum(layout.elements * layout.dtype.itemsize for layout in self._layouts)
 
     @property
-    def _blanks(self) -> list[Blank]:
-        return list(dict.fromkeys(value for value in self.arguments if type(value) is Blank))
+    def _layouts(self) -> list[Layout]:
+        return list(dict.fromkeys(value for value in self.arguments if type(value) is Layout))
 
     def make_arguments(self, device: str) -> list[object]:
         """With the same random values every time, from a generator of their own."""
         generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
         shares = dict(self.zero_rows)
         made = {
-            blank: blank.make(device, generator, shares.get(blank.slot, 0.0)).requires_grad_(blank.requires_grad)
-            for blank in self._blanks
+            layout: layout.make(device, generator, shares.get(layout.slot, 0.0)).requires_grad_(layout.requires_grad)
+            for layout in self._layouts
         }
-        return [made[value] if type(value) is Blank else value for value in self.arguments]
+        return [made[value] if type(value) is Layout else value for value in self.arguments]
 
     @contextmanager
     def answering(self, on_lookup: Callable[[Family, Fields, Fields | None], Fields | None]) -> Iterator[None]:
@@ -90,14 +90,12 @@ def watching() -> Iterator[list[Call]]:
 
     def note(launcher: Callable[..., object], arguments: tuple[object, ...]) -> None:
         tensors = {id(x): x for x in arguments if isinstance(x, Tensor)}
-        blanks = {
-            key: Blank(
-                slot, tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.element_size(), x.requires_grad
-            )
-            for slot, (key, x) in enumerate(tensors.items())
-        }
+        layouts = {}
+        for slot, (key, x) in enumerate(tensors.items()):
+            offset = x.data_ptr() % 16 // x.element_size()
+            layouts[key] = Layout(slot, tuple(x.shape), x.stride(), x.dtype, offset, x.requires_grad)
         pins = tuple((family, tuple(fields.items())) for family, fields in settings.pins.items())
-        call = Call(launcher, tuple(blanks.get(id(value), value) for value in arguments), pins)
+        call = Call(launcher, tuple(layouts.get(id(value), value) for value in arguments), pins)
         counts[call] += 1
         if call not in zero_rows and not settings.offline:
             zero_rows[call] = ((0, _share_of_zero_rows(next(iter(tensors.values())))),)

@@ -219,9 +219,9 @@ def _compare(first: Entry, second: Entry, timer: Timer) -> tuple[float, float]:
 
     Where the host takes as long for both, the device decides, since a CUDA graph or a full queue hides the host.
     """
-    device = [spread.median for spread in timer.device_ms([first, second])]
+    device = [ms.value for ms in timer.device_ms([first, second])]
     if min(device) < _LONG_MS:
-        host = [clocked.host_us.median / 1e3 for clocked in timer.clock([first, second], max(device))]
+        host = [clocked.host_us.value / 1e3 for clocked in timer.clock([first, second], max(device))]
         if max(host) > _HOST_NOISE * min(host):
             return max(device[0], host[0]), max(device[1], host[1])
     return device[0], device[1]

@@ -13,9 +13,8 @@ import torch
 
 from tilewise.benchmarks.declare import Case, Suite
 from tilewise.benchmarks.report import terminal
-from tilewise.benchmarks.report.analysis import counted
 from tilewise.benchmarks.report.results import BenchmarkError
-from tilewise.benchmarks.report.tables import number
+from tilewise.benchmarks.report.text import number, plural
 from tilewise.benchmarks.run.processes import CORES, Failure
 from tilewise.benchmarks.run.supervisor import DeviceLostError, Watch
 from tilewise.benchmarks.run.timing import Timer
@@ -69,9 +68,7 @@ def tune(
     Without a GPU, the candidates for `target` are listed and pruned, and nothing is timed or stored.
     """
     deadline = time.monotonic() + budget
-    if not work or any(
-        isinstance(item, torch.nn.Module) or not (callable(item) or type(item) is Suite) for item in work
-    ):
+    if not work or any(isinstance(x, torch.nn.Module) or not (callable(x) or type(x) is Suite) for x in work):
         raise BenchmarkError("give suites, or functions without arguments: tune(lambda: model(x).sum().backward())")
     if math.isnan(budget) or budget < 0 or jobs < 1:
         raise BenchmarkError(f"budget must be 0 or more and jobs 1 or more, but got {budget} and {jobs}")
@@ -117,9 +114,7 @@ def tune(
 
 def _store_losses(card: str, watch: Watch[str, Progress]) -> Path:
     """As entries without a choice, under names that no problem has."""
-    lost = {
-        name: {"choice": None, "status": failure.status, "why": failure.why} for name, failure in watch.lost.items()
-    }
+    lost = {name: {"choice": None, "status": its.status, "why": its.why} for name, its in watch.lost.items()}
     return table.store(card, lost)
 
 
@@ -200,24 +195,24 @@ def _show(search: Search, timed: bool) -> None:
         lines += [f"  {number(search.rules_ms)} ms to {number(search.ms)} ms with {describe(search.winner)}"]
     elif search.ms is not None:
         lines += [f"  the rules' choice stands, at {number(search.ms)} ms"]
-    terminal.console().print("\n".join(lines), soft_wrap=True)
+    terminal.say("\n".join(lines))
 
 
 def _show_end(done: Tuning, target: Target) -> None:
-    shown, problems = terminal.console(), counted(len(done.searches), "problem")
+    problems = plural(len(done.searches), "problem")
     for fault in done.faults:
-        shown.print(fault, style="red", soft_wrap=True)
+        terminal.say(fault, "red")
     if done.path is None:
         counts = Counter(candidate.status for search in done.searches for candidate in search.candidates)
         pruning = f"{counts['pruned']} pruned and {counts['clean']} clean for {target.name}"
         pruning = "none compiled, because TRITON_INTERPRET is set" if INTERPRETING else pruning
-        text = f"{problems}, {counted(counts.total(), 'candidate')}: {pruning}. "
+        text = f"{problems}, {plural(counts.total(), 'candidate')}: {pruning}. "
         text += "No GPU was used, so nothing was timed or stored."
     else:
         won = sum(search.winner is not None for search in done.searches)
         lost = sum(search.winner == PYTORCH for search in done.searches)
         text = f"Searched {problems}, and beat the rules in {won}, {lost} of them with PyTorch's algorithm. "
         text += f"{done.known} had been searched before. Table: {done.path}"
-    shown.print(text, style="bold", soft_wrap=True)
+    terminal.say(text, "bold")
     if done.is_cut_short:
-        shown.print("The budget ran out. Repeat the command to go on, or raise the budget.", soft_wrap=True)
+        terminal.say("The budget ran out. Repeat the command to go on, or raise the budget.")

@@ -4,15 +4,15 @@ import gc
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tilewise.kernels.runtime import Launch, internals, introspection
+from tilewise.kernels.runtime import internals, introspection, recording
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, is_plain, tensors_in
-from tilewise.kernels.runtime.launch import observers
 
 
 @contextmanager
@@ -26,9 +26,9 @@ def undone() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
         stack.enter_context(introspection.uncompiled())  # compiled kernels would write unseen
         stack.callback(journal.restore)
-        observers.append(_Launches(journal))
-        stack.callback(observers.pop)
-        with journal:
+        # It hears of each launch just before it runs. A kernel may write any of its tensors.
+        observer = SimpleNamespace(append=lambda call: journal.keep(call.tensors))
+        with recording(observer), journal:  # type: ignore[arg-type]
             yield
 
 
@@ -92,16 +92,6 @@ class _Journal(OperatorMode):
             now = _as_bytes(storage)[: len(copy)]
             if not now.is_cpu or not torch.equal(now, copy):  # a mapped file may be read-only
                 now.copy_(copy)
-
-
-class _Launches(list[Launch]):
-    """An observer, which hears of each launch just before it runs. A kernel may write any of its tensors."""
-
-    def __init__(self, journal: _Journal) -> None:
-        self.journal = journal
-
-    def append(self, call: Launch) -> None:
-        self.journal.keep(call.tensors)
 
 
 def _storages(tensors: Iterable[Tensor]) -> dict[StorageWeakRef, torch.UntypedStorage]:

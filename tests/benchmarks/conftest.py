@@ -138,5 +138,5 @@ def toy(doubler):
 @pytest.fixture
 def no_plots(monkeypatch):
     """Drawing takes most of a small run's time."""
-    for name in ("overview", "suite", "sweep", "roofline", "changes"):
+    for name in ("overview", "suite", "passes", "sweep", "roofline", "changes"):
         monkeypatch.setattr(plots, name, lambda *_: None)

@@ -16,7 +16,7 @@ from helpers import run_python
 from tilewise import kernels
 from tilewise.benchmarks import Case, cli, load, suites
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.run import inspection
+from tilewise.benchmarks.run import inspection, runner
 from tilewise.benchmarks.run.inspection import Variant, faults_of, idleness_of
 from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.kernels.runtime import H100, TARGETS, Launch, compiling_for, pinned, wgmma
@@ -74,7 +74,8 @@ def tilewise(*arguments, interpret):
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    monkeypatch.setattr(cli, "supervise", lambda job, *_, **__: job(Watch()))
+    for module in (cli, runner):
+        monkeypatch.setattr(module, "supervise", lambda job, *_, **__: job(Watch()))
 
 
 def test_bench_fails_if_our_result_is_wrong(tmp_path, no_plots, in_this_process):

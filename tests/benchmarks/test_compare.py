@@ -10,8 +10,9 @@ from torch import nn
 import tilewise
 from helpers import needs_interpreter
 from tilewise.benchmarks import BenchmarkError, compare, load
+from tilewise.benchmarks.compiling import compiler_on
 from tilewise.kernels.algorithms import ALGORITHMS
-from tilewise.kernels.runtime import pinned
+from tilewise.kernels.runtime import introspection, pinned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -31,6 +32,10 @@ class Model(nn.Module):
         return {"loss": (x if mask.all() else x * mask).sum(), "unused": x.exp()}
 
 
+def ours(results):
+    return [row for row in results.table() if row["provider"] == "tilewise"]
+
+
 def figures(results, name):
     return {(row["case"], row["provider"]): row[name] for row in results.table()}
 
@@ -44,7 +49,7 @@ def test_it_measures_each_distinct_layer_and_leaves_the_model_as_it_was(tmp_path
     with torch.no_grad():
         results = tilewise.benchmarks.compare(model, x, mask=torch.ones(4096, 1, device=DEVICE))
 
-    assert [(row["case"], row["calls"], row["status"]) for row in results.table()[::2]] == [
+    assert [(row["case"], row["calls"], row["status"]) for row in ours(results)] == [
         ("whole model", 1, "ok"),
         ("norm: BatchNorm1d", 1, "ok"),
         ("blocks.0: Sequential", 3, "ok"),
@@ -54,7 +59,9 @@ def test_it_measures_each_distinct_layer_and_leaves_the_model_as_it_was(tmp_path
     ]
     saved = figures(results, "saved_bytes")
     assert saved["blocks.0.2: Dropout", "tilewise"] < 100 and saved["blocks.0.2: Dropout", "eager"] == 4096 * 256
-    assert "Converted, a step takes" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Converted, a step takes" in printed and ("weaker baseline" in printed) == (DEVICE == "cpu")
+    assert [row.case for row in results.rows if row.provider == "compile"] == ["whole model"] * (DEVICE == "cuda")
 
     assert [(type(m), m.training) for m in model.modules()] == [(type(m), False) for m in before.modules()]
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
@@ -63,7 +70,9 @@ def test_it_measures_each_distinct_layer_and_leaves_the_model_as_it_was(tmp_path
 
     results.save("results.json")
     assert load(".") == results == pickle.loads(pickle.dumps(results))
-    assert len(results.plot().axes[0].patches) == 6 and results.plot(x="rows", y="peak").axes[0].lines
+    assert (
+        len(results.plot().axes[0].patches) == 6 + (DEVICE == "cuda") and results.plot(x="rows", y="peak").axes[0].lines
+    )
 
 
 @needs_interpreter
@@ -84,7 +93,7 @@ def test_without_a_gpu_it_counts_the_same_however_the_model_was_built(capsys):
 
 def test_it_checks_the_converted_layers_against_the_originals(capsys, monkeypatch):
     def statuses():
-        return [(row.status, row.error is not None) for row in compare(model, x).rows[::2]]
+        return [(row["status"], row["error"] is not None) for row in ours(compare(model, x))]
 
     model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.5), nn.BatchNorm1d(16)).to(DEVICE)
     x = torch.randn(12, 8, device=DEVICE)
@@ -110,7 +119,7 @@ def test_a_check_that_cannot_be_made_says_why_and_keeps_the_figures():
 
 def test_a_frozen_layer_is_measured_forward():
     model = nn.Sequential(nn.Linear(8, 16).requires_grad_(False), nn.Linear(16, 8))
-    assert [row["pass"] for row in compare(model, torch.randn(4, 8)).table()[::2]] == [
+    assert [row["pass"] for row in ours(compare(model, torch.randn(4, 8)))] == [
         "forward+backward",
         "forward",
         "forward+backward",
@@ -155,3 +164,12 @@ def test_a_step_with_and_without_an_op(error, capsys):
     assert statuses == {"tilewise": "wrong" if error else "ok", "without ops": "ok", "eager": "ok"}
     assert any(row["provider"] == "compile" for row in rows) == (DEVICE == "cuda")
     assert "has 1 place" in capsys.readouterr().out and "forward" not in vars(model)
+
+
+def test_a_compiled_model_is_compiled_although_compare_turns_the_compiler_off_and_many_came_before():
+    graphs = []
+    step = torch.compile(lambda x: 2 * x, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    with introspection.uncompiled(), compiler_on():
+        for size in range(2, 12):
+            step(torch.ones(size))
+    assert len(graphs) == 10

@@ -7,10 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from helpers import needs_interpreter
+from helpers import Operators, needs_interpreter
 from tilewise import convert, explain
 from tilewise.benchmarks import Case, Goal, Provider, Suite, load, run, suites
 from tilewise.benchmarks.report import tables
+from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.suites import models
 from tilewise.nn import functional as F
 
@@ -27,7 +28,7 @@ def test_counts_of_a_linear_layer(tmp_path):
     assert [row.peak_bytes for row in results.rows[:2]] == [y, y]
     assert results.rows[1].bytes_moved == x + weight + y + 2 * 32
     assert all(row.median_ms is row.host_us is None and 0 < row.error < 2**-7 for row in results.rows)
-    assert (tmp_path / "report.md").read_text().startswith("# Benchmark report\n\n**Speed was not measured")
+    assert (tmp_path / "report.md").read_text().startswith("# Benchmark report\n\n**The work of 1 case was counted")
 
 
 @triton.jit
@@ -125,7 +126,8 @@ def test_the_report_has_wins_and_losses_and_goals_at_full_size(toy, tmp_path):
     goals = [Goal("no more memory", 1, against="eager", of="peak", each=True), Goal("fast", 2, against="eager")]
     cases = [Case(n=2**22), Case(n=2**24), Case(n=64, role="small")]
     results = run(toy(more=more, cases=cases, goals=goals), out=tmp_path)
-    assert tables.summary(results).rows[0][:5] == ["toy", "2", "1.73x", "1.73x", "1.73x"]
+    assert tables.summary(results).rows[0][:4] == ["toy", "2", "1.73x", "1.73x"]
+    assert [line[5] for line in tables.details(*sections(results)).rows[:4:2]] == ["1.00x", "3.00x"]  # over the least
     assert tables.losses(results).rows[0] == ["toy", "launches", "n=16777216", "3", "1", "1 of 2"]
     assert [line[3] for line in tables.goals(results).rows] == ["missed", "not measured"]
     assert "agree with float64 in 1 of 1 checks" in tables.claim(results)
@@ -136,3 +138,24 @@ def test_a_small_case_keeps_the_name_that_its_suite_reads(toy, tmp_path):
     suite = toy(inputs=lambda case: (case.randn({"a": case.n}[case.name]),), cases=cases)
     rows = run(suite, out=tmp_path).rows[::2]
     assert [(row.case, row.status, row.error) for row in rows] == [("a", "ok", None), ("small a", "ok", 0)]
+
+
+def test_changing_lengths_are_new_at_every_call_and_add_up_to_as_many_tokens(monkeypatch):
+    (case,) = [case for case in models.FULL_SIZE if "lengths" in case.parameters]
+    lengths, tokens = [], torch.zeros(case.batch, case.length)
+    monkeypatch.setattr(models, "model_of", lambda case: torch.nn.Identity())
+    monkeypatch.setattr(models.Loss, "forward", lambda self, x, labels: lengths.append(x.shape[1]) or 0)
+    changing, fixed = models.step_of(case), models.step_of(models.suite.checked(case))
+    for step in [changing] * 100 + [fixed] * 2:
+        step({}, tokens, tokens, {})
+    assert len(set(lengths[:200])) == 200 and lengths[200:202] == lengths[202:]
+    assert {first + second for first, second in zip(lengths[::2], lengths[1::2], strict=True)} == {case.length}
+
+
+def test_gpt_2_has_pytorch_s_fused_gelu():
+    with torch.device("meta"):
+        activation = models.gpt2(small=False, dropout=False).transformer.h[0].mlp.act
+    x = torch.ones(4)
+    with Operators() as operators:
+        activation(x)
+    assert operators.computing == ["gelu"]

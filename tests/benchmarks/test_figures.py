@@ -229,15 +229,15 @@ def test_an_edited_file_is_never_replaced(tmp_path, no_plots):
     assert "has been edited" in CliRunner().invoke(app, command).output and table.read_text() == "my own"
 
 
-def test_without_a_gpu_each_case_s_counts_have_their_own_scale():
+def test_without_a_gpu_a_suite_s_counts_are_drawn_over_eager_s():
     results = swept(n=[1, 1000])
     results.environment.gpu = None
     (axes,) = plots.suite(results, sections(results)[0]).axes
-    assert [bar.get_width() for bar in axes.patches] == [0.5, 1, 0.5, 1]
-    assert [text.get_text() for text in axes.texts] == ["10 B", "20 B", "10 kB", "20 kB"]
+    assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == [(1, -0.5)] * 2
+    assert [text.get_text() for text in axes.texts] == ["0.5x"] * 2
 
 
 def test_a_picture_stops_growing_with_the_rows():
     results = swept(n=range(1, 200))
     figure = plots.suite(results, sections(results)[0])
-    assert len(figure.axes[0].patches) == 160 and "the first 80 of 199 cases" in figure.get_suptitle()
+    assert len(figure.axes[0].patches) == 160 and "The first 80 of 199 cases" in figure.get_suptitle()

@@ -147,7 +147,9 @@ def test_the_benchmarks_verdict(script, tmp_path, monkeypatch, statuses, exit_st
 def test_the_plots_become_one_file(script, tmp_path):
     (tmp_path / "plots").mkdir()
     (tmp_path / "plots" / "linear.png").write_text("a plot")
+    (tmp_path / "suites").mkdir()
+    (tmp_path / "suites" / "linear.md").write_text("a page")
     script.pack_plots(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["plots.zip"]
     with zipfile.ZipFile(tmp_path / "plots.zip") as archive:
-        assert archive.read("plots/linear.png") == b"a plot"
+        assert archive.read("plots/linear.png") == b"a plot" and archive.read("suites/linear.md") == b"a page"

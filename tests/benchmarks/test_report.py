@@ -2,7 +2,9 @@ import copy
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from hypothesis import given, settings
@@ -15,9 +17,11 @@ from tilewise.benchmarks.cli import app
 from tilewise.benchmarks.report import pages, plots, tables
 from tilewise.benchmarks.report.analysis import Section
 from tilewise.benchmarks.report.results import Ceilings, Environment, GoalRecord, Results, Row, SuiteRecord
+from tilewise.benchmarks.report.text import printable
 
 CEILINGS = Ceilings(copy_gb_per_s=1000.0, bf16_tflop_per_s=500.0)
 AWKWARD = r"$\nope$ | [/red] <b> *x* _y_ ../z"
+MARKUP = {"text", "image", "link_open", "link_close", "strong_open", "strong_close"}  # the pages' own
 
 
 def timed(case, provider, ms, suite="s", **more):
@@ -99,8 +103,20 @@ def test_throughput_is_plotted_from_zero_to_the_ceiling_with_its_spread():
 def test_the_wall_clock_has_a_panel_of_its_own():
     rows = [timed("a", "tilewise", 1, wall_ms=8), timed("a", "eager", 2, wall_ms=4)]
     part = Section(SuiteRecord("s"), rows, Environment("Pretend GPU"))
-    panels = {axes.get_title(): [bar.get_width() for bar in axes.patches] for axes in plots.suite(*alone(part)).axes}
-    assert panels == {"forward\ndevice time": [1, 2], "forward\nwall clock": [8, 4]}
+    panels = {
+        axes.get_xlabel().partition(",")[0]: [bar.get_width() for bar in axes.patches]
+        for axes in plots.suite(*alone(part)).axes
+    }
+    assert panels == {"device time": [1, 2], "wall clock": [8, 4]}
+
+
+def test_earlier_passes_have_a_picture_of_their_own():
+    rows = [timed("a", "tilewise", 1), replace(timed("a", "tilewise", 3), pass_="backward")]
+    run = alone(Section(SuiteRecord("s"), rows, Environment("Pretend GPU")))
+    assert [[bar.get_width() for bar in draw(*run).axes[0].patches] for draw in (plots.passes, plots.suite)] == [
+        [1],
+        [3],
+    ]
 
 
 def test_a_sweep_is_a_line_for_each_provider():
@@ -122,12 +138,54 @@ def test_names_stay_text_in_tables_plots_and_file_names(tmp_path, gpu):
     done = CliRunner().invoke(app, ["report", str(tmp_path / "my run.json")], catch_exceptions=False)
     assert done.exit_code == 0 and AWKWARD in done.output
 
-    page = MarkdownIt().enable("table").parse((tmp_path / "my run-report.md").read_text())
-    spans = [token.children for token in page if token.children]
-    assert sum([(span.type, span.content) for span in found] == [("text", AWKWARD)] for found in spans) >= 12
-    linked = {span.attrs["src"].replace("%20", " ") for found in spans for span in found if span.type == "image"}
-    assert linked == {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.png")}
-    assert len(linked) == 5 and all(re.fullmatch(r"my run-plots/[\w.-]+", path) for path in linked)
+    texts, linked = 0, set()
+    for page in tmp_path.rglob("*.md"):
+        spans = [token.children for token in MarkdownIt().enable("table").parse(page.read_text()) if token.children]
+        texts += sum([(span.type, span.content) for span in found] == [("text", AWKWARD)] for found in spans)
+        targets = [span.attrs.get("src") or span.attrs.get("href") for found in spans for span in found]
+        assert {span.type for found in spans for span in found} <= MARKUP
+        linked |= {(page.parent / unquote(target)).resolve() for target in targets if target}
+    assert texts >= 12 and linked == {*tmp_path.rglob("*.png"), *tmp_path.rglob("*.md")} and len(linked) == 4 + 3
+    assert all(re.fullmatch(r"my run-((plots|suites)/)?[\w.-]+", str(path.relative_to(tmp_path))) for path in linked)
+
+
+def of_models(gpu):
+    """With a second suite, so that each has a page."""
+    rows = []
+    for case, moved in (("GPT", 4), ("CNN", 2)):
+        for provider, share in {"tilewise": 1, "eager": moved, **({"compile": 1.5} if gpu else {})}.items():
+            figures = {"bytes_moved": share * 1e9, "launches": 10, "counted": True, "peak_bytes": 1e9}
+            figures = {"wall_ms": share, "peak_bytes": 1e9} if gpu else figures
+            rows.append(timed(case, provider, share if gpu else "ok", "models", **figures))
+    rows.append(timed("only here", "tilewise", 1 if gpu else "ok", launches=1))
+    return Results(Environment(gpu), rows, [SuiteRecord("s", goals=[goal(2)]), SuiteRecord("models")])
+
+
+def test_without_a_gpu_the_report_leads_with_the_models_and_says_once_what_it_lacks(tmp_path):
+    page = pages.write(of_models(None), tmp_path / "results.json").read_text()
+    assert page.startswith("# Benchmark report\n\n**A converted model's training step moves 0.25x (GPT) to 0.50x (CNN)")
+    assert page.count("not measured") == page.count("Eager is the weaker baseline") == 1
+    assert "| GPT | 1 GB | 4 GB | 1 GB | 1 GB | 10 | 10 |" in page and "(plots/_overview.png)" in page
+    own = (tmp_path / "suites" / "s.md").read_text()
+    assert all(words in own and words not in page for words in ("only here", "the goal"))
+
+
+def test_on_a_gpu_the_models_have_a_column_for_torch_compile(tmp_path):
+    results = of_models("Pretend GPU")
+    assert "whole models run at 1.50x the speed of torch.compile (2 timed)" in tables.claim(results)
+    page = pages.write(results, tmp_path / "results.json").read_text()
+    assert "| wall clock, ms: compile |" in page and "| GPT | 1 | 1.5 | 4 | 1 | 1.5 | 4 | 1 GB |" in page
+    assert "weaker baseline" not in page
+
+
+def test_an_edited_page_of_a_suite_is_never_replaced(tmp_path, no_plots):
+    for _ in range(2):
+        pages.write(of_models(None), tmp_path / "results.json")
+    page = tmp_path / "suites" / "s.md"
+    page.write_text(edited := "A note.\n" + page.read_text())
+    with pytest.raises(BenchmarkError, match="has been edited"):
+        pages.write(of_models(None), tmp_path / "results.json")
+    assert page.read_text() == edited
 
 
 @settings(max_examples=200)
@@ -136,7 +194,7 @@ def test_escaped_text_is_rendered_as_it_is(text):
     tokens = MarkdownIt().enable("strikethrough").parse(pages.escape(text))
     spans = [span for token in tokens for span in token.children or ()]
     assert {span.type for span in spans} <= {"text"}
-    assert "".join(span.content for span in spans) == tables.printable(text)
+    assert "".join(span.content for span in spans) == printable(text)
 
 
 @pytest.fixture
@@ -244,7 +302,7 @@ def test_a_run_of_format_1_opens_whole_and_is_drawn_again(tmp_path):
 def test_a_run_of_format_2_keeps_the_counts_of_its_small_cases(tmp_path):
     shutil.copytree(Path(__file__).with_name("format-2"), tmp_path, dirs_exist_ok=True)
     assert CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False).exit_code == 0
-    page = (tmp_path / "report.md").read_text()
-    assert "| latency | 1 | 0.67x | 1.00x |" in page and "| tilewise | 4 | 12.4 kB |" in page
+    page, own = (tmp_path / "report.md").read_text(), (tmp_path / "suites" / "depthwise.md").read_text()
+    assert "| latency | 1 | 0.67x | 1.00x |" in page and "| tilewise | 4 | 12.4 kB |" in own
     assert "eager is PyTorch on the CPU" in page and "Full-size" not in page and "in 2 of 2 checks" in page
-    assert (tmp_path / "plots" / "_overview.png").exists()
+    assert (tmp_path / "plots" / "latency.png").exists()

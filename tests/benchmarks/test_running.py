@@ -43,7 +43,20 @@ def test_a_quick_run_measures_what_each_goal_needs(name):
     for goal in record.goals:
         assert goal.keys and all((*key, goal.provider) in planned for key in goal.keys)
     compiled = [list(row[:3]) for row in planned if row[3] == "compile"]
-    assert compiled == (record.goals[0].keys[:1] if record.goals[0].against == "best" else [])
+    assert compiled == (record.goals[0].keys[:1] if record.goals[0].against in ("best", "compile") else [])
+
+
+def test_every_model_is_compiled_on_a_gpu_unless_that_is_turned_off():
+    def compiled(**selection):
+        return {(row.case, row.dtype) for row in planned("models", **selection) if row.provider == "compile"}
+
+    assert compiled() == {(row.case, row.dtype) for row in planned("models")}
+    assert not compiled(compile="none") and not compiled(on_gpu=False) and not compiled(providers=["eager"])
+
+
+def test_a_suite_s_own_compile_comes_last(toy, doubler, card, timer, tmp_path):
+    results = run(toy(cases=THREE, more={"compile": doubler("compile", 3)}), out=tmp_path, timer=timer, budget=0)
+    assert [row.provider for row in results.rows if row.status == "ok"] == ["ours", "eager"]
 
 
 def test_a_quick_verdict_says_that_it_is_of_a_sample(toy, timer, tmp_path):

@@ -126,7 +126,7 @@ def test_a_swept_pin_holds_while_its_case_runs(toy, timer, tmp_path):
 
 @needs_interpreter
 def test_without_a_gpu_a_sweep_is_counted_at_full_size_and_never_timed(tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "supervise", lambda job, *_, **__: job(Watch()))
+    monkeypatch.setattr(runner, "supervise", lambda job, *_, **__: job(Watch()))
     command = ["bench", "linear", "--quick", "--sweep", "rows=4096:16384:x2", "--out", str(tmp_path / "run")]
     refused = CliRunner().invoke(cli.app, [*command, "--plot", "tflops"])
     assert refused.exit_code == 2 and "nothing is timed without a GPU" in refused.output and not any(tmp_path.iterdir())
@@ -143,12 +143,12 @@ def test_without_a_gpu_a_pin_that_no_card_could_run_is_a_failed_row(tmp_path):
     swept = ["--sweep", "matmul.block_m=16,24", "--sweep", "matmul.block_k=16,256"]
     code = f"""
 from tilewise.benchmarks import cli
-from tilewise.benchmarks.run import counting
+from tilewise.benchmarks.run import counting, runner
 counting.H100 = counting.H100._replace(shared_memory=8192)  # a tile that exceeds the real one compiles slowly
 def supervise(job, timeout, interpreting):
     assert not interpreting
     return job(cli.Watch())
-cli.supervise, cli.pages.write = supervise, lambda results, path: path
+runner.supervise, runner.publish = supervise, lambda *_: None
 cli.app(["bench", "suite.py", "--out", "run", *{swept}], standalone_mode=False)
 """
     (tmp_path / "suite.py").write_text(
@@ -173,3 +173,13 @@ def test_a_named_suite_is_interpreted_in_another_python_if_this_one_cannot(toy, 
         run(toy(cases=[Case(n=4, role="small")]))
     with pinned("matmul", warps=4), pytest.raises(BenchmarkError, match="outside `pinned`"):
         run("linear")
+
+
+@needs_interpreter
+def test_that_python_does_not_run_the_caller_s_script_again(tmp_path):
+    script = "from tilewise.benchmarks import run\nprint('started')\n"
+    script += "try:\n    run('linear', out='.')\nexcept ValueError as error:\n    print(error)\n"
+    (tmp_path / "script.py").write_text(script)
+    (tmp_path / "results.json").touch()
+    printed = run_python("script.py", interpret=False, cwd=tmp_path)
+    assert printed.count("started") == 1 and "already holds a run" in printed

@@ -40,7 +40,7 @@ def test_providers_take_turns_on_inputs_that_outgrow_the_cache(toy, card, timer,
 
 
 def test_the_spread_is_the_20th_and_80th_percentile():
-    assert timing.Spread.of(range(101)) == (20, 50, 80)
+    assert timing.spread_of(range(101)) == (20, 50, 80)
 
 
 def test_host_time_is_apart_from_device_time(toy, doubler, timer, tmp_path, monkeypatch):
@@ -109,7 +109,7 @@ def test_a_run_leaves_frozen_flags_as_they_were(toy, timer, tmp_path, monkeypatc
 
 def test_ceilings_count_both_directions_and_take_the_faster_copy(timer, monkeypatch):
     times = iter([4.0, 2.0, 8.0])
-    monkeypatch.setattr(timer, "device_ms", lambda entries: [timing.Spread(*[next(times)] * 3)])
+    monkeypatch.setattr(timer, "device_ms", lambda entries: [timing.Reading(*[next(times)] * 3)])
     ceilings = timing.Timer.ceilings(timer, size=16)
     assert ceilings.copy_gb_per_s == pytest.approx(2 * 8192 / 2e-3 / 1e9)
     assert ceilings.bf16_tflop_per_s == pytest.approx(2 * 16**3 / 8e-3 / 1e12)

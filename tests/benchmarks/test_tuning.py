@@ -21,7 +21,7 @@ from tilewise.benchmarks import BenchmarkError, tune
 from tilewise.benchmarks.run.inspection import Finding
 from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
-from tilewise.benchmarks.run.timing import Clocked, Spread
+from tilewise.benchmarks.run.timing import Clocked, spread_of
 from tilewise.benchmarks.tuning import search
 from tilewise.benchmarks.tuning.undo import undone
 from tilewise.kernels.conv import outside
@@ -183,7 +183,7 @@ def test_a_candidate_that_spills_is_never_run(three_tiles, timer, monkeypatch):
 )
 def test_pytorch_is_kept_where_the_caller_waits_less(racing_pytorch, timer, device_us, host_us, expected):
     racing_pytorch(*(us / 1e3 for us in device_us))
-    timer.clock = lambda *_: [Clocked(Spread.of([us]), None) for us in host_us]
+    timer.clock = lambda *_: [Clocked(spread_of([us]), None) for us in host_us]
     assert tune(step, timer=timer).searches[0].winner == winner() == expected
     with changed(card=CARD), recording() as launches:
         step()

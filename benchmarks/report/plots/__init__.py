@@ -5,9 +5,8 @@ Importing matplotlib takes a second, so this package is imported only when somet
 
 from tilewise.benchmarks.report.plots.changes import changes
 from tilewise.benchmarks.report.plots.figure import PaperFigure, draw
-from tilewise.benchmarks.report.plots.overview import overview
 from tilewise.benchmarks.report.plots.roofline import roofline
 from tilewise.benchmarks.report.plots.style import Plot
-from tilewise.benchmarks.report.plots.suites import suite, sweep
+from tilewise.benchmarks.report.plots.suites import overview, passes, suite, sweep
 
-__all__ = ["PaperFigure", "Plot", "changes", "draw", "overview", "roofline", "suite", "sweep"]
+__all__ = ["PaperFigure", "Plot", "changes", "draw", "overview", "passes", "roofline", "suite", "sweep"]

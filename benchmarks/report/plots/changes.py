@@ -5,9 +5,10 @@ import math
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from tilewise.benchmarks.report.comparison import QUANTITIES, Comparison, Pair
+from tilewise.benchmarks.report.comparison import Comparison, Pair
 from tilewise.benchmarks.report.plots.looks import OURS, WORSE
 from tilewise.benchmarks.report.plots.style import Plot, frame, legend, note, short, styled
+from tilewise.benchmarks.report.quantities import QUANTITIES
 
 _COLOURS = {"better": OURS.colour, "within noise": "#cccccc", "worse": WORSE}
 
@@ -16,13 +17,13 @@ _COLOURS = {"better": OURS.colour, "within noise": "#cccccc", "worse": WORSE}
 def changes(compared: Comparison, most: int = 40) -> Plot | None:
     """Our rows after over before, with a panel for device time and for each other quantity that changed."""
     ours = compared.ours
-    names = [name for name in compared.names if any(pair.change(name) for pair in ours) or name == "median_ms"]
+    names = [name for name in compared.names if any(pair.change(name) for pair in ours) or name == "time"]
 
-    def extent(pair: Pair) -> float:
+    def importance(pair: Pair) -> float:
         return max(abs(math.log(pair.ratio(name) or 1)) * (0.1 + abs(pair.change(name))) for name in names)
 
-    moved = [pair for pair in ours if any(pair.change(name) or pair.ratio("median_ms") for name in names)]
-    largest = {id(pair) for pair in sorted(moved, key=extent)[-most:]}
+    moved = [pair for pair in ours if any(pair.change(name) or pair.ratio("time") for name in names)]
+    largest = {id(pair) for pair in sorted(moved, key=importance)[-most:]}
     if not (pairs := [pair for pair in moved if id(pair) in largest]):
         return None
     title = "After over before: less is better" + f" (the {most} largest of {len(moved)})" * (len(moved) > most)

@@ -13,15 +13,16 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.text import Text
 
-from tilewise.benchmarks.report import export, latex, tables
+from tilewise.benchmarks.report import export, latex
 from tilewise.benchmarks.report.charts import Chart, Mark
 from tilewise.benchmarks.report.plots.bars import MOST_GROUPS, Group, draw_bars, height_of
 from tilewise.benchmarks.report.plots.heat_map import draw_heat_map
 from tilewise.benchmarks.report.plots.lines import draw_lines
 from tilewise.benchmarks.report.plots.looks import Look, looks_of
-from tilewise.benchmarks.report.plots.style import COLUMN, PAGE, Plot, grid_of, legend, name_rows, short, styled
-from tilewise.benchmarks.report.readings import Plottable
+from tilewise.benchmarks.report.plots.style import COLUMN, PAGE, Plot, columns_for, legend, name_rows, short, styled
+from tilewise.benchmarks.report.quantities import Quantity
 from tilewise.benchmarks.report.results import BenchmarkError, Results, Row, replace_file
+from tilewise.benchmarks.report.text import NOT_TIMED
 
 _MOST_PANELS = 12  # of one quantity
 _NARROWEST = 2.0  # inches of a panel
@@ -46,14 +47,13 @@ class PaperFigure(Plot):
         elif suffix in self.canvas.get_supported_filetypes():
             raise BenchmarkError(f"save() writes {', '.join(export.FORMATS)}: for {stem.name}, call savefig()")
         files = {Path(f"{stem}.{name}"): self.content(name) for name in export.formats_of(formats)}
-        stem.parent.mkdir(parents=True, exist_ok=True)
         for path, content in files.items():
             replace_file(path, content)
         return list(files)
 
     def content(self, format: str) -> bytes:
         if format == "csv":
-            rows = export.rows_of((self.chart.part, mark.row) for mark in self.chart.marks)
+            rows = export.rows_of((self.chart.section, mark.row) for mark in self.chart.marks)
             return rows.csv().encode(errors="replace")
         if format == "tex":
             return latex.table(self.chart, self.source, self._relabelled()).encode(errors="replace")
@@ -73,14 +73,7 @@ class PaperFigure(Plot):
 class _Panel(NamedTuple):
     title: str
     marks: list[Mark]
-    y: Plottable
-
-
-class _Layout(NamedTuple):
-    lines: int
-    columns: int
-    width: float  # in inches
-    height: float
+    y: Quantity
 
 
 @styled
@@ -89,19 +82,25 @@ def draw(results: Results, chart: Chart, width: float | None = None, title: str 
     if width is not None and not (isinstance(width, int | float) and _NARROWEST <= width <= 50):
         raise BenchmarkError(f"width must be from {_NARROWEST:g} to 50 inches, but got {width!r}")
     panels, left_out = _panels(chart)
-    layout = _layout(chart, panels, width)
-    drawn = PaperFigure(figsize=(layout.width, layout.height), layout="constrained")
-    drawn.chart, drawn.source = chart, results.environment.gpu or tables.NOT_TIMED
-    grid = list(drawn.subplots(layout.lines, layout.columns, sharey=chart.is_bars and "row", squeeze=False).flat)
+    columns = len(chart.ys) if len(chart.ys) > 1 else columns_for(len(panels))  # one for each quantity, if they fit
+    width = width or (COLUMN if columns == 1 else PAGE)
+    columns = min(columns, int(width / (COLUMN if chart.by else _NARROWEST)) or 1)
+    lines, inches = math.ceil(len(panels) / columns), width / columns
+    if chart.is_bars:
+        height = max(height_of(_groups(chart, panel)) for panel in panels) + (1.0 if panels[0].title else 0.8)
+    else:
+        height = min(0.68 * inches, 2.3) + 0.35
+    drawn = PaperFigure(figsize=(width, lines * height + 0.2), layout="constrained")
+    drawn.chart, drawn.source = chart, results.environment.gpu or NOT_TIMED
+    grid = list(drawn.subplots(lines, columns, sharey=chart.is_bars and "row", squeeze=False).flat)
     series = list(dict.fromkeys(name for y in chart.ys for name in chart.series(y)))
-    looks, inches = looks_of(results, series), layout.width / layout.columns
-    labels = []
+    looks, labels = looks_of(results, series), []
     for axes, panel in zip(grid, panels, strict=False):
         if chart.by:
             draw_heat_map(axes, chart, panel.marks, panel.y, inches)
         elif chart.is_bars:
-            draw_bars(axes, chart.part, _groups(chart, panel), panel.y, looks, room=0.28)
-            _label_bars(axes, chart, panel, layout.width)
+            draw_bars(axes, chart.section, _groups(chart, panel), panel.y, looks)
+            _label_bars(axes, chart, panel, width)
         else:
             draw_lines(axes, chart, panel.marks, panel.y, looks, inches)
         axes.set_title(textwrap.fill(short(panel.title, 120), int(_LETTERS * (inches - 0.5))))
@@ -136,19 +135,6 @@ def _panels(chart: Chart) -> tuple[list[_Panel], list[str]]:
     if chart.is_bars and len(chart.places) > MOST_GROUPS:
         left_out.append(f"The first {MOST_GROUPS} of {len(chart.places)} cases")
     return panels, left_out
-
-
-def _layout(chart: Chart, panels: Sequence[_Panel], width: float | None) -> _Layout:
-    """A column for each quantity, as far as they fit."""
-    columns = len(chart.ys) if len(chart.ys) > 1 else grid_of(len(panels))[1]
-    width = width or (COLUMN if columns == 1 else PAGE)
-    columns = min(columns, int(width / (COLUMN if chart.by else _NARROWEST)) or 1)
-    lines = math.ceil(len(panels) / columns)
-    if chart.is_bars:
-        height = max(height_of(_groups(chart, panel)) for panel in panels) + (1.0 if panels[0].title else 0.8)
-    else:
-        height = min(0.68 * width / columns, 2.3) + 0.35
-    return _Layout(lines, columns, width, lines * height + 0.2)
 
 
 def _groups(chart: Chart, panel: _Panel) -> list[Group]:
@@ -188,6 +174,7 @@ def _handle(chart: Chart, look: Look) -> Artist:
 
 
 def _caption(drawn: Plot, text: str) -> None:
-    if lines := textwrap.wrap(text, int((_LETTERS + 2) * drawn.get_figwidth())):
-        drawn.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=7, color="#444444")
+    size = 7 if drawn.get_figwidth() <= PAGE else 9  # in points: for a paper, or for a screen
+    if lines := textwrap.wrap(text, int(7 / size * (_LETTERS + 2) * drawn.get_figwidth())):
+        drawn.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=size, color="#444444")
         drawn.set_figheight(drawn.get_figheight() + 0.12 * len(lines))

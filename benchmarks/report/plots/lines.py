@@ -7,12 +7,13 @@ from typing import cast
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
-from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.charts import Chart, Mark
 from tilewise.benchmarks.report.plots import scales
 from tilewise.benchmarks.report.plots.looks import Look
 from tilewise.benchmarks.report.plots.style import RULE, short
-from tilewise.benchmarks.report.readings import Plottable, Reading, ceiling
+from tilewise.benchmarks.report.quantities import Quantity, ceiling
+from tilewise.benchmarks.report.results import Reading
+from tilewise.benchmarks.report.text import number
 
 _GAP = Reading(math.nan, math.nan, math.nan)  # breaks the line where a row has no figure
 _FAR = 4  # times the highest point: a ceiling above that would flatten the lines
@@ -20,11 +21,11 @@ _MOST_MARKERS = 16  # on a line
 
 
 def draw_lines(
-    axes: Axes, chart: Chart, marks: Sequence[Mark], y: Plottable, looks: Mapping[str, Look], inches: float
+    axes: Axes, chart: Chart, marks: Sequence[Mark], y: Quantity, looks: Mapping[str, Look], inches: float
 ) -> None:
     values = []
     for i, name in enumerate(chart.series(y)):
-        points = [(cast(float, mark.x), y.read(chart.part, mark.row)) for mark in marks if mark.series == name]
+        points = [(cast(float, mark.x), y.read(chart.section, mark.row)) for mark in marks if mark.series == name]
         if not any(reading for _, reading in points):
             continue
         values += [reading.value for _, reading in points if reading]
@@ -37,7 +38,7 @@ def draw_lines(
             line.set_markevery(1 if has_gaps else math.ceil(len(x) / _MOST_MARKERS))
             axes.fill_between(x, low, high, color=looks[name].colour, alpha=0.2, linewidth=0)
     _x_axis(axes, sorted({cast(float, mark.x) for mark in marks}), inches)
-    limit = ceiling(chart.part, y)
+    limit = ceiling(chart.section, y)
     is_near = limit < _FAR * max(values, default=0)
     _y_axis(axes, y, values, 1.0 if y.is_ratio else limit if is_near else 0.0)
     axes.set(xlabel=short(chart.x, 40), ylabel=y.label)
@@ -47,7 +48,7 @@ def _x_axis(axes: Axes, xs: Sequence[float], inches: float) -> None:
     """Ticks are at the points, unless those are many and evenly spaced."""
     is_log = scales.is_geometric(xs)
     if not is_log and len(xs) > _MOST_MARKERS:
-        scales.set_ticks(axes.xaxis, tables.number, xs, 5)
+        scales.set_ticks(axes.xaxis, number, xs, 5)
         return
     if is_log:
         axes.set_xscale("log")
@@ -57,7 +58,7 @@ def _x_axis(axes: Axes, xs: Sequence[float], inches: float) -> None:
     axes.set_xticks([xs[i] for i in kept], [labels[i] for i in kept])
 
 
-def _y_axis(axes: Axes, y: Plottable, values: Sequence[float], rule: float) -> None:
+def _y_axis(axes: Axes, y: Quantity, values: Sequence[float], rule: float) -> None:
     """From zero, unless the small values would then lie on the floor."""
     if rule:
         axes.axhline(rule, **RULE)

@@ -8,7 +8,7 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tilewise.benchmarks.report.plots.style import short
-from tilewise.benchmarks.report.readings import Plottable
+from tilewise.benchmarks.report.quantities import Quantity
 
 _LETTER = 0.07  # inches
 _WIDE = 20  # the ratio of largest to smallest from which the small ones lie on the floor
@@ -25,7 +25,7 @@ def is_geometric(values: Sequence[float]) -> bool:
     return widest_gap([math.log(value) for value in values]) < widest_gap(values)
 
 
-def needs_log(y: Plottable, values: Sequence[float]) -> bool:
+def needs_log(y: Quantity, values: Sequence[float]) -> bool:
     return bool(values) and not (y.is_rate or y.is_ratio) and 0 < _WIDE * min(values) <= max(values)
 
 

@@ -12,9 +12,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tilewise.benchmarks.report import tables
+from tilewise.benchmarks.report.text import NOT_TIMED, printable
 
-COLUMN, PAGE = 3.3, 6.9  # inches: one column of a two-column paper, and both
+COLUMN, PAGE, SCREEN = 3.3, 6.9, 9.0  # inches: one column of a two-column paper, both, and a report's pictures
 RULE: dict[str, Any] = {"color": "#555555", "linestyle": "--", "linewidth": 0.8, "zorder": 0.8}  # a ceiling, or parity
 
 _SETTINGS: Any = {
@@ -60,23 +60,16 @@ class Plot(Figure):
 
 def frame(title: str, gpu: str | None, columns: int, height: float, lines: int = 1) -> tuple[Plot, list[Axes]]:
     """A report's picture, with panels that share their rows. `height` is theirs, in inches."""
-    drawn = Plot(figsize=(PAGE if columns == 1 else 10, height + 1.4), layout="constrained")
-    drawn.suptitle(
-        f"{short(title, 130 if columns > 1 else 90)}\n{short(gpu or tables.NOT_TIMED, 90)}",
-        x=0.01,
-        ha="left",
-        fontsize=10,
-    )
+    drawn = Plot(figsize=(SCREEN, height + 1.4), layout="constrained")
+    drawn.suptitle(f"{title}\n{short(gpu or NOT_TIMED, 90)}", x=0.01, ha="left", fontsize=9)
     panels = list(drawn.subplots(lines, columns, sharey=True, squeeze=False).flat)
     for axes in panels:
         axes.grid(axis="x")
     return drawn, panels
 
 
-def grid_of(panels: int) -> tuple[int, int]:
-    """Its lines and columns."""
-    columns = 2 if panels == 4 else min(panels, 3)
-    return math.ceil(panels / columns), columns
+def columns_for(panels: int) -> int:
+    return 2 if panels == 4 else min(panels, 3)
 
 
 def name_rows(axes: Axes, names: Sequence[str], width: int = 38) -> None:
@@ -103,5 +96,5 @@ def legend(drawn: Figure, handles: Mapping[str, Artist]) -> None:
 
 def short(text: str, width: int) -> str:
     """One line. The middle gives way, since names that begin alike differ at their ends."""
-    text, half = tables.printable(text), (width - 3) // 2
+    text, half = printable(text), (width - 3) // 2
     return text if len(text) <= width else f"{text[:half]}...{text[-half:]}"

@@ -29,6 +29,7 @@ EXPECTED = {
     "vit_b_16": ({"Linear + GELU + Linear + sum", "linear + sum"}, set()),
     "bert_base": ({MLP, QKV, "Linear + sum", "Linear + Tanh + Linear"}, set()),
     "gpt2": ({"Conv1D + NewGELUActivation + Conv1D + sum", "Conv1D + sum"}, set()),
+    "handwritten_gpt": ({"Linear + gelu + Linear + sum", "Linear + sum"}, set()),
     "llama": ({f"{GATED} + sum", QKV, "Linear + sum"}, set()),
 }
 
