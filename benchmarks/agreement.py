@@ -25,7 +25,7 @@ _ON_CPU = Cost(bytes=2**30, multiplies=2**32)  # up to these, PyTorch checks a s
 
 def check(tasks: Sequence[Task], twins: Twins) -> None:
     """Fills in the rows' errors. The twins are of no use for measuring afterwards."""
-    twins.remove_chance()
+    twins.make_deterministic()
     for _, case, pass_, all_rows in tasks:
         rows = [row for row in all_rows if row.provider != "compile"]
         if all(row.status == "ok" for row in rows):

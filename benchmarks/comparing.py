@@ -1,7 +1,6 @@
 """`compare`: what `convert` does to a training step of your own model."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -14,7 +13,7 @@ from tilewise.benchmarks.report import gains, terminal
 from tilewise.benchmarks.report.report import Report
 from tilewise.benchmarks.report.results import BenchmarkError
 from tilewise.benchmarks.run import provenance
-from tilewise.benchmarks.run.measure import Measurement, Step
+from tilewise.benchmarks.run.measure import Measurement
 from tilewise.benchmarks.run.plan import Selection, plan
 from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
@@ -56,10 +55,8 @@ def compare(model: torch.nn.Module, /, *inputs: object, ops: Sequence[Op] | None
             raise BenchmarkError(f"compare(): the model's step does not run on {device}: {why}") from error
         timer = Timer(seconds=0.1) if device.type == "cuda" else None
         tasks, (record,) = plan([twins.suite], Selection(), on_gpu=timer is not None)
-        watch: Watch[Step, Path] = Watch()
-        with terminal.progress_bar() as bar:
-            for task in bar.track(tasks, description=twins.suite.name):
-                Measurement(task, timer, watch, check=False).run()
+        for task in terminal.track(tasks, len(tasks), twins.suite.name):
+            Measurement(task, timer, Watch(), check=False).run()
         outcomes = outcomes_in(twins.models["tilewise"])
         if timer is not None:
             agreement.check(tasks, twins)

@@ -99,11 +99,11 @@ class Provider:
     def function_for(self, case: Case) -> Callable[..., object]:
         return self.build(case) if self.build else self.function  # type: ignore[return-value]
 
-    def is_available(self, on_gpu: bool) -> bool:
+    def runs(self, case: Case, pass_: Pass, on_gpu: bool) -> bool:
         """Optional packages are GPU libraries, so they too are left out without one."""
-        if self.gpu_only or self.needs:
-            return on_gpu and (not self.needs or importlib.util.find_spec(self.needs) is not None)
-        return True
+        if (self.gpu_only and not on_gpu) or (self.needs and not (on_gpu and importlib.util.find_spec(self.needs))):
+            return False
+        return self.when(case) and not (self.by_hand and pass_ == "backward")
 
 
 def flag_gems(eager: Callable[..., object] | Provider) -> Provider:
@@ -150,7 +150,8 @@ class Suite:
     require gradients get them in the backward passes, and `Parameter`s do not count as saved for backward.
 
     The first provider is the one under test. The one named "eager" is the baseline, and on float64 copies of the
-    inputs also the oracle, unless `reference` is given. Providers return a tensor or nested tensors.
+    inputs also the oracle, unless `reference` is given. Providers return a tensor or nested tensors. One
+    named "compile" takes the place of eager's function under `torch.compile`.
     """
 
     name: str

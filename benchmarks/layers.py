@@ -34,7 +34,7 @@ class Arguments(NamedTuple):
 
 
 @dataclass
-class _Use:
+class _LayerCall:
     """A layer's first call, which stands for all calls of its kind and shapes."""
 
     layer: str
@@ -42,8 +42,8 @@ class _Use:
     calls: int = 0
 
 
-class _Copies(Values):
-    """For `hollow_copy`, to make real tensors. Both twins share each one."""
+class _RealCopies(Values):
+    """Makes `hollow_copy` copy tensors to a real device. All copies of the model share each one."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class _Copies(Values):
         return call.run()
 
 
-class _Through(OperatorMode):
+class _WithKnownValues(OperatorMode):
     """Lets `values` run each operator, and so answer a model's questions about its masks."""
 
     def __init__(self, values: Values) -> None:
@@ -72,7 +72,7 @@ class _Through(OperatorMode):
         return self.values.run(call)
 
 
-class _Computed(torch.autograd.Function):
+class _NonLeaf(torch.autograd.Function):
     """The same memory, as a tensor that a layer may change in place. A leaf may not be."""
 
     @staticmethod
@@ -94,12 +94,12 @@ class Twins:
         self, model: Module, arguments: Arguments, device: torch.device, autocast: torch.dtype | None, ops: Sequence[Op]
     ) -> None:
         self.device, self.is_counted, self.autocast = device, device.type == "meta", autocast
-        self.values = Values() if self.is_counted else _Copies(device)
+        self.values = Values() if self.is_counted else _RealCopies(device)
         self.generator: torch.Generator | None = None  # to seed before every step
 
         def copy() -> Module:
             twin, self.arguments = hollow_copy(model, arguments, self.values)
-            return _training(twin)
+            return _for_training(twin)
 
         self.models = {"tilewise": convert(copy(), ops=ops)}
         if ops:
@@ -108,8 +108,8 @@ class Twins:
         if device.type == "cuda":
             self.models["compile"] = compiled = revert(copy())
             compiled.forward = torch.compile(compiled.forward, dynamic=False)
-        self.uses: dict[str, _Use] = {}
-        for use in self._watch():
+        self.uses: dict[str, _LayerCall] = {}
+        for use in self._record_layer_calls():
             self.uses[self._name(use)] = use
         self.suite = Suite(
             type(self.eager).__name__,
@@ -118,7 +118,7 @@ class Twins:
             providers={name: self._provider(name) for name in self.models},
             cases=[self._case(name, use) for name, use in self.uses.items()],
             passes=("forward+backward",),
-            context=lambda case: _Through(self.values) if self.is_counted else nullcontext(),
+            context=lambda case: _WithKnownValues(self.values) if self.is_counted else nullcontext(),
         )
 
     def _provider(self, name: str) -> Provider:
@@ -133,7 +133,7 @@ class Twins:
         build = partial(self._step, self.models[name])
         return Provider(build=build, context=context, when=lambda case: name != "compile" or not case.layer)
 
-    def remove_chance(self) -> None:
+    def make_deterministic(self) -> None:
         """Turn dropout off, since its masks are not eager's, and give any other noise to both twins alike.
 
         Norms keep their mode, and cuDNN's RNNs have no backward pass in another.
@@ -146,15 +146,15 @@ class Twins:
         is_cuda = self.device.type == "cuda"
         self.generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
 
-    def _watch(self) -> list[_Use]:
+    def _record_layer_calls(self) -> list[_LayerCall]:
         """Runs forward once, to see the inputs of the model and of each layer in which `convert` changes something."""
-        uses: dict[str, _Use] = {}
+        uses: dict[str, _LayerCall] = {}
 
         def note(name: str, layer: Module, inputs: Sequence[object], named: Mapping[str, object]) -> None:
             arguments = Arguments(inputs, named)
-            if (kind := _kind_of(layer, arguments)) not in uses:
+            if (kind := _signature(layer, arguments)) not in uses:
                 clone = cache(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
-                uses[kind] = _Use(name, map_tensors(clone, arguments))
+                uses[kind] = _LayerCall(name, map_tensors(clone, arguments))
             uses[kind].calls += 1
 
         with ExitStack() as stack:
@@ -162,20 +162,20 @@ class Twins:
                 is_changed = any(map(is_ours, self.models["tilewise"].get_submodule(name).modules()))
                 if not name or (is_changed and WITHOUT_OPS not in self.models):
                     stack.enter_context(layer.register_forward_pre_hook(partial(note, name), with_kwargs=True))
-            with as_on_h100() if self.is_counted else self._precision(), _Through(self.values), disabled():
-                inputs, named = map_tensors(cache(_Computed.apply), self.arguments)
+            with as_on_h100() if self.is_counted else self._precision(), _WithKnownValues(self.values), disabled():
+                inputs, named = map_tensors(cache(_NonLeaf.apply), self.arguments)
                 if not roots_of(self.eager(*inputs, **named)):
                     raise ValueError("its result depends on nothing that requires a gradient")
         return list(uses.values())
 
-    def _name(self, use: _Use) -> str:
+    def _name(self, use: _LayerCall) -> str:
         if not use.layer:
             return WHOLE
         name = f"{use.layer}: {type(self.eager.get_submodule(use.layer)).__name__}"
         earlier = sum(other.layer == use.layer for other in self.uses.values())
         return f"{name}, use {earlier + 1}" if earlier else name
 
-    def _case(self, name: str, use: _Use) -> Case:
+    def _case(self, name: str, use: _LayerCall) -> Case:
         layer, tensors = self.eager.get_submodule(use.layer), tensors_in(use.arguments)
         shape = tuple(tensors[0].shape) if tensors else ()
         learns = any(x.requires_grad for x in (*tensors, *layer.parameters()))
@@ -194,12 +194,12 @@ class Twins:
         )
 
     def _tensors(self, case: Case) -> list[Tensor]:
-        """Those that each call gets a copy of. On the meta device, a copy would lose what is known of its values."""
+        """The inputs that each timed call gets a copy of. A meta copy of a mask would lose its known values."""
         tensors = dict.fromkeys(tensors_in(self.uses[case.name].arguments))
         return [x for x in tensors if x.requires_grad or not self.is_counted]
 
     def _inputs(self, case: Case) -> tuple[object, ...]:
-        """Real buffers are among them, to become float64 with the rest."""
+        """Parameters, then inputs. Real buffers go with the parameters, so that the check makes them float64 too."""
         layer = self.eager.get_submodule(case.layer)
         buffers = {} if self.is_counted else dict(layer.named_buffers())
         return dict(layer.named_parameters()) | buffers, *self._tensors(case)
@@ -208,7 +208,7 @@ class Twins:
         layer, arguments, tensors = model.get_submodule(case.layer), self.uses[case.name].arguments, self._tensors(case)
 
         def step(parameters: dict[str, Tensor], *copies: Tensor) -> list[Tensor]:
-            given = {x: _Computed.apply(y) if y.requires_grad else y for x, y in zip(tensors, copies, strict=True)}
+            given = {x: _NonLeaf.apply(y) if y.requires_grad else y for x, y in zip(tensors, copies, strict=True)}
             inputs, named = map_tensors(lambda x: given.get(x, x), arguments)
             if self.generator is not None:
                 self.generator.manual_seed(0)
@@ -218,11 +218,11 @@ class Twins:
         return step
 
     def _precision(self) -> AbstractContextManager[object]:
-        """A graph cannot capture autocast's cache."""
+        """The caller's autocast, without its cache of cast weights, which a CUDA graph cannot capture."""
         return torch.autocast("cuda", self.autocast, cache_enabled=False) if self.autocast else nullcontext()
 
 
-def _training(model: Module) -> Module:
+def _for_training(model: Module) -> Module:
     """A model that is training keeps the layers that it has frozen. transformers' cache would grow with each call."""
     for layer in model.modules():
         if hasattr(config := getattr(layer, "config", None), "use_cache"):
@@ -235,7 +235,7 @@ def _may_use_tf32(layer: Module) -> bool:
     return tf32_allowed("matmul") or (has_convolution and tf32_allowed("conv"))
 
 
-def _kind_of(layer: Module, arguments: Arguments) -> str:
+def _signature(layer: Module, arguments: Arguments) -> str:
     """The same for calls that do the same work."""
 
     def describe(x: Tensor) -> Any:

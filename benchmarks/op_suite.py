@@ -27,7 +27,7 @@ _CASE_KEYWORDS = frozenset(Case.__init__.__kwdefaults__ or ())
 
 
 def ops_in(module: ModuleType) -> list[Op]:
-    """Those that it defines, each with the settings of its last instance at the top level, or else the defaults."""
+    """The Ops that it defines, each with the settings of its last instance at the top level, or else the defaults."""
     values = list(vars(module).values())
     instances = {type(value): value for value in values if isinstance(value, Op)}
     own = [cls for cls in registered().values() if cls.__module__ == module.__name__]
@@ -104,7 +104,7 @@ def _by_dimensions(op: Op) -> list[tuple[str, Parameters]]:
 
 
 def _by_shapes(op: Op) -> list[tuple[str, Parameters]]:
-    """Likewise, from lists of shapes."""
+    """Each case's name and parameters, from lists of shapes."""
     try:
         shapes = [_by_input(op, case) for case in op.cases or [()]]
     except (TypeError, ValueError):
@@ -123,7 +123,7 @@ def _by_input(op: Op, shapes: Any) -> Parameters:
 
 
 def _settings(op: Op) -> Parameters:
-    """Those that can be a case's parameters."""
+    """The Op's settings whose names are free to be a case's parameters."""
     taken = {*_CASE_KEYWORDS, *op.signature.inputs}
     return {name: _as_parameter(getattr(op, name)) for name in op.signature.settings if name not in taken}
 
@@ -136,7 +136,7 @@ def _as_parameter(setting: object) -> object:
 
 
 def _op_for(op: Op, case: Case) -> Op:
-    """With the case's settings."""
+    """The Op with the case's settings."""
     changed = {name: case.parameters[name] for name, own in _settings(op).items() if case.parameters[name] != own}
     for setting in settings_of(type(op)):
         if isinstance(text := changed.get(setting.name), str) and setting.schema != "str?":
@@ -200,12 +200,10 @@ class _MaskedAttention(TorchFunctionMode):
 
 def _name(op: Op, shapes: Shapes) -> str:
     """As many of the shapes as tell the cases apart."""
-    count = next(n for n in range(1, len(shapes) + 1) if n == len(shapes) or _are_distinct(op, n))
-    return " ".join("none" if shape is None else "x".join(map(str, shape)) or "scalar" for shape in shapes[:count])
-
-
-def _are_distinct(op: Op, count: int) -> bool:
-    return len({repr(list(case)[:count]) for case in op.cases}) == len(op.cases)
+    lengths = range(1, len(shapes))
+    distinct = [n for n in lengths if len({repr(list(case)[:n]) for case in op.cases}) == len(op.cases)]
+    shown = shapes[: min(distinct, default=len(shapes))]
+    return " ".join("none" if shape is None else "x".join(map(str, shape)) or "scalar" for shape in shown)
 
 
 def _bytes(specs: Specs) -> int:

@@ -3,7 +3,9 @@
 import io
 import shlex
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
@@ -14,6 +16,8 @@ from rich.text import Text
 from tilewise.benchmarks.report import comparison, tables, text
 from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.report.results import Results
+
+T = TypeVar("T")
 
 # In a narrow terminal, the columns whose headings hold these words give way, in this order. The report has them all.
 _LEAST_NEEDED = ("20th", "multiplies over", "busy", "over least", "saved", "multiplies", "peak")
@@ -37,6 +41,11 @@ def progress_bar() -> Progress:
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     shown = Console(stderr=True, markup=False, emoji=False, highlight=False)
     return Progress(*columns, console=shown, transient=True, auto_refresh=False, disable=not shown.is_terminal)
+
+
+def track(items: Iterable[T], count: int, description: str) -> Iterator[T]:
+    with progress_bar() as bar:
+        yield from bar.track(items, count, description=description)
 
 
 def show_table(table: text.Table) -> None:

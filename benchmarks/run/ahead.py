@@ -1,4 +1,4 @@
-"""Compiling the kernels of a run or of a model beforehand, on every core. At their first launches they take turns.
+"""Compiling the kernels of a run or of a model beforehand, on every core. Left alone, they compile one by one.
 
 The launches are found on meta tensors. Forked workers compile them into Triton's cache on disk, and never use the GPU.
 """
@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -28,8 +28,6 @@ from tilewise.kernels.runtime.settings import changed
 from tilewise.kernels.runtime.tuning import card_of
 from tilewise.nn.graph.conversion import check_model
 from tilewise.nn.graph.counting import count_step
-
-T = TypeVar("T")
 
 _MOST_JOBS = 32  # each compiler takes a few hundred MB
 
@@ -86,13 +84,8 @@ def compile_all(launches: Sequence[Launch], target: Target) -> int:
     done: Iterator[tuple[int, Failure | None]]
     done = in_parallel(lambda index: ahead.prepare(calls[index], target), queue, jobs, QUICK_TIMEOUT)
     if rank == 0:
-        done = _with_progress(done, len(calls))
+        done = terminal.track(done, len(calls), "compiling kernels")
     return sum(not isinstance(answer, Failure) for _, answer in done)
-
-
-def _with_progress(items: Iterator[T], count: int) -> Iterator[T]:
-    with terminal.progress_bar() as bar:
-        yield from bar.track(items, count, description="compiling kernels")
 
 
 class _Job(NamedTuple):

@@ -99,8 +99,8 @@ class Judge:
                     problem = f"an error of {value:.2g}, over {limit:.2g}" if value < math.inf else "NaN or inf"
                     row.status, row.message = "wrong", f"tensor {i} of the results and gradients has {problem}"
                     return False
-        if blind := sum(limit.overall >= 1 for limit in self.limits):
-            row.message = f"{blind} of {len(self.limits)} tensors could not be checked: rounding swamps eager's too"
+        if unchecked := sum(limit.overall >= 1 for limit in self.limits):
+            row.message = f"{unchecked} of {len(self.limits)} tensors could not be checked: rounding swamps eager's too"
         return True
 
 

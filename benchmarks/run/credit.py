@@ -10,7 +10,7 @@ from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report.results import Row
 from tilewise.kernels.runtime import fallbacks, recording
 
-_DECLARED = ("message", "large", "comparable", "by_pytorch", "parameters", "flops", "bytes", "counted")
+_NOT_MEASURED = ("message", "large", "comparable", "by_pytorch", "parameters", "flops", "bytes", "counted")
 
 
 def claims_kernels(row: Row, suite: Suite) -> bool:
@@ -41,6 +41,6 @@ def crediting(row: Row, suite: Suite, tests_users_ops: bool) -> Iterator[None]:
     is_tested |= tests_users_ops and not all(map(fallbacks.is_built_in, classes))
     if is_tested or not launched:
         row.status, row.message = "reference", f"the reference of {names} ran in the place of the kernels"
-        vars(row).update({item.name: None for item in fields(Row) if item.kw_only and item.name not in _DECLARED})
+        vars(row).update({item.name: None for item in fields(Row) if item.kw_only and item.name not in _NOT_MEASURED})
     else:
         row.message = f"the reference of {names} did a part of the work"

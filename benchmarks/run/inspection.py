@@ -112,8 +112,7 @@ def inspect(
     if sample:  # the largest tiles are those that another card may have no room for
         variants.sort(key=lambda variant: -math.prod(max(n, 1) for n in variant.tile.values() if type(n) is int))
         variants = in_turns(variants, lambda variant: variant.call.name)[:sample]
-    with terminal.progress_bar() as bar:
-        findings = dict(bar.track(examine_all(variants, target, jobs), len(variants), description="compiling"))
+    findings = dict(terminal.track(examine_all(variants, target, jobs), len(variants), "compiling"))
     rows = []
     for index, variant in enumerate(variants):
         (code, found), name = findings[index], variant.call.name.removesuffix("_kernel")
@@ -205,9 +204,9 @@ def idleness_of(variant: Variant, target: Target) -> list[str]:
     tiling = tiling_of(variant.call)
     if target.name != "sm_90" or tiling is None or tiling.multiplies < 2**33 or not variant.is_large:
         return []
-    is_cut = tiling.items > target.sm_count or variant.call.arguments.get("splits", 1) > 1
+    is_split = tiling.items > target.sm_count or variant.call.arguments.get("splits", 1) > 1
     idle = 1 - tiling.busy(target)
-    if idle <= (0.25 if is_cut or variant.call.name == "halves_matmul_kernel" else 0.15):
+    if idle <= (0.25 if is_split or variant.call.name == "halves_matmul_kernel" else 0.15):
         return []
     return [f"{variant.call.name} leaves {idle:.0%} of the SMs idle: {tiling.items} tiles for {target.sm_count}"]
 

@@ -14,7 +14,6 @@ from tilewise.benchmarks.run import sweeps
 from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.provenance import digest_of
 from tilewise.benchmarks.run.sweeps import Point, Sweep, Sweeps
-from tilewise.benchmarks.run.workload import takes_part
 
 DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -110,7 +109,7 @@ def in_turns(items: Sequence[T], group: Callable[[T], str]) -> list[T]:
 
 
 def _label(suite: Suite, case: Case) -> str:
-    """In the results, where a small case may meet a full-size namesake. The suite's own code sees the name it gave."""
+    """The case's name in the results, where a small case must differ from a full-size one of the same name."""
     is_taken = case.role == "small" and any(other.role != "small" and other.name == case.name for other in suite.cases)
     return f"small {case.name}" if is_taken else case.name
 
@@ -149,7 +148,7 @@ def _cases(
 
 
 def _providers(suite: Suite, case: Case, pass_: Pass, selection: Selection, on_gpu: bool) -> list[str]:
-    names = [name for name in suite.providers if takes_part(suite.provider(name), case, pass_, on_gpu)]
+    names = [name for name in suite.providers if suite.provider(name).runs(case, pass_, on_gpu)]
     wanted = {suite.subject, "eager", *(selection.providers or names)} - {"compile"}
     return [name for name in names if name in wanted]
 
@@ -162,7 +161,7 @@ def _compiles(
     A suite that declares the provider "compile" has it in every case, except in a quick run.
     """
     is_declared = "compile" in suite.providers
-    if not (takes_part(suite.provider("compile"), case, pass_, on_gpu) if is_declared else on_gpu):
+    if not (suite.provider("compile").runs(case, pass_, on_gpu) if is_declared else on_gpu):
         return False
     if selection.providers:
         return "compile" in selection.providers
@@ -198,12 +197,13 @@ def _work_of(amount: Amount, pass_: Pass) -> float | None:
 
 
 def _covered(goal: Goal, suite: Suite, cases: Sequence[Case], on_gpu: bool) -> list[Work]:
+    """The passes of `cases` that the goal judges."""
     names = [name for name in (goal.provider or suite.subject, goal.against) if name in suite.providers]
     found = []
     for case in cases:
         pass_ = goal.pass_ or suite.passes_of(case)[-1]
         if (case.large or case.role == "small") and pass_ in suite.passes_of(case) and goal.where(case):
-            if all(takes_part(suite.provider(name), case, pass_, on_gpu) for name in names):
+            if all(suite.provider(name).runs(case, pass_, on_gpu) for name in names):
                 found.append((case, pass_))
     return found
 

@@ -76,11 +76,11 @@ def run(
         try:
             if timer is not None and timer.device == "cuda" and jobs > 1 and not is_restart:
                 halfway = (time.monotonic() + deadline) / 2
-                compile_ahead(_waiting(tasks), timer, jobs, watch.timeout, halfway)
+                compile_ahead(_pending(tasks), timer, jobs, watch.timeout, halfway)
             if timer is not None and results.environment.ceilings is None:
                 with suppress(Failure), watch.step(_CEILINGS, timer):
                     results.environment.ceilings = timer.ceilings()
-            _measure_all(_waiting(tasks), timer, watch, deadline, save, must_start=not is_restart)
+            _measure_all(_pending(tasks), timer, watch, deadline, save, must_start=not is_restart)
         except DeviceLostError:
             if watch.supervisor is not None:
                 raise
@@ -104,7 +104,7 @@ def _run_until(names: list[str], deadline: float, options: dict[str, Any], watch
 
 
 def _save(results: Results, path: Path, watch: Watch[Step, Path]) -> None:
-    """With the steps that were lost, and the modules that were imported, since the last time."""
+    """First notes the steps that have hung, crashed or faulted, and the modules that have been imported."""
     for step, failure in watch.lost.items():
         for row in results.rows:
             if row.status == "not run" and step.covers(row):
@@ -113,15 +113,15 @@ def _save(results: Results, path: Path, watch: Watch[Step, Path]) -> None:
     results.save(path)
 
 
-def _waiting(tasks: Sequence[Task]) -> list[Task]:
+def _pending(tasks: Sequence[Task]) -> list[Task]:
     """The suites take turns, so that a budget reaches all of them. `torch.compile`, which is slow, comes last."""
     first, last = [], []
     for task in tasks:
         rows = [row for row in task.rows if row.status == "not run"]
-        if quick := [row for row in rows if row.provider != "compile"]:
-            first.append(task._replace(rows=quick))
-        if len(quick) < len(rows):
-            last.append(task)  # with the others again, since rivals take turns
+        if others := [row for row in rows if row.provider != "compile"]:
+            first.append(task._replace(rows=others))
+        if len(others) < len(rows):
+            last.append(task)  # the others run again beside it, since rivals are timed in turns
     return [task for tasks in (first, last) for task in in_turns(tasks, lambda task: task.suite.name)]
 
 
@@ -134,7 +134,7 @@ def _measure_all(
     must_start: bool,
 ) -> None:
     """With `must_start` the first task has no deadline, so that resuming always gets on."""
-    # The longest so far stands for the next: of all that compile, or of its suite.
+    # A task is expected to take as long as the longest so far of its suite, or (None) of those that compile.
     longest: dict[str | None, float] = {}
     with terminal.progress_bar() as bar:
         progress = bar.add_task("", total=len(tasks))
@@ -144,8 +144,8 @@ def _measure_all(
             if start + longest.get(kind, 0.0 if kind else _FIRST_COMPILE) > watch.deadline:
                 continue
             bar.update(progress, completed=done, description=f"{suite.name}: {case.name}, {pass_}", refresh=True)
-            sound = [row for row in rows if row.status in ("not run", "ok")]
-            Measurement(Task(suite, case, pass_, sound), timer, watch).run()
+            unbroken = [row for row in rows if row.status in ("not run", "ok")]
+            Measurement(Task(suite, case, pass_, unbroken), timer, watch).run()
             if not rows[0].counted:  # counting again takes less time than saving
                 save()
             longest[kind] = max(longest.get(kind, 0.0), time.monotonic() - start)

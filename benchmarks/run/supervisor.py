@@ -49,11 +49,11 @@ class _Status(NamedTuple):
 
 @dataclass
 class Watch(Generic[Name, State]):
-    """Without a supervisor, it still turns errors into `Failure`s, and notices a fault of the GPU."""
+    """A job's link to its supervisor. Even without one it turns errors into `Failure`s, and notices GPU faults."""
 
     timeout: float = TIMEOUT
     deadline: float = math.inf  # a step that is still running then is dropped, and is not to blame
-    lost: dict[Name, Failure] = field(default_factory=dict)
+    lost: dict[Name, Failure] = field(default_factory=dict)  # the steps that have ended a process
     state: State | None = None  # the job's own, for the next process. It is sent with each step
     supervisor: Connection | None = None
 

@@ -61,7 +61,7 @@ def points(suite: Suite, bases: Sequence[Case], sweeps: Sequence[Sweep]) -> list
         changes = {name: value for sweep, value in zip(sweeps, values, strict=True) for name in sweep.names}
         pins = {name: changes.pop(name) for name in list(changes) if is_pin(name)}
         try:
-            case = _changed(base, changes)
+            case = _with_changes(base, changes)
         except ValueError as error:
             raise BenchmarkError(f"cannot sweep suite {suite.name!r}: {error}") from None
         case = case.with_(" ".join([case.name, *(f"{name}={value}" for name, value in pins.items())]))
@@ -81,7 +81,7 @@ def reshaped(suite: Suite, base: Case, shape: str) -> Case:
         call = cast(ast.Call, ast.parse(f"case({shape})", mode="eval").body)
         if call.args or not call.keywords:
             raise ValueError(shape)
-        return _changed(base, {str(word.arg): _literal(ast.unparse(word.value)) for word in call.keywords})
+        return _with_changes(base, {str(word.arg): _literal(ast.unparse(word.value)) for word in call.keywords})
     except (SyntaxError, ValueError, AttributeError):
         problem = f"cannot use the shape {shape!r} for suite {suite.name!r}, whose shapes read {_shape_of(base)}"
         raise BenchmarkError(problem) from None
@@ -139,22 +139,22 @@ def _check_count(count: int) -> None:
         raise BenchmarkError(f"a sweep may have {MOST_POINTS:,} points in all, and this has more: take larger steps")
 
 
-def _changed(base: Case, changes: Mapping[str, object]) -> Case:
+def _with_changes(base: Case, changes: Mapping[str, object]) -> Case:
     """Named after its parameters. Raises a ValueError if a change does not fit."""
     parameters = dict(base.parameters)
     for name, value in changes.items():
         whole, _, index = name.removesuffix("]").partition("[")
         old = parameters.get(whole)
         if name in parameters:
-            parameters[name] = _like(old, value, name)
+            parameters[name] = _replacement(old, value, name)
         elif isinstance(old, tuple) and index in map(str, range(len(old))):
-            parameters[whole] = tuple(_like(x, value, name) if str(i) == index else x for i, x in enumerate(old))
+            parameters[whole] = tuple(_replacement(x, value, name) if str(i) == index else x for i, x in enumerate(old))
         else:
             raise ValueError(f"it has no parameter {name!r}. Its cases read {_shape_of(base)}, and a pin FAMILY.FIELD")
     return base.with_("", role="report", large=True, autotune=False, **parameters)
 
 
-def _like(old: object, value: object, name: str) -> object:
+def _replacement(old: object, value: object, name: str) -> object:
     """`value`, if it can take the place of `old`."""
     if isinstance(old, str) and value is not None:
         return str(value)
@@ -164,7 +164,7 @@ def _like(old: object, value: object, name: str) -> object:
     if kinds[0] is not kinds[1] and kinds != (float, int) and type(None) not in kinds:
         raise ValueError(f"{name} takes values like {old!r}, but got {value!r}")
     if isinstance(old, tuple) and isinstance(value, tuple) and {type(x) for x in old} == {int}:
-        return tuple(_like(min(old), x, name) for x in value)
+        return tuple(_replacement(min(old), x, name) for x in value)
     if isinstance(value, int | float):
         least = -_LARGEST if isinstance(old, int | float) and old < 0 else 0
         if not least <= value <= _LARGEST:

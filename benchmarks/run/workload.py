@@ -16,7 +16,7 @@ Outputs = Sequence[Tensor | None]  # a pass's results, and then its gradients
 
 
 def flatten(found: object) -> Outputs:
-    """Of what a prepared call returns."""
+    """The (results, gradients) of a prepared call, as one list."""
     result, gradients = found  # type: ignore[misc]
     return [None if x is None else x.detach() for x in (*tensors_in(result), *gradients)]  # type: ignore[has-type]
 
@@ -112,17 +112,13 @@ class Contender:
         return lambda: backward(function(*arguments))
 
 
-def takes_part(provider: Provider, case: Case, pass_: Pass, on_gpu: bool) -> bool:
-    return provider.is_available(on_gpu) and provider.when(case) and not (provider.by_hand and pass_ == "backward")
-
-
 def run_ours(
     suite: Suite, case: Case, device: str, passes: Sequence[Pass] = (), names: Sequence[str] | None = None
 ) -> None:
     """Each pass of a full-size case once, by the provider under test and its variants, or by those in `names`."""
     inputs = None
     for provider in map(suite.provider, suite.ours if names is None else names):
-        if its := [pass_ for pass_ in passes or suite.passes_of(case) if takes_part(provider, case, pass_, True)]:
+        if its := [pass_ for pass_ in passes or suite.passes_of(case) if provider.runs(case, pass_, on_gpu=True)]:
             contender = Contender(suite, case, provider, device)
             inputs = inputs or contender.make_inputs()
             for pass_ in its:

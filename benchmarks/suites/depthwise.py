@@ -1,8 +1,10 @@
 """Depthwise convolution with bias and activation, in bfloat16, on the shapes of real models."""
 
+from dataclasses import replace
+
 import torch
 
-from tilewise.benchmarks.declare import Goal, Suite, flag_gems
+from tilewise.benchmarks.declare import Goal
 from tilewise.benchmarks.suites import conv
 
 
@@ -29,16 +31,11 @@ TUNING = {
 SMALL = {"small": [layer(2, 8, 6, 3, "relu6")]}
 AUTOTUNED = [*REPORTING["MobileNetV2"][:2], REPORTING["ConvNeXt"][0]]
 
-suite = Suite(
-    "depthwise",
+suite = replace(
+    conv.suite,
+    name="depthwise",
     description="Depthwise convolution with bias and activation, in bfloat16. Cases are channels @size and kernel.",
-    inputs=conv.inputs,
-    providers={"tilewise": conv.ours, "eager": conv.eager, "flag-gems": flag_gems(conv.eager)},
     cases=conv.cases((REPORTING, TUNING, SMALL), AUTOTUNED, (torch.bfloat16,)),
-    passes=("forward", "forward+backward"),
-    flops=conv.flops,
-    bytes=conv.traffic,
     metric="bytes",
-    context=conv.best_cudnn,
     goals=[Goal("2x the best baseline", 2.0)],
 )

@@ -52,6 +52,8 @@ class Layout(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A launcher, with the layouts and pins that it was called with."""
+
     launcher: Callable[..., object]
     arguments: tuple[object, ...]  # with a Layout for each tensor
     pins: tuple[tuple[str, tuple[tuple[str, object], ...]], ...]

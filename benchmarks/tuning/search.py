@@ -35,7 +35,7 @@ _LONG_MS = 1.0  # a call that takes the device longer hides any host time
 @dataclass
 class Candidate:
     choice: Fields
-    # "clean" has passed the compiler, and "listed" has not met it.
+    # It starts as "listed", and is "clean" once its kernels have compiled without a fault.
     status: Literal["listed", "clean", "pruned", "wrong", FailedStatus, "timed"] = "listed"
     why: str = ""
     speed: float = 0.0  # over the rules' choice, once timed
@@ -43,6 +43,8 @@ class Candidate:
 
 @dataclass
 class Search:
+    """One problem of one call: the alternatives, and the outcome."""
+
     call: Call
     family: Family
     problem: Fields
@@ -105,6 +107,8 @@ def describe(choice: Fields) -> str:
 
 @dataclass
 class Searcher:
+    """Finds, prunes and races the searches of one tuning run."""
+
     target: Target
     timer: Timer | None
     watch: Watch

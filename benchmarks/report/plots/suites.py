@@ -10,9 +10,10 @@ from tilewise.benchmarks.report.results import BenchmarkError, Results
 
 def overview(results: Results, models: Section) -> Plot | None:
     """Whole models, beside eager and `torch.compile`."""
-    source = f"timed on {results.environment.gpu}" if models.timed else "counted for an H100: no speed was measured"
+    counted = "counted for an H100, not timed. Eager is a weaker baseline than torch.compile"
+    source = f"timed on {results.environment.gpu}" if models.timed else counted
     where = {"provider": [models.suite.subject, "eager", "compile"]}
-    return _bars(results, models, costs(models), where, f"One training step (forward, loss and backward), {source}")
+    return _bars(results, models, costs(models), where, f"One training step, {source}")
 
 
 def suite(results: Results, section: Section) -> Plot | None:
