@@ -24,7 +24,14 @@ class LinearCrossEntropy(Op, linear_cross_entropy.LinearCrossEntropy):
         return 1, 3
 
     def shortcut(self, *inputs: Any) -> Tensor | None:
-        """The kernels give the class weights no gradient."""
-        weight = inputs[-1]
-        learns = weight is not None and weight.requires_grad and torch.is_grad_enabled()
-        return fallbacks.reference(self, *inputs) if learns else None
+        """The kernels give the class weights no gradient. Forward makes the others, where it can."""
+        input, linear_weight, target, _linear_bias, weight = inputs
+        if self.ahead or not torch.is_grad_enabled():
+            return None
+        if weight is not None and weight.requires_grad:
+            return fallbacks.reference(self, *inputs)
+        wanted = tuple([i for i, x in enumerate(inputs) if x is not None and x.requires_grad])
+        if wanted and self.can_run_ahead(input.dtype, target, weight):
+            if not linear_weight.requires_grad or self.affords_sums(input, linear_weight):
+                return self.with_(ahead=wanted).apply(*inputs)
+        return None

@@ -100,7 +100,7 @@ def _moved(call: Launch, kept: float) -> float:
             return everything if given["kept"] is None else kept * everything
         case "add_slices":
             return _added(given, kept)
-        case "move_rows":
+        case "move_rows" if given["order_ptr"] is not None:
             return everything - dropped * bytes_of(given["source"])
         case "measure":
             measured = [x for x in (given["a"], given["b"]) if x.partials_ptr is not None]

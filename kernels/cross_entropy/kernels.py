@@ -4,9 +4,8 @@ Class indices, probabilities, class weights and label smoothing all come to one 
 
     loss = sum(a * -log_softmax(x))        dx = sum(a) * softmax(x) - a
 
-`a` has a part at the row's label, and a part spread over all classes.
-
-The logits may come a chunk of classes at a time. Each launch then hands its running sums to the next.
+`a` has a part at the row's label, and a part spread over all classes. A z-loss of z * logsumexp(x)^2 adds
+2 * z * logsumexp(x) to the gradient's sum(a).
 """
 
 from typing import NamedTuple
@@ -26,22 +25,31 @@ class Targets(NamedTuple):
     weight: Strided | None
     sizes: tuple[Hinted, ...]  # for `unravel`, of the tensors that have one element a row
     order_ptr: tl.tensor | None  # where each row of the logits is in those tensors, if not in its own place
-    first_class: int  # that of the logits' first column
+    first_class: int  # that of x's first column: backward may get a chunk of the classes
     classes: Hinted  # in all
     ignore_index: int
     smoothing: float
+    z_loss: float | None
+    scale: float | None  # the logits are scale * x, or cap * tanh(scale * x)
+    cap: float | None
     SPREADS: tl.constexpr  # there are probabilities or smoothing
+    PADDED: tl.constexpr  # x has columns beyond the last class, whose gradient is zero
+
+
+class Results(NamedTuple):
+    losses: Strided | None
+    predicted: Strided | None  # each row's likeliest class
+    entropies: Strided | None
+    dx: Strided | None  # the gradient of the losses' sum, for which each row is read again, from cache
 
 
 @triton.jit
 def cross_entropy_kernel(
     x: Strided,
     targets: Targets,
-    losses: Strided,
+    results: Results,
     partials_ptr: tl.tensor,  # [programs, 2]: the sums of the losses and of the rows' weights
     saved: tl.tuple,  # for each row: the maximum, log(sum(exp(x - maximum))) and sum(a)
-    earlier: tl.tuple,  # for each row: the running sums that the chunk before left
-    later: tl.tuple,  # receives them, if another chunk follows. Nothing else is written then
     view: View,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -52,48 +60,54 @@ def cross_entropy_kernel(
         ~counts | (label >= 0), "cross_entropy(): a target is out of bounds: it is no class, nor ignore_index"
     )
     top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
-    total, mass, loss = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
-    if earlier is not None:
-        top, total = load(earlier[0], per_row(view, rows), view), load(earlier[1], per_row(view, rows), view)
-        mass, loss = load(earlier[2], per_row(view, rows), view), load(earlier[3], per_row(view, rows), view)
+    total, mass, loss, depth = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
+    last = unhint(targets.classes) - 1
+    best = tl.zeros_like(rows) + last
     any_counts = 1 if view.WHOLE else tl.max(counts.to(tl.int32))  # a long ignored row costs no arithmetic either
     for edges in tl.static_range(1 + view.RAGGED):
         for step in tl.range(piece_count(view, edges, BLOCK_N) * any_counts, num_stages=view.STAGES):
             place, cols = piece(view, rows, step, edges, BLOCK_N)
-            at = place[0], place[1] & counts
-            logits = load(x, at, view, LOWEST)
-            old_shift = shift_for(top)
+            at, logits, _ = _logits(x, targets, view, (place[0], place[1] & counts), cols)
+            old_top, old_total = top, total
             top, total = online_softmax(top, total, logits)
-            # `loss` is sum(a * (top - x)) so far, in which nothing cancels.
-            if targets.SPREADS or earlier is not None:
-                loss += mass * (shift_for(top) - old_shift)
+            # `loss` is sum(a * (top - x)) so far, in which nothing cancels. `depth` has exp(x - top) for a.
+            rise, gaps = shift_for(top) - shift_for(old_top), shift_for(top) - logits
             if targets.SPREADS:
                 a = _spread(targets, view, at, cols)
-                loss += row_sum(tl.where(at[1], a * (shift_for(top) - logits), 0.0))
+                loss += mass * rise + row_sum(tl.where(at[1], a * gaps, 0.0))
                 mass += row_sum(a)
+            if results.predicted is not None:
+                first = tl.min(tl.where(logits == top, cols, last), axis=1, keep_dims=True)
+                best = tl.minimum(tl.where(top > old_top, last, best), first)
+                depth = (depth + old_total * rise) * tl.exp(old_top - shift_for(top))
+                depth += row_sum(tl.where(logits == LOWEST, 0.0, gaps * tl.exp(-gaps)))
     if targets.labels is not None:
-        col = label - targets.first_class
-        place = locate(view, rows, col)
-        is_here = counts & place[1] & (col >= 0)
-        share = tl.where(is_here | (label < 0), row_weight * (1 - unscalar(targets.smoothing, view.COMPUTE)), 0.0)
-        loss += share * (shift_for(top) - load(x, (place[0], is_here), view))
+        is_class = counts & (label >= 0)
+        logit = _logits(x, targets, view, (locate(view, rows, label)[0], is_class), label)[1]
+        share = row_weight * (1 - unscalar(targets.smoothing, view.COMPUTE))
+        loss += share * (shift_for(top) - tl.where(is_class, logit, 0.0))
         mass += share
+    log_total = tl.log(total)
+    loss += mass * log_total
+    if targets.z_loss is not None:
+        penalty = unscalar(targets.z_loss, view.COMPUTE) * row_weight * (top + log_total)
+        loss += penalty * (top + log_total)
+        mass += 2 * penalty
+    loss, statistics = tl.where(counts, loss, 0.0), (top, log_total, mass)
 
-    if later is not None:
-        sums = (top, total, mass, loss)
-        for i in tl.static_range(4):
-            store(later[i], per_row(view, rows), sums[i])
-    else:
-        log_total = tl.log(total)
-        loss = tl.where(counts, loss + mass * log_total, 0.0)
-        store(losses, (_origin(targets, view, rows), rows < unhint(view.M)), loss)
-        if partials_ptr is not None:
-            tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64), tl.sum(loss))
-            tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64) + 1, tl.sum(row_weight))
-        if saved is not None:
-            store(saved[0], per_row(view, rows), top)
-            store(saved[1], per_row(view, rows), log_total)
-            store(saved[2], per_row(view, rows), mass)
+    origin = _origin(targets, view, rows), rows < unhint(view.M)
+    store(results.losses, origin, loss)
+    store(results.predicted, origin, tl.where(counts, best, -1))
+    store(results.entropies, origin, tl.where(counts, log_total + depth / total, 0.0))
+    if partials_ptr is not None:
+        tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64), tl.sum(loss))
+        tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64) + 1, tl.sum(row_weight))
+    if saved is not None:
+        for i in tl.static_range(3):
+            store(saved[i], per_row(view, rows), statistics[i])
+    if results.dx is not None:
+        tl.debug_barrier()  # dx may be x, from which every warp has read the label's logit
+        _differentiate(x, targets, view, rows, statistics, 1.0, results.dx, None, False, False, BLOCK_N)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -132,29 +146,65 @@ def cross_entropy_backward_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    label, counts, row_weight = _label(targets, view, rows)
-    FAST: tl.constexpr = x.ptr.dtype.element_ty.primitive_bitwidth == 16
-    kept = 1 - unscalar(targets.smoothing, view.COMPUTE)
-    top, log_total = load(saved[0], per_row(view, rows), view), load(saved[1], per_row(view, rows), view)
-    mass = load(saved[2], per_row(view, rows), view)
-    scale = load(dloss, (_origin(targets, view, rows), counts), view)
+    at = per_row(view, rows)
+    statistics = (load(saved[0], at, view), load(saved[1], at, view), load(saved[2], at, view))
+    dy = load(dloss, (_origin(targets, view, rows), rows < unhint(view.M)), view)
     if divisor_ptr is not None:
-        scale /= tl.load(divisor_ptr)
+        dy /= tl.load(divisor_ptr)
+    _differentiate(x, targets, view, rows, statistics, dy, dx, dprobabilities, ACCUMULATE, CLEARED, BLOCK_N)
+
+
+@triton.jit
+def _differentiate(
+    x: Strided,
+    targets: Targets,
+    view: View,
+    rows: tl.tensor,
+    statistics: tl.tuple,
+    dy: tl.tensor,
+    dx: Strided,
+    dprobabilities: Strided,
+    ACCUMULATE: tl.constexpr,
+    CLEARED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    FAST: tl.constexpr = x.ptr.dtype.element_ty.primitive_bitwidth == 16
+    label, counts, row_weight = _label(targets, view, rows)
+    top, log_total, mass = statistics
+    kept = 1 - unscalar(targets.smoothing, view.COMPUTE)
     any_counts = tl.max(counts.to(tl.int32)) if CLEARED else 1
     for edges in tl.static_range(1 + view.RAGGED):
         for step in tl.range(piece_count(view, edges, BLOCK_N) * any_counts, num_stages=view.STAGES):
             place, cols = piece(view, rows, step, edges, BLOCK_N)
-            at = place[0], place[1] & counts
-            log_p = load(x, at, view) - top - log_total
+            at, logits, slope = _logits(x, targets, view, (place[0], place[1] & counts), cols)
+            log_p = logits - top - log_total
             grad = mass * maths.exp(log_p, FAST)
             if targets.labels is not None:
                 grad -= tl.where(cols == label - targets.first_class, row_weight * kept, 0.0)
             if targets.SPREADS:
                 grad -= _spread(targets, view, at, cols)
-            store(dx, place, tl.where(counts, grad * scale, 0.0), ACCUMULATE)
+            store(dx, place, tl.where(at[1] if targets.PADDED else counts, grad * (slope * dy), 0.0), ACCUMULATE)
             if dprobabilities is not None:
-                grad = _weighted(-log_p * (kept * scale), targets, view, targets.first_class + cols)
+                grad = _weighted(-log_p * (kept * dy), targets, view, targets.first_class + cols)
                 store(dprobabilities, place, grad, ACCUMULATE)
+
+
+@triton.jit
+def _logits(x: Strided, targets: Targets, view: View, at: tl.tuple, cols: tl.tensor) -> tl.tuple:
+    """`at` without the padding; the logits there, and -inf elsewhere; and their derivative by x."""
+    logits, slope, mask = load(x, at, view, LOWEST), 1.0, at[1]
+    if targets.scale is not None:
+        slope = unscalar(targets.scale, view.COMPUTE)
+        logits *= slope
+    if targets.cap is not None:
+        cap = unscalar(targets.cap, view.COMPUTE)
+        tanh = maths.tanh(logits, x.ptr.dtype.element_ty.primitive_bitwidth == 16)
+        logits, slope = cap * tanh, (cap * slope) * (1 - tanh * tanh)
+    if targets.PADDED:
+        mask &= cols < unhint(targets.classes)
+    if targets.PADDED or targets.scale is not None:
+        logits = tl.where(mask, logits, LOWEST)
+    return (at[0], mask), logits, slope
 
 
 @triton.jit

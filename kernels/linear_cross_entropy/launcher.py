@@ -1,91 +1,123 @@
-"""The logits of a linear layer, a chunk of classes at a time, for the rows that count.
+"""The logits of a linear layer, a chunk of classes or of rows at a time, for the rows that count.
 
 Those rows are first copied to the front. Only the device knows how many they are, so the host never waits for it.
 """
 
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import cdiv, hinted, power_of_two, round_up, strided
-from tilewise.kernels.blocks.copy import padded_like
+from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.linear_cross_entropy.kernels import move_rows_kernel, order_rows_kernel
+from tilewise.kernels.op import Tensors
 from tilewise.kernels.runtime import Workspace, launch, pinnable, pins, tf32_allowed
 
 pinnable("linear_cross_entropy", classes=int)
 
 _CHUNK_BYTES = 2**27
 _LEAST_CLASSES = 1024  # with fewer, adding to the input's gradient would take longer than its product
+ROW_CHUNK_BYTES = 2**28  # larger, since each chunk of rows reads all the weight
 
 
 def choose_chunks(rows: int, classes: int, itemsize: int) -> list[slice]:
     """Runs of classes, the longest first."""
     most = max(_CHUNK_BYTES // itemsize // rows // 256 * 256, _LEAST_CLASSES)
-    # A width such as 50257 would make its chunk move an element at a time, so the last few classes go alone.
+    width = round_up(cdiv(classes, cdiv(classes, most)), 256)
+    return runs_of(pins("linear_cross_entropy").get("classes", width), classes)
+
+
+def runs_of(width: int, classes: int) -> list[slice]:
+    """A width such as 50257 would make its chunk move an element at a time, so the last few classes go alone."""
     aligned = classes // 16 * 16 if classes > _LEAST_CLASSES else classes
-    width = pins("linear_cross_entropy").get("classes", round_up(cdiv(aligned, cdiv(aligned, most)), 256))
     edges = sorted({*range(0, aligned, width), aligned, classes})
     return [slice(first, end) for first, end in pairwise(edges)]
 
 
-class Head:
-    """The products of x [rows, in] and weight [classes, in]. With `labels`, they skip the rows that are ignored."""
+def choose_height(rows: int, classes: int, itemsize: int) -> int:
+    """The rows of a chunk that has all the classes. A pin gives it as many logits as a chunk of classes would have."""
+    if width := pins("linear_cross_entropy").get("classes"):
+        return cdiv(rows * min(width, classes), classes)
+    most = max(ROW_CHUNK_BYTES // itemsize // classes // 128 * 128, 128)
+    return min(round_up(cdiv(rows, cdiv(rows, most)), 128), rows)
 
-    def __init__(
-        self, x: Tensor, weight: Tensor, labels: Tensor | None, ignore_index: int, workspace: Workspace
-    ) -> None:
-        M = len(x)
-        self.x, self.weight, self.workspace = x, weight, workspace
-        self.chunks = choose_chunks(M, len(weight), x.element_size())
-        self.scratch = workspace.take((M, round_up(self.chunks[0].stop, 16)), x.dtype)
-        self.order: Tensor | None = None
-        self.kept: KeptRows | None = None
-        if labels is not None:
-            self.order, total, indices = (workspace.take((size,), torch.int32) for size in (M, 2, M))
-            arguments = (strided(labels), ignore_index, self.order, total, indices, M)
-            launch(order_rows_kernel, (1,), *arguments, BLOCK=4096, num_warps=8)
-            self.x = padded_like(x, x.dtype, workspace)[:, : x.shape[1]]
-            self.kept = KeptRows(total, indices, are_first=True)
-            self._move_rows(x, self.x, back=False)
 
-    def logits(self, classes: slice, bias: Tensor | None) -> Tensor:
-        """They last until the next call. Ignored rows keep what they held, unless `writes_ignored_rows`."""
-        out = self.scratch[:, : classes.stop - classes.start]
-        self._multiply(
-            "forward", self.x, self.weight[classes].T, Epilogue(out, None if bias is None else bias[classes])
-        )
-        return out
+class Order(NamedTuple):
+    """On the device: the rows, with those that count in front."""
 
-    @property
-    def writes_ignored_rows(self) -> bool:
-        return Product(self.x, self.weight.T, Epilogue(self.scratch), self.kept).outside_algorithm is not None
+    rows: Tensor
+    totals: Tensor  # how many count: of all rows, and then in each chunk
+    indices: Tensor
 
-    def add_input_gradient(self, classes: slice, dlogits: Tensor, sums: Tensor) -> None:
-        """`sums` has the rows in their new order. The first chunk starts it."""
-        self._multiply("input gradient", dlogits, self.weight[classes], Epilogue.into(sums, classes.start > 0))
+    @staticmethod
+    def of(labels: Tensor, ignore_index: int, height: int, workspace: Workspace) -> "Order | None":
+        if labels.is_floating_point():  # probabilities, with which all rows count
+            return None
+        M = labels.shape[0]
+        shapes = (M,), (1 + cdiv(M, height), 4), (M,)
+        order = Order(*(workspace.take(shape, torch.int32) for shape in shapes))
+        launch(order_rows_kernel, (1,), strided(labels), ignore_index, *order, M, height, BLOCK=4096, num_warps=8)
+        return order
 
-    def finish_input_gradient(self, sums: Tensor, dx: Tensor) -> None:
-        if self.order is None:
-            dx.copy_(sums)
-        else:
-            self._move_rows(sums, dx, back=True)
 
-    def weight_gradient(self, dlogits: Tensor, dw: Tensor) -> None:
-        self._multiply("weight gradient", dlogits.T, self.x, Epilogue(dw))
+def move_rows(source: Tensor, out: Tensor, order: Order | None, back: bool, factor: Tensors = (None, None)) -> None:
+    """Into the order, or `back` out of it. `factor` is a number and its divisor."""
+    M, N = source.shape
+    block_n = power_of_two(N, 16, 256)
+    tile = {"BLOCK_M": 2048 // block_n, "BLOCK_N": block_n}
+    arguments = (strided(source), strided(out), *(order or (None, None))[:2], *factor, M, hinted(N), back)
+    launch(move_rows_kernel, (cdiv(M, tile["BLOCK_M"]), min(cdiv(N, block_n), 64)), *arguments, **tile)
+
+
+class Head(NamedTuple):
+    """The products of x [rows, in] and weight [classes, in]. With `kept`, they skip the rows that are ignored."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    kept: KeptRows | None
+    workspace: Workspace
+
+    @staticmethod
+    def of(x: Tensor, weight: Tensor, bias: Tensor | None, order: Order | None, workspace: Workspace) -> "Head":
+        if order is None:
+            return Head(x, weight, bias, None, workspace)
+        ordered = padded_like(x, x.dtype, workspace)[:, : x.shape[1]]
+        move_rows(x, ordered, order, back=False)
+        return Head(ordered, weight, bias, KeptRows(order.totals[0], order.indices, are_first=True), workspace)
+
+    def part(self, rows: slice, total: Any) -> "Head":
+        """For a chunk of the rows, of which `total` count."""
+        kept = self.kept and KeptRows(total, self.kept.indices[: rows.stop - rows.start], are_first=True)
+        return self._replace(x=self.x[rows], kept=kept)
+
+    def logits(self, classes: slice, out: Tensor) -> None:
+        """Ignored rows keep what they held, unless `writes_ignored_rows`."""
+        bias = None if self.bias is None else self.bias[classes]
+        self._multiply("forward", self.x, self.weight[classes].T, Epilogue(out, bias))
+
+    def writes_ignored_rows(self, out: Tensor) -> bool:
+        return Product(self.x, self.weight.T, Epilogue(out), self.kept).outside_algorithm is not None
+
+    def gradients(self, classes: slice, dlogits: Tensor, grads: Tensors, accumulate: bool = False) -> None:
+        """dx has the rows in their new order, and sums over the classes. `accumulate` is for the weight and the bias.
+
+        `dlogits` may end in columns of zeros.
+        """
+        (dx, dw, dbias), weight = grads, self.weight[classes]
+        if dx is not None:
+            self._multiply("input gradient", dlogits, weight, Epilogue.into(dx, classes.start > 0))
+        if dw is not None:
+            self._multiply("weight gradient", dlogits.T, self.x, Epilogue.into(dw[classes], accumulate))
+        if dbias is not None:
+            EpilogueBackward(dlogits[:, : len(weight)], dbias=dbias[classes], accumulate=accumulate).run(self.workspace)
 
     def _multiply(self, role: str, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
         product = Product(a, b, epilogue, self.kept, along_k=role == "weight gradient", role=role)
         multiply_all([product], tf32_allowed("matmul"), self.workspace)
-
-    def _move_rows(self, source: Tensor, out: Tensor, back: bool) -> None:
-        assert self.kept is not None
-        M, N = source.shape
-        block_n = power_of_two(N, 16, 256)
-        tile = {"BLOCK_M": 2048 // block_n, "BLOCK_N": block_n}
-        arguments = (strided(source), strided(out), self.order, self.kept.total, M, hinted(N), back)
-        launch(move_rows_kernel, (cdiv(M, tile["BLOCK_M"]), min(cdiv(N, block_n), 64)), *arguments, **tile)

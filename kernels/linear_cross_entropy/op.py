@@ -1,8 +1,11 @@
 """cross_entropy(linear(x)), without ever holding all the logits.
 
-Backward computes each chunk of them again. That is one product more than finding the gradients during forward, but it
-serves any reduction, and scales them before they are rounded, as float16 needs. Chunks of classes, and not of rows,
-leave only the input's gradient to be summed in float32, which in a language model is far smaller than the weight's.
+Forward goes by chunks of rows. If the loss is a sum or a mean, a chunk has all that its gradients need but for one
+factor. So forward can run ahead: it makes the gradients too, in float32, and backward only scales them. That takes
+three products, but holds the weight's gradient in float32.
+
+Otherwise backward computes the logits again, which makes four. It goes by chunks of classes, which leave only the
+input's gradient to be summed in float32, and it scales the logits' gradient before that is rounded, as float16 needs.
 """
 
 from typing import Any
@@ -11,31 +14,24 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels import checks
-from tilewise.kernels.blocks.addressing import compute_dtype
-from tilewise.kernels.blocks.copy import EpilogueBackward
-from tilewise.kernels.cross_entropy.op import Chunk, CrossEntropy, Operands
+from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, round_up
+from tilewise.kernels.cross_entropy.op import Chunk, CrossEntropy, Loss, Operands
 from tilewise.kernels.linear.op import result_shape
-from tilewise.kernels.linear_cross_entropy.launcher import Head
-from tilewise.kernels.op import Op, Specs
-from tilewise.kernels.runtime import Workspace
+from tilewise.kernels.linear_cross_entropy import launcher
+from tilewise.kernels.linear_cross_entropy.launcher import Head, Order, move_rows
+from tilewise.kernels.op import Specs
+from tilewise.kernels.runtime import Workspace, internals
+from tilewise.kernels.spec import Spec
 
 
-class LinearCrossEntropy(Op):
+class LinearCrossEntropy(Loss):
     """For input [rows, in], linear_weight [classes, in], and a target [rows] or [rows, classes]."""
 
-    ignore_index: int = -100
-    reduction: str = "mean"
-    label_smoothing: float = 0.0
-    widens: bool = False
+    ahead: tuple[int, ...] = ()  # the positions of the inputs whose gradients forward is to make
+    whole: bool = False  # it then takes all rows as one chunk, which moves the fewest bytes
 
-    replays = True
     input_dtypes = CrossEntropy.input_dtypes
-    strided = True
-    saves = 1  # as cross-entropy
-
-    @property
-    def loss(self) -> CrossEntropy:
-        return CrossEntropy(self.ignore_index, self.reduction, self.label_smoothing, self.widens)
+    saves = 4  # cross-entropy's, and the gradients that are made ahead: of the input, linear_weight and linear_bias
 
     def reference(
         self,
@@ -44,8 +40,8 @@ class LinearCrossEntropy(Op):
         target: Tensor,
         linear_bias: Tensor | None = None,
         weight: Tensor | None = None,
-    ) -> Tensor:
-        return self.loss.reference(torch.nn.functional.linear(input, linear_weight, linear_bias), target, weight)
+    ) -> Any:
+        return self.loss_of(torch.nn.functional.linear(input, linear_weight, linear_bias), target, weight)
 
     def outputs(
         self, input: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None, weight: Tensor | None
@@ -54,50 +50,71 @@ class LinearCrossEntropy(Op):
         checks.check_shape(self.name, (shape[0], input.shape[-1]), input=input)
         checks.check_shape(self.name, shape[1:], linear_bias=linear_bias)
         checks.check_dtype(self.name, input.dtype, linear_weight=linear_weight, linear_bias=linear_bias)
-        return self.loss.outputs(torch.empty(shape, dtype=input.dtype, device="meta"), target, weight)
+        specs = self.specs_of(Spec(shape, input.dtype), target, weight)
+        # Asked in any case, so that a recording for changing sizes serves only those that give the same answer.
+        ahead = self.ahead if self.affords_sums(input, linear_weight) or 1 not in self.ahead else ()
+        learners = {0: input.shape, 1: linear_weight.shape, 3: shape[1:]}
+        return *specs, *(Spec(size, compute_dtype(input.dtype)) if i in ahead else None for i, size in learners.items())
+
+    def affords_sums(self, x: Tensor, linear_weight: Tensor) -> bool:
+        """Whether the weight's gradient in float32 is small, and at most a quarter of the 16-bit logits."""
+        is_small = 4 * linear_weight.numel() <= launcher.ROW_CHUNK_BYTES
+        return self.whole or (is_small and internals.is_known(x.shape[0] >= 8 * x.shape[1]))
 
     def forward(self, *tensors: Any, workspace: Workspace) -> None:
-        x, linear_weight, target, bias, weight, out, saved = tensors
-        M, N = len(x), len(linear_weight)
+        x, linear_weight, target, bias, weight, *results, saved, dx, dw, dbias = tensors
+        M, N = x.shape[0], linear_weight.shape[0]
         if not M * N:
-            self.loss.forward(x.new_empty(M, N), target, weight, out, saved, workspace=workspace)
+            self.forward_chunk(Chunk(), Operands(x.new_empty(M, N), target, weight), results, saved, workspace)
             return
-        head = self._head(x, linear_weight, target, workspace)
-        sums = workspace.take((2, 4, M), compute_dtype(out.dtype))  # a chunk reads one half, and writes the other
-        for i, classes in enumerate(head.chunks):
-            earlier = sums[(i - 1) % 2] if classes.start else None
-            later = sums[i % 2] if classes.stop < N else None
-            operands = Operands(head.logits(classes, bias), _columns(target, classes), weight)
-            chunk = Chunk(classes.start, N, head.order, earlier, later)
-            self.loss.forward_chunk(chunk, operands, out, saved, workspace)
+        height = M if self.whole else launcher.choose_height(M, N, x.element_size())
+        order = Order.of(target, self.ignore_index, height, workspace)
+        head = Head.of(x, linear_weight, bias, order, workspace)
+        scratch = workspace.take((height, round_up(N, 16)), x.dtype)
+        partials, count = workspace.take((M, 2), compute_dtype(results[0].dtype)), 0
+        for i in range(cdiv(M, height)):
+            rows = slice(i * height, min(i * height + height, M))
+            part, logits = head.part(rows, order and order.totals[1 + i]), scratch[: rows.stop - rows.start]
+            for classes in launcher.runs_of(N, N):
+                part.logits(classes, logits[:, classes])
+            dlogits = None if dx is dw is dbias is None else logits
+            chunk = Chunk(0, N, order and order.rows[rows], rows=rows, partials=partials[count:], dx=dlogits)
+            operands, written = Operands(logits, target, weight), results
+            if order is None:  # the kernel finds a row's target and results only through an order
+                operands = Operands(logits[:, :N], target[rows], weight)
+                written = [y[rows] if y.dim() else y for y in results]
+            count += self.forward_chunk(chunk, operands, written, saved, workspace)
+            part.gradients(slice(0, N), logits, (None if dx is None else dx[rows], dw, dbias), accumulate=i > 0)
+        if self.reduction != "none":
+            self.add_up(partials[:count], results[0], saved)
 
     def backward(self, dy: Tensor, *tensors: Any, workspace: Workspace) -> None:
-        x, linear_weight, target, bias, weight, saved, dx, dw, dtarget, dbias, _dweight = tensors
-        M, N = len(x), len(linear_weight)
+        x, linear_weight, target, bias, weight, saved, *made, dx, dw, dtarget, dbias, _ = tensors[self.predicts :]
+        M, N = x.shape[0], linear_weight.shape[0]
         if not M * N:
             for grad in (dx, dw, dbias):
                 if grad is not None:
                     grad.zero_()
             return
-        head = self._head(x, linear_weight, target, workspace)
+        order = Order.of(target, self.ignore_index, M, workspace)
+        wanted = [(sums, grad) for sums, grad in zip(made, (dx, dw, dbias), strict=True) if grad is not None]
+        if wanted and all(sums is not None for sums, _ in wanted):
+            for sums, grad in wanted:
+                source, out = (sums[None], grad[None]) if grad is dbias else (sums, grad)
+                move_rows(source, out, order if grad is dx else None, back=True, factor=(dy, self.divisor(saved)))
+            return
+        head = Head.of(x, linear_weight, bias, order, workspace)
         dx_sums = None if dx is None else workspace.take(x.shape, compute_dtype(x.dtype))
-        for classes in head.chunks:
-            logits = dlogits = head.logits(classes, bias)
-            chunk = Chunk(classes.start, N, head.order, cleared=classes.start > 0 and not head.writes_ignored_rows)
-            grads = dlogits, None if dtarget is None else dtarget[:, classes]
-            self.loss.backward_chunk(chunk, Operands(logits, _columns(target, classes), weight), dy, saved, grads)
-            if dx_sums is not None:
-                head.add_input_gradient(classes, dlogits, dx_sums)
-            if dw is not None:
-                head.weight_gradient(dlogits, dw[classes])
-            if dbias is not None:
-                EpilogueBackward(dlogits, dbias=dbias[classes]).run(workspace)
+        chunks = launcher.choose_chunks(M, N, x.element_size())
+        scratch = workspace.take((M, round_up(chunks[0].stop, 16)), x.dtype)
+        for classes in chunks:
+            logits = scratch[:, : classes.stop - classes.start]
+            head.logits(classes, logits)
+            cleared = classes.start > 0 and not head.writes_ignored_rows(logits)
+            chunk = Chunk(classes.start, N, order and order.rows, cleared=cleared)
+            grads = logits, None if dtarget is None else dtarget[:, classes]
+            its_target = target[:, classes] if order is None else target
+            self.backward_chunk(chunk, Operands(logits, its_target, weight), dy, saved, grads)
+            head.gradients(classes, logits, (dx_sums, dw, dbias))
         if dx_sums is not None:
-            head.finish_input_gradient(dx_sums, dx)
-
-    def _head(self, x: Tensor, linear_weight: Tensor, target: Tensor, workspace: Workspace) -> Head:
-        return Head(x, linear_weight, None if target.is_floating_point() else target, self.ignore_index, workspace)
-
-
-def _columns(target: Tensor, classes: slice) -> Tensor:
-    return target[:, classes] if target.is_floating_point() else target
+            move_rows(dx_sums, dx, order, back=True)

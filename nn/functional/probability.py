@@ -42,15 +42,21 @@ def cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """The loss of logits [classes], [batch, classes] or [batch, classes, ...], against indices or probabilities.
 
     Ignored rows are not read. A class index out of range stops the program, as in PyTorch.
+    The logits are multiplied by `logit_scale`, and then become softcap * tanh(logits / softcap).
+    Each row's loss gains z_loss * logsumexp(logits)^2.
     """
     if size_average is not None or reduce is not None:
         reduction = internals.legacy_reduction(size_average, reduce)
-    ignore_index = checks.integer("cross_entropy", "ignore_index", ignore_index)
-    return CrossEntropy.of(ignore_index, reduction, float(label_smoothing))(input, target, weight)
+    op = CrossEntropy.given(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    return op(input, target, weight)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -111,7 +111,8 @@ class Marks:
                         self.claim(node, owners[0], None if layer is None or layer._modules else type(layer).__name__)
                         node.meta["call"] = tuple(node.meta.get("nn_module_stack", ()))
                     self._offer(node, owners, ops)
-                self.failures += rules.rewrite(part.graph, spares_logits and part is module, self.searches.values())
+                spares = spares_logits if part is module else None
+                self.failures += rules.rewrite(part.graph, spares, self.searches.values())
                 part.recompile()
 
     def _offer(self, node: Node, owners: Sequence[int], ops: Sequence[Op]) -> None:

@@ -52,6 +52,7 @@ def parameters(*shapes):
     return [torch.nn.Parameter(randn(*shape)) for shape in shapes]
 
 
+HEAD = torch.linspace(-1, 1, 21 * 16, device=DEVICE).view(21, 16)
 CASES = {
     "linear": (lambda x, w, b: F.linear(x, w, b, activation="gelu"), [(24, 16), (24,)]),
     "mlp": (lambda x, a, b: F.mlp(x, [(a, None, "silu"), (b, None, None)], residual=x), [(32, 16), (16, 32)]),
@@ -61,6 +62,7 @@ CASES = {
     "gated": (lambda x: F.gated(*x.chunk(2, -1)), []),
     "transposed": (lambda x: F.gelu(x.transpose(0, 1)), []),
     "cross_entropy": (lambda x: F.cross_entropy(x.flatten(0, 1), x.flatten(0, 1).argmin(1)), []),
+    "frozen head": (lambda x: F.linear_cross_entropy(x.flatten(0, 1), HEAD, x.flatten(0, 1).argmin(1)), []),
     "user": (ByRows(), []),
 }
 

@@ -1,6 +1,7 @@
 """`F.linear_cross_entropy` against PyTorch's linear layer and cross-entropy."""
 
 import inspect
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -19,10 +20,12 @@ from helpers import (
     names,
     needs_gpu,
     needs_interpreter,
+    only_kernels,
     randn,
     saved_tensors,
 )
-from tilewise.kernels.linear_cross_entropy.launcher import choose_chunks
+from tilewise import disabled
+from tilewise.kernels.linear_cross_entropy.launcher import choose_chunks, choose_height
 from tilewise.kernels.runtime import pinned, recording
 from tilewise.nn import functional as F
 
@@ -40,7 +43,22 @@ def labels(classes, rows, ignored=0.4):
 
 
 def composed(x, linear_weight, target, linear_bias=None, **options):
-    return TF.cross_entropy(TF.linear(x, linear_weight, linear_bias), target, **options)
+    return loss_of(TF.linear(x, linear_weight, linear_bias), target, **options)
+
+
+def loss_of(logits, target, weight=None, logit_scale=1, softcap=None, z_loss=0, **options):
+    logits = logits * logit_scale if softcap is None else softcap * torch.tanh(logits * logit_scale / softcap)
+    loss = TF.cross_entropy(logits, target, weight, **options)
+    if not z_loss:
+        return loss
+    shares = (target != -100).to(logits.dtype) * (1 if weight is None else weight[target.clamp(min=0)])
+    extra = z_loss * shares * logits.logsumexp(1).square()
+    return loss + {"none": extra, "sum": extra.sum(), "mean": extra.sum() / shares.sum()}[options["reduction"]]
+
+
+def ran_ahead(launches):
+    assert "cross_entropy" in names(launches)
+    return "cross_entropy_backward" not in names(launches)
 
 
 def check(x, linear_weight, target, bias=None, weight=None, **options):
@@ -67,6 +85,99 @@ def test_dtypes(dtype):
     assert [names(launches).count(name) for name in ("order_rows", "move_rows", "cross_entropy")] == [2, 3, 3]
 
 
+@pytest.mark.core(dtype=torch.bfloat16)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_with_many_rows_forward_makes_the_gradients(dtype, reduction):
+    inputs = randn(50, 6, dtype=dtype), randn(37, 6, dtype=dtype), labels(37, 50), randn(37, dtype=dtype)
+    with in_chunks_of(16):
+        launches = check(*inputs, reduction=reduction, label_smoothing=0.1)
+    assert ran_ahead(launches) == (dtype != torch.float16) and names(launches).count("cross_entropy") == 3
+
+
+def test_rows_of_an_odd_width_are_padded_and_never_realigned():
+    x, weight = randn(16, 2, dtype=torch.bfloat16), randn(4099, 2, dtype=torch.bfloat16)
+    launches = check(x, weight, labels(4099, 16).index_fill(0, torch.tensor(3, device=DEVICE), 4098))
+    (loss,) = (launch for launch in launches if launch.name == "cross_entropy_kernel")
+    assert ran_ahead(launches) and loss.arguments["x"].ptr.shape == (16, 4112)
+
+
+@pytest.mark.parametrize("learns", ["x", "weight", "bias", "x bias", ""])
+def test_forward_makes_only_the_gradients_that_are_wanted(learns):
+    shapes = {"x": (40, 4), "weight": (20, 4), "bias": (20,)}
+    x, weight, bias = inputs = [randn(*shape, grad=name in learns) for name, shape in shapes.items()]
+    leaves, target = [leaf for leaf in inputs if leaf.requires_grad], labels(20, 40)
+
+    def step(function):
+        loss = function(x, weight, target, linear_bias=bias)
+        return loss, *(torch.autograd.grad(3 * loss, leaves) if leaves else ())
+
+    with recording() as launches:
+        torch.testing.assert_close(step(F.linear_cross_entropy), step(composed))
+    products = sum(name.endswith("matmul") for name in names(launches))
+    assert ran_ahead(launches) and products == 1 + x.requires_grad + weight.requires_grad
+    with torch.no_grad(), recording() as launches:
+        F.linear_cross_entropy(x, weight, target, linear_bias=bias)
+    assert sum(name.endswith("matmul") for name in names(launches)) == 1
+
+
+SHAPED = [{"logit_scale": -0.3}, {"softcap": 2.0}, {"z_loss": 0.1}, {"logit_scale": 3, "softcap": 5, "z_loss": 0.01}]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("options", SHAPED, ids=str)
+def test_a_scale_a_cap_and_a_z_loss(options, reduction, dtype):
+    inputs = randn(24, 3, dtype=dtype), randn(23, 3, dtype=dtype), labels(23, 24)
+    with in_chunks_of(16):
+        assert ran_ahead(check(*inputs, reduction=reduction, **options)) == (reduction == "mean")
+
+
+@pytest.mark.parametrize("options", SHAPED, ids=str)
+def test_the_same_for_given_logits(options):
+    target, options = torch.tensor([42, -100, 0], device=DEVICE), options | {"reduction": "mean"}
+    weight = randn(43).abs()
+
+    def loss(function):
+        return lambda x: function(x, target, weight.to(x.dtype), label_smoothing=0.1, **options)
+
+    with pinned("rows", block_m=1, block_n=32):
+        compare(loss(F.cross_entropy), loss(loss_of), randn(3, 43) * 3)
+    x = randn(3, 43)
+    with disabled():
+        torch.testing.assert_close(loss(F.cross_entropy)(x), loss(loss_of)(x))
+
+
+def test_a_cap_must_be_positive_and_a_z_loss_needs_class_indices():
+    x, weight = randn(4, 3), randn(5, 3)
+    with pytest.raises(ValueError, match="softcap must be positive"):
+        F.linear_cross_entropy(x, weight, labels(5, 4), softcap=0)
+    with pytest.raises(RuntimeError, match="z_loss is not supported"):
+        F.linear_cross_entropy(x, weight, randn(4, 5), z_loss=0.1)
+
+
+@pytest.mark.parametrize("kind", ["mean", "none", "soft"])
+def test_the_predicted_class_and_the_entropy(kind):
+    x, weight, bias = randn(24, 3, grad=True), randn(37, 3, grad=True), randn(37)
+    weight.data[30], bias[[9, 30]], bias[:8] = weight[9], 3, -INF  # a tie, and a piece that is all masked
+    target = randn(24, 37).softmax(1) if kind == "soft" else labels(37, 24)
+    target = target if kind == "soft" else target.where(target >= 8, -100)
+    bias = bias.nan_to_num(neginf=-20) if kind == "soft" else bias
+    options = {"linear_bias": bias, "reduction": "none" if kind == "none" else "mean", "logit_scale": 2}
+    call = partial(F.linear_cross_entropy, x, weight, target, return_predictions=True, **options)
+    with in_chunks_of(16), pinned("rows", block_m=2, block_n=8), only_kernels() as launches:
+        loss, predicted, entropy = call()
+        grads = torch.autograd.grad(loss, (x, weight), torch.ones_like(loss))
+    logits, expected = 2 * TF.linear(x, weight, bias), composed(x, weight, target, **options)
+    counts = target != -100 if target.dim() == 1 else torch.tensor(True, device=DEVICE)
+    assert ran_ahead(launches) == (kind == "mean") and not entropy.requires_grad and 9 in predicted
+    assert torch.equal(predicted, logits.argmax(1).where(counts, -1))
+    torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits).entropy() * counts)
+    torch.testing.assert_close((loss, *grads), (expected, *torch.autograd.grad(expected.sum(), (x, weight))))
+    with disabled():
+        torch.testing.assert_close(call(), (loss, predicted, entropy))
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize(("weighted", "smoothing"), [(False, 0.0), (True, 0.2)])
 @pytest.mark.parametrize("soft", [False, True])
@@ -88,14 +199,16 @@ def test_options(soft, weighted, smoothing, reduction):
     ids=str,
 )
 @pytest.mark.parametrize("ignored", [0.0, 0.6, 1.0])
-def test_each_product_skips_rows(ignored, dtype, pins, small_card):
-    x, weight, bias = randn(136, 72, dtype=dtype), randn(130, 72, dtype=dtype) / 8, randn(130, dtype=dtype)
+@pytest.mark.parametrize("width", [16, 72])
+def test_each_product_skips_rows(width, ignored, dtype, pins, small_card):
+    x, weight, bias = randn(136, width, dtype=dtype), randn(130, width, dtype=dtype) / 8, randn(130, dtype=dtype)
     with in_chunks_of(128), pinned("matmul", **pins):
-        check(x, weight, labels(130, 136, ignored), bias, reduction="sum")
+        assert ran_ahead(check(x, weight, labels(130, 136, ignored), bias, reduction="sum")) == (width == 16)
 
 
-def test_an_outside_product_takes_every_row(runs_kernels):
-    inputs, bias = (randn(9, 5, grad=True), randn(20, 5, grad=True), labels(20, 9)), randn(20, grad=True)
+@pytest.mark.parametrize("rows", [9, 40])
+def test_an_outside_product_takes_every_row(rows, runs_kernels):
+    inputs, bias = (randn(rows, 5, grad=True), randn(20, 5, grad=True), labels(20, rows)), randn(20, grad=True)
     found, expected = [], []
     for function, results in ((F.linear_cross_entropy, found), (composed, expected)):
         with in_chunks_of(8), pinned("matmul", algorithm="pytorch"):
@@ -130,7 +243,7 @@ def test_chunks_of_masked_and_of_far_larger_logits(smoothing):
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
-@pytest.mark.parametrize("rows", [0, 3])
+@pytest.mark.parametrize("rows", [0, 3, 32])
 def test_no_row_counts(rows, reduction):
     inputs = randn(rows, 4, grad=True), randn(5, 4, grad=True), labels(5, rows, ignored=1.0)
     loss = F.linear_cross_entropy(*inputs, reduction=reduction)
@@ -154,12 +267,13 @@ def test_ignored_rows_are_neither_read_nor_multiplied():
     assert not dx[~counts].any() and few <= 0.3 * multiplies(x, target)[1]
 
 
-def test_it_never_holds_all_the_logits():
-    x, weight = randn(64, 4, grad=True), randn(128, 4, grad=True)
+@pytest.mark.parametrize(("width", "copies"), [(4, 2), (12, 1)], ids=["with gradients", "without"])
+def test_it_never_holds_all_the_logits(width, copies):
+    x, weight = randn(64, width, grad=True), randn(128, width, grad=True)
     with in_chunks_of(32), Operators() as operators, saved_tensors() as saved:
         F.linear_cross_entropy(x, weight, labels(128, 64)).backward()
     assert max(operators.allocated) == 64 * 32 * 4
-    assert sum(t.numel() for t in saved) == x.numel() + weight.numel() + 64 + (3 * 64 + 1)
+    assert sum(t.numel() for t in saved) == copies * (x.numel() + weight.numel()) + 64 + (3 * 64 + 1)
 
 
 @given(st.integers(1, 2**20), st.integers(1, 2**19), st.sampled_from([2, 4, 8]))
@@ -169,11 +283,14 @@ def test_the_chunks_cover_the_classes_within_their_budget(rows, classes, itemsiz
     assert all(a.stop == b.start and b.start % 16 == 0 for a, b in pairwise(chunks))
     assert all(0 < chunk.stop - chunk.start <= chunks[0].stop for chunk in chunks)
     assert chunks[0].stop <= 1024 or rows * chunks[0].stop * itemsize <= 2**27
+    height = choose_height(rows, classes, itemsize)
+    assert 0 < height <= rows and (height <= 128 or height * classes * itemsize <= 2**28)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_with_a_scaled_loss_and_a_second_backward(dtype, runs_kernels):
-    x, weight, target = randn(9, 8, grad=True), randn(40, 8, grad=True), labels(40, 9)
+@pytest.mark.parametrize("rows", [9, 64])
+def test_autocast_with_a_scaled_loss_and_a_second_backward(rows, dtype, runs_kernels):
+    x, weight, target = randn(rows, 8, grad=True), randn(40, 8, grad=True), labels(40, rows)
 
     def step(function, x, weight):
         with torch.autocast(DEVICE, dtype), in_chunks_of(16):
@@ -191,14 +308,40 @@ def test_autocast_with_a_scaled_loss_and_a_second_backward(dtype, runs_kernels):
         assert_accurate(ours.to(dtype), theirs.to(dtype), exact)
 
 
-def test_second_derivatives(runs_kernels):
-    x, weight, target = randn(4, 3, dtype=torch.float64, grad=True), randn(5, 3).double().requires_grad_(), labels(5, 4)
+@pytest.mark.parametrize("rows", [4, 24])
+def test_second_derivatives(rows, runs_kernels):
+    x, weight = (randn(size, 3, dtype=torch.float64, grad=True) for size in (rows, 5))
+    target = labels(5, rows)
 
     def penalised(function):
         (dx,) = torch.autograd.grad(function(x, weight, target), x, create_graph=True)
         return torch.autograd.grad(dx.square().sum(), (x, weight))
 
     torch.testing.assert_close(penalised(F.linear_cross_entropy), penalised(composed))
+
+
+@pytest.mark.parametrize("rows", ["static", "dynamic", "selected"])
+def test_compiled(rows):
+    def loss(function, x, weight, target):
+        chosen = (target >= 0).nonzero()[:, 0] if rows == "selected" else slice(None)
+        return function(x[chosen], weight, target[chosen], softcap=3.0)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=rows == "dynamic")
+    for size in (40, 48, 9):
+        inputs = randn(size, 4, grad=True), randn(9, 4, grad=True), labels(9, size)
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), recording() as launches:
+            found = gradients(partial(compiled, F.linear_cross_entropy), *inputs)
+        torch.testing.assert_close(found, gradients(partial(loss, composed), *inputs))
+        assert ran_ahead(launches) == (size >= 32 and rows != "selected")
+
+
+def test_the_way_depends_on_the_sizes_and_not_on_earlier_calls(runs_kernels):
+    weight = randn(9, 4, grad=True)
+    for rows in (*range(18, 48, 2), 20):
+        with saved_tensors() as saved:
+            F.linear_cross_entropy(randn(rows, 4), weight, labels(9, rows))
+        assert len(saved) == 4 + (rows >= 32)
 
 
 def test_one_row_and_a_weight_of_higher_rank(runs_kernels):
@@ -238,11 +381,12 @@ def test_a_cuda_graph_follows_new_labels():
 
 
 @needs_theirs
-def test_the_signature_is_pytorchs():
+def test_the_signature_extends_pytorchs():
     def described(function):
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert described(F.linear_cross_entropy) == described(TF.linear_cross_entropy)
+    theirs = described(TF.linear_cross_entropy)
+    assert described(F.linear_cross_entropy)[: len(theirs)] == theirs
 
 
 @needs_theirs

@@ -30,10 +30,10 @@ _FUSIONS: Sequence[Sequence[Rule]] = (
 )
 
 
-def rewrite(graph: Graph, spares_logits: bool = False, searches: Iterable[Search] = ()) -> list[str]:
+def rewrite(graph: Graph, spares_logits: bool | None = None, searches: Iterable[Search] = ()) -> list[str]:
     """Change the nodes whose `meta` says "is_ours". A rule that raises costs only its fusion, and is reported.
 
-    The `searches` for a user's Ops go first.
+    The `searches` for a user's Ops go first. `spares_logits` is None if the graph's forward may run again in backward.
     """
     spelling.tidy(graph)
     failures = _apply(graph, [[attention.multi_head]])
@@ -44,7 +44,8 @@ def rewrite(graph: Graph, spares_logits: bool = False, searches: Iterable[Search
             failures.append(f"the search for {search.op!r} failed: {error!r}")
     failures += _apply(graph, _SPELLING)
     nodes.label(graph)
-    failures += _apply(graph, [*_FUSIONS, [loss.without_logits] * spares_logits])
+    heads = [] if spares_logits is None else [loss.without_logits if spares_logits else loss.unread_logits]
+    failures += _apply(graph, [*_FUSIONS, heads])
     layouts.restore(graph)
     gradients.spare_inputs(graph)
     return failures + _apply(graph, [[gradients.fork]])

@@ -1,5 +1,6 @@
-"""Cross-entropy without a float32 copy of the logits, and if asked without the logits."""
+"""Cross-entropy without a float32 copy of the logits, and as one operator with the linear layer that makes them."""
 
+import math
 import warnings
 from typing import Any
 
@@ -9,12 +10,16 @@ from torch.fx import Node
 
 from tilewise.autograd.loss import LinearCrossEntropy
 from tilewise.autograd.ops import CrossEntropy
+from tilewise.kernels.activation import builtin
+from tilewise.kernels.runtime import internals
 from tilewise.nn import functional as F
 from tilewise.nn.graph import nodes, steps
 from tilewise.nn.graph.nodes import CASTS, example, has_one_reader, name, same_shape, step
 
 _SETTINGS = ("ignore_index", "reduction", "label_smoothing")
 _VIEWS = ("view", "reshape", "flatten", "contiguous")
+_TANH = steps.Activate(activation=builtin.tanh)
+_LEAST_LOGITS = 2**24  # a pass over fewer takes no longer than the launches that fusing adds
 
 
 def _is_loss(node: Node) -> bool:
@@ -45,24 +50,76 @@ def without_wide_copy(node: Node) -> None:
 
 def without_logits(node: Node) -> None:
     """cross_entropy(linear(x)), a chunk of logits at a time. Where the graph returned them, it returns None."""
+    if not (chain := _way_from_head(node)):
+        return
+    others = _other_readers(chain)
+    if any(reader.op != "output" for reader in others) or not _fuse(chain, whole=False):
+        warnings.warn("logits=False has no effect: more than the loss reads or changes the logits", stacklevel=1)
+
+
+def unread_logits(node: Node) -> None:
+    """cross_entropy(linear(x)), where nothing else reads the logits: their gradient replaces them at once.
+
+    That spares a pass over them. It costs the weight's gradient in float32, which takes longer with few rows.
+    """
+    if (chain := _way_from_head(node)) and not _other_readers(chain) and step(chain[0]) == steps.Dense():
+        logits, weight = example(node.args[0]), example(chain[0].args[1])
+        rows, classes, width = (internals.hint_of(n) or 0 for n in (logits.shape[0], *weight.shape))
+        is_large = rows * classes >= _LEAST_LOGITS and (rows >= 4 * width or not weight.requires_grad)
+        if is_large and step(node).function.can_run_ahead(example(chain[0]).dtype, example(node.args[1]), None):
+            _fuse(chain, whole=True)
+
+
+def _way_from_head(node: Node) -> list[Any]:
+    """Of a loss that is to be differentiated: the calls that only view, widen, scale or cap its logits, and itself.
+
+    Whatever made the logits comes first.
+    """
     op = getattr(step(node), "function", None)
     if not isinstance(op, CrossEntropy) or not example(node).requires_grad or node.args[2] is not None:
-        return
-    chain: list[Any] = [node.args[0]]
-    while name(chain[0]) in _VIEWS:
-        chain.insert(0, chain[0].args[0])
-    head, rows = chain[0], example(chain[-1])
-    others = {reader for x in chain for reader in x.users} - {*chain, node}
-    is_head = step(head) == steps.Dense() and not head.kwargs and same_shape(rows.shape[1:], example(head).shape[-1:])
-    if not (is_head and all(reader.op == "output" for reader in others) and nodes.can_join(*chain, node)):
-        warnings.warn("logits=False has no effect: more than the loss reads or changes the logits", stacklevel=1)
-        return
-    for output in others:
-        output.args = torch.fx.map_arg(output.args, lambda x: None if x in chain else x)  # type: ignore[assignment]
-    fused = LinearCrossEntropy(op.ignore_index, op.reduction, op.label_smoothing, op.widens)
+        return []
+    chain: list[Any] = [node.args[0], node]
+    while source := _source(chain[0]):
+        chain.insert(0, source)
+    return chain
+
+
+def _source(node: Node) -> Any:
+    if name(node) in CASTS:
+        x, y = example(node.args[0]), example(node)
+        return node.args[0] if y.dtype == torch.float32 and x.itemsize == 2 and x.device == y.device else None
+    return node.all_input_nodes[0] if name(node) in _VIEWS or step(node) == _TANH or _factor(node) != 1 else None
+
+
+def _factor(node: Any) -> float:
+    """By which it multiplies its one tensor, or else 1."""
+    factors = [b for _, b in nodes.operands(node, "mul") if isinstance(b, int | float) and b]
+    factors += [1 / b for _, b in nodes.operands(node, "div")[:1] if isinstance(b, int | float) and b]
+    return factors[0] if factors and math.isfinite(factors[0]) else 1.0
+
+
+def _other_readers(chain: list[Node]) -> set[Node]:
+    return {reader for x in chain[:-1] for reader in x.users} - set(chain)
+
+
+def _fuse(chain: list[Any], whole: bool) -> bool:
+    head, node = chain[0], chain[-1]
+    caps = [i for i, x in enumerate(chain) if step(x) == _TANH]
+    is_head = step(head) == steps.Dense() and not head.kwargs and len(caps) <= 1
+    if not (is_head and same_shape(example(node.args[0]).shape[1:], example(head).shape[-1:])):
+        return False
+    if not nodes.can_join(*chain):
+        return False
+    for output in _other_readers(chain):
+        output.args = torch.fx.map_arg(output.args, lambda x: None if x in chain[:-1] else x)  # type: ignore[assignment]
+    # b * tanh(a * x) is a scale of a * b, under a cap of |b|.
+    scale = math.prod(map(_factor, chain))
+    cap = abs(math.prod(map(_factor, chain[caps[0] :]))) if caps else None
+    op = step(node).function
+    fused = LinearCrossEntropy(op.ignore_index, op.reduction, op.label_smoothing, op.widens, scale, cap, whole=whole)
     x, weight, bias = head.args
-    flat = nodes.insert(node, _ROWS, x)
-    nodes.replace([*chain, node], steps.Call(function=fused), flat, weight, node.args[1], bias, None)
+    nodes.replace(chain, steps.Call(function=fused), nodes.insert(node, _ROWS, x), weight, node.args[1], bias, None)
+    return True
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import pickle
 import pytest
 import torch
 import transformers
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -14,6 +16,7 @@ from blocks import pair
 from helpers import DEVICE, Operators, assert_accurate, names, randn
 from tilewise import convert, explain, revert
 from tilewise.kernels.runtime import recording
+from tilewise.nn.graph.rules import loss as rules
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
@@ -106,7 +109,19 @@ def test_a_users_own_loss_runs():
 def gemma2():
     """It caps its logits."""
     config = transformers.Gemma2Config(**SIZES, **TOKENS, intermediate_size=24, num_key_value_heads=1, head_dim=8)
+    config.final_logit_softcapping = 0.1
     return transformers.Gemma2ForCausalLM(config).to(DEVICE)
+
+
+def cohere():
+    """It multiplies them."""
+    return transformers.CohereForCausalLM(transformers.CohereConfig(**SIZES, **TOKENS, intermediate_size=24)).to(DEVICE)
+
+
+def granite():
+    """It divides them."""
+    config = transformers.GraniteConfig(**SIZES, **TOKENS, intermediate_size=24, logits_scaling=0.25)
+    return transformers.GraniteForCausalLM(config).to(DEVICE)
 
 
 def logits_of_a_checked_step(theirs, change=lambda model: model, **options):
@@ -122,7 +137,7 @@ def logits_of_a_checked_step(theirs, change=lambda model: model, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 20}], ids=str)
-@pytest.mark.parametrize("make", [llama, gpt2, modern_bert])
+@pytest.mark.parametrize("make", [llama, gpt2, modern_bert, gemma2, cohere, granite])
 def test_a_step_without_logits(make, options):
     with recording() as launches:
         assert logits_of_a_checked_step(make(), **options) is None
@@ -148,9 +163,85 @@ def test_logits_that_something_needs_are_computed():
         model.lm_head.register_forward_hook(lambda layer, args, output: output + 0)
         return model
 
-    for arguments in ([gemma2()], [llama(), hooked]):
-        with pytest.warns(UserWarning, match="logits=False has no effect"):
-            assert logits_of_a_checked_step(*arguments) is not None
+    with pytest.warns(UserWarning, match="logits=False has no effect"):
+        assert logits_of_a_checked_step(llama(), hooked) is not None
+
+
+class Head(torch.nn.Module):
+    """Its call is `function(layer, x, target)`."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = torch.nn.Linear(4, 21, device=DEVICE), function
+
+    def forward(self, x, target):
+        return self.function(self.layer, x, target)
+
+
+def plain(layer, x, target, change=lambda logits: logits, **options):
+    return cross_entropy(change(layer(x)).view(-1, 21), target, **options)
+
+
+def is_fused(function, rows=16, dtype=None):
+    """Whether the default conversion makes the gradients in forward. They are PyTorch's in any case."""
+    theirs, x, target = Head(function), randn(2, rows // 2, 4, grad=True), torch.arange(rows, device=DEVICE)
+
+    def run(model, x=x):
+        with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+            loss = model(x, target.masked_fill(target % 3 == 0, -100))
+        loss = (loss[0] if isinstance(loss, tuple) else loss).sum()
+        return [loss, *torch.autograd.grad(1024 * loss, [x, *model.parameters()])]
+
+    ours = convert(copy.deepcopy(theirs))
+    with recording() as launches:
+        found = run(ours)
+    for a, b, exact in zip(found, run(theirs), run(theirs.double(), x.double()), strict=True):
+        assert_accurate(a.to(dtype or a.dtype), b.to(dtype or b.dtype), exact)
+    torch.testing.assert_close([run(ours), run(ours)], [found, found], rtol=0, atol=0)
+    assert "cross_entropy" in names(launches)
+    assert ("order_rows" in names(launches)) != ("cross_entropy_backward" in names(launches))
+    return "order_rows" in names(launches)
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(rules, "_LEAST_LOGITS", 0)
+
+
+CHANGES = {
+    "none": (lambda z: z, True),
+    "scaled twice": (lambda z: 3 * z / 2, True),
+    "capped": (lambda z: -2 * torch.tanh(z * 0.7), True),
+    "capped twice": (lambda z: (2 * (z * 2).tanh()).tanh(), False),
+    "inverted": (lambda z: torch.div(2, z.square() + 1), False),
+    "times zero": (lambda z: z * 0, False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_logits_that_nothing_else_reads_fuse_by_default(change, any_size):
+    function, fuses = CHANGES[change]
+    assert is_fused(functools.partial(plain, change=function)) == fuses
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_unread_logits_under_autocast(dtype, any_size):
+    capped = functools.partial(plain, change=lambda z: 3 * (z.float() / 3).tanh())
+    assert is_fused(capped, dtype=dtype) == (dtype == torch.bfloat16)
+
+
+def test_the_default_leaves_what_would_not_gain(any_size, monkeypatch):
+    def returned(layer, x, target):
+        logits = layer(x)
+        return cross_entropy(logits.flatten(0, 1), target), logits
+
+    def checkpointed(layer, x, target):
+        return checkpoint(plain, layer, x, target, use_reentrant=False)
+
+    assert not any(map(is_fused, (returned, checkpointed, functools.partial(plain, reduction="none"))))
+    assert not is_fused(plain, rows=14)
+    monkeypatch.setattr(rules, "_LEAST_LOGITS", 16 * 21 + 1)
+    assert not is_fused(plain)
 
 
 def test_a_step_under_the_trainer_s_autocast_has_no_logits(tmp_path):
