@@ -131,11 +131,12 @@ def finish(
     DERIVATIVE: tl.constexpr,
     PIECES: tl.constexpr = 1,
     row_tile: tl.tensor = None,
+    saved: tl.tensor = None,
 ) -> None:
     """Finish and store `acc`, whose rows are the flat indices `rows` and whose columns start at `first_col`.
 
     Columns from `end_col` on are dropped. Working in several PIECES needs fewer registers, and less shared
-    memory for the change of layout before the store.
+    memory for the change of layout before the store. A kernel that works in one piece may load `saved` earlier.
     """
     if PIECES > 1 or (epilogue.dfactor is not None and acc.shape[1] > 32):  # a gate's five streams would spill
         half: tl.constexpr = acc.shape[1] // 2
@@ -158,7 +159,8 @@ def finish(
             acc += tl.load(pointers(epilogue.residual, coords), mask=mask, other=0.0).to(acc.dtype)
 
         if epilogue.BACKWARD:
-            saved = load_saved(epilogue.saved, row_coords, cols, mask)
+            if saved is None:
+                saved = load_saved(epilogue.saved, row_coords, cols, mask)
             if epilogue.recomputed is not None:
                 activated = apply(FORWARD, widen(saved), epilogue.act)
                 if epilogue.factor is not None:

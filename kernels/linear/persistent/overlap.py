@@ -2,12 +2,13 @@
 
 A finished tile is rounded to 16 bits, as PyTorch rounds it between two operators, and so fits into the registers
 beside the next tile's sums. Each of that tile's first steps starts its product, and meanwhile finishes one piece.
+In the backward direction, it also starts to load what was saved for the next piece.
 """
 
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, widen
+from tilewise.kernels.blocks.addressing import Strided, pointers, unravel, widen
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish, left_and_right
 from tilewise.kernels.linear.operands import load_tile
 from tilewise.kernels.linear.schedule import find_tile
@@ -33,12 +34,14 @@ def multiply_and_finish(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """One loop runs over the steps of all this program's tiles."""
+    WIDTH: tl.constexpr = BLOCK_N // PIECES
     pid, programs = tl.program_id(0), tl.num_programs(0)
     tiles_m, tiles_n, steps = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
     count = tl.cdiv(tiles_m * tiles_n - pid, programs) * steps
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     work, step, first_m, first_n = pid - programs, -1, 0, 0
-    held, held_m, held_n = _paired(acc.to(a_desc.dtype)), M, 0
+    held, held_m, held_n = _cut(_paired(acc.to(a_desc.dtype)), PIECES.value), M, 0
+    saved = tl.zeros_like(held[0])
     for i in tl.range(count, disable_licm=True):  # there are no registers for what would be hoisted
         step = tl.where(step == steps - 1, 0, step + 1)
         if step == 0:
@@ -53,23 +56,50 @@ def multiply_and_finish(
             if bias is not None:
                 cols = first_n + tl.arange(0, BLOCK_N)
                 acc += widen(tl.load(pointers(bias, (cols,)), mask=cols < N, other=0.0))[None, :]
-            held, held_m, held_n = _paired(acc.to(a_desc.dtype)), first_m, first_n
+            held, held_m, held_n = _cut(_paired(acc.to(a_desc.dtype)), PIECES.value), first_m, first_n
             acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            if epilogue.BACKWARD:
+                saved = _load_saved(epilogue, held_m + tl.arange(0, BLOCK_M), held_n + tl.arange(0, WIDTH), M, N)
 
         # The last tile is finished here too. After the loop, Triton would hold it in a second layout, and spill.
         for index in tl.static_range(PIECES):
             if (i == count - 1) | ((step == index) & (held_m < M)):
-                piece, rows = _unpaired(_piece(held, index, PIECES.value), a_desc.dtype), held_m + tl.arange(0, BLOCK_M)
-                finish(piece, rows, rows < M, held_n + index * piece.shape[1], N, epilogue, FORWARD, DERIVATIVE)
+                rows, first_col = held_m + tl.arange(0, BLOCK_M), held_n + index * WIDTH
+                piece = _unpaired(_in_place(held[index]), a_desc.dtype)
+                loaded = _unpaired(saved, a_desc.dtype) if epilogue.BACKWARD else None
+                finish(piece, rows, rows < M, first_col, N, epilogue, FORWARD, DERIVATIVE, saved=loaded)
+                held = _without(held, index)
+                if epilogue.BACKWARD and index + 1 < PIECES:
+                    saved = _load_saved(epilogue, rows, first_col + WIDTH + tl.arange(0, WIDTH), M, N)
 
 
 @triton.jit
-def _piece(tile: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """One of COUNT runs of columns."""
+def _load_saved(epilogue: EpilogueArguments, rows: tl.tensor, cols: tl.tensor, M: tl.tensor, N: tl.tensor) -> tl.tensor:
+    """Without `other=`, for which the machine code would wait for the load at once. No masked element is stored."""
+    ptrs = pointers(epilogue.saved, unravel(rows[:, None], epilogue.row_sizes) + (cols[None, :],))
+    return _paired(tl.load(ptrs, mask=(rows < M)[:, None] & (cols < N)[None, :]))
+
+
+@triton.jit
+def _cut(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """Into COUNT runs of columns."""
     if COUNT == 1:
-        return tile
+        return (tile,)
     else:
-        return _piece(left_and_right(tile)[2 * INDEX // COUNT], INDEX % (COUNT // 2), COUNT // 2)
+        left, right = left_and_right(tile)
+        return _cut(left, COUNT // 2) + _cut(right, COUNT // 2)
+
+
+@triton.jit
+def _without(pieces: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+    """With zeros for one piece, whose registers are then free while it is finished."""
+    return pieces[:INDEX] + (tl.zeros_like(pieces[INDEX]),) + pieces[INDEX + 1 :]
+
+
+@triton.jit
+def _in_place(piece: tl.tensor) -> tl.tensor:
+    """`piece`, as a sum of one term. Triton would move its change of layout to where the tensor cores wait."""
+    return tl.sum(tl.reshape(piece, (piece.shape[0], piece.shape[1], 1)), axis=2)
 
 
 @triton.jit
