@@ -12,6 +12,7 @@ from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.linear.halves import launcher as halves
 from tilewise.kernels.linear.halves.kernels import halves_matmul_kernel
 from tilewise.kernels.linear.operands import as_stored, bounded, is_aligned, is_same, is_transposed
+from tilewise.kernels.linear.persistent.gather import gathered_tile
 from tilewise.kernels.linear.persistent.kernels import persistent_matmul_kernel
 from tilewise.kernels.linear.pointer.kernels import pointer_matmul_kernel
 from tilewise.kernels.linear.product import Product, aligned_parts
@@ -19,7 +20,7 @@ from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.slices import Slices, add_slices
 from tilewise.kernels.linear.tiles import Tile, cuts_on_device, overlaps
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
-from tilewise.kernels.runtime import Tiles, Workspace, fallbacks, launch, target_of
+from tilewise.kernels.runtime import Tiles, Workspace, bf16_slices_allowed, fallbacks, launch, target_of
 
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:
@@ -97,7 +98,7 @@ def _multiply(product: Product, tile: Tile, workspace: Workspace) -> list[Slices
     epilogue, sums_dtype, unfinished = product.epilogue, compute_dtype(product.a.dtype), []
     kept = None if product.kept is None else product.kept.argument(product.along_k)
     if tile.splits > 1:
-        epilogue = Epilogue(workspace.take((tile.splits, M, N), sums_dtype))
+        epilogue = Epilogue(workspace.take((tile.splits, M, N), _slice_dtype(product)))
         unfinished.append(Slices(epilogue.out, product.epilogue, None if product.along_k else kept))
     row_sums = None
     if product.row_sums is not None:
@@ -132,22 +133,33 @@ def _multiply(product: Product, tile: Tile, workspace: Workspace) -> list[Slices
     return unfinished
 
 
+def _slice_dtype(product: Product) -> torch.dtype:
+    """A bfloat16 weight gradient's slices are rounded, where PyTorch's flag lets cuBLAS round its own.
+
+    That halves their traffic, and costs at most one rounding unit of the sum of absolute terms.
+    """
+    is_bfloat16 = product.a.dtype == product.epilogue.out.dtype == torch.bfloat16
+    return (
+        torch.bfloat16 if product.along_k and is_bfloat16 and bf16_slices_allowed() else compute_dtype(product.a.dtype)
+    )
+
+
 def _launch_persistent(
     product: Product, tile: Tile, work: int, shared: Mapping[str, object], workspace: Workspace
 ) -> list[Slices]:
-    a, b, kept, (_, N, K) = product.a, product.b, product.kept, product.sizes
+    a, b, kept, (M, N, K) = product.a, product.b, product.kept, product.sizes
     gathers = kept is not None and not kept.are_first
     programs, spare, slices, unfinished = _resident_programs(product, tile, work), None, None, []
     if kept is not None and gathers and not product.along_k and cuts_on_device(tile, work, K, target_of(a)):
         programs = target_of(a).sm_count * tile.resident
-        spare = workspace.take((1, programs // cdiv(N, tile.block_n) * tile.block_m, N), torch.float32)
+        block_m, block_n, _ = gathered_tile(tile.block_m, tile.block_n, tile.rest_n)
+        spare = workspace.take((1, programs // cdiv(N, block_n) * block_m, N), torch.float32)
         slices = workspace.take((1,), torch.int32)
         unfinished.append(Slices(spare, product.epilogue, kept.argument(), slices))
     is_overlapped, bias = product.has_long_epilogue and overlaps(tile, K), None
-    if is_overlapped and product.epilogue.bias is not None:
-        assert kept is None  # the loop that gathers would miss the bias
+    if product.epilogue.bias is not None and tile.splits == 1 and not gathers:
         bias = strided(product.epilogue.bias.expand(N))
-        shared = {**shared, **product.epilogue._replace(bias=None).arguments()}
+        shared = {**shared, **product.epilogue._replace(bias=None).arguments(cdiv(M, tile.block_m))}
     a_block, b_block = _blocks(tile, tile.block_n - tile.rest_n, is_transposed(a), is_transposed(b))
     _, rest_block = _blocks(tile, tile.rest_n, is_transposed(a), is_transposed(b))
     launch(

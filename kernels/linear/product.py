@@ -60,6 +60,14 @@ class Product(NamedTuple):
         is_small = epilogue.dfactor is epilogue.dropping is epilogue.moments is None and not epilogue.parameters
         return is_small and out.shape[-1] % 8 == 0 and out.stride(-1) == 1
 
+    @property
+    def has_wide_epilogue(self) -> bool:
+        """Whether it would spill beside the largest tiles, even without an activation or dropout."""
+        out, residual = self.epilogue.out, self.epilogue.residual
+        if residual is not None and (residual.element_size() > 2 or self.row_sums is not None):
+            return True
+        return self.epilogue.moments is not None or out.stride(-1) != 1
+
     def problem(self, tf32: bool) -> Problem:
         out, residual, saved = self.epilogue.out, self.epilogue.residual, self.epilogue.saved
         return Problem(
@@ -76,9 +84,12 @@ class Product(NamedTuple):
         winner = lookup(FAMILY, problem, self.a)
         if isinstance(winner, Tile):
             return winner
-        # These two are no part of a table's key.
-        sparse = self.kept is not None and not self.along_k
-        problem = problem._replace(sparse=sparse, long_epilogue=self.has_long_epilogue)
+        problem = problem._replace(  # these are no part of a table's key
+            sparse=self.kept is not None and not self.along_k,
+            long_epilogue=self.has_long_epilogue,
+            wide_epilogue=self.has_wide_epilogue,
+            row_sums=self.row_sums is not None,
+        )
         fields = pins("matmul")
         if algorithms.ALGORITHMS["matmul"].get(fields.get("algorithm", "")):  # which has left this product to us
             fields = {name: value for name, value in fields.items() if name != "algorithm"}
@@ -88,7 +99,8 @@ class Product(NamedTuple):
         """Whether the kernel can give the sums of a's rows for less than a pass over `a` costs."""
         if 0 in self.sizes or self.outside_algorithm:
             return False
-        return sums_rows(self.choose_tile(tf32), self.problem(tf32), target_of(self.a))
+        summing = self._replace(row_sums=self.epilogue)  # any epilogue gives the same tile
+        return sums_rows(summing.choose_tile(tf32), self.choose_tile(tf32), self.problem(tf32), target_of(self.a))
 
 
 def form_of(epilogue: Epilogue | None, *words: str) -> str:

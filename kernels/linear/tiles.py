@@ -23,6 +23,7 @@ Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
 _RESIDENT: tuple[Algorithm, ...] = ("persistent", "halves")
 _TRIED, _TRIED_OF_OTHERS = 12, 3  # tiles of the algorithm that the rules choose, and of each other one
 _MOST_PARTIAL_BYTES = 2**27
+_TWO_PART_WIDTHS = (96, 160, 192, 288, 320)  # see persistent/sums.py
 
 
 class Problem(NamedTuple):
@@ -38,6 +39,8 @@ class Problem(NamedTuple):
     ragged: bool = False  # the epilogue has several operands, and must address them an element at a time
     form: str = ""  # the layouts and the epilogue's parts, joined by "+"
     long_epilogue: bool = False  # see `overlaps`
+    wide_epilogue: bool = False  # it needs more registers than `form` shows
+    row_sums: bool = False  # the product also sums a's rows
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -84,9 +87,10 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     algorithm = pins.get("algorithm") or _choose_algorithm(problem, target)
     if refusal := _refusal(algorithm, problem, target):
         raise ValueError(f"the {algorithm!r} product {refusal}")
-    # A pinned width gets the warps and stages of a candidate that has it, if there is one.
+    # A pinned side gets the warps and stages of a candidate that has it, if there is one.
     candidates = list(_candidates(algorithm, problem, target))
-    candidates = [tile for tile in candidates if tile.block_n == pins.get("block_n")] or candidates
+    for side in ("block_n", "block_m"):
+        candidates = [tile for tile in candidates if getattr(tile, side) == pins.get(side)] or candidates
     tiles = [_fitted(_pinned(tile, pins), problem, target) for tile in candidates]
     options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
     cycles = {tile: _cycles(tile, problem, target) for tile in options}
@@ -105,8 +109,8 @@ def _pinned(tile: Tile, pins: Mapping[str, Any]) -> Tile:
     tile = tile._replace(**pins)
     for name in ("block_m", "block_n", "block_k", "pieces"):
         size, has_two_parts = getattr(tile, name), name == "block_n" and tile.algorithm == "persistent"
-        if size != power_of_two(size) and not (has_two_parts and size in (96, 160, 192)):
-            allowed = "a power of 2, or 96, 160 or 192" if has_two_parts else "a power of 2"
+        if size != power_of_two(size) and not (has_two_parts and size in _TWO_PART_WIDTHS):
+            allowed = f"a power of 2, or one of {_TWO_PART_WIDTHS}" if has_two_parts else "a power of 2"
             raise ValueError(f"{name} of the {tile.algorithm!r} product must be {allowed}, but got {size}")
     most = max((tile.block_n - tile.rest_n) // MASK_BITS, 1)  # a piece is whole words of a mask
     return tile if "pieces" in pins else tile._replace(pieces=min(tile.pieces, most))
@@ -166,6 +170,10 @@ def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Itera
             yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=4, resident=2, repack=True)
             yield Tile(algorithm, 128, 96, 64, 4, 3, pieces=2, resident=2, repack=True)
         yield Tile(algorithm, 64, 128, 64, 4, 4, pieces=2, resident=2, repack=True)
+        # The largest tiles read the least from L2, but leave registers for only a bias and a residual.
+        if problem.form.partition("+")[2] in ("", "residual") and problem.N % 8 == 0 and not problem.wide_epilogue:
+            for block_m, block_n in ((256, 192), (256, 160), (128, 320), (128, 288)):
+                yield Tile(algorithm, block_m, block_n, 64, 8, 3, pieces=4, repack=True)
         return
     if algorithm == "halves":
         if problem.tf32:
@@ -276,16 +284,15 @@ def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
     return tile
 
 
-def sums_rows(tile: Tile, problem: Problem, target: Target) -> bool:
-    """Whether `tile` gives the sums of a's rows for less than a pass over a costs.
-
-    The float32 split measures them anyway. The persistent kernel spends 16 multiplies an element in each column of
-    tiles. An H100 reads an element in the time of 266, and starts the pass's two launches in that of 1.6e9.
-    """
+@choice
+def sums_rows(tile: Tile, without: Tile, problem: Problem, target: Target) -> bool:
+    """Whether `tile` gives the sums of a's rows in less time than a pass over a and the tile `without` them take."""
     if tile.algorithm != "persistent":
-        return tile.algorithm == "halves"
+        return tile.algorithm == "halves"  # its split measures them anyway
     has_room = shared_memory(tile, problem.dtype) + tile.block_k * 16 * 2 <= target.shared_memory
-    return has_room and (16 * cdiv(problem.N, tile.block_n) - 266) * problem.M * problem.K <= 1.6e9
+    a_pass = 6000 + 2 * problem.M * problem.K / 1800  # two launches, and bytes at the rate of DRAM
+    apart = a_pass + _cycles(without, problem, target)
+    return has_room and _cycles(tile, problem._replace(row_sums=True), target) <= apart
 
 
 def overlaps(tile: Tile, K: int) -> bool:
@@ -338,14 +345,27 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     step += 100 / min(waves, tile.resident)  # barriers, which a second program on the SM hides
     # So it does the epilogue: 8 instructions an element, and as many for each further part, at 128 a cycle.
     between_tiles = area * (1 + problem.form.count("+")) / 16
-    if problem.long_epilogue and overlaps(tile, K):  # only the last is waited for
-        between_tiles = area / 32 + between_tiles / waves
-    if tile.rest_n:  # its pipeline drains and fills again
-        between_tiles += 1200 * (waves - 1) / waves
     cycles = waves * (steps * step + between_tiles / min(waves, tile.resident))
+    if tile.algorithm == "persistent":
+        cycles = _persistent_cycles(tile, problem, work, steps, target)
+    elif tile.algorithm == "halves" and work < 0.85 * waves * target.sm_count:
+        cycles *= 1.1  # L2's rate is a guess, and idle SMs are a fact
     if tile.splits > 1:  # another launch, and float32 partial sums out and back, mostly through L2
         cycles += 6000 + tile.splits * M * N * 8 / 2800
-    # L2's rate is a guess, and idle SMs are a fact.
-    if tile.algorithm in _RESIDENT and work < 0.85 * waves * target.sm_count:
-        cycles *= 1.1
     return cycles
+
+
+def _persistent_cycles(tile: Tile, problem: Problem, work: int, steps: int, target: Target) -> float:
+    """The longer of the busiest SM's time, and of L2's for all of them. TMA loads while the tensor cores work."""
+    waves, area = max(cdiv(work, target.sm_count), 1), tile.block_m * tile.block_n
+    # A product under 64 wide waits for its left operand to arrive from shared memory.
+    columns = tile.block_n + 16 * (tile.rest_n == 32) + 40 * problem.row_sums
+    step = tile.block_m * columns * tile.block_k / 2048
+    between_tiles = area * (1 + 2 * problem.form.count("+")) / 28
+    if problem.long_epilogue and overlaps(tile, problem.K):  # only the last is waited for
+        between_tiles = area / 32 + between_tiles / waves
+    if tile.rest_n or problem.row_sums:  # the pipeline drains and fills again
+        between_tiles += 1000 * (waves - 1) / waves
+    busiest = waves * (steps * step + between_tiles / min(waves, tile.resident))
+    loaded = steps * (tile.block_m + tile.block_n) * tile.block_k * 2
+    return max(busiest, work * loaded / (40 * target.sm_count), waves * loaded / 50)

@@ -5,7 +5,7 @@ from tilewise.kernels.runtime.dispatch import FLOATS, uses_kernels
 from tilewise.kernels.runtime.launch import Launch, Tiles, launch, recording
 from tilewise.kernels.runtime.offline import compiling_for
 from tilewise.kernels.runtime.precision import allowing_tf32
-from tilewise.kernels.runtime.replay import Replayed, replayed, tf32_allowed
+from tilewise.kernels.runtime.replay import Replayed, bf16_slices_allowed, replayed, tf32_allowed
 from tilewise.kernels.runtime.settings import INTERPRETING, disabled, pinnable, pinned, pins
 from tilewise.kernels.runtime.target import H100, TARGETS, Target, target_of, use_target
 from tilewise.kernels.runtime.variable import Number, Variable
@@ -27,6 +27,7 @@ __all__ = [
     "Variable",
     "Workspace",
     "allowing_tf32",
+    "bf16_slices_allowed",
     "compiling_for",
     "disabled",
     "launch",

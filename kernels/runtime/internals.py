@@ -27,6 +27,7 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 disable_dynamo = torch._disable_dynamo
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 empty_on_current_gpu = guards._empty_strided_cuda  # type: ignore[attr-defined]
+bf16_reduction_flags = torch._C._get_cublas_allow_bf16_reduced_precision_reduction
 float32_precision = torch._C._get_fp32_precision_getter
 log_api_usage = torch._C._log_api_usage_once
 is_profiling = torch._C._autograd._profiler_enabled

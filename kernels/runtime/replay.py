@@ -149,6 +149,14 @@ def tf32_allowed(operator: Literal["matmul", "conv"]) -> bool:
     return precision == "tf32"
 
 
+def bf16_slices_allowed() -> bool:
+    """PyTorch's `allow_bf16_reduced_precision_reduction`. A recording holds only while it stays."""
+    flags = internals.bf16_reduction_flags()
+    if local.recorder is not None:
+        local.recorder.require(internals.bf16_reduction_flags, (), flags)
+    return flags[0]
+
+
 def entering(code: object, name: str, replays: bool) -> None:
     """Before a launcher runs a class's methods, or a function, that may be a user's."""
     if local.recorder is not None:

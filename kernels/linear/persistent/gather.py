@@ -4,11 +4,19 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.epilogue import EpilogueArguments
-from tilewise.kernels.linear.persistent.sums import add_step, finish_sums, store_tile, zero_sums
+from tilewise.kernels.linear.persistent.sums import add_step, finish_sums, start_sums, store_tile
 from tilewise.kernels.linear.pointer.kernels import Bounded, load_at
 from tilewise.kernels.linear.schedule import Kept, find_tile, kept_index, result_rows, steps_of
 
 LEAST_STEPS = tl.constexpr(4)  # of a slice that the device cuts
+
+
+@triton.constexpr_function
+def gathered_tile(block_m: int, block_n: int, rest_n: int) -> tuple[int, int, int]:
+    """The largest tiles are halved: the addresses need registers, and fewer rows must still fill the card."""
+    if block_m * block_n <= 128 * 256:
+        return block_m, block_n, rest_n
+    return (block_m // 2, block_n, rest_n) if block_m > block_n else (block_m, block_n // 2, rest_n // 2)
 
 
 @triton.jit
@@ -46,7 +54,7 @@ def multiply_kept(
         offs_m, first_n = pid_m * BLOCK_M + tl.arange(0, BLOCK_M), pid_n * BLOCK_N
         a_rows = kept_index(kept, offs_m, height, False)
         ks = kept_index(kept, split * steps * BLOCK_K + tl.arange(0, BLOCK_K), terms, True)
-        sums = zero_sums(BLOCK_M, BLOCK_N, REST_N)
+        sums = start_sums(None, first_n, N, BLOCK_M, BLOCK_N, REST_N)
         for step in range(steps):
             a_tile, b_tile = load_at(a, a_rows, ks), load_at(b, ks, first_n + tl.arange(0, MAIN_N))
             b_rest = load_at(b, ks, first_n + MAIN_N + tl.arange(0, REST_N)) if REST_N else None

@@ -6,9 +6,9 @@ import triton.language as tl
 from tilewise.kernels.blocks.addressing import Strided, unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments
 from tilewise.kernels.linear.operands import load_tile
-from tilewise.kernels.linear.persistent.gather import multiply_kept
+from tilewise.kernels.linear.persistent.gather import gathered_tile, multiply_kept
 from tilewise.kernels.linear.persistent.overlap import multiply_and_finish
-from tilewise.kernels.linear.persistent.sums import add_step, finish_sums, zero_sums
+from tilewise.kernels.linear.persistent.sums import Sums, add_step, bias_tile, finish_sums, start_sums
 from tilewise.kernels.linear.pointer.kernels import Bounded
 from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, steps_of
 
@@ -23,7 +23,7 @@ def persistent_matmul_kernel(
     row_sums_ptr: tl.tensor,  # [splits, M]: of a
     spare_ptr: tl.tensor,  # room for a tile a program, in case few rows are kept and the reduction is cut here
     slices_ptr: tl.tensor,  # receives into how many slices, if any rows are dropped
-    bias: Strided,  # with OVERLAP, it is not in the epilogue
+    bias: Strided,  # in the place of the epilogue's, unless rows may be dropped
     kept: Kept,
     M: int,
     N: tl.tuple,
@@ -41,10 +41,14 @@ def persistent_matmul_kernel(
     PIECES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The last of the three loops is the usual one."""
+    """Each program takes every `num_programs`-th work item, sums it step by step, and finishes it.
+
+    Two cases have loops of their own: a gradient that has lost rows (gather.py), and a long epilogue (overlap.py).
+    """
     width = unhint(N)
     height, terms = extents(kept, M, K)
     if a is not None and (height < M) | (terms < K):
+        TILE: tl.constexpr = gathered_tile(BLOCK_M, BLOCK_N, REST_N)
         multiply_kept(
             a,
             b,
@@ -59,10 +63,10 @@ def persistent_matmul_kernel(
             epilogue,
             FORWARD,
             DERIVATIVE,
-            BLOCK_M,
-            BLOCK_N,
+            TILE[0],
+            TILE[1],
             BLOCK_K,
-            REST_N,
+            TILE[2],
             PIECES,
         )
     elif OVERLAP:
@@ -90,13 +94,15 @@ def persistent_matmul_kernel(
         for work in tl.range(tl.program_id(0), tiles_m * tiles_n * splits, tl.num_programs(0), flatten=FLATTEN):
             pid_m, pid_n, split = find_tile(work, tiles_m, tiles_n)
             first_m, first_n = pid_m * BLOCK_M, pid_n * BLOCK_N
-            sums = zero_sums(BLOCK_M, BLOCK_N, REST_N)
+            sums = start_sums(None if FLATTEN else bias, first_n, width, BLOCK_M, BLOCK_N, REST_N)
             for step in range(steps):
                 k = first_term(split, step, steps, terms, BLOCK_K)
                 a_tile = load_tile(a_desc, first_m, k, A_TRANSPOSED)
                 b_tile = load_tile(b_desc, k, first_n, B_TRANSPOSED)
                 b_rest = load_tile(b_rest_desc, k, first_n + BLOCK_N - REST_N, B_TRANSPOSED) if REST_N else None
                 sums = add_step(sums, a_tile, b_tile, b_rest, row_sums_ptr is not None)
+            if FLATTEN and bias is not None:  # starting from it would serialise that pipeline too
+                sums = Sums(sums.main + bias_tile(bias, first_n, width, BLOCK_M, BLOCK_N), sums.rest, sums.of_rows)
             offs_m = first_m + tl.arange(0, BLOCK_M)
             rows, mask = split * height + offs_m, offs_m < height
             finish_sums(

@@ -11,6 +11,7 @@ import triton.language as tl
 from tilewise.kernels.blocks.addressing import Strided, pointers, unravel, widen
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish, left_and_right
 from tilewise.kernels.linear.operands import load_tile
+from tilewise.kernels.linear.persistent.sums import bias_tile
 from tilewise.kernels.linear.schedule import find_tile
 
 PIECES = tl.constexpr(8)  # a tile must take more steps than this
@@ -54,8 +55,7 @@ def multiply_and_finish(
 
         if step == steps - 1:
             if bias is not None:
-                cols = first_n + tl.arange(0, BLOCK_N)
-                acc += widen(tl.load(pointers(bias, (cols,)), mask=cols < N, other=0.0))[None, :]
+                acc += bias_tile(bias, first_n, N, BLOCK_M, BLOCK_N)
             held, held_m, held_n = _cut(_paired(acc.to(a_desc.dtype)), PIECES.value), first_m, first_n
             acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             if epilogue.BACKWARD:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewise.kernels.blocks.addressing import Strided, pointers
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish, left_and_right
 
 
@@ -20,9 +21,23 @@ class Sums(NamedTuple):
 
 
 @triton.jit
-def zero_sums(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, REST_N: tl.constexpr) -> Sums:
-    main = tl.zeros((BLOCK_M, BLOCK_N - REST_N), tl.float32)
-    return Sums(main, tl.zeros((BLOCK_M, max(REST_N, 16)), tl.float32), tl.zeros((BLOCK_M, 16), tl.float32))
+def start_sums(
+    bias: Strided, first_n: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, REST_N: tl.constexpr
+) -> Sums:
+    """Starting from the bias spares the epilogue its load, and an addition an element."""
+    main = bias_tile(bias, first_n, N, BLOCK_M, BLOCK_N - REST_N)
+    rest = bias_tile(bias, first_n + BLOCK_N - REST_N, N, BLOCK_M, max(REST_N, 16))
+    return Sums(main, rest, tl.zeros((BLOCK_M, 16), tl.float32))
+
+
+@triton.jit
+def bias_tile(bias: Strided, first_n: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    if bias is None:
+        return tl.zeros((ROWS, COLS), tl.float32)
+    else:
+        cols = first_n + tl.arange(0, COLS)
+        row = tl.load(pointers(bias, (cols,)), mask=cols < N, other=0.0).to(tl.float32)
+        return tl.broadcast_to(row[None, :], (ROWS, COLS))
 
 
 @triton.jit
