@@ -71,6 +71,15 @@ def hint_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
+def is_known(condition: Any) -> bool:
+    """A comparison of sizes, which counts as false if a traced one depends on a tensor's values."""
+    if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # which imports sympy
+
+    return guard_or_false(condition)
+
+
 def fake_mode() -> FakeTensorMode:
     """In which a number that is read from a tensor is a symbol."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv  # which imports sympy
