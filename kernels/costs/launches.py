@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewise.kernels.blocks.addressing import Hinted, cdiv, round_up
 from tilewise.kernels.blocks.elementwise import Walk
 from tilewise.kernels.costs.cost import Cost, bytes_of
-from tilewise.kernels.linear.persistent.gather import LEAST_STEPS
+from tilewise.kernels.linear.persistent.gather import LEAST_STEPS, gathered_tile
 from tilewise.kernels.linear.zero_rows.kernels import FIRST_LOOK
 from tilewise.kernels.runtime import Launch, Target
 
@@ -39,6 +39,8 @@ def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
     block_m, block_n, block_k = (given[f"BLOCK_{side}"] for side in "MNK")
     if given.keys() >= {"M", "N", "K"}:
         M, N, K = (_size(given[side]) for side in "MNK")
+        if kept < 1 and given.get("a_desc") is not None and given["a"] is not None:
+            block_m, block_n, _ = gathered_tile(block_m, block_n, given["REST_N"])
         if given.get("kept") is not None:
             M, K = (M, round(kept * K)) if given["kept"].ALONG_K.value else (round(kept * M), K)
         tiles, splits = cdiv(M, block_m) * cdiv(N, block_n), given.get("splits", 1)
@@ -120,7 +122,7 @@ def _moved(call: Launch, kept: float) -> float:
 def _multiplied(call: Launch, kept: float) -> float:
     """By a product. One that has descriptors reads either through those or through its pointers."""
     given, (a, b) = call.arguments, (_operand(call.arguments, side) for side in "ab")
-    result = bytes_of(given["epilogue"], given.get("row_sums_ptr"))
+    result = bytes_of(given["epilogue"], given.get("row_sums_ptr"), given.get("bias"))
     if given["kept"] is None:
         return a + b + result
     if given["kept"].ALONG_K.value:

@@ -98,7 +98,7 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     if not problem.sparse:
         return best
     if algorithm == "persistent":  # if the host leaves the reduction whole, the device can cut it to suit the rows
-        return min(options, key=lambda tile: cycles[tile] * (1 if tile.splits == 1 else 1.15))
+        return min(options, key=lambda tile: cycles[tile] * (1 if tile.splits == 1 else 1.3))
     # Skipping rows gains nothing once the tiles no longer fill the card, so prefer small work items if they are free.
     thinned = problem._replace(M=cdiv(problem.M, 4))
     as_good = [tile for tile in options if cycles[tile] <= 1.02 * cycles[best]]
@@ -350,8 +350,9 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
         cycles = _persistent_cycles(tile, problem, work, steps, target)
     elif tile.algorithm == "halves" and work < 0.85 * waves * target.sm_count:
         cycles *= 1.1  # L2's rate is a guess, and idle SMs are a fact
-    if tile.splits > 1:  # another launch, and float32 partial sums out and back, mostly through L2
-        cycles += 6000 + tile.splits * M * N * 8 / 2800
+    if tile.splits > 1:  # another launch, and the slices out and back, mostly through L2
+        itemsize = 2 if dtype == torch.bfloat16 and _batch_field(problem) == "K" else 4
+        cycles += 6000 + tile.splits * M * N * 2 * itemsize / 2800
     return cycles
 
 

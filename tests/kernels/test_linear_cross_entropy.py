@@ -85,7 +85,7 @@ def test_dtypes(dtype):
     assert [names(launches).count(name) for name in ("order_rows", "move_rows", "cross_entropy")] == [2, 3, 3]
 
 
-@pytest.mark.core(dtype=torch.bfloat16)
+@pytest.mark.core(dtype=torch.bfloat16, reduction="mean")
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_with_many_rows_forward_makes_the_gradients(dtype, reduction):

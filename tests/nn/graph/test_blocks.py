@@ -615,7 +615,7 @@ def test_writes_copies_and_errors_stay_where_they_are(forward):
 
 
 def test_a_growing_cat_leaves_autograd_no_gradients_to_add():
-    model = convert(block(grows, batch_norm=torch.nn.BatchNorm1d(4, affine=False)))
+    model = convert(block(grows, batch_norm=torch.nn.BatchNorm1d(4, affine=False, track_running_stats=False)))
     left = [part.kind for part in explain(model, randn(2, 4, 4, grad=True)).step.left]
     assert left == ["Block"]
 
