@@ -40,7 +40,7 @@ def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
     if given.keys() >= {"M", "N", "K"}:
         M, N, K = (_size(given[side]) for side in "MNK")
         if kept < 1 and given.get("a_desc") is not None and given["a"] is not None:
-            block_m, block_n, _ = gathered_tile(block_m, block_n, given["REST_N"])
+            block_m, block_n = gathered_tile(block_m, block_n)
         if given.get("kept") is not None:
             M, K = (M, round(kept * K)) if given["kept"].ALONG_K.value else (round(kept * M), K)
         tiles, splits = cdiv(M, block_m) * cdiv(N, block_n), given.get("splits", 1)

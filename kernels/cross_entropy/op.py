@@ -114,7 +114,8 @@ class Loss(Op):
         self, chunk: Chunk, operands: Operands, results: Sequence[Tensor], saved: Tensor | None, workspace: Workspace
     ) -> int:
         """The chunk has whole rows. Returns how many partial sums it has made."""
-        out, predicted, entropies = results if self.predicts else (*results, None, None)
+        out = results[0]
+        predicted, entropies = results[1:] if self.predicts else (None, None)
         if not operands.input.numel():
             out.fill_(math.nan if self.reduction == "mean" or operands.target.numel() else 0.0)
             for prediction in results[1:]:

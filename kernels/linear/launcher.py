@@ -20,7 +20,7 @@ from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.slices import Slices, add_slices
 from tilewise.kernels.linear.tiles import Tile, cuts_on_device, overlaps
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
-from tilewise.kernels.runtime import Tiles, Workspace, bf16_slices_allowed, fallbacks, launch, target_of
+from tilewise.kernels.runtime import INTERPRETING, Tiles, Workspace, bf16_slices_allowed, fallbacks, launch, target_of
 
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:
@@ -139,9 +139,8 @@ def _slice_dtype(product: Product) -> torch.dtype:
     That halves their traffic, and costs at most one rounding unit of the sum of absolute terms.
     """
     is_bfloat16 = product.a.dtype == product.epilogue.out.dtype == torch.bfloat16
-    return (
-        torch.bfloat16 if product.along_k and is_bfloat16 and bf16_slices_allowed() else compute_dtype(product.a.dtype)
-    )
+    may_round = product.along_k and is_bfloat16 and bf16_slices_allowed()
+    return torch.bfloat16 if may_round else compute_dtype(product.a.dtype)
 
 
 def _launch_persistent(
@@ -152,7 +151,7 @@ def _launch_persistent(
     programs, spare, slices, unfinished = _resident_programs(product, tile, work), None, None, []
     if kept is not None and gathers and not product.along_k and cuts_on_device(tile, work, K, target_of(a)):
         programs = target_of(a).sm_count * tile.resident
-        block_m, block_n, _ = gathered_tile(tile.block_m, tile.block_n, tile.rest_n)
+        block_m, block_n = gathered_tile(tile.block_m, tile.block_n)
         spare = workspace.take((1, programs // cdiv(N, block_n) * block_m, N), torch.float32)
         slices = workspace.take((1,), torch.int32)
         unfinished.append(Slices(spare, product.epilogue, kept.argument(), slices))
@@ -175,9 +174,10 @@ def _launch_persistent(
         bias=bias,
         A_TRANSPOSED=is_transposed(a),
         B_TRANSPOSED=is_transposed(b),
-        REST_N=tile.rest_n,
         PIECES=tile.pieces,
         OVERLAP=is_overlapped,
+        DEPENDENT=tile.dependent and not INTERPRETING,
+        launch_pdl=tile.dependent,
         **shared,
     )
     return unfinished

@@ -13,7 +13,7 @@ import torch
 from tilewise.kernels.blocks.addressing import cdiv, even_chunks, power_of_two, round_up
 from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.dot import PRECISIONS, choose_precision, pipeline_bytes
-from tilewise.kernels.linear.persistent import overlap
+from tilewise.kernels.linear.persistent import overlap, sums
 from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
@@ -63,11 +63,11 @@ class Tile(NamedTuple):
     pieces: int = 1  # that the epilogue works in
     resident: int = 1  # programs that share an SM
     repack: bool = False  # copy unaligned operands to padded rows first
+    dependent: bool = False  # programmatic dependent launch: it starts up while the kernel before it ends
 
     @property
     def rest_n(self) -> int:
-        """How many columns lie beyond the largest power of two. Only the persistent kernel can have any."""
-        return self.block_n - (1 << self.block_n.bit_length() - 1)
+        return sums.rest_of(self.block_n)
 
 
 @choice
@@ -216,18 +216,20 @@ def menu(problem: Problem, target: Target) -> list[Tile]:
     candidates = [tile for algorithm in algorithms for tile in _candidates(algorithm, problem, target)]
     tiles = dict.fromkeys(_fitted(new, problem, target) for tile in candidates for new in _neighbours(tile, problem))
     return [
-        tile._replace(splits=n)
+        tile._replace(splits=n, dependent=dependent)
         for tile in tiles
         for n in _split_counts(tile, problem, target, {})
+        for dependent in ([False, True] if tile.algorithm == "persistent" else [False])
         if shared_memory(tile, dtype) <= target.shared_memory and (n == 1 or 4 * n * M * N <= _MOST_PARTIAL_BYTES)
     ]
 
 
 def alternatives(problem: Problem, target: Target) -> list[Tile]:
     """What the tuner tries of the menu, the likeliest first."""
-    by_algorithm = defaultdict(list)
+    by_algorithm, usual = defaultdict(list), choose(problem, target)
     for tile in menu(problem, target):
-        by_algorithm[tile.algorithm].append((_cycles(tile, problem, target), tile))
+        if not tile.dependent or tile == usual._replace(dependent=True):
+            by_algorithm[tile.algorithm].append((_cycles(tile, problem, target), tile))
     # The estimate ranks tiles within an algorithm only, so the algorithms take turns.
     ranked: list[tuple[int, Tile]] = []
     for algorithm, estimates in by_algorithm.items():
@@ -348,7 +350,7 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     cycles = waves * (steps * step + between_tiles / min(waves, tile.resident))
     if tile.algorithm == "persistent":
         cycles = _persistent_cycles(tile, problem, work, steps, target)
-    elif tile.algorithm == "halves" and work < 0.85 * waves * target.sm_count:
+    if tile.algorithm in _RESIDENT and work < 0.85 * waves * target.sm_count:
         cycles *= 1.1  # L2's rate is a guess, and idle SMs are a fact
     if tile.splits > 1:  # another launch, and the slices out and back, mostly through L2
         itemsize = 2 if dtype == torch.bfloat16 and _batch_field(problem) == "K" else 4

@@ -122,11 +122,6 @@ def base_of(x: Tensor) -> Tensor | None:
     return x._base
 
 
-def version_of(x: Tensor) -> int:
-    """It rises with each write to x or to a view of it."""
-    return x._version
-
-
 def is_read_only_view(x: Tensor) -> bool:
     """Whether autograd forbids writing to x, as it does for the results of `split`."""
     autograd = torch._C._autograd

@@ -430,7 +430,7 @@ def test_every_alternative_keeps_the_launcher_s_terms(problem, target):
     for tile in options:
         assert tiles.shared_memory(tile, problem.dtype) <= target.shared_memory
         assert (
-            tile.block_m <= 128
+            tile.block_m <= 256
             and tile.block_k <= 128
             and (tile.block_n - tile.rest_n) // tile.pieces % 32 == tile.rest_n % 32 == 0
         )
@@ -441,7 +441,15 @@ def test_every_alternative_keeps_the_launcher_s_terms(problem, target):
 
 def test_batch_sizes_share_a_fixed_menu():
     problems = [Problem(M, 3072, 768, torch.bfloat16) for M in range(1, 4097, 45)]
-    assert len({tile._replace(splits=1) for problem in problems for tile in tiles.alternatives(problem, H100)}) <= 32
+    tried = {tile._replace(splits=1) for problem in problems for tile in tiles.alternatives(problem, H100)}
+    assert len({tile._replace(dependent=False) for tile in tried}) <= 36
+
+
+def test_only_the_tuner_asks_for_a_dependent_launch():
+    problem = Problem(4096, 3072, 768, torch.bfloat16)
+    usual = tiles.choose(problem, H100)
+    assert not usual.dependent
+    assert [tile for tile in tiles.alternatives(problem, H100) if tile.dependent] == [usual._replace(dependent=True)]
 
 
 @pytest.mark.parametrize("persistent", ["dx", "dw"])

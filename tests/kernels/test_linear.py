@@ -80,6 +80,32 @@ def test_tiles_of_two_parts(width, splits, small_card):
 
 
 @needs_tma
+@pytest.mark.parametrize(("height", "width"), [(256, 192), (256, 160), (128, 320), (128, 288)])
+def test_the_largest_tiles(height, width, small_card):
+    with pinned("matmul", algorithm="persistent", block_m=height, block_n=width, splits=1):
+        launched = check(*layer(270, 344, 136, torch.bfloat16), randn(270, 344, dtype=torch.bfloat16))
+    assert launched.count("persistent_matmul") == 3
+
+
+@needs_tma
+def test_a_dependent_launch():
+    with pinned("matmul", algorithm="persistent", dependent=True), recording() as launches:
+        check(*layer(140, 72, 136, torch.bfloat16))
+    assert {launch.options["launch_pdl"] for launch in launches if "matmul" in launch.name} == {True}
+
+
+def test_a_weight_gradient_s_slices_are_rounded_only_where_pytorch_s_flag_allows(runs_kernels):
+    x, w, _ = layer(256, 16, 16, torch.bfloat16)
+    dy = torch.ones_like(x)
+    x[:128], x[128:], x[0] = 2, -2, 3  # the first slice sums to 257, which bfloat16 rounds to 256
+    for is_allowed, total in [(False, 1), (True, 0)]:  # the default comes last
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = is_allowed
+        with pinned("matmul", splits=2):
+            for _ in range(4):
+                assert (kernels.linear_backward(dy, x, w).weight == total).all()
+
+
+@needs_tma
 @pytest.mark.core(activation="gelu")
 @pytest.mark.parametrize(("activation", "N"), [("gelu", 520), ("tanh", 264)])
 def test_a_long_epilogue_runs_during_the_next_tile(activation, N, runs_kernels):

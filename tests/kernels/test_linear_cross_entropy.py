@@ -77,7 +77,6 @@ def gradients(function, x, linear_weight, target, **options):
     return loss, *torch.autograd.grad(loss, (x, linear_weight))
 
 
-@pytest.mark.core(dtype=torch.bfloat16)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_dtypes(dtype):
     with in_chunks_of(16):

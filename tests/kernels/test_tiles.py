@@ -67,7 +67,7 @@ for dtype in (torch.bfloat16, torch.float32):
     ("problem", "algorithm", "is_split"),
     [
         (Problem(8192, 4096, 4096, torch.bfloat16), "persistent", False),
-        (Problem(8192, 768, 50257, torch.bfloat16, aligned=False), "persistent", True),
+        (Problem(8192, 768, 50257, torch.bfloat16, aligned=False), "persistent", False),
         (Problem(384, 96, 100352, torch.bfloat16), "persistent", True),
         (Problem(4096, 3072, 768, torch.float32), "halves", False),
         (Problem(100352, 384, 96, torch.float32), "pointer", False),
@@ -137,7 +137,7 @@ def test_a_pinned_width_brings_its_own_warps():
             {"algorithm": "pointer", "block_n": 96},
             "block_n of the 'pointer' product must be a power of 2, but got 96",
         ),
-        ({"block_n": 224}, "must be a power of 2, or 96, 160 or 192, but got 224"),
+        ({"block_n": 224}, "or one of \\(96, 160, 192, 288, 320\\), but got 224"),
         ({"block_m": 96}, "block_m"),
         ({"block_k": 0}, "block_k"),
         ({"pieces": 3}, "pieces"),

@@ -58,6 +58,16 @@ def test_the_reduction_is_cut_to_fill_the_card_with_the_rows_that_are_left(share
     assert slices is None or launches[-1].arguments["slices_ptr"] == slices
 
 
+@pytest.mark.skipif(len(KERNELS) == 2, reason="needs TMA")
+@pytest.mark.parametrize(("height", "width"), [(256, 192), (128, 288)])
+def test_the_largest_tiles_are_halved_for_the_rows_that_are_left(height, width, runs_kernels):
+    x, w, b = (randn(*shape, dtype=torch.bfloat16) for shape in ((400, 200), (1032, 200), (1032,)))
+    dy = with_zero_rows(randn(400, 1032, dtype=x.dtype), 0.6)
+    with use_target(H100._replace(sm_count=8)), pinned("matmul", block_m=height, block_n=width):
+        launches = check(x, w, b, dy, None, "persistent")
+    assert launches[-1].arguments["slices_ptr"] == 2
+
+
 @settings(max_examples=8)
 @given(st.sampled_from(KERNELS), st.randoms(use_true_random=True))
 def test_any_gradients_of_any_layer_accumulate(kernel, random):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.epilogue import EpilogueArguments
-from tilewise.kernels.linear.persistent.sums import add_step, finish_sums, start_sums, store_tile
+from tilewise.kernels.linear.persistent.sums import add_step, finish_sums, rest_of, start_sums, store_tile
 from tilewise.kernels.linear.pointer.kernels import Bounded, load_at
 from tilewise.kernels.linear.schedule import Kept, find_tile, kept_index, result_rows, steps_of
 
@@ -12,11 +12,11 @@ LEAST_STEPS = tl.constexpr(4)  # of a slice that the device cuts
 
 
 @triton.constexpr_function
-def gathered_tile(block_m: int, block_n: int, rest_n: int) -> tuple[int, int, int]:
+def gathered_tile(block_m: int, block_n: int) -> tuple[int, int]:
     """The largest tiles are halved: the addresses need registers, and fewer rows must still fill the card."""
     if block_m * block_n <= 128 * 256:
-        return block_m, block_n, rest_n
-    return (block_m // 2, block_n, rest_n) if block_m > block_n else (block_m, block_n // 2, rest_n // 2)
+        return block_m, block_n
+    return (block_m // 2, block_n) if block_m > block_n else (block_m, block_n // 2)
 
 
 @triton.jit
@@ -37,9 +37,9 @@ def multiply_kept(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    REST_N: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
+    REST_N: tl.constexpr = rest_of(BLOCK_N)
     MAIN_N: tl.constexpr = BLOCK_N - REST_N
     pid, programs = tl.program_id(0), tl.num_programs(0)
     tiles_m, tiles_n = tl.cdiv(height, BLOCK_M), tl.cdiv(N, BLOCK_N)

@@ -2,13 +2,14 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewise.kernels.blocks.addressing import Strided, unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments
 from tilewise.kernels.linear.operands import load_tile
 from tilewise.kernels.linear.persistent.gather import gathered_tile, multiply_kept
 from tilewise.kernels.linear.persistent.overlap import multiply_and_finish
-from tilewise.kernels.linear.persistent.sums import Sums, add_step, bias_tile, finish_sums, start_sums
+from tilewise.kernels.linear.persistent.sums import Sums, add_step, bias_tile, finish_sums, rest_of, start_sums
 from tilewise.kernels.linear.pointer.kernels import Bounded
 from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, steps_of
 
@@ -37,18 +38,22 @@ def persistent_matmul_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    REST_N: tl.constexpr,
     PIECES: tl.constexpr,
     OVERLAP: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """Each program takes every `num_programs`-th work item, sums it step by step, and finishes it.
 
     Two cases have loops of their own: a gradient that has lost rows (gather.py), and a long epilogue (overlap.py).
     """
+    REST_N: tl.constexpr = rest_of(BLOCK_N)
+    if DEPENDENT:  # no memory may be touched before the earlier kernel has ended
+        gdc_wait()
+        gdc_launch_dependents()
     width = unhint(N)
     height, terms = extents(kept, M, K)
     if a is not None and (height < M) | (terms < K):
-        TILE: tl.constexpr = gathered_tile(BLOCK_M, BLOCK_N, REST_N)
+        TILE: tl.constexpr = gathered_tile(BLOCK_M, BLOCK_N)
         multiply_kept(
             a,
             b,
@@ -66,7 +71,6 @@ def persistent_matmul_kernel(
             TILE[0],
             TILE[1],
             BLOCK_K,
-            TILE[2],
             PIECES,
         )
     elif OVERLAP:

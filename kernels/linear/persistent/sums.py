@@ -1,7 +1,7 @@
 """A tile's accumulators.
 
 Triton's tiles have powers of two as sides, and those alone would often leave a quarter of the SMs idle. So a tile
-96, 160 or 192 wide is two products that share their left operand: a main part, and the rest. A third one, with ones,
+192 or 288 wide, say, is two products that share their left operand: a main part, and the rest. A third one, with ones,
 sums that operand's rows. The compiler drops an accumulator that nothing is added to.
 """
 
@@ -12,6 +12,12 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Strided, pointers
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish, left_and_right
+
+
+@triton.constexpr_function
+def rest_of(width: int) -> int:
+    """How many columns lie beyond the largest power of two."""
+    return width - (1 << width.bit_length() - 1)
 
 
 class Sums(NamedTuple):
