@@ -140,6 +140,9 @@ def _eager_answers(answers: dict[Any, Any]) -> dict[Any, Any]:
     """Code that asks whether it is being compiled hears no, and so does what it would do without `convert`."""
     frame, callers = _frame(), []
     while frame is not None:
+        # transformers then skips a query that Dynamo cannot trace. It goes on to read values, and so to plain Python.
+        if frame.f_code.co_name.endswith("_stream_capturing"):
+            return answers
         if frame.f_code.co_name != "is_torchdynamo_compiling":  # transformers' way to ask
             callers.append(frame.f_globals.get("__name__", ""))
         frame = frame.parent

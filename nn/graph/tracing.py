@@ -109,6 +109,7 @@ class Marks:
                     layer = self.layers.get(owners[0])
                     if _is_served(node) and (layer is not None or takes_all):
                         self.claim(node, owners[0], None if layer is None or layer._modules else type(layer).__name__)
+                        node.meta["is_hooked"] = bool(layer is not None and layer._forward_hooks)
                         node.meta["call"] = tuple(node.meta.get("nn_module_stack", ()))
                     self._offer(node, owners, ops)
                 spares = spares_logits if part is module else None

@@ -52,8 +52,8 @@ def without_logits(node: Node) -> None:
     """cross_entropy(linear(x)), a chunk of logits at a time. Where the graph returned them, it returns None."""
     if not (chain := _way_from_head(node)):
         return
-    others = _other_readers(chain)
-    if any(reader.op != "output" for reader in others) or not _fuse(chain, whole=False):
+    is_read = chain[0].meta.get("is_hooked") or any(reader.op != "output" for reader in _other_readers(chain))
+    if is_read or not _fuse(chain, whole=False):
         warnings.warn("logits=False has no effect: more than the loss reads or changes the logits", stacklevel=1)
 
 

@@ -39,6 +39,20 @@ def test_a_step_with_changing_sizes(way, autocast):
         assert_close(*outcomes, **({"rtol": 1e-2, "atol": 1e-2} if autocast else {}))
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_graph_of_only_our_kernels_is_replayed(way, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *_, **__: pytest.fail("Inductor ran"))
+    theirs = block(lambda m, x: m.b(torch.nn.functional.gelu(m.a(m.norm(x)))).flatten(1))
+    ours = WAYS[way](copy.deepcopy(theirs), fullgraph=True)
+    for rows in (3, 3, 3, 3, 5, 6):
+        x = randn(2, rows, 4, grad=True)
+        with recording() as launches:
+            outcomes = [(y := model(x), torch.autograd.grad(y.sum(), x)) for model in (theirs, ours)]
+        assert any("matmul" in name for name in names(launches))
+        assert_close(*outcomes)
+
+
 def test_the_backend_needs_no_import():
     script = "import torch; print(torch._dynamo.lookup_backend('tilewise').__module__)"
     assert run_python("-c", script).strip() == "tilewise.nn.graph.tracing"

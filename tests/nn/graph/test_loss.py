@@ -167,6 +167,19 @@ def test_logits_that_something_needs_are_computed():
         assert logits_of_a_checked_step(llama(), hooked) is not None
 
 
+def test_a_hook_on_the_head_can_keep_its_logits():
+    model, kept = convert(llama(), logits=False), []
+    assert model(**batch()).logits is None
+    model.lm_head.register_forward_hook(lambda layer, args, output: kept.append(output))
+    with pytest.warns(UserWarning, match="logits=False has no effect"):
+        assert model(**batch()).logits is kept[0] is not None
+
+
+@pytest.mark.parametrize("options", [{"use_cache": False}, {"attention_mask": torch.ones(2, 6, device=DEVICE)}])
+def test_a_mask_that_is_read_costs_no_logits(options):
+    assert convert(llama(), logits=False)(**batch(), **options).logits is None
+
+
 class Head(torch.nn.Module):
     """Its call is `function(layer, x, target)`."""
 
