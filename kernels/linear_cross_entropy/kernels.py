@@ -52,7 +52,7 @@ def move_rows_kernel(
 ) -> None:
     """out = source[order], or with BACK out[order] = source. Ignored rows are not read, and become zeros.
 
-    Without an order the rows stay in place. With dy they are multiplied by dy / divisor.
+    Without `order_ptr` the rows stay in place. With dy they are multiplied by dy / divisor.
     """
     positions = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     rows, counts = positions, positions < M
@@ -61,8 +61,9 @@ def move_rows_kernel(
         counts = positions < tl.load(count_ptr)
     if dy_ptr is not None:
         factor = tl.load(dy_ptr).to(source.ptr.dtype.element_ty)
-        if divisor_ptr is not None:  # it counts rows, and without any the gradients are zero
-            factor /= tl.maximum(tl.load(divisor_ptr), 1.0)
+        if divisor_ptr is not None:
+            factor /= tl.load(divisor_ptr)
+        counts &= tl.load(count_ptr) > 0  # without rows the gradients are zero, even if the factor is not finite
     for first in range(tl.program_id(1) * BLOCK_N, unhint(N), tl.num_programs(1) * BLOCK_N):
         cols = (first + tl.arange(0, BLOCK_N))[None, :]
         mask = (positions < M) & (cols < unhint(N))

@@ -51,7 +51,7 @@ def choose_height(rows: int, classes: int, itemsize: int) -> int:
 class Order(NamedTuple):
     """On the device: the rows, with those that count in front."""
 
-    rows: Tensor
+    rows: Any  # None for a tensor whose rows are classes, which `move_rows` leaves in place
     totals: Tensor  # how many count: of all rows, and then in each chunk
     indices: Tensor
 

@@ -98,10 +98,11 @@ class LinearCrossEntropy(Loss):
             return
         order = Order.of(target, self.ignore_index, M, workspace)
         wanted = [(sums, grad) for sums, grad in zip(made, (dx, dw, dbias), strict=True) if grad is not None]
-        if wanted and all(sums is not None for sums, _ in wanted):
+        if order and wanted and all(sums is not None for sums, _ in wanted):
             for sums, grad in wanted:
                 source, out = (sums[None], grad[None]) if grad is dbias else (sums, grad)
-                move_rows(source, out, order if grad is dx else None, back=True, factor=(dy, self.divisor(saved)))
+                its_order = order if grad is dx else order._replace(rows=None)
+                move_rows(source, out, its_order, back=True, factor=(dy, self.divisor(saved)))
             return
         head = Head.of(x, linear_weight, bias, order, workspace)
         dx_sums = None if dx is None else workspace.take(x.shape, compute_dtype(x.dtype))

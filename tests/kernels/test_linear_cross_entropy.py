@@ -94,6 +94,14 @@ def test_with_many_rows_forward_makes_the_gradients(dtype, reduction):
     assert ran_ahead(launches) == (dtype != torch.float16) and names(launches).count("cross_entropy") == 3
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_without_rows_the_gradients_are_zero_under_any_factor(reduction):
+    x, weight, bias = inputs = [randn(*shape, grad=True) for shape in ((40, 4), (20, 4), (20,))]
+    target = labels(20, 40, ignored=1)
+    loss = F.linear_cross_entropy(x, weight, target, linear_bias=bias, reduction=reduction) / (target >= 0).sum()
+    assert not any(grad.any() for grad in torch.autograd.grad(loss, inputs))
+
+
 def test_rows_of_an_odd_width_are_padded_and_never_realigned():
     x, weight = randn(16, 2, dtype=torch.bfloat16), randn(4099, 2, dtype=torch.bfloat16)
     launches = check(x, weight, labels(4099, 16).index_fill(0, torch.tensor(3, device=DEVICE), 4098))
