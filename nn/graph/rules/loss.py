@@ -108,7 +108,9 @@ def _fuse(chain: list[Any], whole: bool) -> bool:
     is_head = step(head) == steps.Dense() and not head.kwargs and len(caps) <= 1
     if not (is_head and same_shape(example(node.args[0]).shape[1:], example(head).shape[-1:])):
         return False
-    if not nodes.can_join(*chain):
+    x, weight, bias = head.args
+    is_broadcast = bias is not None and not same_shape(example(bias).shape, example(weight).shape[:1])
+    if is_broadcast or not nodes.can_join(*chain):
         return False
     for output in _other_readers(chain):
         output.args = torch.fx.map_arg(output.args, lambda x: None if x in chain[:-1] else x)  # type: ignore[assignment]
@@ -117,7 +119,6 @@ def _fuse(chain: list[Any], whole: bool) -> bool:
     cap = abs(math.prod(map(_factor, chain[caps[0] :]))) if caps else None
     op = step(node).function
     fused = LinearCrossEntropy(op.ignore_index, op.reduction, op.label_smoothing, op.widens, scale, cap, whole=whole)
-    x, weight, bias = head.args
     nodes.replace(chain, steps.Call(function=fused), nodes.insert(node, _ROWS, x), weight, node.args[1], bias, None)
     return True
 

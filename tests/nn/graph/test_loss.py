@@ -243,6 +243,14 @@ def test_unread_logits_under_autocast(dtype, any_size):
     assert is_fused(capped, dtype=dtype) == (dtype == torch.bfloat16)
 
 
+@pytest.mark.parametrize("index", [0, slice(1), None], ids=str)
+def test_a_bias_that_broadcasts_keeps_the_logits(index, any_size):
+    def function(layer, x, target):
+        return plain(lambda x: torch.nn.functional.linear(x, layer.weight, layer.bias[index]), x, target)
+
+    assert not is_fused(function)
+
+
 def test_the_default_leaves_what_would_not_gain(any_size, monkeypatch):
     def returned(layer, x, target):
         logits = layer(x)
