@@ -99,7 +99,9 @@ def _checkpointed(body: Any) -> Callable[..., Any]:
 
 def _function(attributes: Any, graph: Graph) -> Callable[..., Any]:
     if settings.offline and any("nn_module_stack" in node.meta for node in graph.nodes):
-        return Interpreter(GraphModule(attributes, graph)).run  # `counting` then sees whose node is running
+        module = GraphModule(attributes, graph)
+        # `counting` then sees whose node is running. An interpreter keeps its results, so each call gets a new one.
+        return lambda *tensors: Interpreter(module).run(*tensors)
     for node in graph.nodes:
         node.meta = {}  # examples hold on to the whole trace
     return GraphModule(attributes, graph).forward

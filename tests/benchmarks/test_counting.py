@@ -1,5 +1,6 @@
 """Runs without a GPU: full-size cases are counted, and small ones checked."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from tilewise.benchmarks import Case, Goal, Provider, Suite, load, run, suites
 from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.suites import models
+from tilewise.kernels.costs import as_on_h100
 from tilewise.nn import functional as F
 
 pytestmark = [needs_interpreter, pytest.mark.usefixtures("no_plots")]
@@ -109,6 +111,17 @@ def test_a_model_is_counted_at_full_size_as_explain_counts_it(tmp_path):
     assert ours.bytes_moved == pytest.approx(explain(model, x).step.bytes, rel=1e-3)  # which has no loss
     assert eager.multiplies == pytest.approx(32 * (3 * 1.814e9 - 0.118e9), rel=1e-3)  # the first layer has no dx
     assert eager.least_bytes < ours.bytes_moved < eager.bytes_moved and 1e8 < ours.saved_bytes < ours.peak_bytes
+
+
+def test_counting_holds_no_result_that_a_model_s_caller_drops():
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin()
+
+    model = convert(Block(4, 4, device="meta"))
+    with as_on_h100(), torch.no_grad():
+        results = [weakref.ref(model(torch.empty(2, 4, device="meta"))) for _ in range(2)]
+    assert results[1]() is None
 
 
 def test_code_that_reads_values_is_not_counted_and_a_mistake_fails(toy, tmp_path):
