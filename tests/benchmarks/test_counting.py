@@ -114,11 +114,11 @@ def test_a_model_is_counted_at_full_size_as_explain_counts_it(tmp_path):
 
 
 def test_counting_holds_no_result_that_a_model_s_caller_drops():
-    class Block(torch.nn.Linear):
+    class Block(torch.nn.ModuleList):
         def forward(self, x):
-            return super().forward(x).sin()
+            return self[0](x).sin()
 
-    model = convert(Block(4, 4, device="meta"))
+    model = convert(Block([torch.nn.Linear(4, 4, device="meta")]))
     with as_on_h100(), torch.no_grad():
         results = [weakref.ref(model(torch.empty(2, 4, device="meta"))) for _ in range(2)]
     assert results[1]() is None
