@@ -352,7 +352,7 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
         cycles = _persistent_cycles(tile, problem, work, steps, target)
     if tile.algorithm in _RESIDENT and work < 0.85 * waves * target.sm_count:
         # L2's rate is a guess, and idle SMs are a fact. Filling them by yet more slices would cost traffic.
-        cycles *= 1.12 if tile.splits > 1 or waves > 1 else 1.25
+        cycles *= 1.25 if tile.algorithm == "persistent" and tile.splits == waves == 1 else 1.12
     if tile.splits > 1:  # another launch, and the slices out and back, mostly through L2
         itemsize = 2 if dtype == torch.bfloat16 and _batch_field(problem) == "K" else 4
         cycles += 6000 + tile.splits * M * N * 2 * itemsize / 2800
