@@ -10,9 +10,9 @@ from torch import Tensor
 from tilewise.autograd import autocast
 from tilewise.autograd.arithmetic import multiply
 from tilewise.autograd.op import Op
-from tilewise.kernels import checks
 from tilewise.kernels.activation import ActivationLike, channels_apart, definition, required
 from tilewise.kernels.activation import op as level_1
+from tilewise.kernels.protocol import checks
 
 
 class Activation(definition.Activation):

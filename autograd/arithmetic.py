@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.op import Op
-from tilewise.kernels import checks
 from tilewise.kernels.arithmetic import add_product
 from tilewise.kernels.arithmetic import op as level_1
 from tilewise.kernels.arithmetic.op import Operand, operands
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Number
 from tilewise.kernels.runtime.deferred import constant_of
-from tilewise.kernels.spec import Spec
 from tilewise.kernels.sum_to import op as sums
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.activation import Activation
-from tilewise.kernels.attributes import in_place_of
-from tilewise.kernels.op import Op, Tensors
-from tilewise.kernels.reference import as_tuple, copied
+from tilewise.kernels.protocol.attributes import in_place_of
+from tilewise.kernels.protocol.op import Op, Tensors
+from tilewise.kernels.protocol.reference import as_tuple, copied
 from tilewise.kernels.runtime import internals, uses_kernels
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local

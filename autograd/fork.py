@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.function import OpFunction, Run, backward
-from tilewise.kernels.op import Tensors
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol.op import Tensors
+from tilewise.kernels.protocol.reference import as_tuple
 
 
 class Skip:

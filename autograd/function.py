@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.lazy.gradients import zero_gradients
-from tilewise.kernels.attributes import attributes_of, with_attributes
-from tilewise.kernels.backward import Backward
-from tilewise.kernels.launchers import for_reading
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.protocol.attributes import attributes_of, with_attributes
+from tilewise.kernels.protocol.backward import Backward
+from tilewise.kernels.protocol.launchers import for_reading
+from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.runtime import fallbacks, internals, uses_kernels
 
 # Given no workspace and the arguments, it returns the outputs, the tensors to keep, and the plan for backward.

@@ -19,16 +19,16 @@ from torch.utils import flop_counter
 
 from tilewise.autograd import autocast
 from tilewise.autograd.settings import escaped, settings_of, unescaped
-from tilewise.kernels import reference
-from tilewise.kernels.attributes import in_place_of
-from tilewise.kernels.backward import Backward
-from tilewise.kernels.launchers import allocate
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import reference
+from tilewise.kernels.protocol.attributes import in_place_of
+from tilewise.kernels.protocol.backward import Backward
+from tilewise.kernels.protocol.launchers import allocate
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.dispatch import has_kernels
 from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.memo import memoised
-from tilewise.kernels.spec import Spec
 
 # An operator's list of results cannot hold None, so an empty tensor of this unlikely rank stands for it.
 _ABSENT = (0,) * 9

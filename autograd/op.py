@@ -10,11 +10,11 @@ from tilewise.autograd import autocast
 from tilewise.autograd.fork import ForkFunction, offered
 from tilewise.autograd.function import OpFunction
 from tilewise.autograd.library import Operators, count_flops
-from tilewise.kernels import op as level_1
-from tilewise.kernels.attributes import in_place_of
-from tilewise.kernels.launchers import readable
-from tilewise.kernels.op import Specs, Tensors
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol import op as level_1
+from tilewise.kernels.protocol.attributes import in_place_of
+from tilewise.kernels.protocol.launchers import readable
+from tilewise.kernels.protocol.op import Specs, Tensors
+from tilewise.kernels.protocol.reference import as_tuple
 from tilewise.kernels.runtime import checkpoints, fallbacks, internals
 from tilewise.kernels.runtime.launch import local
 

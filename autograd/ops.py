@@ -10,7 +10,6 @@ from tilewise.autograd import autocast
 from tilewise.autograd.arithmetic import Uncast
 from tilewise.autograd.op import Op
 from tilewise.autograd.products import Conv
-from tilewise.kernels import checks
 from tilewise.kernels.batch_norm import after_conv
 from tilewise.kernels.batch_norm import op as batch_norm
 from tilewise.kernels.blocks.addressing import compute_dtype
@@ -19,8 +18,9 @@ from tilewise.kernels.dropout import op as dropout
 from tilewise.kernels.fold import op as fold
 from tilewise.kernels.group_norm import op as group_norm
 from tilewise.kernels.layer_norm import op as layer_norm
-from tilewise.kernels.op import Specs, Tensors
 from tilewise.kernels.pool import op as pool
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Specs, Tensors
 from tilewise.kernels.rotary import op as rotary
 from tilewise.kernels.runtime import fallbacks, internals
 from tilewise.kernels.softmax import op as softmax

@@ -11,10 +11,10 @@ from tilewise.autograd.activation import Activate
 from tilewise.autograd.arithmetic import Uncast, add, sum_to
 from tilewise.autograd.op import Op
 from tilewise.autograd.tape import taped
-from tilewise.kernels import checks
 from tilewise.kernels.conv import op as conv
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.linear import op as linear
+from tilewise.kernels.protocol import checks
 from tilewise.kernels.runtime.deferred import constant_of
 
 

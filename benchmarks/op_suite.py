@@ -17,9 +17,9 @@ from tilewise.benchmarks.declare import Case, Provider, Role, Suite
 from tilewise.benchmarks.report.results import BenchmarkError
 from tilewise.kernels.activation.definition import Activation, as_activation
 from tilewise.kernels.costs.operators import attention_scores
-from tilewise.kernels.launchers import specs_of
-from tilewise.kernels.op import Shapes, Specs
-from tilewise.kernels.spec import Spec
+from tilewise.kernels.protocol.launchers import specs_of
+from tilewise.kernels.protocol.op import Shapes, Specs
+from tilewise.kernels.protocol.spec import Spec
 
 Parameters = dict[str, Any]
 

@@ -12,7 +12,7 @@ from tilewise.kernels.conv.op import conv, conv_backward, conv_transpose, conv_t
 from tilewise.kernels.cross_entropy.op import CrossEntropyGradients, cross_entropy, cross_entropy_backward
 from tilewise.kernels.dropout.op import dropout, dropout_backward
 from tilewise.kernels.fold.op import fold, unfold
-from tilewise.kernels.fused import AffineGradients
+from tilewise.kernels.fused.op import AffineGradients
 from tilewise.kernels.group_norm.op import group_norm, group_norm_backward
 from tilewise.kernels.layer_norm.op import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from tilewise.kernels.linear.op import linear, linear_backward

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.op import Op
-from tilewise.kernels.attributes import attributes_of
-from tilewise.kernels.op import Tensors
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol.attributes import attributes_of
+from tilewise.kernels.protocol.op import Tensors
+from tilewise.kernels.protocol.reference import as_tuple
 from tilewise.kernels.runtime import allowing_tf32, interpreter
 from tilewise.kernels.runtime.settings import changed
 from tilewise.testing import claim, memory, sizes

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.protocol.op import Tensors
 
 
 def smaller(inputs: Tensors) -> Iterator[Tensors]:

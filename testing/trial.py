@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewise.autograd.op import Op
-from tilewise.kernels.op import Tensors
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol.op import Tensors
+from tilewise.kernels.protocol.reference import as_tuple
 from tilewise.kernels.runtime import Launch, interpreter, recording
 from tilewise.testing.accuracy import assert_accurate, assert_identical
 from tilewise.testing.memory import Fences, copied

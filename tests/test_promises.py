@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewise
 from helpers import DEVICE, randn
 from tilewise import activations
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol.reference import as_tuple
 
 OPS = {name: op for name, op in tilewise.registered_ops().items() if op.__module__.startswith("tilewise.")}
 LEARNING, _ = activations.leaky_relu.with_(negative_slope=torch.ones(1)).apart(0)

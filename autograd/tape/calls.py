@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from tilewise.kernels.backward import Backward
-from tilewise.kernels.op import Op
+from tilewise.kernels.protocol.backward import Backward
+from tilewise.kernels.protocol.op import Op
 from tilewise.kernels.runtime import Number
 from tilewise.kernels.runtime.source import Code
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from tilewise.autograd.function import dense, gradients_of, kept_by, plus_skip, save
 from tilewise.autograd.lazy.gradients import zero_gradients
 from tilewise.autograd.tape.calls import Numbers, OpCall, Value
-from tilewise.kernels.backward import Backward
-from tilewise.kernels.cast import Cast
-from tilewise.kernels.launchers import for_reading
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.cast.op import Cast
+from tilewise.kernels.protocol.backward import Backward
+from tilewise.kernels.protocol.launchers import for_reading
+from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.runtime import Replayed, Variable, Workspace, internals, uses_kernels
 
 # Given a call's plan, its results' gradients, what it kept, its numbers and `skip`: its inputs' gradients.

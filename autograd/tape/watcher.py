@@ -13,10 +13,10 @@ from tilewise.autograd import autocast
 from tilewise.autograd.fork import offered
 from tilewise.autograd.op import Op
 from tilewise.autograd.tape.calls import Call, OpCall, Slots, TorchCall, Value, variable
-from tilewise.kernels.backward import Backward
-from tilewise.kernels.cast import Cast
-from tilewise.kernels.op import Tensors
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.cast.op import Cast
+from tilewise.kernels.protocol.backward import Backward
+from tilewise.kernels.protocol.op import Tensors
+from tilewise.kernels.protocol.reference import as_tuple
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.introspection import is_plain, tensors_in

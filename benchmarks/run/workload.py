@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewise.benchmarks.declare import Case, Pass, Provider, Suite
-from tilewise.kernels.attributes import in_place_of
+from tilewise.kernels.protocol.attributes import in_place_of
 from tilewise.kernels.runtime.introspection import is_plain, map_tensors, tensors_in
 
 Outputs = Sequence[Tensor | None]  # a pass's results, and then its gradients

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tilewise
 from tilewise.benchmarks.declare import Case, Goal, Provider, Suite, flag_gems
-from tilewise.kernels.cast import Cast
+from tilewise.kernels.cast.op import Cast
 from tilewise.nn import functional as F
 
 _BINARY: dict[str, Callable[..., Tensor]] = {"add": torch.add, "multiply": torch.mul}

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewise.kernels import reference
 from tilewise.kernels.activation.definition import Activation
 from tilewise.kernels.activation.device import bind
 from tilewise.kernels.activation.kernels import learning_backward_kernel
 from tilewise.kernels.blocks.addressing import compute_dtype, strided
 from tilewise.kernels.blocks.rows import Matrix, choose_chunks
-from tilewise.kernels.reference import Tensors
+from tilewise.kernels.protocol import reference
+from tilewise.kernels.protocol.reference import Tensors
 from tilewise.kernels.runtime import Workspace, target_of
 from tilewise.kernels.sum_to.launcher import sum_into
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import gradients
 from tilewise.kernels.activation.definition import Activation, channels_apart, required
 from tilewise.kernels.activation.device import bind
@@ -15,9 +14,10 @@ from tilewise.kernels.blocks.addressing import cdiv, memory_order
 from tilewise.kernels.blocks.bits import MASK_BITS, unpack_in_pytorch
 from tilewise.kernels.blocks.broadcast import broadcast_shape, expanded, result_order, unpermuted
 from tilewise.kernels.blocks.elementwise import Elementwise, launch_elementwise
-from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.protocol import checks, reference
+from tilewise.kernels.protocol.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace
-from tilewise.kernels.spec import Spec
 from tilewise.kernels.sum_to.launcher import summed_into
 
 

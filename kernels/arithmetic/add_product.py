@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.arithmetic.kernels import add_product_kernel
 from tilewise.kernels.arithmetic.op import DTYPES, Arithmetic, scale_and_sum
 from tilewise.kernels.blocks.addressing import compute_dtype, memory_order
 from tilewise.kernels.blocks.broadcast import expanded
 from tilewise.kernels.blocks.elementwise import launch_elementwise
-from tilewise.kernels.op import Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import FLOATS, Workspace
-from tilewise.kernels.spec import Spec
 
 
 class AddProduct(Arithmetic):

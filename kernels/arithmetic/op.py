@@ -9,15 +9,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.arithmetic.kernels import add_kernel, encode, multiply_kernel
 from tilewise.kernels.blocks.addressing import compute_dtype, memory_order
 from tilewise.kernels.blocks.broadcast import broadcast_shape, expanded, result_order
 from tilewise.kernels.blocks.elementwise import launch_elementwise
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Number, Variable, Workspace
 from tilewise.kernels.runtime.deferred import constant_of
-from tilewise.kernels.spec import Spec
 from tilewise.kernels.sum_to.launcher import sum_into
 
 Operand = Tensor | Number

@@ -13,9 +13,9 @@ from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.moments import Moments
 from tilewise.kernels.conv.op import Conv, Windowed
-from tilewise.kernels.op import Specs, Tensors
+from tilewise.kernels.protocol.op import Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Variable, Workspace
-from tilewise.kernels.spec import Spec
 
 _NORM_INPUTS = 7  # after the first
 

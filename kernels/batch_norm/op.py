@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, ActivationLike, channels_apart
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, scalar
 from tilewise.kernels.blocks.bits import MASK_BITS
@@ -21,9 +20,10 @@ from tilewise.kernels.norm.backward_kernels import Flow
 from tilewise.kernels.norm.forward_kernels import Running
 from tilewise.kernels.norm.launcher import Sweep, pair
 from tilewise.kernels.norm.op import Kept, Norm, NormGradients
-from tilewise.kernels.op import Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec, is_channels_last
 from tilewise.kernels.runtime import Variable, Workspace
-from tilewise.kernels.spec import Spec, is_channels_last
 
 
 class BatchNorm(Norm):

@@ -18,7 +18,7 @@ from tilewise.kernels.blocks.addressing import Hinted, Place, Strided, cdiv, col
 from tilewise.kernels.blocks.bits import MASK_BITS, bit_of, pack
 from tilewise.kernels.blocks.dropping import Dropping, DroppingArgument, drop_tile
 from tilewise.kernels.blocks.moments import Moments, Parts, store_moments
-from tilewise.kernels.spec import Spec
+from tilewise.kernels.protocol.spec import Spec
 
 
 class Epilogue(NamedTuple):

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels.algorithms import ALGORITHMS
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv import direct, outside
 from tilewise.kernels.conv.geometry import Geometry
@@ -15,6 +14,7 @@ from tilewise.kernels.conv.implicit import launcher as implicit
 from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation
 from tilewise.kernels.runtime import Target, fallbacks, pins, target_of
+from tilewise.kernels.runtime.algorithms import ALGORITHMS
 from tilewise.kernels.runtime.tuning import Family, lookup, may_answer
 
 Algorithm = Literal["implicit", "matrix", "direct", "im2col", "pytorch"]

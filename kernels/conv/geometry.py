@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tilewise.kernels.checks import Sizes, integer, per_dimension
-from tilewise.kernels.spec import is_channels_last
+from tilewise.kernels.protocol.checks import Sizes, integer, per_dimension
+from tilewise.kernels.protocol.spec import is_channels_last
 
 
 class Geometry(NamedTuple):

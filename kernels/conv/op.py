@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.activation import ActivationLike, apart
 from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.checks import Sizes
 from tilewise.kernels.conv import algorithms, passes, reference
 from tilewise.kernels.conv.geometry import Geometry, parse, result_is_channels_last, result_shape
-from tilewise.kernels.fused import Affine, AffineGradients
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.fused.op import Affine, AffineGradients
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.checks import Sizes
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec, is_channels_last
 from tilewise.kernels.runtime import Workspace
 from tilewise.kernels.runtime.memo import memoised
-from tilewise.kernels.spec import Spec, is_channels_last
 
 _parse = memoised(parse)
 

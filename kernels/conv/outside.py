@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from tilewise.kernels import algorithms
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import reduce_partials
 from tilewise.kernels.conv import reference
@@ -13,6 +12,7 @@ from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.implicit import launcher as implicit
 from tilewise.kernels.conv.operation import Operation
 from tilewise.kernels.linear.operands import as_matrix
+from tilewise.kernels.runtime import algorithms
 
 
 class PyTorch:

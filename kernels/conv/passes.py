@@ -10,7 +10,7 @@ from tilewise.kernels.conv import algorithms, direct
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.implicit import launcher as implicit
 from tilewise.kernels.conv.operation import Operation, is_planar
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.runtime import Workspace, tf32_allowed
 
 

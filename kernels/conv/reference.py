@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.conv.geometry import Geometry
-from tilewise.kernels.reference import vjp
+from tilewise.kernels.protocol.reference import vjp
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 
 from tilewise.kernels.costs import launches, operators
 from tilewise.kernels.costs.cost import Cost, bytes_of
-from tilewise.kernels.op import Op
+from tilewise.kernels.protocol.op import Op
 from tilewise.kernels.runtime import H100, Launch, Workspace, recording
 from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, is_plain, tensors_in
 from tilewise.kernels.runtime.settings import changed

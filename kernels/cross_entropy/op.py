@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import Hinted, Strided, collapse, compute_dtype, hinted, scalar, strided
 from tilewise.kernels.blocks.rows import Matrix
 from tilewise.kernels.cross_entropy.kernels import (
@@ -19,9 +18,10 @@ from tilewise.kernels.cross_entropy.kernels import (
     cross_entropy_kernel,
     total_loss_kernel,
 )
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import FLOATS, Workspace, launch
-from tilewise.kernels.spec import Spec
 
 _TARGETS = FLOATS | {torch.int64, torch.uint8}
 

@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import scalar
 from tilewise.kernels.blocks.broadcast import unpermuted
 from tilewise.kernels.blocks.dropping import ROUNDS, scale_of, threshold_of
 from tilewise.kernels.blocks.elementwise import launch_elementwise
 from tilewise.kernels.dropout.kernels import dropout_kernel
-from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Variable
-from tilewise.kernels.spec import Spec
 
 _WORD = 2**32 - 1
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.checks import Sizes
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.tapwise import launcher as tapwise
-from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
-from tilewise.kernels.spec import Spec
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.checks import Sizes
+from tilewise.kernels.protocol.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 
 
 class Windows(Op):

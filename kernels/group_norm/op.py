@@ -6,7 +6,6 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, ActivationLike, channels_apart
 from tilewise.kernels.blocks.addressing import compute_dtype, power_of_two
 from tilewise.kernels.blocks.rows import Matrix, RowTile
@@ -15,10 +14,11 @@ from tilewise.kernels.norm import launcher
 from tilewise.kernels.norm.backward_kernels import Flow
 from tilewise.kernels.norm.launcher import Sweep, Terms, pair
 from tilewise.kernels.norm.op import Kept, Norm, NormGradients
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Tensors
+from tilewise.kernels.protocol.spec import is_channels_last
 from tilewise.kernels.runtime import Workspace
 from tilewise.kernels.runtime.memo import memoised
-from tilewise.kernels.spec import is_channels_last
 from tilewise.kernels.sum_to.launcher import sum_into
 
 

@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, ActivationLike, apart
 from tilewise.kernels.blocks.addressing import compute_dtype
 from tilewise.kernels.norm import launcher
 from tilewise.kernels.norm.backward_kernels import Flow
 from tilewise.kernels.norm.launcher import Sweep
 from tilewise.kernels.norm.op import Norm, NormGradients
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Tensors
+from tilewise.kernels.protocol.spec import is_channels_last
 from tilewise.kernels.runtime import Workspace
 from tilewise.kernels.runtime.memo import memoised
-from tilewise.kernels.spec import is_channels_last
 
 
 class LayerNorm(Norm):

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tilewise.kernels import algorithms
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, hinted, index_type, strided
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import reduce_partials
@@ -20,7 +19,16 @@ from tilewise.kernels.linear.realign import realign
 from tilewise.kernels.linear.slices import Slices, add_slices
 from tilewise.kernels.linear.tiles import Tile, cuts_on_device, overlaps
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
-from tilewise.kernels.runtime import INTERPRETING, Tiles, Workspace, bf16_slices_allowed, fallbacks, launch, target_of
+from tilewise.kernels.runtime import (
+    INTERPRETING,
+    Tiles,
+    Workspace,
+    algorithms,
+    bf16_slices_allowed,
+    fallbacks,
+    launch,
+    target_of,
+)
 
 
 def multiply_all(products: Sequence[Product], tf32: bool, workspace: Workspace) -> None:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.dropping import Dropping
@@ -19,9 +18,10 @@ from tilewise.kernels.dropout.op import Dropout, check_seed
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.op import Linear, multiply, result_shape
 from tilewise.kernels.linear.shared.launcher import Part, shared_gradients, side_by_side
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks, reference
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace
-from tilewise.kernels.spec import Spec
 
 
 class Layer(NamedTuple):

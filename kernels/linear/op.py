@@ -5,18 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.activation import ActivationLike, apart
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.fused import Affine, AffineGradients
+from tilewise.kernels.fused.op import Affine, AffineGradients
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.operands import as_matrix, is_transposed
 from tilewise.kernels.linear.product import Product
-from tilewise.kernels.op import Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace, tf32_allowed
-from tilewise.kernels.spec import Spec
 
 
 class Linear(Affine):

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tilewise.kernels import algorithms
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.operands import is_aligned, is_transposed
 from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose, sums_rows, worth_parts
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
-from tilewise.kernels.runtime import pins, target_of, tf32_allowed
+from tilewise.kernels.runtime import algorithms, pins, target_of, tf32_allowed
 from tilewise.kernels.runtime.tuning import PYTORCH, lookup, may_answer
 
 

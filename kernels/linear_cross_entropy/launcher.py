@@ -16,7 +16,7 @@ from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.linear_cross_entropy.kernels import move_rows_kernel, order_rows_kernel
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.runtime import Workspace, launch, pinnable, pins, tf32_allowed
 
 pinnable("linear_cross_entropy", classes=int)

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, round_up
 from tilewise.kernels.cross_entropy.op import Chunk, CrossEntropy, Loss, Operands
 from tilewise.kernels.linear.op import result_shape
 from tilewise.kernels.linear_cross_entropy import launcher
 from tilewise.kernels.linear_cross_entropy.launcher import Head, Order, move_rows
-from tilewise.kernels.op import Specs
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Specs
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace, internals
-from tilewise.kernels.spec import Spec
 
 
 class LinearCrossEntropy(Loss):

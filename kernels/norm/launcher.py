@@ -33,7 +33,7 @@ from tilewise.kernels.norm.backward_kernels import (
 )
 from tilewise.kernels.norm.device import Operands
 from tilewise.kernels.norm.forward_kernels import Running, merge_parts_kernel, moments_kernel, normalize_kernel
-from tilewise.kernels.op import Tensors
+from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.runtime import Workspace, target_of
 
 Pair = tuple[Strided | None, ...]

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks, reference
 from tilewise.kernels.activation import gradients
 from tilewise.kernels.blocks.addressing import compute_dtype
-from tilewise.kernels.fused import Fused
+from tilewise.kernels.fused.op import Fused
 from tilewise.kernels.norm import launcher
 from tilewise.kernels.norm.backward_kernels import Flow
 from tilewise.kernels.norm.launcher import Sweep, Terms
-from tilewise.kernels.op import Specs, Tensors
+from tilewise.kernels.protocol import checks, reference
+from tilewise.kernels.protocol.op import Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace
-from tilewise.kernels.spec import Spec
 
 
 class NormGradients(NamedTuple):

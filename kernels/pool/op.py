@@ -11,12 +11,9 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels import checks, reference
 from tilewise.kernels.blocks.addressing import Strided, cdiv, compute_dtype, hinted, opaque, strided
 from tilewise.kernels.blocks.rows import Matrix, runs_across
-from tilewise.kernels.checks import Sizes
 from tilewise.kernels.conv.window import divisors, offset_type
-from tilewise.kernels.op import Op, Specs, Tensors
 from tilewise.kernels.pool.kernels import (
     PoolAxis,
     Tiling,
@@ -26,9 +23,12 @@ from tilewise.kernels.pool.kernels import (
     pool_kernel,
 )
 from tilewise.kernels.pool.tiles import choose_mean_tile, choose_tile, choose_unroll
+from tilewise.kernels.protocol import checks, reference
+from tilewise.kernels.protocol.checks import Sizes
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec, is_channels_last
 from tilewise.kernels.runtime import launch
 from tilewise.kernels.runtime.memo import memoised
-from tilewise.kernels.spec import Spec, is_channels_last
 
 _NO_TAP = 255  # in a window that is all padding
 

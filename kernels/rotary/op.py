@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import memory_order
 from tilewise.kernels.blocks.elementwise import launch_elementwise
-from tilewise.kernels.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import OnlyInput, Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.rotary.kernels import rotary_kernel
-from tilewise.kernels.spec import Spec
 
 
 class Rotary(Op):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.blocks.addressing import compute_dtype
 from tilewise.kernels.blocks.rows import Matrix
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.softmax.kernels import softmax_backward_kernel, softmax_kernel
-from tilewise.kernels.spec import Spec
 
 _LONGEST = 16384  # these kernels hold at most two tiles, so a thread has registers for 32 elements of each
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tilewise.kernels import checks
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace
-from tilewise.kernels.spec import Spec
 from tilewise.kernels.sum_to.launcher import sum_into, term_order
 
 

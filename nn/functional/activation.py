@@ -4,8 +4,8 @@ from torch import Tensor
 
 from tilewise.autograd import autocast
 from tilewise.autograd.activation import activate
-from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, builtin
+from tilewise.kernels.protocol import checks
 
 
 def gelu_form(approximate: str) -> Activation:

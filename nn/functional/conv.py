@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tilewise.autograd.products import Conv
 from tilewise.kernels.activation import Activation, ActivationLike, apart
-from tilewise.kernels.checks import Sizes
 from tilewise.kernels.conv.geometry import parse
+from tilewise.kernels.protocol.checks import Sizes
 from tilewise.kernels.runtime.memo import memoised
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewise.autograd.loss import LinearCrossEntropy
 from tilewise.autograd.ops import CrossEntropy
-from tilewise.kernels import checks
+from tilewise.kernels.protocol import checks
 from tilewise.nn.functional.linear import linear
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.ops import CrossEntropy, Dropout, LogSoftmax, Softmax
-from tilewise.kernels import checks
 from tilewise.kernels.dropout.op import as_probability, draw_seed
+from tilewise.kernels.protocol import checks
 from tilewise.kernels.runtime import FLOATS, internals, uses_kernels
 
 

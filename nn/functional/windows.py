@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from tilewise.autograd.ops import AdaptiveAvgPool2d, AvgPool2d, Fold, MaxPool2d, Unfold
-from tilewise.kernels.checks import Sizes
 from tilewise.kernels.fold.op import pairs
+from tilewise.kernels.protocol.checks import Sizes
 
 
 def max_pool2d(

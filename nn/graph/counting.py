@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.costs import Cost, Tally, as_on_h100
-from tilewise.kernels.op import Op
+from tilewise.kernels.protocol.op import Op
 from tilewise.kernels.runtime import Launch
 from tilewise.kernels.runtime.introspection import OperatorCall, newest_node, running_node, tensors_in, uncompiled
 from tilewise.nn.graph.hollow import Values, hollow_copy, in_isolation

@@ -13,9 +13,9 @@ from tilewise.autograd.lazy.tensor import materialize
 from tilewise.autograd.lazy.transform import lazy_init
 from tilewise.autograd.op import Op
 from tilewise.autograd.op import registered as registered_ops
-from tilewise.kernels.algorithms import register_algorithm
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import disabled
-from tilewise.kernels.spec import Spec
+from tilewise.kernels.runtime.algorithms import register_algorithm
 from tilewise.nn.graph.conversion import convert, revert
 from tilewise.nn.graph.explanation import explain
 

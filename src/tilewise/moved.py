@@ -31,7 +31,10 @@ _MOVES = {
         "autograd.probability",
     ],
     "autograd.activation": ["kernels.activation.definition"],
+    "kernels.cast.op": ["kernels.cast"],
+    "kernels.protocol.spec": ["kernels.spec"],
     "kernels": [
+        "kernels.fused",
         "kernels.convolution.folding",
         "kernels.convolution.functions",
         "kernels.matmul.linear",

@@ -11,8 +11,8 @@ import tilewise
 from helpers import needs_interpreter
 from tilewise.benchmarks import BenchmarkError, compare, load
 from tilewise.benchmarks.compiling import compiler_on
-from tilewise.kernels.algorithms import ALGORITHMS
 from tilewise.kernels.runtime import introspection, pinned
+from tilewise.kernels.runtime.algorithms import ALGORITHMS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

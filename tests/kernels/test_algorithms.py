@@ -13,8 +13,8 @@ import tilewise
 from helpers import DEVICE, Operators, names, randn
 from tilewise import nn
 from tilewise.kernels import finish
-from tilewise.kernels.algorithms import ROLES
 from tilewise.kernels.runtime import TARGETS, pinned, recording, use_target
+from tilewise.kernels.runtime.algorithms import ROLES
 from tilewise.nn import functional as F
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tilewise
 from helpers import DEVICE, randn, same_bits
-from tilewise.kernels.launchers import Launchers
+from tilewise.kernels.protocol.launchers import Launchers
 from tilewise.kernels.runtime import Replayed, pinned, recording
 from tilewise.kernels.runtime.general import shapes as general_shapes
 from tilewise.kernels.runtime.general.sizes import Arithmetic, concrete

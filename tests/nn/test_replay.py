@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import tilewise
 from helpers import DEVICE, only_kernels, randn, same_bits
 from tilewise import nn
-from tilewise.kernels.cast import Cast
-from tilewise.kernels.launchers import Launchers
+from tilewise.kernels.cast.op import Cast
+from tilewise.kernels.protocol.launchers import Launchers
 from tilewise.kernels.runtime import recording
 from tilewise.kernels.runtime.settings import invalidate
 from tilewise.nn import functional as F

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from tilewise.kernels import checks, reference
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.op import Linear, result_shape
 from tilewise.kernels.linear.operands import as_matrix
 from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.shared.launcher import Part, shared_gradients
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks, reference
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace, tf32_allowed
-from tilewise.kernels.spec import Spec
 
 
 class Projections(Op):

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from tilewise.autograd.op import Op
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol.reference import as_tuple
 from tilewise.nn.graph import nodes
 
 _MOST_WAYS = 64  # through a reference's branches

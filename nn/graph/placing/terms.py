@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from tilewise.autograd.op import Op
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol.reference import as_tuple
 from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.introspection import Observer, OperatorCall, map_tensors, tensors_in
 from tilewise.nn.graph import nodes

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels import reference
+from tilewise.kernels.protocol import reference
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace, internals
 from tilewise.kernels.runtime.replay import entering
-from tilewise.kernels.spec import Spec
 
 if TYPE_CHECKING:
-    from tilewise.kernels.op import Op, Specs, Tensors
+    from tilewise.kernels.protocol.op import Op, Specs, Tensors
 
 
 class Backward(NamedTuple):

@@ -10,8 +10,8 @@ from torch import Tensor
 from tilewise.kernels.blocks.addressing import Strided, pointers
 from tilewise.kernels.blocks.broadcast import result_order
 from tilewise.kernels.blocks.elementwise import block_coords, launch_elementwise
-from tilewise.kernels.op import Op, Tensors
-from tilewise.kernels.spec import Spec
+from tilewise.kernels.protocol.op import Op, Tensors
+from tilewise.kernels.protocol.spec import Spec
 
 
 @triton.jit

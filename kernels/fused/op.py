@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
 from tilewise.kernels.activation import Activation, gradients
 from tilewise.kernels.blocks.bits import unpack_in_pytorch
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue, saved_for
-from tilewise.kernels.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace
-from tilewise.kernels.spec import Spec
 from tilewise.kernels.sum_to.launcher import sum_into, summed_into
 
 

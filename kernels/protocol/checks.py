@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace, internals
 from tilewise.kernels.runtime.memory import are_apart
-from tilewise.kernels.spec import Spec
 
 Sizes = int | Sequence[int]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.kernels.attributes import in_place_of
+from tilewise.kernels.protocol.attributes import in_place_of
 from tilewise.kernels.runtime import internals
 
 Tensors = Sequence[Tensor | None]

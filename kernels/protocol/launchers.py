@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from tilewise.kernels import attributes, checks, reference
-from tilewise.kernels.backward import Backward, call
-from tilewise.kernels.reference import as_tuple
+from tilewise.kernels.protocol import attributes, checks, reference
+from tilewise.kernels.protocol.backward import Backward, call
+from tilewise.kernels.protocol.reference import as_tuple
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Replayed, Workspace, fallbacks, internals, uses_kernels
 from tilewise.kernels.runtime.deferred import Deferred
 from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.replay import entering, mark_written
-from tilewise.kernels.spec import Spec
 
 if TYPE_CHECKING:
-    from tilewise.kernels.op import Op, Specs, Tensors
+    from tilewise.kernels.protocol.op import Op, Specs, Tensors
 
 _CAPACITY = 1024  # settings that never repeat must not leak memory
 _launchers: dict[tuple[object, ...], Launchers] = {}

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
+from tilewise.kernels.protocol import checks
 from tilewise.kernels.runtime import Variable
 
 _NUMBERS = (int, float, complex, Variable, torch.SymInt, torch.SymFloat)

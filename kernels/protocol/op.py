@@ -9,15 +9,15 @@ from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 import torch
 from torch import Tensor
 
-from tilewise.kernels import checks
-from tilewise.kernels.launchers import Launchers, launchers_of
-from tilewise.kernels.reference import Tensors, copied
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.launchers import Launchers, launchers_of
+from tilewise.kernels.protocol.reference import Tensors, copied
+from tilewise.kernels.protocol.signature import Signature
+from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import FLOATS, Replayed, Workspace, internals, uses_kernels
 from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.memo import memoised
 from tilewise.kernels.runtime.variable import fixed
-from tilewise.kernels.signature import Signature
-from tilewise.kernels.spec import Spec
 
 Specs = Sequence[Spec | None]
 Shapes = Sequence[Sequence[int] | None]

@@ -1,0 +1,1 @@
+"""Bases of the operators that end in a residual and an activation."""
