@@ -11,6 +11,8 @@ from tilewise.kernels.arithmetic import add_product
 from tilewise.kernels.arithmetic import op as level_1
 from tilewise.kernels.arithmetic.op import Operand, operands
 from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.backward import Backward
+from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Number
 from tilewise.kernels.runtime.deferred import constant_of
@@ -25,7 +27,10 @@ class Uncast(Op):
 
 
 class _Arithmetic(Uncast):
-    composes_backward = True
+    def backward_by_library(self, plan: Backward, *groups: Any) -> Tensors:
+        """A compiled graph gets the reference's separate steps, which a pass over it can then drop one by one."""
+        backward = self.backward_by_reference if plan.is_traced else super().backward_by_library
+        return backward(plan, *groups)
 
     def gradient(self, dy: Tensor, factor: Operand | None, spec: Spec) -> Tensor:
         return sum_to(dy if factor is None else multiply(dy, factor), spec.shape)

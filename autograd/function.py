@@ -11,7 +11,7 @@ from tilewise.kernels.protocol.attributes import attributes_of, with_attributes
 from tilewise.kernels.protocol.backward import Backward
 from tilewise.kernels.protocol.launchers import for_reading
 from tilewise.kernels.protocol.op import Tensors
-from tilewise.kernels.runtime import fallbacks, internals, uses_kernels
+from tilewise.kernels.runtime import internals, uses_kernels
 
 # Given no workspace and the arguments, it returns the outputs, the tensors to keep, and the plan for backward.
 Run = Callable[[None, tuple[Any, ...]], tuple[Tensors, Tensors, Backward]]
@@ -27,12 +27,12 @@ class OpFunction(torch.autograd.Function):
         save(ctx, kept, plan.snapshots)
         if not plan.op.replays:
             ctx.attributes = [attributes_of(x) for x in kept]
-        if plan.is_simple:
+        if plan.has_one_new_result:
             return outputs[0]
         if plan.op.overwrites_first and any(outputs[0] is x for x in inputs):
             ctx.mark_dirty(outputs[0])
         # A saved tensor that is also a result stays in the graph, so that second derivatives can flow through it.
-        results = tuple(outputs[: plan.seen + plan.op.differentiates_saved])
+        results = tuple(outputs[: plan.result_count + plan.op.differentiates_saved])
         return results if len(results) > 1 else results[0]
 
     @staticmethod
@@ -77,7 +77,7 @@ def backward(ctx: Any, grads: Tensors, skip: Tensor | None) -> Tensors:
     douts, through_saved = grads, []
     if len(grads) > 1:
         douts = [grads[i] for i, _ in plan.results]
-        through_saved = [grad for grad in grads[plan.seen :] if grad is not None]
+        through_saved = [grad for grad in grads[plan.result_count :] if grad is not None]
     if not (through_saved or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or plan.is_traced):
         arguments = (*douts, *kept, skip, plan, *numbers)
         if recording := plan.op.launchers.backward.find(arguments):
@@ -102,15 +102,11 @@ def gradients_of(
 ) -> Tensors:
     """Under `create_graph`, or for gradients that the kernels do not serve, they come from differentiable calls."""
     op: Any = plan.op
-    is_plain = op.defines("backward") and not torch.is_grad_enabled() and len(douts) == len(plan.results)
-    if not (is_plain and uses_kernels(*douts)) or (plan.is_traced and op.composes_backward):
-        fallbacks.note(op)
-        with internals.without_autocast():  # as in PyTorch, the forward call has settled the precision
-            return plus_skip(
-                plan.by_reference(douts, kept, dict(zip(op.signature.numbers, numbers, strict=True))), skip
-            )
+    is_first_order = not torch.is_grad_enabled() and len(douts) == len(plan.results)
+    if not (is_first_order and op.defines("backward") and uses_kernels(*douts)):
+        return plus_skip(op.backward_by_reference(plan, douts, kept, numbers), skip)
     if plan.is_traced or torch.compiler.is_compiling() or internals.is_watched():
-        return plus_skip(plan.with_passed(op.operators.call_backward(plan, [*douts, *kept], numbers), douts[0]), skip)
+        return plus_skip(op.backward_by_library(plan, douts, kept, numbers), skip)
     if type(skip) is Tensor and uses_kernels(skip):
         return op.launchers.backward(None, *douts, *kept, skip, plan, *numbers)
     return plus_skip(op.launchers.backward(None, *douts, *kept, None, plan, *numbers), skip)

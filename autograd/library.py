@@ -22,6 +22,7 @@ from tilewise.autograd.settings import escaped, settings_of, unescaped
 from tilewise.kernels.protocol import reference
 from tilewise.kernels.protocol.attributes import in_place_of
 from tilewise.kernels.protocol.backward import Backward
+from tilewise.kernels.protocol.declarations import Declarations
 from tilewise.kernels.protocol.launchers import allocate
 from tilewise.kernels.protocol.op import Op, Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec
@@ -251,7 +252,7 @@ def _code_of(value: object) -> object:
     value = getattr(value, "__code__", value)
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, [_code_of(constant) for constant in value.co_consts]
-    if isinstance(value, type) and issubclass(value, Op):
+    if isinstance(value, type) and issubclass(value, Declarations):
         return [
             _code_of(member)
             for name, member in vars(value).items()

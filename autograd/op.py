@@ -1,4 +1,14 @@
-"""`tilewise.Op`: level 1's Op, made callable. A call chooses among a replay, the library and the reference."""
+"""`tilewise.Op`: level 1's Op, made callable.
+
+A call takes the first of these ways that fits:
+
+1. a replay, if an earlier call with the same layouts was recorded (`_replay_or_run`). That is the usual one;
+2. the PyTorch reference, if the kernels do not serve the tensors, or the Op's `shortcut` (`_run`);
+3. the Op's `torch.library` operator, while a compiler, a tracer or a dispatch mode is watching (`_run`);
+4. the launchers, which record for the next call (`_launch`).
+
+If a gradient is wanted, ways 1, 3 and 4 run inside the Op's `torch.autograd.Function` (`attach`).
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -12,6 +22,7 @@ from tilewise.autograd.function import OpFunction
 from tilewise.autograd.library import Operators, count_flops
 from tilewise.kernels.protocol import op as level_1
 from tilewise.kernels.protocol.attributes import in_place_of
+from tilewise.kernels.protocol.backward import Backward
 from tilewise.kernels.protocol.launchers import readable
 from tilewise.kernels.protocol.op import Specs, Tensors
 from tilewise.kernels.protocol.reference import as_tuple
@@ -43,8 +54,6 @@ class Op(level_1.Op):
     operators: ClassVar[Operators]
     differentiate: ClassVar[Callable[..., Any]]  # its Function's `apply`
     differentiate_fork: ClassVar[Callable[..., Any]]  # the same, with the first input as one more result
-    # In a compiled graph, backward is `reference_backward`, whose steps a pass over the graph can then drop one by one.
-    composes_backward: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -68,11 +77,11 @@ class Op(level_1.Op):
             is_deferred = torch.compiler.is_dynamo_compiling() and self.operators.applies_autocast
             if self.serves(*tensors) and not is_deferred:
                 return self.autocast(dtype, *tensors, **numbers)
-        return self._apply(inputs)
+        return self._replay_or_run(inputs)
 
     def apply(self, *arguments: Any) -> Any:
         """The call without autocast's rule, for all the inputs and then the numbers."""
-        return self._apply(arguments)
+        return self._replay_or_run(arguments)
 
     # What a subclass may write.
 
@@ -104,23 +113,24 @@ class Op(level_1.Op):
 
     # For the machinery.
 
-    def _apply(self, arguments: tuple[Any, ...]) -> Any:
+    def _replay_or_run(self, arguments: tuple[Any, ...]) -> Any:
         if torch.compiler.is_dynamo_compiling() or local.watcher is not None:
-            return self._decide(arguments)
+            return self._run(arguments)
         if not (torch.is_grad_enabled() and internals.any_requires_grad(*arguments)):
             recording = self.launchers.infer.find(arguments)
-            return recording.run(None, arguments) if recording else self._decide(arguments)
+            return recording.run(None, arguments) if recording else self._run(arguments)
         checkpoints.notice()
         recording = self.launchers.train.find(arguments)
-        return self.attach(recording.run, arguments) if recording else self._decide(arguments)
+        return self.attach(recording.run, arguments) if recording else self._run(arguments)
 
-    def _decide(self, arguments: tuple[Any, ...]) -> Any:
+    def _run(self, arguments: tuple[Any, ...]) -> Any:
+        """A call that no recording matches."""
         self._tell_watcher()
         inputs, numbers = self.signature.split(arguments)
         self.signature.check(self.label, inputs)
         self.signature.check_numbers(self.label, numbers)
         if not self.serves(*inputs):
-            return self._overwrite(inputs, fallbacks.reference(self, *self._spared(inputs), **numbers))
+            return self._overwrite(inputs, fallbacks.reference(self, *self._with_target_cloned(inputs), **numbers))
         if (result := self.shortcut(*inputs)) is not None:
             if not fallbacks.is_built_in(type(self)):  # whose shortcuts call other kernels
                 fallbacks.note(self)
@@ -133,21 +143,24 @@ class Op(level_1.Op):
         tensors = readable(self, inputs)
         if internals.is_watched() or any(internals.is_fake(x) for x in tensors):
             return self._overwrite(inputs, self.operators.call(self, tensors, arguments[len(inputs) :]))
-        arguments = (*tensors, *numbers.values())
         if local.watcher is not None:
-            return local.watcher.apply(self, arguments)
-        if torch.is_grad_enabled() and internals.any_requires_grad(*tensors):
-            results = self.attach(lambda workspace, _: self.launchers.train(workspace, *arguments), arguments)
-        else:
-            results = self.launchers.infer(None, *arguments)
+            return local.watcher.apply(self, (*tensors, *numbers.values()))
+        results = self._launch((*tensors, *numbers.values()))
+        # A lazy constant that was overwritten is itself the result, and not the plain tensor that stood for it.
         return self._target(inputs, 0) if self.overwrites_first and isinstance(results, Tensor) else results
 
+    def _launch(self, arguments: tuple[Any, ...]) -> Any:
+        if torch.is_grad_enabled() and internals.any_requires_grad(*arguments):
+            return self.attach(lambda workspace, _: self.launchers.train(workspace, *arguments), arguments)
+        return self.launchers.infer(None, *arguments)
+
     def _tell_watcher(self) -> None:
+        """A watcher writes a block's calls on a tape: see autograd/tape/."""
         if not torch.compiler.is_dynamo_compiling() and local.watcher is not None:
             local.watcher.entering(self)
 
     def attach(self, run: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
-        """The results of `run`, in the graph."""
+        """Call `run` inside the Op's autograd Function, and return the results that the caller is to see."""
         launchers = self.launchers
         if launchers.in_place:
             _check_in_place(self.label, self._target(arguments, 0))
@@ -162,12 +175,21 @@ class Op(level_1.Op):
             return results[0]
         return (*as_tuple(results), *[arguments[i] for i in launchers.updated]) if launchers.updated else results
 
+    def backward_by_reference(self, plan: Backward, douts: Tensors, kept: Tensors, numbers: Sequence[Any]) -> Tensors:
+        fallbacks.note(self)
+        named = dict(zip(self.signature.numbers, numbers, strict=True))
+        with internals.without_autocast():  # as in PyTorch, the forward call has settled the precision
+            return self.launchers.gradients_by_reference(plan, douts, kept, named)
+
+    def backward_by_library(self, plan: Backward, douts: Tensors, kept: Tensors, numbers: Sequence[Any]) -> Tensors:
+        return plan.with_passed(self.operators.call_backward(plan, [*douts, *kept], numbers), douts[0])
+
     def _target(self, inputs: Sequence[Any], result: int) -> Tensor:
         """The input that a result is written over."""
         return inputs[self.signature.inputs.index(self.overwrites[result])]
 
-    def _spared(self, inputs: Tensors) -> Tensors:
-        """Whatever the reference saves must survive the write."""
+    def _with_target_cloned(self, inputs: Tensors) -> Tensors:
+        """The reference may save the input that is about to be overwritten, so it gets a copy of that one."""
         if not self.overwrites_first or not torch.is_grad_enabled():
             return inputs
         target = self._target(inputs, 0)

@@ -101,7 +101,7 @@ class Node:
         found = []
         for call, plan, place in self.steps:
             douts = [sums.pop(call.outputs[i], None) for i, _ in plan.results]
-            saved = call.outputs[plan.seen : plan.seen + call.op.differentiates_saved]
+            saved = call.outputs[plan.result_count : plan.result_count + call.op.differentiates_saved]
             through_saved = [grad for slot in saved if (grad := sums.pop(slot, None)) is not None]
             skip = sums.pop(call.outputs[-1], None) if call.forks else None
             if plan.only_passes or all(dout is None for dout in (*douts, *through_saved)):

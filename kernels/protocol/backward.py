@@ -1,41 +1,41 @@
-"""An Op's backward pass: what it remembers of the forward call, and its two ways to the gradients."""
+"""An Op's backward pass: what it remembers of the forward call, and how it launches the kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tilewise.kernels.protocol import reference
-from tilewise.kernels.protocol.spec import Spec
-from tilewise.kernels.runtime import Workspace, internals
+from tilewise.kernels.protocol.declarations import Declarations
+from tilewise.kernels.protocol.reference import Tensors
+from tilewise.kernels.protocol.spec import Spec, Specs
+from tilewise.kernels.runtime import Workspace
 from tilewise.kernels.runtime.replay import entering
-
-if TYPE_CHECKING:
-    from tilewise.kernels.protocol.op import Op, Specs, Tensors
 
 
 class Backward(NamedTuple):
-    """It holds no tensor. Its methods' `arguments` are the results' gradients, the kept tensors and the numbers."""
+    """The plan for a backward pass. It holds no tensor, so one plan serves all calls with the same layouts.
 
-    op: Op
-    seen: int  # results, by autograd
+    Its methods' `arguments` are the results' gradients, the tensors that `Op.keep` chose, and the numbers.
+    """
+
+    op: Declarations
+    result_count: int  # of the results that autograd sees, which leaves out running statistics and the `saves`
     results: tuple[tuple[int, Spec], ...]  # those that have a gradient, by position
     inputs: tuple[Spec | None, ...]  # the layout of each input's gradient, or without one its own shape
-    wanted: tuple[bool, ...]
-    passed: tuple[bool, ...]  # the gradient is the result's own
+    wanted: tuple[bool, ...]  # for each input, whether it needs a gradient
+    passed: tuple[bool, ...]  # for each input, whether its gradient is the result's own, as a residual's is
     sources: tuple[int | None, ...] | None  # each input's place among the kept tensors, if all were kept
     is_traced: bool = False  # the sizes may be symbolic
-    skipping: int | None = None  # a passed input that is the first one again, as in x + f(x)
-    only_passes: bool = False  # no gradient is to be computed
-    is_simple: bool = False  # autograd sees one new tensor
+    skip_input: int | None = None  # a passed input that is the first one again, as in x + f(x)
+    only_passes: bool = False  # every wanted gradient is a passed one, so no kernel runs
+    has_one_new_result: bool = False  # the usual case, for which the Function has a short way
     snapshots: tuple[int, ...] = ()  # see `Op.snapshots`
 
     @staticmethod
-    def plan(op: Op, inputs: Tensors, outputs: Tensors, wanted: Sequence[bool]) -> tuple[Backward, Tensors]:
+    def plan(op: Declarations, inputs: Tensors, outputs: Tensors, wanted: Sequence[bool]) -> tuple[Backward, Tensors]:
         """The plan, and the tensors to keep for it."""
         if op.overwrites_first and not op.defines("keep"):
             raise TypeError(f"{type(op).__name__} overwrites an input, so it needs keep(), to say what backward gets")
@@ -64,11 +64,14 @@ class Backward(NamedTuple):
         has_all = all(x is None or place is not None for x, place in zip(inputs, places, strict=True))
         sources = tuple(places) if has_all else None
         repeats = [i for i, x in enumerate(inputs) if passed[i] and x is inputs[0]]
-        skipping = repeats[0] if repeats and op.signature.takes_skip and not passed[0] else None
-        is_simple = count == 1 and not op.overwrites_first and not op.differentiates_saved
-        plan = Backward(op, count, results, specs, wanted, passed, sources, skipping=skipping, is_simple=is_simple)
-        snapshots = tuple(i for i in op.snapshots(*kept) if kept[i] is not None and i in places)
-        return plan._replace(only_passes=not any(plan.specs), snapshots=snapshots), kept
+        plan = Backward(op, count, results, specs, wanted, passed, sources)
+        plan = plan._replace(
+            skip_input=repeats[0] if repeats and op.signature.takes_skip and not passed[0] else None,
+            only_passes=not any(plan.specs),
+            has_one_new_result=count == 1 and not op.overwrites_first and not op.differentiates_saved,
+            snapshots=tuple(i for i in op.snapshots(*kept) if kept[i] is not None and i in places),
+        )
+        return plan, kept
 
     @property
     def specs(self) -> Specs:
@@ -79,9 +82,10 @@ class Backward(NamedTuple):
     def by_kernels(self, workspace: Workspace, arguments: Sequence[Any], skip: Tensor | None) -> Tensors:
         """`skip` is another gradient of the first input, to be added to it."""
         grads = [None if spec is None else spec.empty(arguments[0].device) for spec in self.specs]
-        skipping = self.skipping if skip is None else None
-        self.fill(grads, arguments, workspace, accumulate=False, skip=skip if skipping is None else arguments[0])
-        return tuple(None if i == skipping else x for i, x in enumerate(self.with_passed(grads, arguments[0])))
+        # In x + f(x), the kernel adds the sum's gradient to f's, and the second use of x then gets none.
+        added = self.skip_input if skip is None else None
+        self.fill(grads, arguments, workspace, accumulate=False, skip=skip if added is None else arguments[0])
+        return tuple(None if i == added else x for i, x in enumerate(self.with_passed(grads, arguments[0])))
 
     def fill(
         self,
@@ -109,29 +113,6 @@ class Backward(NamedTuple):
             with reference.staged(grads, op.strided, accumulate, adds_later) as targets:
                 call(op, "backward", [*(tensors if op.strided else reference.contiguous(tensors)), *targets], offered)
 
-    def by_reference(self, douts: Tensors, kept: Tensors, numbers: dict[str, Any]) -> Tensors:
-        """With gradients enabled, these can be differentiated in turn."""
-        op = self.op
-        if op.defines("reference_backward"):
-            grads = op.signature.call(op, "reference_backward", (douts, kept, self.specs), numbers)
-        elif self.sources is not None:
-            grads = self.from_inputs(douts, [None if i is None else kept[i] for i in self.sources], numbers)
-        else:
-            raise RuntimeError(
-                f"{type(op).__name__}.keep drops an input, so this gradient (create_graph=True, or tensors that the "
-                f"kernels do not serve) needs {type(op).__name__}.reference_backward(douts, kept, specs), in PyTorch"
-            )
-        return self.with_passed(grads, douts[0])
-
-    def from_inputs(self, douts: Tensors, inputs: Tensors, numbers: dict[str, Any]) -> Tensors:
-        def function(*tensors: Tensor | None) -> list[Tensor]:
-            with nullcontext() if self.op.launchers.is_deterministic else _Deterministic(self.op):
-                results = self.op.reference(*tensors, **numbers)
-            self.op.launchers.is_deterministic = True
-            return [results[i] for i, _ in self.results] if isinstance(results, tuple) else [results]
-
-        return reference.vjp(function, inputs, douts, [spec is not None for spec in self.specs])
-
     def reached(self, grads: Tensors, douts: Tensors) -> Tensors:
         """Without the zeros of inputs that only feed results whose gradient is absent. Optimisers tell them apart."""
         absent = [i for (i, _), dout in zip(self.results, douts, strict=True) if dout is None]
@@ -142,23 +123,7 @@ class Backward(NamedTuple):
         return tuple(dout if passed else grad if wanted else None for grad, wanted, passed in rows)
 
 
-class _Deterministic(internals.Observer):
-    """Refuses a reference that would draw other random numbers for the gradients than the kernels drew."""
-
-    def __init__(self, op: Op) -> None:
-        super().__init__()
-        self.name = type(op).__name__
-
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
-            raise RuntimeError(
-                f"{self.name}.reference draws random numbers, so it cannot give the gradients of forward's result. "
-                f"Make the noise or its seed an input, or define {self.name}.backward and reference_backward"
-            )
-        return func(*args, **(kwargs or {}))
-
-
-def call(op: Op, method: str, tensors: Tensors, offered: dict[str, Any]) -> None:
+def call(op: Declarations, method: str, tensors: Tensors, offered: dict[str, Any]) -> None:
     """`forward` or `backward`."""
     returned = op.signature.call(op, method, tensors, offered)
     if returned is not None and any(isinstance(x, Tensor) for x in reference.as_tuple(returned)):

@@ -47,6 +47,9 @@ class Spec(NamedTuple):
         return torch.empty_permuted(self.shape, tuple(self.order), dtype=self.dtype, device=device)
 
 
+Specs = Sequence[Spec | None]
+
+
 def is_channels_last(x: Tensor, ranks: Sequence[int] = (4, 5)) -> bool:
     """Whether the strides of x [n, channels, *spatial] suggest that format. Ties are settled as PyTorch does."""
     shape, strides = x.shape, x.stride()
