@@ -13,11 +13,12 @@ import typer
 
 from tilewise.benchmarks import suites, tuning
 from tilewise.benchmarks.declare import is_pin
-from tilewise.benchmarks.report import comparison, export, pages, terminal
+from tilewise.benchmarks.report import export
 from tilewise.benchmarks.report.analysis import sections
-from tilewise.benchmarks.report.publishing import Figures, publish
+from tilewise.benchmarks.report.publishing import Figures, publish, publish_changes
 from tilewise.benchmarks.report.quantities import QUANTITIES
-from tilewise.benchmarks.report.results import BenchmarkError, file_of, load
+from tilewise.benchmarks.report.report import load
+from tilewise.benchmarks.report.results import BenchmarkError, file_of
 from tilewise.benchmarks.run import inspection
 from tilewise.benchmarks.run.processes import CORES
 from tilewise.benchmarks.run.runner import run_in_child
@@ -110,19 +111,16 @@ def redraw(
     plots: Plots = None,
 ) -> None:
     """Draw the report and the plots again, from the result file alone. Given two, show what changed."""
-    if after is not None and (formats or plots):
-        raise BenchmarkError("--format and --plot draw one run: give one")
     file = file_of(file)
-    results = load(file)
     if after is not None:
-        compared = comparison.compare(results, load(file_of(after)))
-        page = pages.write_comparison(compared, file, file_of(after), out)
-        terminal.show_comparison(compared)
-        terminal.say(f"Comparison: {page}")
-    elif out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
+        if formats or plots:
+            raise BenchmarkError("--format and --plot draw one run: give one")
+        publish_changes(file, file_of(after), out)
+        return
+    results = load(file)
+    if out is not None and (out / file.name).exists() and not filecmp.cmp(file, out / file.name, shallow=False):
         raise BenchmarkError(f"{out} holds another run, whose report this would replace: choose another folder")
-    else:
-        publish(results, file, Figures(formats or (), plots or (), results.environment.gpu is not None), out)
+    publish(results, file, Figures(formats or (), plots or (), results.environment.gpu is not None), out)
 
 
 @app.command()

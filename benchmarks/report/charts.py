@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewise.benchmarks.declare import is_pin
 from tilewise.benchmarks.report import quantities
@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     row: Row
     panel: str  # what sets its panel apart from the others
     series: str  # the provider, with its pins
-    x: object
+    x: Any
     by: object  # in a heat map, its place on the other axis
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from tilewise.benchmarks.report.results import BenchmarkError, replace_file
+from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, replace_file
 
 _SEAL = "<!-- Drawn by tilewise, which replaces this page only while it is unedited: {:08x} -->\n"
 # How a report and a comparison began when the result file had format 1, and pages had no seal.
@@ -19,6 +19,11 @@ def file_name(text: str) -> str:
     """Safe anywhere, and different for different texts."""
     safe = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
     return safe if safe == text else f"{safe or 'suite'}-{zlib.crc32(ascii(text).encode()):08x}"
+
+
+def page_of(source: Path, folder: Path | None = None) -> Path:
+    """The report of a result file. It is named after the file, so that the reports of several can share a folder."""
+    return (folder or source.parent) / ("report.md" if source.name == FILE_NAME else f"{source.stem}-report.md")
 
 
 def beside(report: Path, name: str) -> Path:

@@ -9,7 +9,7 @@ from tilewise.benchmarks.report.charts import Chart, Mark
 from tilewise.benchmarks.report.quantities import Quantity
 from tilewise.benchmarks.report.text import number, prefix_of, printable, scaled, size
 
-Labelled = tuple[Literal["axis", "quantity", "series", "panel"], str]  # a part of a chart, and its own name
+ChartPart = tuple[Literal["axis", "quantity", "series", "panel"], str]  # its kind, and its name in the chart
 
 _ESCAPES = str.maketrans(
     {
@@ -26,13 +26,13 @@ _ESCAPES = str.maketrans(
 )
 
 
-def table(chart: Chart, source: str, labels: Mapping[Labelled, str]) -> str:
+def table(chart: Chart, source: str, labels: Mapping[ChartPart, str]) -> str:
     """A `tabular` with a line for each place on the axes, and a column for each quantity of each series.
 
     `labels` are in LaTeX already, and take the place of the chart's own names.
     """
 
-    def label(part: Labelled) -> str:
+    def label(part: ChartPart) -> str:
         return labels.get(part) or escaped(part[1])
 
     axes = {"panel": "", "by": chart.by, "x": chart.x}

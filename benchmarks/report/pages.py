@@ -3,17 +3,15 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from tilewise.benchmarks.report import comparison, files, tables
 from tilewise.benchmarks.report.analysis import Section, sections, whole_models
 from tilewise.benchmarks.report.files import file_name
+from tilewise.benchmarks.report.plots import pictures
+from tilewise.benchmarks.report.plots.style import Plot
 from tilewise.benchmarks.report.results import FILE_NAME, Environment, Results
 from tilewise.benchmarks.report.text import Table, printable
-
-if TYPE_CHECKING:
-    from tilewise.benchmarks.report.plots import Plot
 
 _TIMED = (
     "Every result was checked against float64 before it was timed. Device time is the median of interleaved CUDA "
@@ -66,7 +64,7 @@ class _Page:
         if table.rows or otherwise:
             self.add(f"## {title}", table if table.rows else otherwise)
 
-    def add_picture(self, path: Path, title: str, drawn: "Plot | None") -> None:
+    def add_picture(self, path: Path, title: str, drawn: Plot | None) -> None:
         if drawn is not None:
             self.pictures[path] = drawn.png()
             self.add(f"!{self.link(title, path)}")
@@ -78,21 +76,14 @@ class _Page:
         return self.pictures | {self.path: files.sealed("\n\n".join(self.blocks) + "\n\n")}
 
 
-def page_of(source: Path, folder: Path | None = None) -> Path:
-    """Named after the result file, so that the reports of several can share a folder."""
-    return (folder or source.parent) / ("report.md" if source.name == FILE_NAME else f"{source.stem}-report.md")
-
-
 def write(results: Results, source: Path, folder: Path | None = None) -> Path:
     """Write the pages and their plots beside `source`, the result file, or in `folder`. Returns the first page."""
-    from tilewise.benchmarks.report import plots  # matplotlib takes a second to import
-
-    report = _Page(page_of(source, folder), "Benchmark report")
-    pictures, is_timed = files.beside(report.path, "plots"), results.environment.gpu is not None
+    report = _Page(files.page_of(source, folder), "Benchmark report")
+    plots, is_timed = files.beside(report.path, "plots"), results.environment.gpu is not None
     report.add(f"**{escape(tables.claim(results))}**", "" if is_timed else tables.WEAKER_BASELINE)
     if models := whole_models(results):
         report.add("## Whole models")
-        report.add_picture(pictures / "_overview.png", "A training step of each model", plots.overview(results, models))
+        report.add_picture(plots / "_overview.png", "A training step of each model", pictures.overview(results, models))
         report.add(tables.models(models))
     report.add_table("Wrong, failed or unchecked", tables.failures(results))
     report.add("## Suites", tables.summary(results), tables.summary_note(results))
@@ -106,17 +97,17 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
             page.add(f"A part of {page.link('the report', report.path)}, which has the method and the set-up.")
             report.add(f"- {report.link(name, page.path)}: {escape(section.suite.description)}")
         page.add(escape(section.suite.description))
-        for suffix, draw in (("", plots.suite), (".passes", plots.passes), (".sweep", plots.sweep)):
-            page.add_picture(pictures / f"{file_name(name)}{suffix}.png", name, draw(results, section))
+        for suffix, draw in (("", pictures.suite), (".passes", pictures.passes), (".sweep", pictures.sweep)):
+            page.add_picture(plots / f"{file_name(name)}{suffix}.png", name, draw(results, section))
         page.add(tables.details(section), _goals_for_a_gpu(section))
         contents |= page.contents()
 
     goals = tables.goals(results)
     report.add_table("Goals", goals._replace(rows=[row for row in goals.rows if is_timed or row[-1]]))
     report.add_table("Where we lose", tables.losses(results), "In none of the cases that were measured.")
-    if roofline := plots.roofline(results):
+    if roofline := pictures.roofline(results):
         report.add("## Roofline", _ROOFLINE)
-        report.add_picture(pictures / "_roofline.png", "Roofline", roofline)
+        report.add_picture(plots / "_roofline.png", "Roofline", roofline)
     method = _TIMED if is_timed else _COUNTED if any(row.counted for row in results.rows) else _INTERPRETED
     report.add("## Method", method, _ERROR, escape(_setup(results.environment)))
     files.write_report(contents | report.contents(), report.path)
@@ -125,12 +116,10 @@ def write(results: Results, source: Path, folder: Path | None = None) -> Path:
 
 def write_comparison(compared: comparison.Comparison, before: Path, after: Path, folder: Path | None = None) -> Path:
     """Write a page and its plot beside `after`, or in `folder`, named after both runs. Returns the page."""
-    from tilewise.benchmarks.report import plots
-
     old, new = (path.resolve().parent.name if path.name == FILE_NAME else path.stem for path in (before, after))
     page = _Page((folder or after.parent) / f"{file_name(old)}-to-{file_name(new)}.md", f"From {old} to {new}")
     page.add(f"**{escape(comparison.claim(compared))}**")
-    page.add_picture(page.path.with_suffix(".png"), "What changed", plots.changes(compared))
+    page.add_picture(page.path.with_suffix(".png"), "What changed", pictures.changes(compared))
     page.add(comparison.summary(compared), _COMPARED)
     page.add_table("Set-up", comparison.setups(compared), "The same in both runs.")
     page.add_table("Changes", comparison.changes(compared), "None beyond noise.")
@@ -157,9 +146,8 @@ def _setup(environment: Environment) -> str:
     text = f"Set-up: {', '.join(parts)}."
     if environment.flags:
         text += f" Flags: {', '.join(f'{name}={value}' for name, value in environment.flags.items())}."
-    if ceilings := environment.ceilings:
-        text += f" Measured ceilings: {ceilings.copy_gb_per_s:,.0f} GB/s for a copy, and"
-        text += f" {ceilings.bf16_tflop_per_s:,.0f} TFLOP/s for a large bfloat16 product."
+    if environment.ceilings:
+        text += f" Measured ceilings: {environment.ceilings.in_words()}."
     return text
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewise.benchmarks.report import export, files, pages, quantities, terminal
+from tilewise.benchmarks.report import comparison, export, files, quantities, terminal
 from tilewise.benchmarks.report.analysis import sections
-from tilewise.benchmarks.report.charts import chart_of
-from tilewise.benchmarks.report.results import BenchmarkError, Results
+from tilewise.benchmarks.report.report import Report, load
+from tilewise.benchmarks.report.results import BenchmarkError
 
 
 class Figures:
@@ -20,8 +20,10 @@ class Figures:
                 quantities.quantity(name, is_timed)
 
 
-def publish(results: Results, source: Path, figures: Figures, folder: Path | None = None) -> None:
-    """Beside `source`, the result file, or in `folder`."""
+def publish(results: Report, source: Path, figures: Figures, folder: Path | None = None) -> None:
+    """Writes beside `source`, the result file, or in `folder`."""
+    from tilewise.benchmarks.report import pages  # it imports matplotlib, which takes a second
+
     terminal.show_results(results, source)
     page = pages.write(results, source, folder)
     terminal.say(f"Report: {page}")
@@ -29,14 +31,22 @@ def publish(results: Results, source: Path, figures: Figures, folder: Path | Non
         _write_figures(results, figures, files.beside(page, "figures"))
 
 
-def _write_figures(results: Results, figures: Figures, folder: Path) -> None:
-    from tilewise.benchmarks.report import plots  # matplotlib takes a second to import
+def publish_changes(before: Path, after: Path, folder: Path | None) -> None:
+    """Compares two result files, and writes beside the second, or in `folder`."""
+    from tilewise.benchmarks.report import pages
 
+    compared = comparison.compare(load(before), load(after))
+    page = pages.write_comparison(compared, before, after, folder)
+    terminal.show_comparison(compared)
+    terminal.say(f"Comparison: {page}")
+
+
+def _write_figures(results: Report, figures: Figures, folder: Path) -> None:
     contents: dict[Path, bytes] = {}
     for section in sections(results):
         for names in figures.panels or [[name] for name in quantities.usual(section)]:
             try:
-                drawn = plots.draw(results, chart_of(section, y=names))
+                drawn = results.plot(y=names, suite=section.suite.name)
             except BenchmarkError as error:  # this suite lacks a quantity that others may have
                 terminal.say(f"Not drawn: {error}")
                 continue

@@ -10,7 +10,7 @@ from tilewise.benchmarks.report.charts import chart_of
 from tilewise.benchmarks.report.results import BenchmarkError, Results
 
 if TYPE_CHECKING:
-    from tilewise.benchmarks.report.plots import PaperFigure
+    from tilewise.benchmarks.report.plots.figure import PaperFigure
 
 
 class Report(Results):
@@ -33,10 +33,10 @@ class Report(Results):
         `where` picks rows, as {"pass": "forward", "rows": [64, 128]}. `by` is a heat map's other axis, by default the
         second sweep. `width` is in inches, and `title` replaces the line that says what was measured.
         """
-        from tilewise.benchmarks.report import plots  # matplotlib takes a second to import
+        from tilewise.benchmarks.report.plots.figure import draw  # matplotlib takes a second to import
 
         chart = chart_of(self._section(suite), x, y, by=by, where=where, heat_map=heat_map)
-        return plots.draw(self, chart, width, title)
+        return draw(self, chart, width, title)
 
     def table(self) -> export.Rows:
         """A flat dict for each row, ready for `pandas.DataFrame`."""

@@ -135,6 +135,10 @@ class Ceilings:
     copy_gb_per_s: float
     bf16_tflop_per_s: float
 
+    def in_words(self) -> str:
+        copy, product = self.copy_gb_per_s, self.bf16_tflop_per_s
+        return f"{copy:,.0f} GB/s for a copy, and {product:,.0f} TFLOP/s for a large bfloat16 product"
+
 
 @dataclass
 class Environment:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from tilewise.benchmarks.report import pages
+from tilewise.benchmarks.report import files
 from tilewise.benchmarks.report.results import FILE_NAME, BenchmarkError, Results, load
 from tilewise.benchmarks.run import provenance
 
@@ -27,7 +27,7 @@ def opened(results: Results, out: Path | str | None, resume: bool) -> Iterator[P
             _continue(results, load(path), path)
         elif path.exists():
             raise BenchmarkError(f"{out} already holds a run: choose another folder, or continue it with --resume")
-        elif pages.page_of(path).exists():
+        elif files.page_of(path).exists():
             raise BenchmarkError(f"{out} already holds a report: choose another folder")
         yield path
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tilewise.benchmarks import Case, Suite
-from tilewise.benchmarks.report import plots
+from tilewise.benchmarks.report.plots import pictures
 from tilewise.benchmarks.report.results import Ceilings
 from tilewise.benchmarks.run.timing import Timer
 
@@ -139,4 +139,4 @@ def toy(doubler):
 def no_plots(monkeypatch):
     """Drawing takes most of a small run's time."""
     for name in ("overview", "suite", "passes", "sweep", "roofline", "changes"):
-        monkeypatch.setattr(plots, name, lambda *_: None)
+        monkeypatch.setattr(pictures, name, lambda *_: None)

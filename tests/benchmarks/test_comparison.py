@@ -5,7 +5,8 @@ from typer.testing import CliRunner
 
 from tilewise.benchmarks import BenchmarkError
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.report import comparison, plots
+from tilewise.benchmarks.report import comparison
+from tilewise.benchmarks.report.plots import pictures
 from tilewise.benchmarks.report.results import Ceilings, Environment, Results, Row, SuiteRecord
 
 
@@ -59,7 +60,7 @@ def test_cases_that_share_only_a_name_are_not_compared():
 
 
 def test_the_roofline_is_drawn_from_the_stored_ceilings():
-    roof, point = plots.roofline(run(timed("a", 2), row("b", status="wrong"))).axes[0].lines
+    roof, point = pictures.roofline(run(timed("a", 2), row("b", status="wrong"))).axes[0].lines
     assert roof.get_xydata().tolist() == [[100, 100], [500, 500], [1000, 500]]
     assert point.get_xydata().tolist() == [[200, 100]]
-    assert plots.roofline(run(row("a", flops=1.0, bytes=1.0), gpu=None)) is None
+    assert pictures.roofline(run(row("a", flops=1.0, bytes=1.0), gpu=None)) is None

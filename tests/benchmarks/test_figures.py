@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 from tilewise.benchmarks import BenchmarkError, Report
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.report import plots
 from tilewise.benchmarks.report.analysis import sections
+from tilewise.benchmarks.report.plots import pictures
 from tilewise.benchmarks.report.plots.looks import looks_of
 from tilewise.benchmarks.report.results import Ceilings, Environment, Row, SuiteRecord
 
@@ -232,12 +232,12 @@ def test_an_edited_file_is_never_replaced(tmp_path, no_plots):
 def test_without_a_gpu_a_suite_s_counts_are_drawn_over_eager_s():
     results = swept(n=[1, 1000])
     results.environment.gpu = None
-    (axes,) = plots.suite(results, sections(results)[0]).axes
+    (axes,) = pictures.suite(results, sections(results)[0]).axes
     assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == [(1, -0.5)] * 2
     assert [text.get_text() for text in axes.texts] == ["0.5x"] * 2
 
 
 def test_a_picture_stops_growing_with_the_rows():
     results = swept(n=range(1, 200))
-    figure = plots.suite(results, sections(results)[0])
+    figure = pictures.suite(results, sections(results)[0])
     assert len(figure.axes[0].patches) == 160 and "The first 80 of 199 cases" in figure.get_suptitle()

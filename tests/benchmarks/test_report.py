@@ -14,8 +14,9 @@ from typer.testing import CliRunner
 
 from tilewise.benchmarks import BenchmarkError, Report, load
 from tilewise.benchmarks.cli import app
-from tilewise.benchmarks.report import pages, plots, tables
+from tilewise.benchmarks.report import pages, tables
 from tilewise.benchmarks.report.analysis import Section
+from tilewise.benchmarks.report.plots import pictures
 from tilewise.benchmarks.report.results import Ceilings, Environment, GoalRecord, Results, Row, SuiteRecord
 from tilewise.benchmarks.report.text import printable
 
@@ -93,7 +94,7 @@ def test_the_claim_counts_large_cases_and_every_loss_is_listed():
 
 
 def test_throughput_is_plotted_from_zero_to_the_ceiling_with_its_spread():
-    (axes,) = plots.suite(*alone(section(a=(1, 4), b=("wrong", 2)))).axes
+    (axes,) = pictures.suite(*alone(section(a=(1, 4), b=("wrong", 2)))).axes
     assert [bar.get_width() for bar in axes.patches] == [200, 50, 100]
     assert axes.get_xlim()[0] == 0 and 500 < axes.get_xlim()[1] < 550
     assert list(axes.collections[0].get_segments()[0][:, 0]) == [160, 250]
@@ -105,7 +106,7 @@ def test_the_wall_clock_has_a_panel_of_its_own():
     part = Section(SuiteRecord("s"), rows, Environment("Pretend GPU"))
     panels = {
         axes.get_xlabel().partition(",")[0]: [bar.get_width() for bar in axes.patches]
-        for axes in plots.suite(*alone(part)).axes
+        for axes in pictures.suite(*alone(part)).axes
     }
     assert panels == {"device time": [1, 2], "wall clock": [8, 4]}
 
@@ -113,7 +114,7 @@ def test_the_wall_clock_has_a_panel_of_its_own():
 def test_earlier_passes_have_a_picture_of_their_own():
     rows = [timed("a", "tilewise", 1), replace(timed("a", "tilewise", 3), pass_="backward")]
     run = alone(Section(SuiteRecord("s"), rows, Environment("Pretend GPU")))
-    assert [[bar.get_width() for bar in draw(*run).axes[0].patches] for draw in (plots.passes, plots.suite)] == [
+    assert [[bar.get_width() for bar in draw(*run).axes[0].patches] for draw in (pictures.passes, pictures.suite)] == [
         [1],
         [3],
     ]

@@ -5,28 +5,22 @@ import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from matplotlib.artist import Artist
-from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.text import Text
 
 from tilewise.benchmarks.report import export, latex
 from tilewise.benchmarks.report.charts import Chart, Mark
-from tilewise.benchmarks.report.plots.bars import MOST_GROUPS, Group, draw_bars, height_of
-from tilewise.benchmarks.report.plots.heat_map import draw_heat_map
-from tilewise.benchmarks.report.plots.lines import draw_lines
 from tilewise.benchmarks.report.plots.looks import Look, looks_of
-from tilewise.benchmarks.report.plots.style import COLUMN, PAGE, Plot, columns_for, legend, name_rows, short, styled
-from tilewise.benchmarks.report.quantities import Quantity
-from tilewise.benchmarks.report.results import BenchmarkError, Results, Row, replace_file
+from tilewise.benchmarks.report.plots.panels import MOST_GROUPS, Panel, draw_bars, draw_heat_map, draw_lines
+from tilewise.benchmarks.report.plots.style import COLUMN, LETTERS_PER_INCH, PAGE, Plot, columns_for, short, styled
+from tilewise.benchmarks.report.results import BenchmarkError, Results, replace_file
 from tilewise.benchmarks.report.text import NOT_TIMED
 
 _MOST_PANELS = 12  # of one quantity
 _NARROWEST = 2.0  # inches of a panel
-_LETTERS = 16  # to the inch
 # Without a date, the same results give the same bytes.
 _METADATA = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
 
@@ -36,7 +30,7 @@ class PaperFigure(Plot):
 
     chart: Chart
     source: str  # the card, or that there was none
-    labels: list[tuple[latex.Labelled, Text, str]]  # what each names, and how it read when it was drawn
+    labels: list[tuple[latex.ChartPart, Text, str]]  # what each label names, and its text when it was drawn
 
     def save(self, stem: Path | str, formats: str | Sequence[str] = export.FORMATS) -> list[Path]:
         """Write STEM.pdf, .svg and .png, and its numbers as STEM.csv and .tex. With a suffix, only that file."""
@@ -61,19 +55,13 @@ class PaperFigure(Plot):
         self.savefig(file, format=format, metadata=_METADATA[format])
         return file.getvalue()
 
-    def _relabelled(self) -> dict[latex.Labelled, str]:
+    def _relabelled(self) -> dict[latex.ChartPart, str]:
         """The labels that the user has set, in LaTeX. Where panels differ, the first counts."""
         return {
             part: (latex.with_mathematics if text.get_parse_math() else latex.escaped)(text.get_text())
             for part, text, drawn_as in reversed(self.labels)
             if text.get_text().strip() and text.get_text() != drawn_as
         }
-
-
-class _Panel(NamedTuple):
-    title: str
-    marks: list[Mark]
-    y: Quantity
 
 
 @styled
@@ -85,46 +73,39 @@ def draw(results: Results, chart: Chart, width: float | None = None, title: str 
     columns = len(chart.ys) if len(chart.ys) > 1 else columns_for(len(panels))  # one for each quantity, if they fit
     width = width or (COLUMN if columns == 1 else PAGE)
     columns = min(columns, int(width / (COLUMN if chart.by else _NARROWEST)) or 1)
-    lines, inches = math.ceil(len(panels) / columns), width / columns
-    if chart.is_bars:
-        height = max(height_of(_groups(chart, panel)) for panel in panels) + (1.0 if panels[0].title else 0.8)
-    else:
-        height = min(0.68 * inches, 2.3) + 0.35
-    drawn = PaperFigure(figsize=(width, lines * height + 0.2), layout="constrained")
+    inches = width / columns
+    height = max(map(_height_of_bars, panels)) if chart.is_bars else min(0.68 * inches, 2.3) + 0.35
+    drawn = PaperFigure(figsize=(width, math.ceil(len(panels) / columns) * height + 0.2))
     drawn.chart, drawn.source = chart, results.environment.gpu or NOT_TIMED
-    grid = list(drawn.subplots(lines, columns, sharey=chart.is_bars and "row", squeeze=False).flat)
     series = list(dict.fromkeys(name for y in chart.ys for name in chart.series(y)))
-    looks, labels = looks_of(results, series), []
-    for axes, panel in zip(grid, panels, strict=False):
+    looks = looks_of(results, series)
+    labels: list[tuple[latex.ChartPart, Text]] = []
+    for axes, panel in zip(drawn.add_panels(len(panels), columns, chart.is_bars and "row"), panels, strict=True):
+        axes.set_title(textwrap.fill(short(panel.title, 120), int(LETTERS_PER_INCH * (inches - 0.5))))
         if chart.by:
-            draw_heat_map(axes, chart, panel.marks, panel.y, inches)
+            labels += draw_heat_map(axes, panel, inches).items()
         elif chart.is_bars:
-            draw_bars(axes, chart.section, _groups(chart, panel), panel.y, looks)
-            _label_bars(axes, chart, panel, width)
+            labels += draw_bars(axes, panel, looks, width).items()
         else:
-            draw_lines(axes, chart, panel.marks, panel.y, looks, inches)
-        axes.set_title(textwrap.fill(short(panel.title, 120), int(_LETTERS * (inches - 0.5))))
-        labels += _labels(axes, chart, panel)
-    for axes in grid[len(panels) :]:
-        axes.remove()
+            labels += draw_lines(axes, panel, looks, inches).items()
     if not chart.by:
-        legend(drawn, {_named(chart, name): _handle(chart, looks[name]) for name in series})
-        labels += [(("series", name), text) for name, text in zip(series, drawn.legends[0].texts, strict=True)]
+        texts = drawn.add_legend(dict(_legend_entry(chart, name, looks[name]) for name in series))
+        labels += [(("series", name), text) for name, text in zip(series, texts, strict=True)]
     drawn.labels = [(part, text, text.get_text()) for part, text in labels]
     caption = ". ".join([short(chart.caption, 300), *left_out, short(drawn.source, 60)])
-    _caption(drawn, caption if title is None else title)
+    drawn.add_caption(caption if title is None else title)
     for text in drawn.findobj(Text):  # so that a label which the user sets later may hold mathematics
         text.set_parse_math("$" not in text.get_text())
     return drawn
 
 
-def _panels(chart: Chart) -> tuple[list[_Panel], list[str]]:
-    """And sentences that say what is left out."""
+def _panels(chart: Chart) -> tuple[list[Panel], list[str]]:
+    """The panels to draw, and sentences that say what is left out."""
     found: dict[tuple[str, str], list[Mark]] = {}
     for mark in chart.marks:
         found.setdefault((mark.series if chart.by else "", mark.panel), []).append(mark)
     panels = [
-        _Panel(", ".join(filter(None, (series, title))), marks, y)
+        Panel(chart, ", ".join(filter(None, (series, title))), marks, y)
         for (series, title), marks in list(found.items())[:_MOST_PANELS]
         for y in chart.ys
         if not series or series in chart.series(y)
@@ -137,44 +118,16 @@ def _panels(chart: Chart) -> tuple[list[_Panel], list[str]]:
     return panels, left_out
 
 
-def _groups(chart: Chart, panel: _Panel) -> list[Group]:
-    rows: dict[tuple[object, str], Row] = {(mark.x, mark.series): mark.row for mark in panel.marks}
-    series = chart.series(panel.y)
-    return [{name: rows[x, name] for name in series if (x, name) in rows} for x in chart.places[:MOST_GROUPS]]
+def _height_of_bars(panel: Panel) -> float:
+    """In inches, with the axis and the title."""
+    groups = panel.groups()
+    return len(groups) * max(0.12 * max(map(len, groups)) + 0.08, 0.28) + (1.0 if panel.title else 0.8)
 
 
-def _labels(axes: Axes, chart: Chart, panel: _Panel) -> list[tuple[latex.Labelled, Text]]:
-    """The texts of a panel that have a counterpart in the table."""
-    across, up = axes.xaxis.label, axes.yaxis.label
-    if colour_bar := chart.by and axes.collections[0].colorbar:
-        quantity = colour_bar.ax.yaxis.label
-        return [(("axis", chart.x), across), (("axis", chart.by), up), (("quantity", panel.y.title), quantity)]
-    x, quantity = (up, across) if chart.is_bars else (across, up)
-    return [(("axis", chart.x), x), (("quantity", panel.y.title), quantity), (("panel", panel.title), axes.title)]
-
-
-def _label_bars(axes: Axes, chart: Chart, panel: _Panel, width: float) -> None:
-    prefix = "" if chart.x == "case" else f"{chart.x.rpartition('.')[2]}="
-    names = [f"{prefix}{x}" for x in chart.places[:MOST_GROUPS]]
-    name_rows(axes, names, min(int(0.4 * _LETTERS * width), 38))
-    axes.set_xlabel(f"{panel.y.label}\n({'more' if panel.y.is_rate else 'less'} is better)")
-    axes.grid(axis="x")
-
-
-def _named(chart: Chart, series: str) -> str:
-    """With the reason, if it has no figure at all."""
+def _legend_entry(chart: Chart, series: str, look: Look) -> tuple[str, Artist]:
+    """A series without any value has the reason in its name."""
     statuses = [mark.row.status for mark in chart.marks if mark.series == series]
-    return series if "ok" in statuses else f"{series} ({statuses[0]})"
-
-
-def _handle(chart: Chart, look: Look) -> Artist:
+    name = series if "ok" in statuses else f"{series} ({statuses[0]})"
     if chart.is_bars:
-        return Patch(**look.bar)
-    return Line2D([], [], **look.line, linewidth=0 if chart.is_scatter else None)
-
-
-def _caption(drawn: Plot, text: str) -> None:
-    size = 7 if drawn.get_figwidth() <= PAGE else 9  # in points: for a paper, or for a screen
-    if lines := textwrap.wrap(text, int(7 / size * (_LETTERS + 2) * drawn.get_figwidth())):
-        drawn.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=size, color="#444444")
-        drawn.set_figheight(drawn.get_figheight() + 0.12 * len(lines))
+        return name, Patch(**look.bar)
+    return name, Line2D([], [], **look.line, linewidth=0 if chart.is_scatter else None)
