@@ -100,7 +100,7 @@ class Provider:
         return self.build(case) if self.build else self.function  # type: ignore[return-value]
 
     def runs(self, case: Case, pass_: Pass, on_gpu: bool) -> bool:
-        """Optional packages are GPU libraries, so they too are left out without one."""
+        """Whether it competes in this pass. Optional packages are GPU libraries, so they need a GPU too."""
         if (self.gpu_only and not on_gpu) or (self.needs and not (on_gpu and importlib.util.find_spec(self.needs))):
             return False
         return self.when(case) and not (self.by_hand and pass_ == "backward")
@@ -171,7 +171,7 @@ class Suite:
     nonzero_rows: Callable[[Case], float] = lambda case: 1.0
     context: Callable[[Case], AbstractContextManager[object]] = lambda case: nullcontext()  # for every provider
     reference: Callable[..., object] | Provider | None = None
-    # The case that providers are built for in the check, on the same inputs: such as this one without its dropout.
+    # Turns a case into the one that is checked against float64 on the same inputs, such as by removing its dropout.
     checked: Callable[[Case], Case] = lambda case: case
     needs: Sequence[str] = ()  # optional packages, without which the suite cannot run
 
@@ -197,16 +197,13 @@ class Suite:
 
     @property
     def subject(self) -> str:
+        """The name of the provider under test."""
         return next(iter(self.providers))
 
     @property
     def ours(self) -> list[str]:
         """The provider under test and its variants, such as "tilewise" and "tilewise-dense"."""
         return [name for name in self.providers if is_variant(name, self.subject)]
-
-    @property
-    def missing(self) -> list[str]:
-        return [name for name in self.needs if importlib.util.find_spec(name) is None]
 
     @property
     def plotted(self) -> Metric:
@@ -219,6 +216,9 @@ class Suite:
     def oracle(self) -> Provider:
         return _as_provider(self.reference or self.providers["eager"])
 
+    def cases_of(self, *roles: Role) -> list[Case]:
+        return [case for case in self.cases if case.role in roles]
+
     def passes_of(self, case: Case) -> tuple[Pass, ...]:
         return tuple(case.passes or self.passes)
 
@@ -228,7 +228,7 @@ def is_variant(provider: str, subject: str) -> bool:
 
 
 def is_pin(name: str) -> bool:
-    """A row's parameters include the pins that were swept, as FAMILY.FIELD."""
+    """Whether a swept name is a pin, FAMILY.FIELD, and not one of a case's own parameters."""
     return re.fullmatch(r"\w+\.\w+", name) is not None
 
 

@@ -85,9 +85,9 @@ class _NonLeaf(torch.autograd.Function):
 
 
 class Twins:
-    """Copies of a model, one for each way to run it. `autocast` is the dtype to run under on a GPU, if any.
+    """A copy of a model for each provider, and the suite that compares them. `autocast` is a dtype, on a GPU only.
 
-    With `ops`, the converted one has them, another is converted without them, and only the whole step is a case.
+    With `ops`, one copy is converted with them and one without, and only the whole step is a case.
     """
 
     def __init__(

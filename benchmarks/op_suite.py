@@ -1,9 +1,9 @@
 """The suite that an Op declares with its `cases`."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import signature
 from types import ModuleType
 from typing import Any
 
@@ -27,7 +27,7 @@ _CASE_KEYWORDS = frozenset(Case.__init__.__kwdefaults__ or ())
 
 
 def ops_in(module: ModuleType) -> list[Op]:
-    """The Ops that it defines, each with the settings of its last instance at the top level, or else the defaults."""
+    """The module's Ops, each with the settings of its last instance at the top level, or else the defaults."""
     values = list(vars(module).values())
     instances = {type(value): value for value in values if isinstance(value, Op)}
     own = [cls for cls in registered().values() if cls.__module__ == module.__name__]
@@ -55,17 +55,17 @@ def suite_of(op: Op) -> Suite:
 
     def traffic(case: Case) -> tuple[float, float]:
         """Forward reads the inputs and writes the results. Backward reads as much, and writes the gradients."""
-        its, specs = _op_for(op, case), _specs(op, case)
-        outputs = specs_of(its, [spec and spec.empty("meta") for spec in specs], numbers)
-        read, written = _bytes(specs), _bytes(outputs[: len(outputs) - its.saves])
+        configured, specs = _op_for(op, case), _specs(op, case)
+        outputs = specs_of(configured, [spec and spec.empty("meta") for spec in specs], numbers)
+        read, written = _bytes(specs), _bytes(outputs[: len(outputs) - configured.saves])
         return read + written, 2 * read + written
 
     def flops(case: Case) -> tuple[float, float]:
-        its, specs = _op_for(op, case), _specs(op, case)
-        forward = _useful_flops(its, specs, [False] * len(specs))
-        return forward, _useful_flops(its, specs, [spec is not None for spec in specs]) - forward
+        configured, specs = _op_for(op, case), _specs(op, case)
+        forward = _useful_flops(configured, specs, [False] * len(specs))
+        return forward, _useful_flops(configured, specs, [spec is not None for spec in specs]) - forward
 
-    cases = []
+    cases = []  # the first one declared is the small case. If it is the only one, it is measured too
     for i, (name, parameters) in enumerate(declared):
         roles: list[Role] = ["report", "tune"] if i or len(declared) == 1 else []
         roles += [] if i else ["small"]
@@ -85,10 +85,10 @@ def suite_of(op: Op) -> Suite:
 
 def _by_dimensions(op: Op) -> list[tuple[str, Parameters]]:
     """Each case's name and parameters, from dicts of dimensions and settings."""
-    owner, dimensions, settings = type(op).__name__, inspect.signature(op.input_shapes).parameters, _settings(op)
+    owner, dimensions, settings = type(op).__name__, signature(op.input_shapes).parameters, _settings(op)
     if taken := dimensions.keys() & _CASE_KEYWORDS:
         raise BenchmarkError(f"{owner}.input_shapes cannot call a dimension {min(taken)!r}, which benchmarks use")
-    defaults = {name: its.default for name, its in dimensions.items() if its.default is not its.empty} | settings
+    defaults = {name: p.default for name, p in dimensions.items() if p.default is not p.empty} | settings
     required, known = dimensions.keys() - defaults.keys(), dict.fromkeys([*dimensions, *settings])
     found = []
     for case in op.cases or [()]:
@@ -106,14 +106,14 @@ def _by_dimensions(op: Op) -> list[tuple[str, Parameters]]:
 def _by_shapes(op: Op) -> list[tuple[str, Parameters]]:
     """Each case's name and parameters, from lists of shapes."""
     try:
-        shapes = [_by_input(op, case) for case in op.cases or [()]]
+        cases = [_by_input(op, case) for case in op.cases or [()]]
     except (TypeError, ValueError):
         example = ", ".join("(64, 96)" for _ in op.signature.inputs)
         raise BenchmarkError(
             f"{type(op).__name__}.cases must list a shape for each of ({', '.join(op.signature.inputs)}), in a small "
             f"case and then in those to measure: cases = [[{example}], ...]. Dicts of dimensions need input_shapes()"
         ) from None
-    return [(_name(op, list(its.values())), its | _settings(op)) for its in shapes]
+    return [(_name(op, list(shapes.values())), shapes | _settings(op)) for shapes in cases]
 
 
 def _by_input(op: Op, shapes: Any) -> Parameters:
@@ -149,21 +149,20 @@ def _reference_for(op: Op, case: Case) -> Callable[..., object]:
 
 
 def _specs(op: Op, case: Case) -> Specs:
-    shapes = _shapes_for(_op_for(op, case), case)
-    return [None if shape is None else Spec(shape, case.dtype) for shape in shapes]
-
-
-def _shapes_for(op: Op, case: Case) -> Shapes:
-    if not op.defines("input_shapes"):
-        return [case.parameters[name] for name in _by_input(op, op.cases[0])]
-    shapes = op.input_shapes(**{name: case.parameters[name] for name in inspect.signature(op.input_shapes).parameters})
+    """The shape and dtype of each input in this case."""
+    op = _op_for(op, case)
+    if op.defines("input_shapes"):
+        given = op.input_shapes(**{name: case.parameters[name] for name in signature(op.input_shapes).parameters})
+    else:
+        given = [case.parameters[name] for name in _by_input(op, op.cases[0])]
     try:
-        return list(_by_input(op, shapes).values())
+        shapes = _by_input(op, given).values()
     except (TypeError, ValueError):
         raise BenchmarkError(
             f"{type(op).__name__}.input_shapes must return a list with a shape for each of "
-            f"({', '.join(op.signature.inputs)}), but gave {shapes!r}"
+            f"({', '.join(op.signature.inputs)}), but gave {given!r}"
         ) from None
+    return [None if shape is None else Spec(shape, case.dtype) for shape in shapes]
 
 
 def _useful_flops(op: Op, inputs: Specs, wanted: Sequence[bool]) -> int:
@@ -179,27 +178,21 @@ class _MaskedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention:
-            self._add(*args, **kwargs)
+            names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+            given = dict(zip(names, args, strict=False)) | kwargs
+            if given.get("is_causal"):
+                self._add(given["query"], given["key"], given["value"])
         return func(*args, **kwargs)
 
-    def _add(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: object = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **_: object,
-    ) -> None:
-        masked = attention_scores(query, key, False) - attention_scores(query, key, is_causal)
+    def _add(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        masked = attention_scores(query, key, is_causal=False) - attention_scores(query, key, is_causal=True)
         with_keys = 1 + query.requires_grad + key.requires_grad  # products: one forward, and one for each gradient
         with_values = 1 + (query.requires_grad or key.requires_grad) + value.requires_grad
         self.flops += 2 * masked * (with_keys * query.shape[-1] + with_values * value.shape[-1])
 
 
 def _name(op: Op, shapes: Shapes) -> str:
-    """As many of the shapes as tell the cases apart."""
+    """A case's name: its first shapes, as many as tell the cases apart."""
     lengths = range(1, len(shapes))
     distinct = [n for n in lengths if len({repr(list(case)[:n]) for case in op.cases}) == len(op.cases)]
     shown = shapes[: min(distinct, default=len(shapes))]

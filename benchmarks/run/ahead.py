@@ -49,7 +49,7 @@ def precompile(model: torch.nn.Module, /, *inputs: object, **named: object) -> i
 def launches_of_step(
     model: torch.nn.Module, inputs: Sequence[object], named: Mapping[str, object], like: torch.Tensor, target: Target
 ) -> list[Launch]:
-    """As the step would make them now, on the device of `like`. If it stops on meta tensors, those up to there."""
+    """What the step would launch on the device of `like`. If it fails on meta tensors, the launches until then."""
     device, card = like.device.type, card_of(like)
     dtype, has_gradients = autocast.dtype_for([like]), torch.is_grad_enabled()
 
@@ -72,7 +72,7 @@ def launches_of_step(
 
 
 def compile_all(launches: Sequence[Launch], target: Target) -> int:
-    """What fails here is left for its first launch to meet.
+    """Returns how many variants compiled. One that fails here will raise its error at its first launch.
 
     The ranks of a job on one machine share its cores and Triton's cache, so each starts at a place of its own.
     """
@@ -94,7 +94,7 @@ class _Job(NamedTuple):
 
 
 def compile_ahead(tasks: Sequence[Task], timer: Timer, jobs: int, timeout: float, deadline: float) -> None:
-    """Workers run our providers on meta tensors to find the launches. What fails here is left for the run to meet."""
+    """Compile a run's kernels. Workers also find the launches, on meta tensors. The run reports any errors later."""
     target = timer.target
 
     @cache

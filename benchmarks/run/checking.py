@@ -14,14 +14,14 @@ from tilewise.benchmarks.run.workload import Contender, Inputs, Outputs, differe
 
 
 class Error(NamedTuple):
-    """A tensor's difference from the exact one, relative to that."""
+    """A tensor's difference from the exact one, relative to the exact one's size, in two norms."""
 
-    largest: float  # sees a single wrong element
-    overall: float  # in the Euclidean norm, which a few elements that rounding sent another way do not fill
+    largest: float  # in the maximum norm, which shows a single wrong element
+    overall: float  # in the Euclidean norm, which stays small if rounding moves a few elements across a kink
 
 
 def errors(found: Outputs, exact: Outputs) -> list[Error]:
-    """For each tensor. None stands for a gradient of zeros."""
+    """The error of each result and gradient. None stands for a gradient of zeros."""
     if len(found) != len(exact):
         raise ValueError(f"it gave {len(found)} results and gradients, but the reference gave {len(exact)}")
     sizes = [_norms(None if y is None else y.double().nan_to_num(0, 0, 0)) for y in exact]
@@ -61,7 +61,7 @@ class Judge:
 
     Rounding can put a value on either side of a kink, such as ReLU's at 0, and the gradients then differ by whole
     terms. So where a result comes straight from a kink, `inputs` has no upstream gradient close to it. Kinks further
-    inside are met by judging the overall error too.
+    inside are handled by judging the overall error too.
     """
 
     def __init__(self, eager: Contender, pass_: Pass, inputs: Inputs) -> None:
@@ -76,7 +76,8 @@ class Judge:
             found = flatten(eager.prepare(pass_, self.inputs.copy())())
         floors = [_rounding(case.dtype, case.dtype if y is None else y.dtype) for y in found]
         self.limits = [_limit(error, floor) for error, floor in zip(errors(found, self.exact), floors, strict=True)]
-        # In 16 bits eager crosses many inner kinks, and its error stands for ours. In more it may cross none.
+        # In 16 bits eager crosses many inner kinks, so its error already covers them. In float32 it may cross none,
+        # so the oracle runs again with every value near a kink moved across it.
         if case.dtype.itemsize > 2 and kinks.near:
             with oracle.active(pass_):
                 with _Kinks(kinks.margin, crossing=True):
@@ -105,13 +106,13 @@ class Judge:
 
 
 def _limit(eager: Error, floor: float) -> Error:
-    """Four times eager's error. Overall less where that is large, since a tensor of zeros has an error of 1."""
+    """Four times eager's error. Where that is large the overall limit is less, or zeros (error 1) would pass."""
     largest, overall = (error if error < math.inf else 0.0 for error in eager)
     return Error(max(4 * largest, floor), max(min(4 * overall, 0.25 + 1.5 * overall), floor))
 
 
 def _away_from_kinks(oracle: Contender, pass_: Pass, inputs: Inputs, kinks: "_Kinks") -> tuple[Inputs, Outputs]:
-    """The inputs to check with, and the exact results and gradients for them. `kinks` keeps the inner ones."""
+    """The inputs to check with, and their exact results and gradients. `kinks.near` is left with the inner kinks."""
     exact = inputs.double()
     if pass_ == "forward":
         return inputs, flatten(oracle.prepare(pass_, exact)())

@@ -23,10 +23,10 @@ _MOST_WARPS = 32  # of a program
 
 
 @contextmanager
-def saved_sizes(inputs: Inputs) -> Iterator[list[int]]:
-    """The bytes of each storage that autograd keeps for backward. `Parameter`s are held anyway, and left out."""
+def noting_saved_bytes(row: Row, inputs: Inputs, provider: Provider) -> Iterator[None]:
+    """Put in `row` what autograd keeps for backward during the block. `Parameter`s are held anyway, and left out."""
     seen = WeakSet(x.untyped_storage() for x in tensors_in(inputs) if type(x) is torch.nn.Parameter)
-    sizes: list[int] = []
+    sizes = []
 
     def pack(x: Tensor) -> Tensor:
         if is_plain(x) and (storage := x.untyped_storage()) not in seen:
@@ -35,7 +35,9 @@ def saved_sizes(inputs: Inputs) -> Iterator[list[int]]:
         return x.detach()  # a saved result would otherwise keep its own graph alive
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-        yield sizes
+        yield
+    if row.pass_ != "forward" and not provider.by_hand:
+        row.saved_bytes = sum(sizes)
 
 
 class Count:
@@ -56,30 +58,37 @@ class Count:
         return all(total.fits(INTERPRETED) for total in self.totals)
 
     def fill(self, row: Row) -> None:
-        provider = self.suite.provider(row.provider)
+        """Count the row's provider."""
         if row.provider in self.suite.ours and any(map(is_pin, row.parameters)) and not INTERPRETING:
-            self._compile(row.provider)
-        tally, saved, found = self._run(provider)
+            self._check_fit(row.provider)
+        with as_on_h100():
+            contender = Contender(self.suite, self.case, self.suite.provider(row.provider), "meta")
+            inputs = self.inputs.copy()
+            with contender.active(self.pass_), noting_saved_bytes(row, inputs, contender.provider):
+                call = contender.prepare(self.pass_, inputs)
+                with no_collection(), Tally(self.suite.nonzero_rows(self.case)) as tally:
+                    found = call()
         self.totals.append(tally.total)
         row.launches, row.bytes_moved, row.peak_bytes = tally.total.launches, tally.total.bytes, tally.peak_bytes
         row.multiplies = tally.total.multiplies or None  # a kernel that multiplies element by element must not show 0
         row.busy_sms = tally.busy_sms and round(tally.busy_sms, 4)
-        if self.pass_ != "forward" and not provider.by_hand:
-            row.saved_bytes = saved
         if row.provider == "eager":
             self.least_multiplies = tally.total.multiplies
             self.least_bytes = tally.product_bytes or min(bytes_of(self.inputs, found), tally.total.bytes)
 
     def add_least(self, row: Row) -> None:
-        """What the suite declares. Otherwise eager's products with all else fused into them, or each tensor once."""
+        """Put in `row` the least work that the job needs: what the suite declares, or else an estimate from eager.
+
+        The estimate is eager's products with all else fused into them, or without any, each tensor moved once.
+        """
         row.least_bytes = round(self.least_bytes if row.bytes is None else row.bytes) or None
         if self.least_multiplies:
-            backward = {"forward": 0.0, "backward": 1.0, "forward+backward": 2 / 3}[self.pass_]
-            needed = self.least_multiplies * (1 - backward * (1 - self.suite.nonzero_rows(self.case)))
+            backward_share = {"forward": 0.0, "backward": 1.0, "forward+backward": 2 / 3}[self.pass_]
+            needed = self.least_multiplies * (1 - backward_share * (1 - self.suite.nonzero_rows(self.case)))
             row.least_multiplies = round(needed if row.flops is None else row.flops / 2)
 
-    def _compile(self, name: str) -> None:
-        """Raises where an H100 would. The rules' own tiles need no such proof, but a swept pin may be anything."""
+    def _check_fit(self, name: str) -> None:
+        """Compile the provider's kernels, and raise if an H100 could not launch one. A swept pin may be any size."""
         with compiling_for(H100) as launches:
             run_ours(self.suite, self.case, "meta", [self.pass_], [name])
         for call in launches:
@@ -87,12 +96,3 @@ class Count:
                 raise OutOfResources(warps, _MOST_WARPS, "warps")
             if (shared := offline.build(call, H100).metadata.shared) > H100.shared_memory:
                 raise OutOfResources(shared, H100.shared_memory, "shared memory")
-
-    def _run(self, provider: Provider) -> tuple[Tally, int, object]:
-        with as_on_h100():
-            contender, inputs = Contender(self.suite, self.case, provider, "meta"), self.inputs.copy()
-            with contender.active(self.pass_), saved_sizes(inputs) as saved:
-                call = contender.prepare(self.pass_, inputs)
-                with no_collection(), Tally(self.suite.nonzero_rows(self.case)) as tally:
-                    found = call()
-        return tally, sum(saved), found

@@ -14,16 +14,17 @@ _NOT_MEASURED = ("message", "large", "comparable", "by_pytorch", "parameters", "
 
 
 def claims_kernels(row: Row, suite: Suite) -> bool:
-    """Ours do, and a rival that is an Op. Any other may be PyTorch's code by design."""
+    """Whether the provider is meant to run kernels of its own: it is one of ours, or a rival that is an Op."""
     return row.provider in suite.ours or (row.provider != "eager" and isinstance(suite.providers.get(row.provider), Op))
 
 
 @contextmanager
 def crediting(row: Row, suite: Suite, tests_users_ops: bool) -> Iterator[None]:
-    """The block runs the row's pass. If only references ran, or that of an Op under test, the row loses its figures.
+    """Watch the row's pass in the block, and clear its figures if an Op under test fell back, or no kernel ran.
 
-    The provider itself is under test, and with `tests_users_ops` any Op that is not built in. Others are only named.
-    So are PyTorch's products and convolutions: leaving out the rows in which they win would flatter our means.
+    Under test are the provider itself, and with `tests_users_ops` every Op that is not built in. Any other fallback is
+    only named in the row's message. So is a product or convolution that tuning gave to PyTorch: leaving out the rows
+    in which PyTorch wins would flatter our means.
     """
     launched: set[str] = set()  # a list of the launches would keep their tensors alive
     observer = SimpleNamespace(append=lambda call: launched.add(call.name))

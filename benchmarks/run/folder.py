@@ -1,4 +1,4 @@
-"""A run's folder: one process at a time writes it, and only figures of one set-up and one code share it."""
+"""A run's folder. One process writes it at a time, and a run is resumed only with the same set-up and code."""
 
 import fcntl
 import itertools
@@ -15,7 +15,7 @@ from tilewise.benchmarks.run import provenance
 
 @contextmanager
 def opened(results: Results, out: Path | str | None, resume: bool) -> Iterator[Path]:
-    """The path of the result file, which nobody else writes during the block. With `resume`, its rows are taken."""
+    """The path of the result file, which nobody else writes during the block. `resume` adds its rows to `results`."""
     if resume and out is None:
         raise BenchmarkError("resuming needs the folder of the run: give --out")
     path = Path(_new_folder() if out is None else out, FILE_NAME)
@@ -43,7 +43,7 @@ def _new_folder() -> Path:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system releases the lock of a process that dies."""
+    """Raises if another process holds the lock. The system releases the lock of one that dies."""
     name = path.with_name(f".{path.name}.lock")
     busy = BenchmarkError(f"another process is running in {path.parent}: wait for it, or choose another folder")
     with name.open("a") as lock:

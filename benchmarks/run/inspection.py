@@ -23,7 +23,12 @@ from tilewise.kernels.costs import tiling_of
 from tilewise.kernels.runtime import Launch, Target, ahead, compiling_for, offline
 from tilewise.kernels.runtime.offline import MachineCode
 
-# Optional arguments, of a kernel or of its epilogue.
+# Unmeasured thresholds, above which slow code is a fault.
+_LARGE_MULTIPLIES = 2**28
+_LARGE_INTENSITY = 32  # multiplies for each element moved
+_LONG_MULTIPLIES = 2**33  # about 20 us on an H100
+
+# Optional arguments of a kernel or of its epilogue, and what a variant's label calls them.
 _EXTRAS = {
     "dropping": "dropout",
     "factor": "gate",
@@ -68,7 +73,7 @@ class Variant(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        """Whether, if it is a product, only pipelined tensor cores can keep up with memory.
+        """Whether, taken as a matrix product, it needs pipelined tensor cores to keep up with memory.
 
         Operands of M x K and K x N elements and a result of M x N give M N K as the root of their product.
         """
@@ -78,11 +83,11 @@ class Variant(NamedTuple):
         if a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0]:
             result = min(result, a.shape[0] * b.shape[1])  # a split reduction writes a stack of results
         multiplies = math.sqrt(a.numel() * b.numel() * result)
-        return multiplies >= max(2**28, 32 * (a.numel() + b.numel() + result))
+        return multiplies >= max(_LARGE_MULTIPLIES, _LARGE_INTENSITY * (a.numel() + b.numel() + result))
 
     @property
     def workload(self) -> tuple[int, ...]:
-        """Of launches that share a tile, the one with the most to do is the likeliest to show a fault."""
+        """Ranks the launches that share a tile. The one with the most to do is the likeliest to show a fault."""
         functions = sum(hasattr(value, "fn") for value in self.call.arguments.values())
         return self.is_large, functions, len(self.call.tensors), sum(x.numel() for x in self.call.tensors)
 
@@ -170,13 +175,14 @@ def collect(
 
 def _cases(suite: Suite, quick: bool, shapes: Sequence[str]) -> list[Case]:
     """A shape changes the first case, as it does for `bench`, and is compiled in each of the suite's dtypes."""
-    cases = [case for case in suite.cases if case.role != "small"]
-    reported = [case for case in cases if case.role == "report"]
+    reported = suite.cases_of("report")
     if shapes:
         bases = reported or suite.cases
         dtypes = dict.fromkeys(case.dtype for case in bases)
         return [reshaped(suite, bases[0], shape).with_(dtype=dtype) for shape in shapes for dtype in dtypes]
-    return list(dict.fromkeys(case for case, _ in quick_sample(suite, reported))) if quick else cases
+    if quick:
+        return list(dict.fromkeys(case for case, _ in quick_sample(suite, reported)))
+    return suite.cases_of("report", "tune")
 
 
 def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: int) -> list[str]:
@@ -196,13 +202,13 @@ def faults_of(code: MachineCode, target: Target, is_large: bool, stages_asked: i
 
 
 def idleness_of(variant: Variant, target: Target) -> list[str]:
-    """A product of 20 us or more on an H100 must fill it. That depends on its sizes, and not on its machine code.
+    """A long product must keep an H100's SMs busy. That depends on its sizes, and not on its machine code.
 
     It may leave a quarter of the SMs idle where filling them would cost traffic: if it is already split or takes
     several waves, or in float32, whose tiles have one width.
     """
     tiling = tiling_of(variant.call)
-    if target.name != "sm_90" or tiling is None or tiling.multiplies < 2**33 or not variant.is_large:
+    if target.name != "sm_90" or tiling is None or tiling.multiplies < _LONG_MULTIPLIES or not variant.is_large:
         return []
     is_split = tiling.items > target.sm_count or variant.call.arguments.get("splits", 1) > 1
     idle = 1 - tiling.busy(target)
@@ -220,7 +226,7 @@ def examine_all(
     timeout: float = TIMEOUT,
     deadline: float = math.inf,
 ) -> Iterator[tuple[int, Finding]]:
-    """Each variant's position with its finding, until `deadline`. With `to_launch`, sound ones get their launchers."""
+    """Each variant's index and finding, as they finish. With `to_launch`, faultless ones also get their C launcher."""
 
     def examine(index: int) -> Finding:
         variant = variants[index]

@@ -25,7 +25,7 @@ from tilewise.kernels.runtime import INTERPRETING
 T = TypeVar("T")
 
 _SHARED = "the inputs or the reference: "
-_COMPILING = 5  # times the timeout, for torch.compile, which shows no progress for minutes
+_COMPILE_PATIENCE = 5  # times the timeout, for torch.compile, which shows no progress for minutes
 
 
 class Step(NamedTuple):
@@ -35,10 +35,10 @@ class Step(NamedTuple):
     case: str
     dtype: str
     pass_: str
-    provider: str | None  # None for what they share
+    provider: str | None  # None for work that all the providers share, such as making the inputs
 
     def covers(self, row: Row) -> bool:
-        """The case's other passes would only meet the same end."""
+        """Whether the row is lost with this step. The case's other passes are, since they would end the same way."""
         same_case = (self.suite, self.case, self.dtype) == (row.suite, row.case, row.dtype)
         return same_case and self.provider in (None, row.provider)
 
@@ -49,31 +49,32 @@ class Measurement:
     def __init__(self, task: Task, timer: Timer | None, watch: Watch[Step, Path], *, check: bool = True) -> None:
         self.suite, self.case, self.pass_, self.rows = task
         self.timer, self.watch, self.device = timer, watch, timer.device if timer else "cpu"
-        self.check = check  # False for `compare`, which checks afterwards, and whose model's Ops may fall back
-        self.right: list[tuple[Row, Contender]] = []  # those that have passed, and will be timed
+        self.check = check  # False for `compare`, which checks results afterwards and lets a model's Ops fall back
+        self.passed: list[tuple[Row, Contender]] = []  # the providers whose results are right, which are timed
 
     def run(self) -> None:
-        if not any(row.counted for row in self.rows):
+        is_counted = any(row.counted for row in self.rows)
+        is_small = is_counted and (self._count() or self.case.role == "small")
+        if not is_counted or (is_small and self.check and INTERPRETING):
             self._check_and_time()
-        else:
-            is_small = self._count() or self.case.role == "small"
-            if is_small and self.check and INTERPRETING:
-                self._check_and_time()
         for row in self.rows:
             if row.status == "not run":
                 row.status = "ok"
 
     def _count(self) -> bool:
         """Returns whether the case proves small enough to interpret."""
-        count = self._attempt(partial(counting.Count, self.suite, self.case, self.pass_), self.rows, _SHARED, True)
-        if count is None:
-            return False
+        count = self._attempt(partial(counting.Count, self.suite, self.case, self.pass_), self.rows, _SHARED)
+        if count is not None:
+            for row in self.rows:
+                fill = credit.crediting(row, self.suite, self.check)(count.fill)
+                self._attempt(partial(fill, row), [row])
+            for row in self._credited():
+                count.add_least(row)
         for row in self.rows:
-            fill = credit.crediting(row, self.suite, self.check)(count.fill)
-            self._attempt(partial(fill, row), [row], is_counting=True)
-        for row in self._credited():
-            count.add_least(row)
-        return count.is_small
+            # Code that reads values cannot run on meta tensors, and is none the worse for it.
+            if row.status == "failed" and re.search(r"\bmeta\b|NotImplementedError: ", row.message, re.IGNORECASE):
+                row.status, row.message = "not run", f"not counted: {row.message}"
+        return count is not None and count.is_small
 
     def _check_and_time(self) -> None:
         def prepare() -> tuple[Inputs, Judge | None]:
@@ -104,7 +105,7 @@ class Measurement:
             if any(y is not None and (~y.isfinite()).any() for y in self._observe(row, contender, inputs)):
                 row.status, row.message = "wrong", "the case as it is timed gives NaN or inf"
         if row.status not in ("wrong", "reference"):
-            self.right.append((row, contender))
+            self.passed.append((row, contender))
 
     def _observe(self, row: Row, contender: Contender, inputs: Inputs) -> Outputs:
         """Run the pass and return its results and gradients. On a GPU, note its memory in `row`."""
@@ -122,14 +123,12 @@ class Measurement:
             for _ in range(WARM_UP - 1):
                 contender.prepare(pass_, inputs.copy())()
             inputs = inputs.copy()
-            with counting.saved_sizes(inputs) as saved:
+            with counting.noting_saved_bytes(row, inputs, contender.provider):
                 found, row.peak_bytes = self.timer.with_peak_bytes(contender.prepare(pass_, inputs))
-        if pass_ != "forward" and not contender.provider.by_hand:
-            row.saved_bytes = sum(saved)
         return flatten(found)
 
     def _time(self, inputs: Inputs, timer: Timer) -> None:
-        footprint = inputs.nbytes + min((row.peak_bytes or 0 for row, _ in self.right), default=0)
+        footprint = inputs.nbytes + min((row.peak_bytes or 0 for row, _ in self.passed), default=0)
 
         def enter(contender: Contender) -> Entry:
             active = partial(contender.active, self.pass_)
@@ -139,7 +138,7 @@ class Measurement:
             device = timer.device_ms(entries)
             return list(zip(device, timer.clock(entries, max(ms.value for ms in device)), strict=True))
 
-        entered = [(row, self._attempt(partial(enter, contender), [row])) for row, contender in self.right]
+        entered = [(row, self._attempt(partial(enter, contender), [row])) for row, contender in self.passed]
         rows, entries = [row for row, entry in entered if entry], [entry for _, entry in entered if entry]
         times = self._attempt(take_turns, rows, "while the providers took turns: ") if rows else None
         for row, entry, (on_device, (host, wall)) in zip(rows, entries, times or (), strict=False):
@@ -150,26 +149,20 @@ class Measurement:
             row.wall_p20_ms, row.wall_ms, row.wall_p80_ms = wall
 
     def _credited(self) -> list[Row]:
+        """The rows other than those in which an Op fell back to its reference."""
         return [row for row in self.rows if row.status != "reference"]
 
-    def _attempt(
-        self, work: Callable[[], T], rows: Sequence[Row], shared: str = "", is_counting: bool = False
-    ) -> T | None:
+    def _attempt(self, work: Callable[[], T], rows: Sequence[Row], shared: str = "") -> T | None:
         """What `work` returns, or None if it fails, which becomes the rows' status.
 
-        It is one provider's, unless `shared` says what all of them were doing.
+        It is one provider's work, unless `shared` describes what is being done for all of them.
         """
         provider = None if shared else rows[0].provider
         step = Step(self.suite.name, self.rows[0].case, self.case.dtype_name, self.pass_, provider)
         try:
-            with self.watch.step(step, self.timer, _COMPILING if provider == "compile" else 1):
+            with self.watch.step(step, self.timer, _COMPILE_PATIENCE if provider == "compile" else 1):
                 return work()
         except Failure as failure:
-            # Code that reads values cannot run on meta tensors, and is none the worse for it.
-            reads_values = re.search(r"\bmeta\b|^NotImplementedError", failure.why, re.IGNORECASE)
             for row in rows:
-                if is_counting and failure.status == "failed" and reads_values:
-                    row.message = f"not counted: {shared}{failure.why}"
-                else:
-                    row.status, row.message = failure.status, shared + failure.why
+                row.status, row.message = failure.status, shared + failure.why
             return None

@@ -2,13 +2,13 @@
 
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
 
-from tilewise.benchmarks.declare import Amount, Case, Goal, Measure, Pass, Suite
+from tilewise.benchmarks.declare import Amount, Case, Goal, Measure, Pass, Role, Suite
 from tilewise.benchmarks.report.results import BenchmarkError, GoalRecord, Row, SuiteRecord
 from tilewise.benchmarks.run import sweeps
 from tilewise.benchmarks.run.processes import Failure
@@ -59,38 +59,12 @@ class Task(NamedTuple):
 
 
 def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[list[Task], list[SuiteRecord]]:
-    role = "tune" if selection.tuning else "report"
-    tasks, records, swept = [], [], sweeps.parse(selection.sweeps)
+    """The tasks, whose rows are all "not run", and what the result file says of each suite."""
     if selection.tuning:  # not every suite has tiles of its own to tune
-        suites = [suite for suite in suites if any(case.role == role for case in suite.cases)] or suites
-    for suite in suites:
-        declared = [case for case in suite.cases if case.role == role]
-        small = [] if on_gpu else [case for case in suite.cases if case.role == "small"]
-        if not (declared or small or selection.shapes):
-            raise BenchmarkError(f"suite {suite.name!r} has no case with role={role!r}")
-        sample = quick_sample(suite, declared, on_gpu) + quick_sample(suite, small, on_gpu) if selection.quick else None
-        goals = []
-        for goal in suite.goals:  # without a GPU, only the small cases have an error
-            goals += _goal_records(
-                goal, suite, small if goal.of == "error" and small else declared or small, sample, on_gpu
-            )
-        first, second, *_ = [sweep.names[0] for sweep in swept] + [""] * 2
-        about = suite.name, suite.subject, suite.description, suite.plotted
-        records.append(SuiteRecord(*about, first or suite.sweep, goals, digest_of(suite), second))
-        cases = _cases(suite, declared or small, selection, sample, swept)
-        if declared and not (selection.shapes or swept):
-            cases += _cases(suite, small, selection, sample, swept)
-        for point in sweeps.points(suite, cases, swept):
-            case = point.case
-            passes = suite.passes_of(case)
-            if sample is not None:
-                passes = tuple(pass_ for pass_ in passes if pass_ == passes[-1] or (case, pass_) in sample)
-            for pass_ in passes:
-                names = _providers(suite, case, pass_, selection, on_gpu)
-                if _compiles(suite, case, pass_, selection, sample, on_gpu):
-                    names.append("compile")
-                counted = not on_gpu and (case.role != "small" or not declared)
-                tasks.append(Task(point.suite, case, pass_, [_row(point, pass_, name, counted) for name in names]))
+        suites = [suite for suite in suites if suite.cases_of("tune")] or suites
+    swept = sweeps.parse(selection.sweeps)
+    planners = [_Planner(suite, selection, swept, on_gpu) for suite in suites]
+    tasks = [task for planner in planners for task in planner.tasks()]
     if not tasks:
         raise BenchmarkError(f"no case's name holds {' or '.join(map(repr, selection.cases))}")
     present = {row.provider for task in tasks for row in task.rows}
@@ -99,23 +73,116 @@ def plan(suites: Sequence[Suite], selection: Selection, on_gpu: bool) -> tuple[l
         if name in known:
             raise BenchmarkError(f"provider {name!r} cannot run here: it needs a GPU, a package or other cases")
         raise BenchmarkError(f"there is no provider {name!r}: choose among {', '.join(known)}")
-    return tasks, records
+    return tasks, [planner.record() for planner in planners]
 
 
-def in_turns(items: Sequence[T], group: Callable[[T], str]) -> list[T]:
-    """The first of every group, then the second of every group, and so on."""
-    turns = {group(item): itertools.count() for item in items}
-    return sorted(items, key=lambda item: next(turns[group(item)]))
+class _Planner:
+    """Applies a selection to one suite."""
 
+    def __init__(self, suite: Suite, selection: Selection, swept: Sequence[Sweep], on_gpu: bool) -> None:
+        self.suite, self.selection, self.swept, self.on_gpu = suite, selection, swept, on_gpu
+        role: Role = "tune" if selection.tuning else "report"
+        self.full_size, self.small = suite.cases_of(role), [] if on_gpu else suite.cases_of("small")
+        if not (self.full_size or self.small or selection.shapes):
+            raise BenchmarkError(f"suite {suite.name!r} has no case with role={role!r}")
+        sets = (self.full_size, self.small) if selection.quick else ()
+        self.sample = [work for cases in sets for work in quick_sample(suite, cases, on_gpu)]  # of a quick run
 
-def _label(suite: Suite, case: Case) -> str:
-    """The case's name in the results, where a small case must differ from a full-size one of the same name."""
-    is_taken = case.role == "small" and any(other.role != "small" and other.name == case.name for other in suite.cases)
-    return f"small {case.name}" if is_taken else case.name
+    def tasks(self) -> Iterator[Task]:
+        cases = self._select(self.full_size or self.small)
+        if self.full_size and not (self.selection.shapes or self.swept):
+            cases += self._select(self.small)
+        for point in sweeps.points(self.suite, cases, self.swept):
+            case, passes = point.case, self.suite.passes_of(point.case)
+            for pass_ in passes:
+                if not self.selection.quick or pass_ == passes[-1] or (case, pass_) in self.sample:
+                    rows = [self._row(point, pass_, name) for name in self._providers(case, pass_)]
+                    yield Task(point.suite, case, pass_, rows)
+
+    def record(self) -> SuiteRecord:
+        suite, axes = self.suite, [sweep.names[0] for sweep in self.swept] or [self.suite.sweep]
+        goals = [record for goal in suite.goals for record in self._goal_records(goal)]
+        about = suite.name, suite.subject, suite.description, suite.plotted
+        return SuiteRecord(*about, axes[0], goals, digest_of(suite), second_sweep=axes[1] if axes[1:] else "")
+
+    def _select(self, cases: list[Case]) -> list[Case]:
+        """The cases to run, or with a sweep those to vary."""
+        suite, selection = self.suite, self.selection
+        if selection.cases and not (cases := matching(cases, selection.cases)):
+            return []
+        if selection.shapes:
+            cases = [sweeps.reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
+        elif self.swept and not selection.cases:
+            cases = [sweeps.base_of(cases or suite.cases, self.swept)]
+        elif selection.quick and not selection.cases:
+            cases = [case for case, _ in self.sample if case in cases]
+        if selection.dtypes:
+            cases = [case for name in selection.dtypes for case in _in_dtype(cases, DTYPES[name])]
+        return list({(case.name, case.dtype): case for case in cases}.values())
+
+    def _providers(self, case: Case, pass_: Pass) -> list[str]:
+        """Their names, with "compile" last."""
+        suite = self.suite
+        wanted = {suite.subject, "eager", *(self.selection.providers or suite.providers)} - {"compile"}
+        names = [name for name in suite.providers if suite.provider(name).runs(case, pass_, self.on_gpu)]
+        return [name for name in names if name in wanted] + (["compile"] if self._compiles(case, pass_) else [])
+
+    def _compiles(self, case: Case, pass_: Pass) -> bool:
+        """Whether `torch.compile` competes. It is slow to start, so by default it runs only where a goal needs it.
+
+        A suite that declares the provider "compile" has it in every case, except in a quick run.
+        """
+        suite, selection = self.suite, self.selection
+        is_declared = "compile" in suite.providers
+        if not (suite.provider("compile").runs(case, pass_, self.on_gpu) if is_declared else self.on_gpu):
+            return False
+        if selection.providers:
+            return "compile" in selection.providers
+        if selection.compile != "named":
+            return selection.compile == "all"
+        if not selection.quick:
+            is_judged = pass_ in (suite.passes_of(case)[-1], *(goal.pass_ for goal in suite.goals))
+            return is_declared or (case.autotune and is_judged)
+        if not suite.goals or suite.goals[0].against not in ("best", "compile"):
+            return False
+        judged = _covered(suite.goals[0], suite, [case for case, _ in self.sample], on_gpu=True)
+        return case.autotune and [(case, pass_)] == judged[:1]
+
+    def _row(self, point: Point, pass_: Pass, provider: str) -> Row:
+        suite, case, pins = point
+        row = Row(suite.name, self._label(case), case.dtype_name, pass_, provider, "not run")
+        try:
+            row.flops, row.bytes = _work_of(suite.flops, case, pass_), _work_of(suite.bytes, case, pass_)
+        except Exception as error:  # as for a swept value that the suite does not know
+            why = Failure.of(error).why
+            raise BenchmarkError(f"suite {suite.name!r} cannot state the work of {case.name}: {why}") from error
+        stored = json.dumps(case.parameters | pins, default=lambda x: getattr(x, "__name__", str(x)))
+        row.parameters = json.loads(stored)  # as a resumed run will read them
+        row.counted = not self.on_gpu and (case.role != "small" or not self.full_size)
+        row.large = case.large and (row.counted or case.role != "small")
+        row.comparable = provider not in suite.providers or not suite.provider(provider).tolerance
+        return row
+
+    def _goal_records(self, goal: Goal) -> list[GoalRecord]:
+        """A goal covers all the declared cases, or a quick run's sample, so that selecting a few cannot meet it."""
+        # Without a GPU, only the small cases have an error.
+        cases = self.small if goal.of == "error" and self.small else self.full_size or self.small
+        covered = _covered(goal, self.suite, cases, self.on_gpu)
+        judged = [work for work in covered if not self.selection.quick or work in self.sample]
+        has_two_clocks = self.on_gpu and goal.of == "time" and goal.against != "copy"
+        measures: list[Measure] = ["time", "wall"] if has_two_clocks else [goal.of]
+        keys = [[self._label(case), case.dtype_name, pass_] for case, pass_ in judged]
+        scope = goal.each, goal.slack_us, goal.provider or self.suite.subject, keys, len(covered) - len(judged)
+        return [GoalRecord(goal.text, goal.at_least, goal.against, of, *scope) for of in measures]
+
+    def _label(self, case: Case) -> str:
+        """The case's name in the results, where a small case must differ from a full-size one of the same name."""
+        taken = (other.name for other in self.suite.cases_of("report", "tune"))
+        return f"small {case.name}" if case.role == "small" and case.name in taken else case.name
 
 
 def quick_sample(suite: Suite, cases: Sequence[Case], on_gpu: bool = True) -> list[Work]:
-    """The last pass of the named cases, and something for each goal that those would leave without a verdict."""
+    """The last pass of the `autotune` cases, and a case for each goal that those would leave without a verdict."""
     named = ([case for case in cases if case.autotune] or cases[:3]) if on_gpu else cases[:1]
     sample = [(case, suite.passes_of(case)[-1]) for case in named]
     for goal in suite.goals if on_gpu else ():
@@ -125,74 +192,25 @@ def quick_sample(suite: Suite, cases: Sequence[Case], on_gpu: bool = True) -> li
     return sample
 
 
-def _cases(
-    suite: Suite, cases: list[Case], selection: Selection, sample: Sequence[Work] | None, swept: Sequence[Sweep]
-) -> list[Case]:
-    if selection.cases:
-        cases = [case for case in cases if any(text.lower() in case.name.lower() for text in selection.cases)]
-    if selection.shapes:
-        if selection.cases and not cases:
-            return []
-        cases = [sweeps.reshaped(suite, (cases or suite.cases)[0], shape) for shape in selection.shapes]
-    elif swept and not selection.cases:
-        cases = [sweeps.base_of(cases or suite.cases, swept)]
-    elif sample is not None and not selection.cases:
-        cases = [case for case, _ in sample if case in cases]
-    if selection.dtypes:
-        cases = [
-            case
-            for dtype in map(DTYPES.get, selection.dtypes)
-            for case in [case for case in cases if case.dtype == dtype] or [case.with_(dtype=dtype) for case in cases]
-        ]
-    return list({(case.name, case.dtype): case for case in cases}.values())
+def matching(cases: Sequence[Case], texts: Sequence[str]) -> list[Case]:
+    """Those whose name holds one of the texts, as `--case` asks."""
+    return [case for case in cases if any(text.lower() in case.name.lower() for text in texts)]
 
 
-def _providers(suite: Suite, case: Case, pass_: Pass, selection: Selection, on_gpu: bool) -> list[str]:
-    names = [name for name in suite.providers if suite.provider(name).runs(case, pass_, on_gpu)]
-    wanted = {suite.subject, "eager", *(selection.providers or names)} - {"compile"}
-    return [name for name in names if name in wanted]
+def in_turns(items: Sequence[T], group: Callable[[T], str]) -> list[T]:
+    """The first of every group, then the second of every group, and so on."""
+    turns = {group(item): itertools.count() for item in items}
+    return sorted(items, key=lambda item: next(turns[group(item)]))
 
 
-def _compiles(
-    suite: Suite, case: Case, pass_: Pass, selection: Selection, sample: Sequence[Work] | None, on_gpu: bool
-) -> bool:
-    """Compiling takes far longer than timing, so by default it serves only what goals judge.
-
-    A suite that declares the provider "compile" has it in every case, except in a quick run.
-    """
-    is_declared = "compile" in suite.providers
-    if not (suite.provider("compile").runs(case, pass_, on_gpu) if is_declared else on_gpu):
-        return False
-    if selection.providers:
-        return "compile" in selection.providers
-    if selection.compile != "named":
-        return selection.compile == "all"
-    if sample is None:
-        is_judged = pass_ in (suite.passes_of(case)[-1], *(goal.pass_ for goal in suite.goals))
-        return is_declared or (case.autotune and is_judged)
-    headlines = [goal for goal in suite.goals[:1] if goal.against in ("best", "compile")]
-    judged = [work for goal in headlines for work in _covered(goal, suite, [case for case, _ in sample], True)]
-    return case.autotune and [(case, pass_)] == judged[:1]
+def _in_dtype(cases: Sequence[Case], dtype: torch.dtype) -> list[Case]:
+    return [case for case in cases if case.dtype == dtype] or [case.with_(dtype=dtype) for case in cases]
 
 
-def _row(point: Point, pass_: Pass, provider: str, counted: bool) -> Row:
-    suite, case, pins = point
-    try:
-        flops, nbytes = (_work_of(count(case), pass_) if count else None for count in (suite.flops, suite.bytes))
-    except Exception as error:  # as for a swept value that the suite does not know
-        why = Failure.of(error).why
-        raise BenchmarkError(f"suite {suite.name!r} cannot state the work of {case.name}: {why}") from error
-    parameters = json.loads(json.dumps(case.parameters | pins, default=lambda x: getattr(x, "__name__", str(x))))
-    row = Row(suite.name, _label(suite, case), case.dtype_name, pass_, provider, "not run", parameters=parameters)
-    row.flops, row.bytes, row.counted = flops, nbytes, counted
-    row.large = case.large and (counted or case.role != "small")
-    row.comparable = provider not in suite.providers or not suite.provider(provider).tolerance
-    return row
-
-
-def _work_of(amount: Amount, pass_: Pass) -> float | None:
+def _work_of(declared: Callable[[Case], Amount] | None, case: Case, pass_: Pass) -> float | None:
+    amount = None if declared is None else declared(case)
     if not isinstance(amount, tuple):
-        return float(amount) if pass_ == "forward" else None
+        return float(amount) if amount is not None and pass_ == "forward" else None
     return float({"forward": amount[0], "backward": amount[1], "forward+backward": sum(amount)}[pass_])
 
 
@@ -206,16 +224,3 @@ def _covered(goal: Goal, suite: Suite, cases: Sequence[Case], on_gpu: bool) -> l
             if all(suite.provider(name).runs(case, pass_, on_gpu) for name in names):
                 found.append((case, pass_))
     return found
-
-
-def _goal_records(
-    goal: Goal, suite: Suite, cases: Sequence[Case], sample: Sequence[Work] | None, on_gpu: bool
-) -> list[GoalRecord]:
-    """A goal covers the declared cases or a quick run's sample, so that selecting some cannot meet it."""
-    covered = _covered(goal, suite, cases, on_gpu)
-    judged = [work for work in covered if sample is None or work in sample]
-    has_two_clocks = on_gpu and goal.of == "time" and goal.against != "copy"
-    measures: list[Measure] = ["time", "wall"] if has_two_clocks else [goal.of]
-    keys = [[_label(suite, case), case.dtype_name, pass_] for case, pass_ in judged]
-    scope = goal.each, goal.slack_us, goal.provider or suite.subject, keys, len(covered) - len(judged)
-    return [GoalRecord(goal.text, goal.at_least, goal.against, of, *scope) for of in measures]

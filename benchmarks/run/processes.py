@@ -15,7 +15,7 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import ModuleType
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 
@@ -38,13 +38,14 @@ class Failure(Exception):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """Triton wraps an error once for each jit function on the way. The innermost says what happened."""
-        is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
         while error.__cause__ is not None:
             error = error.__cause__
         text = " ".join(str(error).split())
         text = text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"
-        places = [f" ({Path(at.filename).name}:{at.lineno})" for at in traceback.extract_tb(error.__traceback__)]
-        return cls("out of memory" if is_full else "failed", f"{type(error).__name__}: {text}{''.join(places[-1:])}")
+        for raised_at in traceback.extract_tb(error.__traceback__, limit=-1):
+            text += f" ({Path(raised_at.filename).name}:{raised_at.lineno})"
+        return cls("out of memory" if is_out_of_memory else "failed", f"{type(error).__name__}: {text}")
 
 
 class Child:
@@ -76,6 +77,7 @@ class Child:
             raise Failure("crashed", f"the process died: {how}") from None
 
     def stop(self, patience: float = 0) -> None:
+        """Kill it, unless it ends by itself within `patience` seconds."""
         self.process.join(patience)
         self.process.kill()
         self.process.join(10)  # one that is stuck in the driver may never end
@@ -88,12 +90,6 @@ def _start(serve: Callable[[Connection], None], connection: Connection) -> None:
     serve(connection)
 
 
-class _Assignment(NamedTuple):
-    child: Child
-    item: object
-    limit: float  # when it counts as hung, by time.monotonic
-
-
 def in_parallel(
     function: Callable[[Item], Answer], queue: deque[Item], jobs: int, timeout: float, deadline: float = float("inf")
 ) -> Generator[tuple[Item, Answer | Failure], None, None]:
@@ -103,26 +99,26 @@ def in_parallel(
     `timeout` seconds. What is unfinished at `deadline` is dropped.
     """
     idle: list[Child] = []
-    busy: list[_Assignment] = []
+    busy: dict[Child, tuple[Item, float]] = {}  # each worker's item, and the time at which it counts as hung
     try:
         while (queue or busy) and time.monotonic() < deadline:
             while queue and len(busy) < jobs:
                 child = idle.pop() if idle else Child("fork", partial(_answer, function))
-                busy.append(_Assignment(child, queue.popleft(), time.monotonic() + timeout))
-                child.connection.send(busy[-1].item)
-            until = min(deadline, *(turn.limit for turn in busy))
-            ready = wait([turn.child.connection for turn in busy], until - time.monotonic())
-            for turn in [turn for turn in busy if turn.child.connection in ready or time.monotonic() > turn.limit]:
+                busy[child] = queue[0], time.monotonic() + timeout
+                child.connection.send(queue.popleft())
+            until = min(deadline, *(limit for _, limit in busy.values()))
+            ready = wait([child.connection for child in busy], until - time.monotonic())
+            for child in [child for child in busy if child.connection in ready or time.monotonic() > busy[child][1]]:
                 try:
-                    answer = turn.child.receive(timeout=0)
-                    idle.append(turn.child)
+                    answer = child.receive(timeout=0)
+                    idle.append(child)
                 except Failure as failure:
                     answer = failure
-                    turn.child.stop()
-                busy.remove(turn)
-                yield turn.item, answer  # type: ignore[misc]
+                    child.stop()
+                item, _ = busy.pop(child)
+                yield item, answer  # type: ignore[misc]
     finally:
-        for child in (*idle, *(turn.child for turn in busy)):
+        for child in (*idle, *busy):
             child.stop()
 
 

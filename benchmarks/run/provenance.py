@@ -56,7 +56,7 @@ def environment(timer: Timer | None, quick: bool, tuning: bool) -> Environment:
 
 
 def _commit() -> str | None:
-    """Of Tilewise's own checkout. An installed copy has none, even inside another project's repository."""
+    """The commit of Tilewise's checkout. An installed copy has none, even inside another project's repository."""
     root = Path(__file__).resolve().parents[2]
     command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
     if not (root / ".git").exists() or shutil.which("git") is None:
@@ -72,7 +72,7 @@ def note_modules(digests: dict[str, str]) -> None:
 
 
 def changed_module(digests: dict[str, str]) -> str | None:
-    """Where one lies whose files differ from `digests`. One that is gone cannot be in use."""
+    """The path of a module whose files differ from `digests`, if any. One that is gone cannot be in use."""
     for name, digest in digests.items():
         if _digest_of_files(name) not in (digest, ""):
             return _places(name)[0]
@@ -80,13 +80,13 @@ def changed_module(digests: dict[str, str]) -> str | None:
 
 
 def digest_of(suite: Suite) -> str:
-    """Of the functions that a suite measures, and all of the user's that they name, wherever they were defined."""
+    """A hash of the suite's functions and of the user's code that they name, even in a script or a notebook."""
     parts = suite.inputs, dict(suite.providers), suite.grad_output, suite.context, suite.reference, suite.checked
     return _digest(text.encode(errors="replace") for text in _describe(parts, {}))
 
 
 def _is_users(module: object) -> bool:
-    """The main script and a notebook count, though they may have no file."""
+    """Whether it is not an installed module. The main script and a notebook count, though they may have no file."""
     attributes = vars(module) if isinstance(module, ModuleType) else {}
     places = [attributes["__file__"]] if attributes.get("__file__") else list(attributes.get("__path__", ()))
     return attributes.get("__name__") == "__main__" or any(not str(place).startswith(_INSTALLED) for place in places)
@@ -128,6 +128,7 @@ def _describe(value: object, seen: dict[int, object]) -> Iterator[str]:
 
 
 def _parts(value: object) -> tuple[object, ...]:
+    """The values that decide what `value` does."""
     if isinstance(value, FunctionType):
         return _parts_of_function(value)
     if isinstance(value, MethodType):

@@ -69,7 +69,7 @@ def run(
     rows = [row for task in tasks for row in task.rows]
     results = Report(provenance.environment(timer, chosen.quick, chosen.tuning), rows, records)
 
-    is_restart = watch.state is not None
+    is_restart = watch.state is not None  # an earlier process was lost, and the state is its folder
     with folder.opened(results, watch.state or out, resume or is_restart) as path, introspection.cudnn_benchmark():
         watch.state, save = path.parent, partial(_save, results, path, watch)
         save()
@@ -104,7 +104,7 @@ def _run_until(names: list[str], deadline: float, options: dict[str, Any], watch
 
 
 def _save(results: Results, path: Path, watch: Watch[Step, Path]) -> None:
-    """First notes the steps that have hung, crashed or faulted, and the modules that have been imported."""
+    """Write the result file, with the steps that have hung, crashed or faulted, and the modules imported so far."""
     for step, failure in watch.lost.items():
         for row in results.rows:
             if row.status == "not run" and step.covers(row):
@@ -133,19 +133,19 @@ def _measure_all(
     save: Callable[[], None],
     must_start: bool,
 ) -> None:
-    """With `must_start` the first task has no deadline, so that resuming always gets on."""
-    # A task is expected to take as long as the longest so far of its suite, or (None) of those that compile.
+    """Skips a task that is likely to end after `deadline`. With `must_start` the first runs anyway."""
+    # A task is expected to take as long as the longest so far in its group: its suite, or all that run torch.compile.
     longest: dict[str | None, float] = {}
     with terminal.progress_bar() as bar:
         progress = bar.add_task("", total=len(tasks))
         for done, (suite, case, pass_, rows) in enumerate(tasks):
-            kind, start = None if rows[-1].provider == "compile" else suite.name, time.monotonic()
+            group, start = None if rows[-1].provider == "compile" else suite.name, time.monotonic()
             watch.deadline = math.inf if must_start and not done else deadline
-            if start + longest.get(kind, 0.0 if kind else _FIRST_COMPILE) > watch.deadline:
+            if start + longest.get(group, 0.0 if group else _FIRST_COMPILE) > watch.deadline:
                 continue
             bar.update(progress, completed=done, description=f"{suite.name}: {case.name}, {pass_}", refresh=True)
             unbroken = [row for row in rows if row.status in ("not run", "ok")]
             Measurement(Task(suite, case, pass_, unbroken), timer, watch).run()
             if not rows[0].counted:  # counting again takes less time than saving
                 save()
-            longest[kind] = max(longest.get(kind, 0.0), time.monotonic() - start)
+            longest[group] = max(longest.get(group, 0.0), time.monotonic() - start)

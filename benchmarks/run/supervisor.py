@@ -54,14 +54,14 @@ class Watch(Generic[Name, State]):
     timeout: float = TIMEOUT
     deadline: float = math.inf  # a step that is still running then is dropped, and is not to blame
     lost: dict[Name, Failure] = field(default_factory=dict)  # the steps that have ended a process
-    state: State | None = None  # the job's own, for the next process. It is sent with each step
+    state: State | None = None  # what the job's next process needs to carry on. It is sent with each step
     supervisor: Connection | None = None
 
     @contextmanager
     def step(self, name: Name, timer: Timer | None, patience: float = 1.0) -> Iterator[None]:
-        """Raises a `Failure` if the block fails, or in its place if it was lost before.
+        """Raises a `Failure` if the block fails. If this step has ended an earlier process, the block does not run.
 
-        It may go `patience` times the timeout without compiling a kernel or ending.
+        The step has hung if it neither ends nor compiles a kernel within `patience` times the timeout.
         """
         if name in self.lost:
             raise Failure(*self.lost[name].args)

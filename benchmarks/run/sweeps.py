@@ -70,7 +70,7 @@ def points(suite: Suite, bases: Sequence[Case], sweeps: Sequence[Sweep]) -> list
 
 
 def base_of(cases: Sequence[Case], sweeps: Sequence[Sweep]) -> Case:
-    """The first that has the swept parameters."""
+    """The case to vary: the first that has the swept parameters."""
     wanted = {name.partition("[")[0] for sweep in sweeps for name in sweep.names if not is_pin(name)}
     return next((case for case in cases if wanted <= case.parameters.keys()), cases[0])
 
@@ -140,7 +140,7 @@ def _check_count(count: int) -> None:
 
 
 def _with_changes(base: Case, changes: Mapping[str, object]) -> Case:
-    """Named after its parameters. Raises a ValueError if a change does not fit."""
+    """A copy of `base`, named after its new parameters. Raises a ValueError if a change does not fit."""
     parameters = dict(base.parameters)
     for name, value in changes.items():
         whole, _, index = name.removesuffix("]").partition("[")

@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 @contextmanager
 def _warm(entry: Entry) -> Iterator[None]:
-    """For ordinary calls. Entering a context can drop cached launches, and a capture empties the allocator."""
+    """The entry's context, warmed up: entering it can drop cached launches, and a capture empties the allocator."""
     with entry.context():
         for _ in range(WARM_UP):
             entry.calls[0]()
@@ -58,15 +58,15 @@ def no_collection() -> Iterator[None]:
 
 
 def spread_of(samples: Sequence[float]) -> Reading:
-    """Never 0, which events can read around an empty graph, and which would have no ratio."""
+    """The median and its percentiles. None is 0, which events can read around an empty graph and has no ratio."""
     return Reading(*(float(f"{max(value, 1e-6):.5g}") for value in np.percentile(samples, (20, 50, 80))))
 
 
 class Clocked(NamedTuple):
-    """What ordinary calls take."""
+    """What ordinary calls take, outside a CUDA graph."""
 
-    host_us: Reading  # to queue one
-    wall_ms: Reading  # to finish one: about the longer of that and its device time
+    host_us: Reading  # to queue one call
+    wall_ms: Reading  # to finish one: about the longer of its host time and its device time
 
 
 class Timer:
@@ -93,7 +93,7 @@ class Timer:
             return call(), self.cuda.max_memory_allocated() - before
 
     def is_usable(self) -> bool:
-        """After a fault every call in this process fails. After a failed capture, drawing random numbers may."""
+        """False after a fault, which fails every later call, or a failed capture that broke the random generator."""
         try:
             self.cuda.synchronize()
             with torch.random.fork_rng([self.cuda.current_device()] * (self.device == "cuda")):
@@ -118,7 +118,7 @@ class Timer:
         return entry
 
     def device_ms(self, entries: Sequence[Entry]) -> list[Reading]:
-        """The providers take turns, so that a change of clock speed or temperature meets them all."""
+        """Each entry's time for one call. They take turns, so that a change of clock speed affects them all."""
         with self.cuda.stream(self.stream):
             slowest = max(samples[-1] for samples in self._rounds(entries, 2))
             rounds = min(max(int(1e3 * self.seconds / max(slowest, 1e-3)), 10), 200)
@@ -126,8 +126,8 @@ class Timer:
         return [spread_of([ms / len(e.calls) for ms in samples]) for e, samples in zip(entries, found, strict=True)]
 
     def clock(self, entries: Sequence[Entry], slowest_ms: float) -> list[Clocked]:
-        """Ordinary calls, in bursts. Only the first is the host's time, because a full queue would make it wait."""
-        burst = min(max(int(1 / slowest_ms), 1), 20)
+        """Time ordinary calls in bursts. Host time is the first burst's alone: later the queue may be full."""
+        burst = min(max(int(1 / slowest_ms), 1), 20)  # calls: about a millisecond of the device's work
         host: list[list[float]] = [[] for _ in entries]
         wall: list[list[float]] = [[] for _ in entries]
         deadline = time.perf_counter() + self.seconds * len(entries)
@@ -161,6 +161,7 @@ class Timer:
         return Ceilings(2 * source.nbytes / copying / 1e6, 2 * size**3 / ms(lambda: a @ b.T) / 1e9)
 
     def _rounds(self, entries: Sequence[Entry], count: int) -> list[list[float]]:
+        """For each entry, the milliseconds of `count` runs that start with a cold L2 cache."""
         events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in entries]
         for turn in range(count):
             for place in range(len(entries)):

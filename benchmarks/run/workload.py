@@ -71,7 +71,7 @@ class Contender:
             yield
 
     def make_inputs(self) -> Inputs:
-        """The case's inputs. The gradients have the layouts of this provider's results, or of contiguous inputs."""
+        """The case's inputs and random upstream gradients. To learn their shapes, the provider runs forward once."""
         suite, case = self.suite, self.case
         with _seeded(self.device):
             arguments = suite.inputs(case)
@@ -82,7 +82,8 @@ class Contender:
             results = differentiable(self.function(*inputs.copy().arguments))
         if not results:
             raise ValueError("a backward pass needs a result that depends on an input which requires gradients")
-        # Attention may transpose its result, and every other provider would pay for a copy of that gradient.
+        # A gradient has its result's layout only if some input is not contiguous. Eager attention transposes its
+        # result, and every other provider would pay for a copy of such a gradient.
         is_contiguous = all(x.is_contiguous() for x in tensors_in(inputs) if is_plain(x))
         layout = torch.contiguous_format if is_contiguous else torch.preserve_format
         grads = [torch.empty_like(y, memory_format=layout) for y in results]

@@ -35,13 +35,17 @@ def load(wanted: Sequence[str] = ()) -> list[Suite]:
 
 def load_usable(wanted: Sequence[str]) -> list[Suite]:
     """A suite that lacks a package is an error if it was named, and is otherwise left out."""
-    found = load(wanted)
-    for suite in (suite for suite in found if suite.missing):
-        lack = f"suite {suite.name!r} needs packages that are not installed: {', '.join(suite.missing)}"
-        if wanted:
-            raise BenchmarkError(lack)
-        print(f"tilewise: {lack}. It is left out.", file=sys.stderr)
-    return [suite for suite in found if not suite.missing]
+    usable = []
+    for suite in load(wanted):
+        missing = ", ".join(name for name in suite.needs if importlib.util.find_spec(name) is None)
+        problem = f"suite {suite.name!r} needs packages that are not installed: {missing}"
+        if not missing:
+            usable.append(suite)
+        elif wanted:
+            raise BenchmarkError(problem)
+        else:
+            print(f"tilewise: {problem}. It is left out.", file=sys.stderr)
+    return usable
 
 
 def load_step(name: str) -> Callable[[], object]:
@@ -68,7 +72,7 @@ def _load_one(name: str) -> list[Suite]:
 
 
 def import_file(file: str) -> ModuleType:
-    """As a real module, which torch.compile needs, and able to import the files beside it."""
+    """Import a file as a real module, which torch.compile needs. It may import the files beside it."""
     if not (path := Path(file).resolve()).is_file():
         raise BenchmarkError(f"there is no file {file}")
     name = f"tilewise_benchmark_{zlib.crc32(bytes(path)):x}"

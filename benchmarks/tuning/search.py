@@ -22,11 +22,13 @@ from tilewise.benchmarks.run.processes import Failure
 from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.benchmarks.run.timing import Entry, Timer
 from tilewise.benchmarks.tuning.calls import Call, Fields
-from tilewise.kernels.runtime import INTERPRETING, Launch, Target, compiling_for, offline, pins
-from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
+from tilewise.kernels.runtime import INTERPRETING, Launch, Target, offline, pins
+from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.table import Entries
 from tilewise.kernels.runtime.tuning import PYTORCH, Family, alternatives
+from tilewise.testing.memory import Fences
 
+# These thresholds are unmeasured.
 MARGIN = 1.02  # a smaller gain may be noise, and is not worth compiling another kernel for
 _HOST_NOISE = 1.1  # host times that are closer than this count as equal
 _LONG_MS = 1.0  # a call that takes the device longer hides any host time
@@ -38,7 +40,7 @@ class Candidate:
     # It starts as "listed", and is "clean" once its kernels have compiled without a fault.
     status: Literal["listed", "clean", "pruned", "wrong", FailedStatus, "timed"] = "listed"
     why: str = ""
-    speed: float = 0.0  # over the rules' choice, once timed
+    speed: float = 0.0  # the rules' time over its own, once timed
 
 
 @dataclass
@@ -83,7 +85,7 @@ class WholeCall(Search):
     together, although it wins none alone.
     """
 
-    asked: Sequence[tuple[Family, Fields]] = ()
+    asked: Sequence[tuple[Family, Fields]] = ()  # the call's problems that PyTorch can take
 
     @property
     def key(self) -> str:
@@ -121,7 +123,7 @@ class Searcher:
         return time.monotonic() < self.deadline
 
     def searches(self, call: Call) -> Iterator[Search]:
-        """The problems that `call` looks up with the winners so far, in order, except those of pinned families."""
+        """A search for each problem that `call` looks up, given the winners so far. Pinned families have none."""
         winners = self._answers(call, by_pytorch=False)
         for family, problem in winners:
             if choices := alternatives(family, problem, self.target):
@@ -205,17 +207,12 @@ class Searcher:
             return answers.setdefault((family, problem), PYTORCH if by_pytorch and family.races_pytorch else winner)
 
         with call.answering(note):
-            self._launches(call)
+            call.launches(self.target)
         return answers
-
-    def _launches(self, call: Call) -> list[Launch]:
-        with compiling_for(self.target) as launches:
-            call.launcher(None, *call.make_arguments("meta"))
-        return launches
 
     def _variants(self, search: Search, choice: Fields | None) -> dict[Hashable, Launch]:
         with search.trying(choice):
-            return {offline.variant(call, self.target): call for call in self._launches(search.call)}
+            return {offline.variant(call, self.target): call for call in search.call.launches(self.target)}
 
 
 def _compare(first: Entry, second: Entry, timer: Timer) -> tuple[float, float]:
@@ -234,12 +231,13 @@ def _compare(first: Entry, second: Entry, timer: Timer) -> tuple[float, float]:
 def _results(search: Search, choice: Fields | None, device: str) -> list[Tensor]:
     """What the call returns, and its arguments afterwards."""
     arguments = search.call.make_arguments(device)
-    with search.trying(choice), _Poison():
+    # New memory must be NaN, or the allocator could hand a candidate the right result of the one before.
+    with search.trying(choice), Fences():
         return tensors_in((search.call.launcher(None, *arguments), arguments))
 
 
 def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], problem: Fields) -> str:
-    """Two orders of summation differ by a few roundings. TF32 in the place of float32 differs by far more."""
+    """Why `found` is wrong, if it is. Another order of summation passes, but TF32 in the place of float32 does not."""
     dtype, tf32 = problem._asdict()["dtype"], getattr(problem, "tf32", False)
     limit = {torch.float64: 1e-12, torch.float32: 4e-3 if tf32 else 3e-5}.get(dtype) or 2 * torch.finfo(dtype).eps
     for i, (x, y) in enumerate(zip(found, expected, strict=True)):
@@ -249,13 +247,3 @@ def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], problem: 
         elif int((x != y).sum()) > 2 + x.numel() / 25:  # a mask's bit flips where a sum is nearly 0
             return f"tensor {i}, a mask, differs from the rules' result"
     return ""
-
-
-class _Poison(OperatorMode):
-    """Fills new memory. The allocator would otherwise hand a candidate the right result of the one before."""
-
-    def handle(self, call: OperatorCall) -> object:
-        result = call.run()
-        if "empty" in call.name and isinstance(result, Tensor):
-            result.fill_(torch.nan if result.is_floating_point() else 1)
-        return result

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -15,6 +14,7 @@ from tilewise.benchmarks.declare import Case, Suite
 from tilewise.benchmarks.report import terminal
 from tilewise.benchmarks.report.results import BenchmarkError
 from tilewise.benchmarks.report.text import number, plural
+from tilewise.benchmarks.run.plan import matching
 from tilewise.benchmarks.run.processes import CORES, Failure
 from tilewise.benchmarks.run.supervisor import DeviceLostError, Watch
 from tilewise.benchmarks.run.timing import Timer
@@ -27,6 +27,7 @@ from tilewise.kernels.runtime.settings import changed
 from tilewise.kernels.runtime.tuning import PYTORCH
 
 Work = Callable[[], object] | Suite
+Progress = tuple[set[str], list[str]]  # `finished` and `faults`, which a new process takes over from a lost one
 
 BUDGET = 300.0  # seconds
 
@@ -42,12 +43,9 @@ class Tuning:
     faults: list[str] = field(default_factory=list)
     path: Path | None = None  # the table, or None without a GPU
 
-
-class Progress(NamedTuple):
-    """What a command's next process takes over from one that was lost."""
-
-    finished: set[str]
-    faults: list[str]
+    def note(self, what: str, status: str, why: str) -> None:
+        if (fault := f"{what}: {status}: {why}") not in self.faults:  # a restart meets a lost step again
+            self.faults.append(fault)
 
 
 def tune(
@@ -77,21 +75,10 @@ def tune(
     if timer is None and torch.cuda.is_available() and not INTERPRETING:
         timer = Timer(seconds=0.02)
     watch = watch or Watch()
-    progress = watch.state = watch.state or Progress(set(), [])
-    done = Tuning(finished=progress.finished, faults=progress.faults)
+    finished, faults = watch.state = watch.state or (set(), [])
+    done = Tuning(finished=finished, faults=faults)
     if timer is not None:
-        target = timer.target
-        try:
-            done.path = _store_losses(timer.name, watch)  # before time is spent on winners that could not be kept
-        except table.TableError as error:
-            advice = ". Move it away, or set TILEWISE_TABLES to another folder" if table.path_of(timer.name) else ""
-            raise BenchmarkError(f"{error}{advice}") from None
-        for name, entry in table.entries(timer.name).items():
-            if "status" in entry and name not in watch.lost:
-                if again:
-                    table.store(timer.name, {name: {"choice": None}})
-                else:
-                    watch.lost[name] = Failure(entry["status"], entry.get("why", ""))
+        target, done.path = timer.target, _open_table(timer.name, watch, again)
 
     searcher = Searcher(target, timer, watch, jobs, deadline)
     seen: set[str] = set()
@@ -103,7 +90,8 @@ def tune(
         if watch.supervisor is not None or timer is None:
             raise
         _store_losses(timer.name, watch)
-        _note(done, *error.args)
+        name, failure = error.args
+        done.note(name, failure.status, failure.why)
         done.faults.append("the GPU takes no more work from this process")
     if not (seen or done.faults or done.is_cut_short):
         hint = "Does it use tilewise's layers" + (", on the GPU?" if timer else "?")
@@ -112,14 +100,30 @@ def tune(
     return done
 
 
+def _open_table(card: str, watch: Watch[str, Progress], again: bool) -> Path:
+    """Tell `watch` of the candidates that ended a process in earlier runs, or with `again` forget them."""
+    try:
+        path = _store_losses(card, watch)  # if the table cannot be written, this fails before any time is spent
+    except table.TableError as error:
+        advice = ". Move it away, or set TILEWISE_TABLES to another folder" if table.path_of(card) else ""
+        raise BenchmarkError(f"{error}{advice}") from None
+    for name, entry in table.entries(card).items():
+        if "status" in entry and name not in watch.lost:
+            if again:
+                table.store(card, {name: {"choice": None}})
+            else:
+                watch.lost[name] = Failure(entry["status"], entry.get("why", ""))
+    return path
+
+
 def _store_losses(card: str, watch: Watch[str, Progress]) -> Path:
-    """As entries without a choice, under names that no problem has."""
-    lost = {name: {"choice": None, "status": its.status, "why": its.why} for name, its in watch.lost.items()}
+    """The steps that ended a process become entries without a choice, under names that no problem has."""
+    lost = {name: {"choice": None, "status": end.status, "why": end.why} for name, end in watch.lost.items()}
     return table.store(card, lost)
 
 
 def _calls(work: Sequence[Work], cases: Sequence[str], searcher: Searcher, done: Tuning) -> Iterator[Call]:
-    """Without a GPU nothing is launched, so a step sees its shapes but no meaningful values."""
+    """Run each step or case once, and yield its launcher calls. Without a GPU no kernel runs, and values are junk."""
     timer = searcher.timer
     chosen = [(item, case) for item in work for case in (_cases(item, cases) if type(item) is Suite else [None])]
     if not chosen:
@@ -136,7 +140,7 @@ def _calls(work: Sequence[Work], cases: Sequence[str], searcher: Searcher, done:
                     with searcher.watch.step(name, timer):
                         run_ours(item, case, timer.device if timer else "meta")
                 except Failure as failure:
-                    _note(done, name, failure)
+                    done.note(name, failure.status, failure.why)
             elif callable(item):
                 with undone():
                     item()
@@ -144,9 +148,7 @@ def _calls(work: Sequence[Work], cases: Sequence[str], searcher: Searcher, done:
 
 
 def _cases(suite: Suite, texts: Sequence[str]) -> list[Case]:
-    if not texts:
-        return [case for case in suite.cases if case.role == "tune"]
-    return [case for case in suite.cases if case.role != "small" and any(t.lower() in case.name.lower() for t in texts)]
+    return matching(suite.cases_of("report", "tune"), texts) if texts else suite.cases_of("tune")
 
 
 def _search_all(call: Call, searcher: Searcher, seen: set[str], again: bool, done: Tuning) -> None:
@@ -167,23 +169,20 @@ def _search_all(call: Call, searcher: Searcher, seen: set[str], again: bool, don
             if timer is not None and searcher.has_time:
                 searcher.race(search, timer)
         except Failure as failure:
-            _note(done, search.key, failure)
+            done.note(search.key, failure.status, failure.why)
             continue
         done.finished.add(search.key)
         for candidate in search.candidates:
             if candidate.why and candidate.status != "pruned":
-                done.faults.append(f"{search.name_of(candidate)}: {candidate.status}: {candidate.why}")
-        waiting = ("listed", "clean") if timer else () if INTERPRETING else ("listed",)
-        done.is_cut_short |= any(candidate.status in waiting for candidate in search.candidates)
+                done.note(search.name_of(candidate), candidate.status, candidate.why)
+        if timer is not None:
+            done.is_cut_short |= not search.is_complete
+        elif not INTERPRETING:  # compiling is all that there is to do
+            done.is_cut_short |= any(candidate.status == "listed" for candidate in search.candidates)
         # Half a search must not replace a winner that it never reached.
         if timer and search.ms and (search.is_complete or search.key not in table.entries(timer.name)):
             table.store(timer.name, search.entries())
         _show(search, timer is not None)
-
-
-def _note(done: Tuning, what: str, failure: Failure) -> None:
-    if (fault := f"{what}: {failure.status}: {failure.why}") not in done.faults:  # as it is after a restart
-        done.faults.append(fault)
 
 
 def _show(search: Search, timed: bool) -> None:

@@ -20,20 +20,20 @@ def undone() -> Iterator[None]:
     """Python's own state, such as a scheduler's count or an iterator's place, is not taken back."""
     journal = _Journal()
     with ExitStack() as stack:
-        _keep_objects(stack)
+        _restore_on_exit(stack)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
         stack.enter_context(introspection.uncompiled())  # compiled kernels would write unseen
         stack.callback(journal.restore)
-        # It hears of each launch just before it runs. A kernel may write any of its tensors.
+        # `recording` appends each launch just before it runs. A kernel may write any of its tensors.
         observer = SimpleNamespace(append=lambda call: journal.keep(call.tensors))
         with recording(observer), journal:  # type: ignore[arg-type]
             yield
 
 
-def _keep_objects(stack: ExitStack) -> None:
-    """A step also rebinds: gradients, buffers and optimiser state. Only the collector knows whose."""
+def _restore_on_exit(stack: ExitStack) -> None:
+    """Put back every `.grad`, buffer, optimiser state and version counter. Only `gc` can find their owners."""
     tensors = []
     for value in gc.get_objects():
         kind = type(value)
@@ -45,14 +45,14 @@ def _keep_objects(stack: ExitStack) -> None:
             if not value.is_inference():
                 tensors.append(value)
         elif issubclass(kind, torch.nn.Module):
-            _keep(stack, introspection.buffers_of(value))
+            _restore_dict_on_exit(stack, introspection.buffers_of(value))
         elif issubclass(kind, torch.optim.Optimizer) and isinstance(state := vars(value).get("state"), dict):
             for mapping in (state, *state.values(), *value.param_groups):
-                _keep(stack, mapping)
+                _restore_dict_on_exit(stack, mapping)
     stack.enter_context(introspection.keeping_versions(tensors))
 
 
-def _keep(stack: ExitStack, mapping: object) -> None:
+def _restore_dict_on_exit(stack: ExitStack, mapping: object) -> None:
     if isinstance(mapping, dict):
         stack.callback(mapping.update, dict(mapping))
         stack.callback(mapping.clear)
