@@ -27,6 +27,7 @@ from tilewise.kernels.protocol.launchers import readable
 from tilewise.kernels.protocol.op import Specs, Tensors
 from tilewise.kernels.protocol.reference import as_tuple
 from tilewise.kernels.runtime import checkpoints, fallbacks, internals
+from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.launch import local
 
 _registry: dict[str, type["Op"]] = {}
@@ -132,7 +133,7 @@ class Op(level_1.Op):
         if not self.serves(*inputs):
             return self._overwrite(inputs, fallbacks.reference(self, *self._with_target_cloned(inputs), **numbers))
         if (result := self.shortcut(*inputs)) is not None:
-            if not fallbacks.is_built_in(type(self)):  # whose shortcuts call other kernels
+            if not is_builtin(type(self)):  # whose shortcuts call other kernels
                 fallbacks.note(self)
             return result
         if not self.defines("forward") or not self.defines("reference"):

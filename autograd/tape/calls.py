@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from tilewise.kernels.protocol.backward import Backward
 from tilewise.kernels.protocol.op import Op
 from tilewise.kernels.runtime import Number
@@ -14,24 +12,13 @@ Slots = tuple[int | None, ...]
 Numbers = tuple[Number, ...]
 
 
-class Value(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
-    requires_grad: bool
-    strides: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return self.shape.numel() * self.dtype.itemsize
-
-
 class OpCall(NamedTuple):
     op: Op
     inputs: Slots
     numbers: Numbers
     outputs: Slots
     plan: Backward | None = None  # if a gradient is wanted
-    kept: Slots = ()
+    kept: Slots = ()  # the tensors that it saves for backward
     forks: bool = False  # the last of the outputs is the first input again, for a skip connection
 
 

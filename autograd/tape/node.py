@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewise.autograd.function import dense, gradients_of, kept_by, plus_skip, save
 from tilewise.autograd.lazy.gradients import zero_gradients
-from tilewise.autograd.tape.calls import Numbers, OpCall, Value
+from tilewise.autograd.tape.calls import Numbers, OpCall
 from tilewise.kernels.cast.op import Cast
 from tilewise.kernels.protocol.backward import Backward
 from tilewise.kernels.protocol.launchers import for_reading
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
     call: OpCall
     plan: Backward
-    kept: slice  # among the node's
+    kept: slice  # its part of the node's saved tensors
 
 
 class Node:
@@ -34,15 +34,15 @@ class Node:
     So checkpointing may take one way in forward and the other when it recomputes.
     """
 
-    def __init__(self, calls: Sequence[OpCall], values: Sequence[Value], needed: Collection[int | None]) -> None:
-        """`needed` are the slots that are used after it."""
+    def __init__(self, calls: Sequence[OpCall], values: Sequence[Tensor], needed: Collection[int | None]) -> None:
+        """`values` has a meta tensor for each slot, and `needed` the slots that are used after the node."""
         self.calls, self.values = calls, values
         read = [slot for call in calls for slot in call.inputs if slot is not None]
         made = [slot for call in calls for slot in call.outputs if slot is not None and slot not in call.inputs]
         self.inputs = [slot for slot in dict.fromkeys(read) if slot not in made]
-        self.kept: list[int | None] = []
-        self.snapshots: list[int] = []  # among those
-        self.steps: list[Step] = []
+        self.kept: list[int | None] = []  # the slots that it saves for backward
+        self.snapshots: list[int] = []  # positions among those, as in `Backward.snapshots`
+        self.steps: list[Step] = []  # in backward's order
         for call in calls:
             if call.plan is not None:
                 self.steps.insert(0, Step(call, call.plan, slice(len(self.kept), len(self.kept) + len(call.kept))))
@@ -55,7 +55,7 @@ class Node:
         # What is kept is a result too, so that second derivatives can flow through it.
         differentiable = [slot for slot in made if values[slot].requires_grad]
         self.results = [slot for slot in differentiable if slot in needed]
-        self.seen = len(self.results)
+        self.visible = len(self.results)  # so many results are used outside the node
         self.results += [slot for slot in differentiable if slot in self.kept and slot not in needed]
         self.constants = [slot for slot in made if slot in needed and slot not in differentiable]
         forked = {call.outputs[-1]: call.inputs[0] for call in calls if call.forks}
@@ -84,9 +84,12 @@ class Node:
         return results, constants, kept
 
     def _backward(self, workspace: Workspace, *arguments: Tensor) -> Tensors:
-        """Given the gradients of the results that others see, and then what was kept."""
+        """The arguments are the gradients of the visible results, and then the saved tensors."""
         return self.gradients(
-            arguments[: self.seen], arguments[self.seen :], partial(_by_kernels, workspace), partial(_cast, workspace)
+            arguments[: self.visible],
+            arguments[self.visible :],
+            partial(_by_kernels, workspace),
+            partial(_cast, workspace),
         )
 
     def gradients(
@@ -134,9 +137,9 @@ class Block(torch.autograd.Function):
         node = ctx.node
         if node.skips and all(grad is None for i, grad in enumerate(grads) if i not in node.skips):
             return None, None, None, *node.gradients(grads, ())  # what it saved may be gone
-        douts, kept = grads[: node.seen], kept_by(ctx, node.snapshots)
+        douts, kept = grads[: node.visible], kept_by(ctx, node.snapshots)
         is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        is_plain = is_plain and all(grad is None for grad in grads[node.seen :])
+        is_plain = is_plain and all(grad is None for grad in grads[node.visible :])
         if is_plain and (recording := node.backward.find(arguments := douts + kept)):
             return (None, None, None) + recording.run(None, arguments)
         if zeros := zero_gradients(ctx, grads):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,46 +11,41 @@ from torch import Tensor
 from tilewise.autograd import autocast
 from tilewise.autograd.fork import Skip, offered
 from tilewise.autograd.op import Op
-from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, Value, variable
+from tilewise.autograd.tape.calls import Call, OpCall, TorchCall, variable
 from tilewise.autograd.tape.node import Node, attach
 from tilewise.autograd.tape.watcher import Watcher
-from tilewise.kernels.runtime import checkpoints, internals, uses_kernels
-from tilewise.kernels.runtime.general.shapes import OFTEN
+from tilewise.kernels.runtime import checkpoints, internals, policy, uses_kernels
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.introspection import tensors_in
 from tilewise.kernels.runtime.launch import local
 from tilewise.kernels.runtime.memory import as_recorded
+from tilewise.kernels.runtime.patching import assigned
 from tilewise.kernels.runtime.replay import is_observed
 from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.source import Code, Source
 
 R = TypeVar("R")
 
-_CAPACITY = 4096  # shapes; those that never repeat must not leak memory
-_ATTEMPTS = 8  # programs a shape
-_STEADY_SHAPES = 8  # of one rank and width. Beyond those, a shape must come often to pay for its program
-# A node ends where one tensor is all that lives on, once it has so many calls or bytes of weights. So it stays about
+# A node ends where only one tensor is needed afterwards, once it has enough calls or bytes of weights. So it is about
 # a block: DDP sends its gradients while earlier ones are computed, and its activations are freed as backward goes.
-_ENOUGH_CALLS, _ENOUGH_BYTES, _MOST_CALLS = 6, 25 * 2**20, 32
+_ENOUGH_CALLS = 6
+_ENOUGH_BYTES = 25 * 2**20  # DDP's default bucket
+_MOST_CALLS = 32  # then it ends anywhere
 
 
-class Program(NamedTuple):
-    matches: Callable[[tuple[Any, ...]], bool]
-    run: Callable[..., Any]
-
-
-class Programs:
-    """For one function, which must be Tilewise's or PyTorch's own code: what it did for each kind of tensors.
+class Programs(policy.Cache):
+    """The programs of one function, which must be Tilewise's or PyTorch's own code, for the tensors that it has met.
 
     The function runs as written at its first call with a shape, and under a `Watcher` at its second. It always runs
     as written if it calls an Op that does not say `replays`.
     """
 
     def __init__(self) -> None:
-        self.generation = settings.generation
-        self.waits: dict[Hashable, int] = {}  # the calls that a shape has still to make before it is watched
-        self.shapes: Counter[Hashable] = Counter()
-        self.programs: dict[Hashable, list[Program]] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        super().forget()
+        self.shapes: Counter[Hashable] = Counter()  # how many have been seen of each rank and width
 
     def run(self, tensors: tuple[Any, ...], function: Callable[..., R], *arguments: object) -> R:
         """`function(*arguments)`, which uses no tensors but these, and decides by nothing else that may change."""
@@ -64,7 +59,7 @@ class Programs:
             return result
         try:
             key = (shape := tensors[0].shape), torch.is_grad_enabled(), function is _forking
-            programs = self.programs.get(key, ())
+            programs = self.recordings.get(key, ())
         except (AttributeError, TypeError, RuntimeError):  # no tensor, or one with symbolic sizes or none
             return function(*arguments)
         for program in programs:
@@ -72,22 +67,26 @@ class Programs:
                 result = program.run(*tensors)
                 return function(*arguments) if result is NotImplemented else result
 
-        if self.generation != settings.generation or len(self.waits) >= _CAPACITY:
-            self.generation, self.waits, self.shapes, self.programs = settings.generation, {}, Counter(), {}
-        if key not in self.waits:
+        history = self.history_of(key)
+        if history.calls == 0:
             group = len(shape), shape[-1:], *key[1:]
             self.shapes[group] += 1
-            self.waits[key] = 1 if self.shapes[group] <= _STEADY_SHAPES else OFTEN
-        self.waits[key] -= 1
-        if self.waits[key] < 0 and len(self.programs.get(key, ())) < _ATTEMPTS and _can_watch(tensors):
-            guard = _guard(tensors)
-            with Watcher(tensors, guard) as watcher:
-                result = function(*arguments)
-            returned = watcher.as_code(result)
-            run = _Writer(watcher, len(tensors), result).finish(returned) if watcher.repeatable else _as_written
-            self.programs.setdefault(key, []).append(Program(guard.finish(), run))
-            return result
-        return function(*arguments)
+            if self.shapes[group] > policy.FIXED_SHAPES_OF_A_TAPE:
+                history.wait = policy.FREQUENT_CALLS
+        if not (history.is_due and _can_watch(tensors)):
+            history.calls += 1
+            return function(*arguments)
+
+        guard = Guard(tensors, tensors[0].device)
+        if internals.any_autocast():
+            guard.require(torch.get_autocast_dtype, tensors[0].device.type)
+        watcher = Watcher(tensors, guard)
+        with assigned(local, "watcher", watcher), watcher:
+            result = function(*arguments)
+        returned = watcher.as_code(result)
+        run = _Writer(watcher, len(tensors), result).finish(returned) if watcher.repeatable else _as_written
+        self.add(key, policy.Recording(guard.finish(), run), history)
+        return result
 
 
 def taped(rule: Callable[..., R]) -> Callable[..., R]:
@@ -110,6 +109,7 @@ def _forking(skip: Skip, function: Callable[..., R], *arguments: object) -> tupl
 
 
 def _as_written(*_: Tensor) -> object:
+    """The program for a tape that cannot be repeated."""
     return NotImplemented
 
 
@@ -121,36 +121,30 @@ def _can_watch(inputs: Sequence[Any]) -> bool:
     return is_plain and uses_kernels(*tensors, dtypes={x.dtype for x in tensors})
 
 
-def _guard(tensors: Sequence[Tensor]) -> Guard:
-    device = tensors[0].device
-    guard = Guard(tensors, device)
-    if internals.any_autocast():
-        guard.require(torch.get_autocast_dtype, (device.type,), torch.get_autocast_dtype(device.type))
-    return guard
-
-
 class _Writer:
+    """Groups a tape's Op calls into nodes, and writes the program. A turn is a call's position on the tape."""
+
     def __init__(self, tape: Watcher, arity: int, result: object) -> None:
         self.tape, self.arity, self.source = tape, arity, Source()
-        self.checks: list[str] = []
+        self.checks: list[str] = []  # lines that come first, and may leave the call to the function as written
         self.lines: list[str] = []
         self.last_use = {slot: i for i, call in enumerate(tape.calls) for slot in call.inputs}
         self.last_use |= dict.fromkeys(tape.slots(tensors_in(result)), len(tape.calls))
         # For each call, the results that depend on it. A node's calls must agree in those, since each result may have
         # a backward pass of its own, which frees all that a node has saved.
         feeds = {slot: {slot} for slot in tape.slots([y for y in tensors_in(result) if y.requires_grad])}
-        self.reaches: list[set[int | None]] = []
+        self.dependents: list[set[int | None]] = []
         for call in reversed(tape.calls):
-            self.reaches.insert(0, set().union(*[feeds.get(slot, ()) for slot in call.outputs]))
-            feeds |= {slot: feeds.get(slot, set()) | self.reaches[0] for slot in call.inputs if slot is not None}
+            self.dependents.insert(0, set().union(*[feeds.get(slot, ()) for slot in call.outputs]))
+            feeds |= {slot: feeds.get(slot, set()) | self.dependents[0] for slot in call.inputs if slot is not None}
         self.alive: set[int] = set()  # variables that the program has assigned
 
     def finish(self, returned: object) -> Callable[..., Any]:
-        waiting: list[OpCall] = []
+        waiting: list[OpCall] = []  # the calls of the next node
         last = 0  # the turn of the last of those
         for i, call in enumerate(self.tape.calls):
             if isinstance(call, OpCall):
-                if waiting and self.reaches[i] != self.reaches[last]:
+                if waiting and self.dependents[i] != self.dependents[last]:
                     self._write_node(waiting, i - 1)
                     waiting = []
                 waiting, last = [*waiting, call], i
@@ -184,14 +178,11 @@ class _Writer:
 
     def _write_call(self, call: TorchCall) -> None:
         step = self.source.call(call.function, *call.args, **call.kwargs)
-        self.lines.append(
-            f"{self._targets(call.outputs) if call.gives_tuple else self._target(*call.outputs)} = {step}"
-        )
+        targets = self._targets(call.outputs) if call.gives_tuple else self._target(*call.outputs)
+        self.lines.append(f"{targets} = {step}")
         for slot in filter(None, call.allocates):
-            value, name = self.tape.values[slot], variable(slot)
-            self.lines.append(
-                f"{name} = {self.source.call(as_recorded, name, value.shape, value.strides, value.dtype)}"
-            )
+            x, name = self.tape.values[slot], variable(slot)
+            self.lines.append(f"{name} = {self.source.call(as_recorded, name, x.shape, x.stride(), x.dtype)}")
 
     def _write_node(self, calls: list[OpCall], turn: int) -> None:
         if not calls:
@@ -204,10 +195,9 @@ class _Writer:
             step = self.source.call(attach, node, Code("results"), Code("kept"), *map(variable, node.uses))
             self.lines.append(f"{self._targets(node.results)} = {step}")
         for weight, copy in self.tape.cached_casts.items():
-            if copy in node.results and weight < self.arity:  # one weight a node stands for all
-                self.checks.append(
-                    f"if {self.source.call(autocast.needs_cache, variable(weight))}: return NotImplemented"
-                )
+            if copy in node.results and weight < self.arity:  # the node's first such weight stands for all
+                needs_cache = self.source.call(autocast.needs_cache, variable(weight))
+                self.checks.append(f"if {needs_cache}: return NotImplemented")
                 self.lines.append(self.source.call(autocast.note_copy, variable(weight), variable(copy)))
                 break
         self.lines.append("del results, kept")
@@ -231,10 +221,10 @@ def _is_weight_cast(call: OpCall, arity: int) -> bool:
     return all(slot is not None and slot < arity for slot in call.inputs) and 0 not in call.inputs
 
 
-def _can_overtake(call: TorchCall, waiting: Sequence[Call], values: Sequence[Value]) -> bool:
-    """Whether the call may come before these, as drawing a seed or transposing a weight may.
+def _can_overtake(call: TorchCall, waiting: Sequence[Call], values: Sequence[Tensor]) -> bool:
+    """Whether a PyTorch call may run before the waiting Ops, as drawing a seed or transposing a weight may.
 
-    Checkpointing tells saved tensors apart by their order.
+    One that saves tensors may not, since checkpointing tells saved tensors apart by their order.
     """
     touched = {slot for other in waiting for slot in (*other.inputs, *other.outputs)}
     may_save = not call.gives_views and any(slot is not None and values[slot].requires_grad for slot in call.outputs)

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tilewise.autograd import autocast
 from tilewise.autograd.fork import offered
 from tilewise.autograd.op import Op
-from tilewise.autograd.tape.calls import Call, OpCall, Slots, TorchCall, Value, variable
+from tilewise.autograd.tape.calls import Call, OpCall, Slots, TorchCall, variable
 from tilewise.kernels.cast.op import Cast
 from tilewise.kernels.protocol.backward import Backward
 from tilewise.kernels.protocol.op import Tensors
@@ -21,35 +21,28 @@ from tilewise.kernels.runtime import internals
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.introspection import is_plain, tensors_in
 from tilewise.kernels.runtime.launch import local, replace_in
+from tilewise.kernels.runtime.patching import assigned
 from tilewise.kernels.runtime.recorder import READS_VALUES
 
 # What these answer follows from the shapes, strides and dtypes, which a program's guard covers.
 _QUERIES = {"__get__", "__len__", "dim", "size", "stride", "numel", "element_size", "promote_types", "result_type"}
 _QUERIES |= {"is_contiguous", "is_floating_point", "is_complex", "is_neg", "is_conj", "_is_zerotensor", "device"}
-_MAY_BE_IDLE = (Tensor.to, Tensor.contiguous)
+_MAY_BE_IDLE = (Tensor.to, Tensor.contiguous)  # when these return their input, the tape leaves them out
 
 
 class Watcher(TorchFunctionMode):
-    """It keeps no tensor alive. Anything that a program could not repeat makes `repeatable` false."""
+    """Writes a tape, and keeps no tensor alive. Anything that a program could not repeat makes `repeatable` false."""
 
     def __init__(self, inputs: Tensors, guard: Guard) -> None:
         super().__init__()
         self.guard = guard
-        self.values: list[Value] = []
+        self.values: list[Tensor] = []  # a meta tensor for each slot
         self.calls: list[Call] = []
         self.cached_casts: dict[int, int] = {}  # from a weight's slot to that of its copy, if autocast would keep it
         self.repeatable = True
         self._slots, self._modes = WeakIdKeyDictionary(), _modes()
         for x in inputs:
             self._new_slot(x if isinstance(x, Tensor) else torch.empty(0, device="meta"))
-
-    def __enter__(self) -> "Watcher":
-        local.watcher = self
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        local.watcher = None
-        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         with _ValueReader(self):
@@ -60,7 +53,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def entering(self, op: Op) -> None:
-        """Before any of its methods runs. Unless it `replays`, even its results' shapes may differ next time."""
+        """Called before any of an Op's methods. Unless it `replays`, even its results' shapes may differ next time."""
         self.repeatable &= op.replays
         self.guard.follow(type(op))
 
@@ -85,7 +78,7 @@ class Watcher(TorchFunctionMode):
         return results
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """Autocast's cast. Without gradients, its cache saves casting a weight at every call, so that one stays."""
+        """Autocast's cast, as a call of the Cast Op. Without gradients, a weight goes through autocast's cache."""
         with self._paused():
             (y,), (slot,) = autocast.cast(dtype, x), self.slots([x])
             if autocast.is_cached(x, dtype) and not torch.is_grad_enabled():
@@ -128,18 +121,15 @@ class Watcher(TorchFunctionMode):
 
     def _new_slot(self, x: Tensor) -> int:
         self._slots.setdefault(x, len(self.values))
-        self.values.append(Value(x.shape, x.dtype, x.requires_grad, x.stride()))
+        like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+        self.values.append(like)
         return len(self.values) - 1
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
         self.repeatable &= torch.is_grad_enabled() == self._modes[0]
-        local.watcher = None
-        try:
-            with internals.without_torch_function():
-                yield
-        finally:
-            local.watcher = self
+        with assigned(local, "watcher", None), internals.without_torch_function():
+            yield
 
 
 class _ValueReader(internals.Observer):

@@ -9,6 +9,7 @@ from tilewise.autograd.op import Op
 from tilewise.benchmarks.declare import Suite
 from tilewise.benchmarks.report.results import Row
 from tilewise.kernels.runtime import fallbacks, recording
+from tilewise.kernels.runtime.guard import is_builtin
 
 _NOT_MEASURED = ("message", "large", "comparable", "by_pytorch", "parameters", "flops", "bytes", "counted")
 
@@ -39,7 +40,7 @@ def crediting(row: Row, suite: Suite, tests_users_ops: bool) -> Iterator[None]:
         return
     names = ", ".join(dict.fromkeys(cls.__name__ for cls in classes))
     is_tested = type(suite.provider(row.provider).function) in classes
-    is_tested |= tests_users_ops and not all(map(fallbacks.is_built_in, classes))
+    is_tested |= tests_users_ops and not all(map(is_builtin, classes))
     if is_tested or not launched:
         row.status, row.message = "reference", f"the reference of {names} ran in the place of the kernels"
         vars(row).update({item.name: None for item in fields(Row) if item.kw_only and item.name not in _NOT_MEASURED})

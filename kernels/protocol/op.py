@@ -18,11 +18,11 @@ from tilewise.kernels.protocol.spec import Specs
 from tilewise.kernels.runtime import Replayed, Workspace, internals
 from tilewise.kernels.runtime.guard import is_builtin
 from tilewise.kernels.runtime.memo import memoised
+from tilewise.kernels.runtime.policy import MOST_SETTINGS
 
 __all__ = ["OnlyInput", "Op", "Shapes", "Specs", "Tensors"]  # what a family needs to write an Op
 
 _RESERVED = frozenset(["apply", "autocast", "shortcut", "flops", "operators", "differentiate", "attach"])  # level 2's
-_CAPACITY = 1024  # settings that never repeat must not leak memory
 _launchers: dict[tuple[object, ...], LevelOne] = {}
 
 
@@ -128,7 +128,7 @@ def _launchers_of(op: Op) -> LevelOne:
     if found is None:
         if any(isinstance(value, Tensor) for value in settings):
             raise TypeError(f"{type(op).__name__} got a tensor as a setting: make it an input of reference()")
-        if len(_launchers) >= _CAPACITY:
+        if len(_launchers) >= MOST_SETTINGS:
             _launchers.clear()
         found = _launchers[key] = LevelOne(op)
     return found

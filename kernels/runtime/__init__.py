@@ -4,8 +4,8 @@ from tilewise.kernels.runtime import ahead, intercept
 from tilewise.kernels.runtime.dispatch import FLOATS, uses_kernels
 from tilewise.kernels.runtime.launch import Launch, Tiles, launch, recording
 from tilewise.kernels.runtime.offline import compiling_for
-from tilewise.kernels.runtime.precision import allowing_tf32
-from tilewise.kernels.runtime.replay import Replayed, bf16_slices_allowed, replayed, tf32_allowed
+from tilewise.kernels.runtime.precision import allowing_tf32, bf16_slices_allowed, tf32_allowed
+from tilewise.kernels.runtime.replay import Replayed, replayed
 from tilewise.kernels.runtime.settings import INTERPRETING, disabled, pinnable, pinned, pins
 from tilewise.kernels.runtime.target import H100, TARGETS, Target, target_of, use_target
 from tilewise.kernels.runtime.variable import Number, Variable

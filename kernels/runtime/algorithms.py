@@ -1,12 +1,13 @@
 """Products and convolutions from outside: the user's own, and PyTorch's."""
 
 import inspect
-import threading
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
 
+from tilewise.kernels.runtime.launch import local
+from tilewise.kernels.runtime.patching import assigned
 from tilewise.kernels.runtime.replay import entering
 from tilewise.kernels.runtime.settings import invalidate, pinnable
 
@@ -34,13 +35,6 @@ _terms = {("pytorch", id(ALGORITHMS["matmul"]["pytorch"])): Terms(replays=True)}
 
 pinnable("matmul", algorithm=ALGORITHMS["matmul"])
 pinnable("convolution", algorithm=ALGORITHMS["convolution"])
-
-
-class _Running(threading.local):
-    names: tuple[str, ...] = ()
-
-
-_running = _Running()
 
 
 def register_algorithm(
@@ -97,16 +91,13 @@ def call(name: str, function: Callable[..., object], out: torch.Tensor, *argumen
     """Whether the function has taken the job. It gets those of the `offered` keywords that it asks for."""
     terms = terms_of(name, function)
     entering(function, f"the algorithm {name!r}", terms.replays)
-    if name in _running.names:
+    if name in local.algorithms:
         raise RecursionError(
             f"the algorithm {name!r} calls a Tilewise operator, which comes back to it. Put that call inside "
             'pinned(..., algorithm=...) with a built-in name, such as "pointer" or "implicit"'
         )
-    _running.names += (name,)
-    try:
+    with assigned(local, "algorithms", (*local.algorithms, name)):
         returned = function(*arguments, **{keyword: offered[keyword] for keyword in terms.keywords})
-    finally:
-        _running.names = _running.names[:-1]
     if isinstance(returned, torch.Tensor) and returned is not out:
         raise TypeError(f"the algorithm {name!r} returned a new tensor, which nothing would use: write into out")
     return returned is not NotImplemented

@@ -1,25 +1,20 @@
 """Telling whoever measures an Op that PyTorch did its work in the place of its kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
+
+from tilewise.kernels.runtime.patching import appended
 
 _listeners: list[list[type]] = []
 
 
 class PyTorchAlgorithm:
-    """Is noted in the place of an Op where a product or convolution is PyTorch's: pinned, tuned or on an old card."""
+    """Stands in for the Op when a pin, a tuned winner or an old card has left a product or convolution to PyTorch."""
 
 
-@contextmanager
-def recording() -> Iterator[list[type]]:
-    """The classes of the Ops that fall back inside the block, on any thread. A replay skips them, and tells nothing."""
-    classes: list[type] = []
-    _listeners.append(classes)
-    try:
-        yield classes
-    finally:
-        _listeners[:] = [other for other in _listeners if other is not classes]
+def recording() -> AbstractContextManager[list[type]]:
+    """The classes of the Ops that fall back inside the block, on any thread. A replayed call adds nothing."""
+    return appended(_listeners, [])
 
 
 def note(op: object) -> None:
@@ -31,7 +26,3 @@ def reference(op: Any, *inputs: object, **numbers: object) -> Any:
     """The Op's reference, as the result of a call."""
     note(op)
     return op.reference(*inputs, **numbers)
-
-
-def is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("tilewise.")

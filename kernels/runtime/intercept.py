@@ -1,6 +1,6 @@
 """Ordinary Triton inside an Op. There, `kernel[grid](...)` comes to our launch, and `@triton.autotune` never searches.
 
-So it is while launches are only counted or collected. Anywhere else, Triton behaves as it always does.
+The same holds while launches are only counted or collected. Anywhere else, Triton behaves as it always does.
 """
 
 import traceback
@@ -19,7 +19,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from tilewise.kernels.runtime import offline
 from tilewise.kernels.runtime.general.sizes import concrete
 from tilewise.kernels.runtime.launch import Launch, compiled_for, local, observers, start, tensors_among
-from tilewise.kernels.runtime.patching import wraps
+from tilewise.kernels.runtime.patching import assigned, wraps
 from tilewise.kernels.runtime.settings import INTERPRETING, invalidate, pinnable, pins, settings
 from tilewise.kernels.runtime.target import Target
 from tilewise.kernels.runtime.tuning import Family, lookup
@@ -41,7 +41,7 @@ class Menu:
         choice = namedtuple("Choice", fields, rename=True)  # type: ignore[misc]
         self.choices = [choice(*[_storable(config.all_kwargs().get(f)) for f in fields]) for config in tuner.configs]
         self.family = Family(tuner.base_fn.__name__, self.alternatives)
-        self.unfit: dict[object, list[Config]] = {}  # Triton would compile these again at each call
+        self.unfit: dict[object, list[Config]] = {}  # configs that have failed, which Triton would compile again
 
     def alternatives(self, problem: Problem, target: Target) -> list[tuple[object, ...]]:
         return [self.choices[i] for i in problem.configs]
@@ -56,21 +56,19 @@ class Menu:
         for config in others:
             if config in self.unfit.get(case, ()):
                 continue
-            local.vet = _check_fit
             try:
-                return self._launch(config, args, named)
+                with assigned(local, "check_fit", _check_fit):
+                    return self._launch(config, args, named)
             except Exception as error:
                 if not _is_unfit(error):
                     raise
                 self.unfit.setdefault(case, []).append(config)
-            finally:
-                local.vet = None
         return self._launch(last, args, named)
 
     def _ranked(
         self, args: tuple[object, ...], named: dict[str, Any], key: tuple[object, ...], tensors: list[torch.Tensor]
     ) -> list[Config]:
-        """Those that survive the pruning, after the one that `tilewise tune` has measured or is trying."""
+        """The configs that survive pruning. The one that `tilewise tune` has measured, or is trying, comes first."""
         tuner = self.tuner
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = list(tuner.prune_configs(named) if len(tuner.configs) > 1 else tuner.configs)
@@ -107,7 +105,7 @@ def _storable(value: object) -> object:
 
 
 def _check_fit(call: Launch) -> None:
-    """So that whoever collects launches sees only the config that would run."""
+    """Raise before a launch is collected if it could not run, so that `recording` shows only the config that does."""
     if INTERPRETING or not observers:
         return
     if not settings.offline or any(x.is_cuda for x in call.tensors):

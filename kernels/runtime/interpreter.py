@@ -1,8 +1,7 @@
 """Triton's interpreter, repaired so that it computes what a GPU does, and made to count and check accesses."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -16,7 +15,7 @@ from triton.runtime import interpreter
 
 from tilewise.kernels.runtime import rounding
 from tilewise.kernels.runtime.memory import span
-from tilewise.kernels.runtime.patching import wraps
+from tilewise.kernels.runtime.patching import assigned, wraps
 from tilewise.kernels.runtime.settings import INTERPRETING, settings
 
 
@@ -40,8 +39,8 @@ class _Running:
 
     lock = threading.Lock()
     work: Work | None = None
-    spans: list[range]
-    patched: set[tuple[bool, bool]]
+    spans: list[range]  # the addresses of its tensors
+    patched: set[tuple[bool, bool]]  # the answers of `_languages_of` for which Triton has patched the language
     failed: str | None  # the message of an assertion
     has_other = False  # the `tl.load` in progress was given `other=`
     is_reversed = False
@@ -55,16 +54,12 @@ def run(
 ) -> Work:
     """With `asserts`, a failed `tl.device_assert` raises IndexError, as PyTorch's checks of indices do on a CPU."""
     with _Running.lock, np.errstate(all="ignore"):
-        work = _Running.work = Work()
         _Running.spans = [span(tensor) for tensor in tensors if tensor.is_cpu]
         _Running.patched, _Running.failed = set(), None
         _Running.stored_by_this, _Running.stored_by_others = set(), set()
-        builder = interpreter.interpreter_builder
-        usual, builder.options = builder.options, replace(builder.options, debug=asserts)
-        try:
+        work, builder = Work(), interpreter.interpreter_builder
+        with assigned(_Running, "work", work), assigned(builder, "options", replace(builder.options, debug=asserts)):
             kernel[grid](*arguments)
-        finally:
-            _Running.work, builder.options = None, usual
         if _Running.failed is not None:
             raise IndexError(_Running.failed)
     return work
@@ -75,14 +70,9 @@ def run(
 run.__code__ = run.__code__.replace(co_stacksize=2**16)
 
 
-@contextmanager
-def programs_reversed() -> Iterator[None]:
+def programs_reversed() -> AbstractContextManager[None]:
     """A GPU promises no order. So here a grid's last program runs first, and loads NaN where another has stored."""
-    before, _Running.is_reversed = _Running.is_reversed, True
-    try:
-        yield
-    finally:
-        _Running.is_reversed = before
+    return assigned(_Running, "is_reversed", True)
 
 
 def stray_access_in(error: BaseException | None) -> StrayAccessError | None:
@@ -92,15 +82,15 @@ def stray_access_in(error: BaseException | None) -> StrayAccessError | None:
     return error
 
 
-def _repair_language(module: Any) -> None:
+def _repair_language() -> None:
     # The overflow check repeats all integer arithmetic in 64 bits, for an assertion that is switched off.
-    shared = module.interpreter_builder
+    shared = interpreter.interpreter_builder
     shared.options = replace(shared.options, sanitize_overflow=shared.options.debug)
     # This builds its table anew for every operation, which is a tenth of the interpreter's time.
-    numpy_dtype = cache(module._get_np_dtype)
-    module._get_np_dtype = lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else numpy_dtype(dtype.scalar)
+    to_numpy = cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else to_numpy(dtype.scalar)
 
-    @wraps(module.InterpreterBuilder, "set_grid_idx")
+    @wraps(interpreter.InterpreterBuilder, "set_grid_idx")
     def _(original: Any, self: Any, *index: int) -> None:
         last_first = (size - 1 - i for size, i in zip(self.grid_dim, index, strict=True))
         original(self, *(last_first if _Running.is_reversed else index))
@@ -108,26 +98,26 @@ def _repair_language(module: Any) -> None:
             _Running.stored_by_others |= _Running.stored_by_this
             _Running.stored_by_this = set()
 
-    @wraps(module.InterpreterBuilder, "create_assert")
+    @wraps(interpreter.InterpreterBuilder, "create_assert")
     def _(original: Any, self: Any, condition: Any, message: str) -> None:
         if _Running.work is None:
             original(self, condition, message)
         elif not np.all(condition.data):
             _Running.failed = message
 
-    @wraps(module, "_patch_lang_tensor")
+    @wraps(interpreter, "_patch_lang_tensor")
     def _(original: Any, tensor: Any, scope: Any) -> None:
         original(tensor, scope)
         # Triton 3.6 calls int() on an array for a loop bound, which NumPy 2.4 refuses.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    @wraps(module, "_patch_lang")
+    @wraps(interpreter, "_patch_lang")
     def _(original: Any, function: Any) -> Any:
         # Triton patches the whole language again at each call of a jit function, which takes a millisecond.
         if _Running.work is not None:
             languages = _languages_of(function)
             if languages in _Running.patched or not any(languages):
-                return module._LangPatchScope()
+                return interpreter._LangPatchScope()
             _Running.patched.add(languages)
         return original(function)
 
@@ -159,8 +149,8 @@ def _languages_of(function: Any) -> tuple[bool, bool]:
     return id(tl) in visible, id(tl.core) in visible
 
 
-def _watch_products(module: Any) -> None:
-    @wraps(module.InterpreterBuilder, "create_dot")
+def _watch_products() -> None:
+    @wraps(interpreter.InterpreterBuilder, "create_dot")
     def _(original: Any, self: Any, a: Any, b: Any, acc: Any, precision: Any, *args: Any) -> Any:
         if _Running.work is not None:
             _Running.work.multiplies += a.data.size * b.data.shape[-1]
@@ -168,7 +158,7 @@ def _watch_products(module: Any) -> None:
         return original(self, a, b, acc, precision, *args)
 
 
-def _watch_memory(module: Any) -> None:
+def _watch_memory() -> None:
     def touch(access: str, pointers: Any, mask: Any) -> int:
         """The bytes that an access moves."""
         addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape).astype(bool, copy=False)]
@@ -182,20 +172,17 @@ def _watch_memory(module: Any) -> None:
 
     def poison_for(pointers: Any) -> Any:
         dtype = pointers.get_element_ty()
-        poison = np.empty(pointers.data.shape, module._get_np_dtype(dtype))
+        poison = np.empty(pointers.data.shape, interpreter._get_np_dtype(dtype))
         poison.view(np.uint8).fill(0xFF)
-        return module.TensorHandle(poison, dtype)
+        return interpreter.TensorHandle(poison, dtype)
 
     @wraps(TritonSemantic, "load")
     def _(original: Any, self: Any, pointers: Any, mask: Any, other: Any, *args: Any) -> Any:
         # Triton drops an `other` that is false, which only in the interpreter a lone 0 is.
-        _Running.has_other = other is not None
-        try:
+        with assigned(_Running, "has_other", other is not None):
             return original(self, pointers, mask, other, *args)
-        finally:
-            _Running.has_other = False
 
-    @wraps(module.InterpreterBuilder, "create_masked_load")
+    @wraps(interpreter.InterpreterBuilder, "create_masked_load")
     def _(original: Any, self: Any, pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
         if _Running.work is None:
             return original(self, pointers, mask, other, *args, **kwargs)
@@ -209,20 +196,20 @@ def _watch_memory(module: Any) -> None:
             loaded.data = np.where(raced, poison_for(pointers).data, loaded.data)
         return loaded
 
-    @wraps(module.InterpreterBuilder, "create_masked_store")
+    @wraps(interpreter.InterpreterBuilder, "create_masked_store")
     def _(original: Any, self: Any, pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
         if _Running.work is not None:
             _Running.work.bytes_stored += touch("a store", pointers, mask.data)
         return original(self, pointers, value, mask, *args, **kwargs)
 
-    @wraps(module.InterpreterBuilder, "create_atomic_rmw")
+    @wraps(interpreter.InterpreterBuilder, "create_atomic_rmw")
     def _(original: Any, self: Any, operation: Any, pointers: Any, value: Any, mask: Any, *args: Any) -> Any:
         if _Running.work is not None:
             touch("an atomic", pointers, mask.data)
             _Running.work.may_wait |= value.dtype.scalar.is_int()
         return original(self, operation, pointers, value, mask, *args)
 
-    @wraps(module.InterpreterBuilder, "create_atomic_cas")
+    @wraps(interpreter.InterpreterBuilder, "create_atomic_cas")
     def _(original: Any, self: Any, pointers: Any, *args: Any) -> Any:
         if _Running.work is not None:
             touch("an atomic", pointers, True)
@@ -232,7 +219,7 @@ def _watch_memory(module: Any) -> None:
 
 if INTERPRETING:
     rounding.repair()
-    _repair_language(interpreter)
+    _repair_language()
     _remember_types()
-    _watch_products(interpreter)
-    _watch_memory(interpreter)
+    _watch_products()
+    _watch_memory()

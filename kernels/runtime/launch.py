@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from triton import JITFunction
@@ -12,8 +12,12 @@ from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewise.kernels.runtime import compiler, interpreter
+from tilewise.kernels.runtime.patching import appended, assigned
 from tilewise.kernels.runtime.settings import INTERPRETING, settings
 from tilewise.kernels.runtime.variable import Variable
+
+if TYPE_CHECKING:
+    from tilewise.kernels.runtime.recorder import Recorder
 
 compiler.repair()
 
@@ -52,26 +56,17 @@ class Launch:
         ]
 
 
-class Listener(Protocol):
-    """What a recorder offers to the launcher that it watches."""
-
-    def launch(self, call: Launch) -> CompiledKernel | None: ...
-    def require(self, function: Callable[..., object], arguments: tuple[object, ...], value: object) -> None: ...
-    def follow(self, code: object) -> None: ...
-    def refuse(self, why: str, sees_all_writes: bool = False) -> None: ...
-    def wrote(self, tensors: list[torch.Tensor]) -> None: ...
-
-
 class _Local(threading.local):
     in_launcher = False  # then `kernel[grid](...)` comes to `start`
-    recorder: Listener | None = None
-    watcher: Any = None  # level 2's, while it writes a tape
-    vet: Callable[[Launch], None] | None = None  # may raise, before a launch is observed
+    recorder: "Recorder | None" = None  # of the launcher that is running
+    watcher: Any = None  # an `autograd.tape.watcher.Watcher`, while it writes a tape
+    check_fit: Callable[[Launch], None] | None = None  # raises for an autotuned config that the card cannot run
+    algorithms: tuple[str, ...] = ()  # the names of the registered algorithms that are running
     devices: frozenset[int] = frozenset()  # those that `bind_context` has seen
 
 
 local = _Local()
-observers: list[list[Launch]] = []
+observers: list[list[Launch]] = []  # one for each open `recording` block
 
 
 def launch(kernel: JITFunction, grid: tuple[int, ...], /, *args: object, **named: object) -> None:
@@ -123,15 +118,13 @@ def execute(call: Launch) -> CompiledKernel | None:
     """Carry out a launch. On a GPU, returns the compiled kernel."""
     arguments = replace_in(call.arguments, Variable, lambda variable: variable.value)
     call = Launch(call.kernel, call.grid, arguments, call.options)
-    if local.vet is not None:
-        local.vet(call)
+    if local.check_fit is not None:
+        local.check_fit(call)
     for launches in observers:
         launches.append(call)
     if settings.offline and not any(x.is_cuda for x in call.tensors):  # those are another thread's real work
         return None
-    before = local.in_launcher
-    local.in_launcher = False
-    try:
+    with assigned(local, "in_launcher", False):  # or the kernel's `run` would come back to `start`
         if INTERPRETING:
             asserts = bool(call.options.get("debug"))
             call.work = interpreter.run(call.kernel, call.grid, call.triton_arguments(), call.tensors, asserts)
@@ -141,8 +134,6 @@ def execute(call: Launch) -> CompiledKernel | None:
         with torch.cuda.device(device):
             bind_context(device)
             return call.kernel.run(*call.triton_arguments(), grid=call.grid, warmup=False, **call.options)
-    finally:
-        local.in_launcher = before
 
 
 def compiled_for(call: Launch) -> CompiledKernel | None:
@@ -163,25 +154,9 @@ def bind_context(device: int) -> None:
         local.devices |= {device}
 
 
-def variant_of(call: Launch, device: int | str) -> tuple[object, ...]:
-    """Equal for launches that share machine code.
-
-    Triton's own binder supplies it, so it covers whatever this version specialises on.
-    """
-    binder = call.kernel.device_caches[device][-1]
-    _, specialisation, _ = binder(*call.triton_arguments())
-    return (call.kernel, *specialisation, *call.options.values())
-
-
-@contextmanager
-def recording(into: list[Launch] | None = None) -> Iterator[list[Launch]]:
+def recording(into: list[Launch] | None = None) -> AbstractContextManager[list[Launch]]:
     """Collect the launches made inside the block, on any thread. They keep their tensors alive."""
-    launches = [] if into is None else into
-    observers.append(launches)
-    try:
-        yield launches
-    finally:
-        observers[:] = [other for other in observers if other is not launches]
+    return appended(observers, [] if into is None else into)
 
 
 def replace_in(value: Any, kind: type, change: Callable[[Any], object]) -> Any:

@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from tilewise.kernels.runtime.policy import MOST_SETTINGS
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -23,5 +25,5 @@ def memoised(function: Callable[P, R]) -> Callable[P, R]:
         return function(*args, **named)
 
     # Not in the closure, where Dynamo in torch 2.11 refuses it if this is a method of an object that the trace made.
-    call.cached = functools.lru_cache(1024, typed=True)(function)  # type: ignore[attr-defined]
+    call.cached = functools.lru_cache(MOST_SETTINGS, typed=True)(function)  # type: ignore[attr-defined]
     return call

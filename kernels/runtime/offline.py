@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tilewise.kernels.runtime import wgmma
-from tilewise.kernels.runtime.launch import Launch, recording, variant_of
+from tilewise.kernels.runtime.launch import Launch, recording
 from tilewise.kernels.runtime.settings import INTERPRETING, changed
 from tilewise.kernels.runtime.target import Target
 
@@ -36,7 +36,9 @@ class StandInDriver:
 
 
 @contextmanager
-def using_driver(stand_in: Any) -> Iterator[None]:
+def using_driver(stand_in: StandInDriver) -> Iterator[None]:
+    if INTERPRETING:
+        raise RuntimeError("kernels cannot be compiled while TRITON_INTERPRET is set: use a process without it")
     driver = triton.runtime.driver
     before = driver._active
     driver.set_active(stand_in)
@@ -57,21 +59,26 @@ def compiling_for(target: Target) -> Iterator[list[Launch]]:
 
 
 def variant(call: Launch, target: Target) -> tuple[Any, ...]:
-    """A key that is equal for launches which compile to the same code. It compiles nothing."""
-    with _compiler(target):
-        return variant_of(call, target.name)
+    """A key that is equal for launches which compile to the same code. It compiles nothing.
+
+    Triton's own binder supplies it, so it covers whatever this version specialises on.
+    """
+    with using_driver(StandInDriver(target)):
+        binder = call.kernel.device_caches[target.name][-1]
+        _, specialisation, _ = binder(*call.triton_arguments())
+    return (call.kernel, *specialisation, *call.options.values())
 
 
 def build(call: Launch, target: Target) -> Any:
     """Compile one launch as a real one would be, and return Triton's compiled kernel."""
-    with _compiler(target):
+    with using_driver(StandInDriver(target)):
         return call.kernel.warmup(*call.triton_arguments(), grid=call.grid, **call.options)
 
 
 class MachineCode(NamedTuple):
     """What the compiler made of one launch."""
 
-    registers: int  # a thread
+    registers: int  # of each thread
     spilled_bytes: int
     shared_memory: int  # bytes
     tensor_instruction: str | None  # HGMMA, HMMA, UTCHMMA, DMMA, v_mfma
@@ -165,14 +172,6 @@ def _read_with(tool: Any, code: bytes, *options: str) -> str:
         Path(folder, "kernel").write_bytes(code)
         done = subprocess.run([tool.path, *options, "kernel"], cwd=folder, check=True, capture_output=True, text=True)
     return done.stdout + done.stderr
-
-
-@contextmanager
-def _compiler(target: Target) -> Iterator[None]:
-    if INTERPRETING:
-        raise RuntimeError("kernels cannot be compiled while TRITON_INTERPRET is set: use a process without it")
-    with using_driver(StandInDriver(target)):
-        yield
 
 
 def _number(pattern: str, text: str) -> int:

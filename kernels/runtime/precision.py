@@ -1,15 +1,17 @@
-"""Setting PyTorch's TF32 flags for a block, however the program has set them.
+"""PyTorch's flags for the precision of products: reading them in a launcher, and setting TF32 for a block.
 
-PyTorch has two sets: the older `allow_tf32` and `set_float32_matmul_precision`, and a tree of `fp32_precision`s, in
+TF32 has two sets: the older `allow_tf32` and `set_float32_matmul_precision`, and a tree of `fp32_precision`s, in
 which "none" inherits. Reading an older one raises while the two disagree, and `cudnn.flags` reads one.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
+
+from tilewise.kernels.runtime.launch import local
 
 _PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
 _LEAVES = [("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "matmul")]
@@ -17,6 +19,21 @@ _LEAVES = [("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "ma
 _RAW: dict[str, Any] = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
 _get: Callable[..., str] = partial(torch._C._get_fp32_precision_getter, **_RAW)
 _set: Callable[..., object] = partial(torch._C._set_fp32_precision_setter, **_RAW)
+
+
+def tf32_allowed(operator: Literal["matmul", "conv"]) -> bool:
+    """PyTorch's flag, however it was set."""
+    return _guarded(torch._C._get_fp32_precision_getter, "cuda", operator) == "tf32"
+
+
+def bf16_slices_allowed() -> bool:
+    """PyTorch's `allow_bf16_reduced_precision_reduction`."""
+    return _guarded(torch._C._get_cublas_allow_bf16_reduced_precision_reduction)[0]
+
+
+def _guarded(flag: Callable[..., Any], *arguments: object) -> Any:
+    """The flag's value. A recording that has read it holds only while it stays."""
+    return flag(*arguments) if local.recorder is None else local.recorder.guard.require(flag, *arguments)
 
 
 @contextmanager
@@ -37,7 +54,7 @@ def allowing_tf32(*, matmul: bool | None = None, conv: bool | None = None) -> It
 
 
 def _own_precisions() -> dict[tuple[str, str], str]:
-    """Read with nothing to inherit, so that writing them back pins none to its parent's present value."""
+    """Each is read while its parents are "none". Writing an inherited value back would stop it from following them."""
     found = {}
     for key in _PARENTS + _LEAVES:
         found[key] = _get(*key)

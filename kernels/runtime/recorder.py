@@ -1,4 +1,13 @@
-"""Watching a launcher run, and writing down its allocations, launches and PyTorch operators as one flat function."""
+"""Watching a launcher run, and writing down its allocations, launches and PyTorch operators as one flat function.
+
+For an activation, that function is about this, and `guard.py` writes the one that says when it may be called:
+
+    def replay(workspace, arguments):
+        b0, = arguments
+        b1 = empty_strided((32, 64), (64, 1), torch.float16)
+        launcher(2, 1, 1, stream, kernel, ..., b0.data_ptr(), b1.data_ptr(), 2048)
+        return b1
+"""
 
 import re
 import warnings
@@ -15,9 +24,12 @@ from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewise.kernels.runtime import direct, internals
+from tilewise.kernels.runtime.general.sizes import Arithmetic
 from tilewise.kernels.runtime.guard import Guard
 from tilewise.kernels.runtime.launch import Launch, Tiles, execute, local, replace_in
 from tilewise.kernels.runtime.memory import as_recorded, span
+from tilewise.kernels.runtime.patching import assigned
+from tilewise.kernels.runtime.policy import Recording
 from tilewise.kernels.runtime.source import Code
 from tilewise.kernels.runtime.variable import Variable
 from tilewise.kernels.runtime.workspace import Workspace
@@ -28,21 +40,16 @@ READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _UNREPEATABLE = {*READS_VALUES, torch.Tag.inplace_view}
 
 
-class Recording(NamedTuple):
-    matches: Callable[[tuple[object, ...]], bool]  # of the arguments
-    run: Callable[[Workspace | None, tuple[object, ...]], Any]
-
-
 class Allocation(NamedTuple):
-    """It does not keep the memory, or recording a block would hold all its intermediate results at once."""
+    """A buffer that the launcher has made. A strong reference would hold all of a block's intermediate results."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
-    identity: tuple[object, ...]
-    span: range
+    identity: tuple[object, ...]  # tells the buffer itself from a view of it
+    span: range  # its addresses
 
 
 class Recorder(internals.Observer):
-    """Buffer i is `b{i}` at address `p{i}`: first the arguments, then the scratch and the allocations.
+    """A buffer's slot is its number, first the arguments'. The code calls buffer i `b{i}`, and its address `p{i}`.
 
     Anything that a `Recording` could not repeat makes `finish` return None, and `refusal` says what that was.
     """
@@ -50,22 +57,16 @@ class Recorder(internals.Observer):
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         super().__init__()
         self.guard, self.device = Guard(arguments, device), device
-        self.source = self.guard.source
         self.guard.watch_addresses()
-        self.allocations: dict[int, Allocation] = {}
-        self.count = self.arity = len(arguments)
+        self.source = self.guard.source
+        self.arithmetic = Arithmetic(self.source)  # stays empty unless sizes may change, as in a `GeneralRecorder`
+        self.allocations: dict[int, Allocation] = {}  # by slot
+        self.count = self.arity = len(arguments)  # of the slots so far, and of those that are arguments
         self.lines: list[str] = []
-        self.used: set[int | None] = set()
+        self.used: set[int | None] = set()  # the slots that a kernel or an operator has been given
         self.refusal: str | None = None
-        self.sees_all_writes, self.is_unwritten = True, False
-
-    def __enter__(self) -> "Recorder":
-        local.recorder = self
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        local.recorder = None
-        super().__exit__(*error)
+        self.sees_all_writes = True  # only then can it tell that a result was never written
+        self.is_unwritten = False
 
     def lend(self, scratch: Tensor, size: int) -> None:
         """`scratch` stands for `size` bytes of the caller's workspace, or for new ones."""
@@ -73,17 +74,12 @@ class Recorder(internals.Observer):
         lent = self.source.call(Code("workspace.reserve"), size, self.device)
         self.lines.append(f"{self._new_buffer(scratch)} = {new} if workspace is None else {lent}")
 
-    def require(self, function: Callable[..., object], arguments: tuple[object, ...], value: object) -> None:
-        self.guard.require(function, arguments, value)
-
-    def follow(self, code: object) -> None:
-        self.guard.follow(code)
-
     def refuse(self, why: str, sees_all_writes: bool = False) -> None:
         self.refusal = self.refusal or why
         self.sees_all_writes &= sees_all_writes
 
     def wrote(self, tensors: list[Tensor]) -> None:
+        """The launcher has written to these tensors of its caller's."""
         for tensor in tensors:
             self._keep_apart(tensor)
         self.lines.append(self.source.call(torch.autograd.graph.increment_version, list(map(self._view, tensors))))
@@ -96,7 +92,7 @@ class Recorder(internals.Observer):
 
     def _write_launch(self, call: Launch, compiled: CompiledKernel | None) -> None:
         values = [self._as_tiles(value) for value in call.arguments.values()]
-        self.follow(call.kernel)
+        self.guard.follow(call.kernel)
         if any(map(self._hides_memory, values)):
             self.refuse(f"it passes {call.name} an address in something other than a tensor")
         plain = [name for name in unspecialised(call.kernel) if call.kernel.fn.__annotations__.get(name) == tl.int64]
@@ -113,12 +109,9 @@ class Recorder(internals.Observer):
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        before, local.recorder = local.in_launcher, None  # a custom operator may launch kernels, and is repeated whole
-        local.in_launcher = False
-        try:
+        # A custom operator may launch kernels, and is repeated whole.
+        with assigned(local, "recorder", None), assigned(local, "in_launcher", False):
             result = func(*args, **kwargs)
-        finally:
-            local.in_launcher, local.recorder = before, self
         results = list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
         if func.is_view or name in _QUERIES or (results and all(getattr(x, "is_meta", False) for x in results)):
             return result
@@ -129,7 +122,7 @@ class Recorder(internals.Observer):
             args, kwargs = replace_in((args, kwargs), Tensor, self._view)
             step = self.source.call(partial(_operate, func), *args, **kwargs)
             targets = [self._new_buffer(x) if x is not None and self._is_new(x) else "_" for x in results]
-            self.used.update(self._same(x) for x in results if x is not None)
+            self.used.update(self._slot_of(x) for x in results if x is not None)
             self.lines.append(f"{''.join(f'{target}, ' for target in targets)}*_ = {step}")
             for target, x in zip(targets, results, strict=True):
                 if target != "_":
@@ -158,17 +151,11 @@ class Recorder(internals.Observer):
         if any("stream" in line for line in self.lines):
             lines.append(f"stream = {self.source.call(internals.gpu_state()[1], self.device.index)}")
         lines += self._with_lifetimes([*self.lines, f"return {returned}"])
-        body = self.source.define("replay", "workspace, arguments", self._completed(lines))
-        return Recording(self._matches(), partial(_profiled, body, name))
+        body = self.source.define("replay", "workspace, arguments", self.arithmetic.with_definitions(lines))
+        return Recording(self.guard.finish(self.arithmetic.checks()), partial(_profiled, body, name))
 
     def _keep_apart(self, written: Tensor) -> None:
         self.guard.keep_apart(written)
-
-    def _completed(self, lines: list[str]) -> list[str]:
-        return lines
-
-    def _matches(self) -> Callable[[tuple[object, ...]], bool]:
-        return self.guard.finish()
 
     def _layout(self, tensor: Tensor) -> tuple[Sequence[int], Sequence[int]]:
         return tuple(tensor.shape), tensor.stride()
@@ -199,16 +186,17 @@ class Recorder(internals.Observer):
         return f"b{self.count - 1}"
 
     def _is_new(self, tensor: Tensor) -> bool:
-        return self._same(tensor) is None and self._owner(tensor.data_ptr()) is None
+        return self._slot_of(tensor) is None and self._owner(tensor.data_ptr()) is None
 
-    def _same(self, tensor: Tensor) -> int | None:
-        """Under a dispatch mode, PyTorch hands out an alias of what it has allocated."""
+    def _slot_of(self, tensor: Tensor) -> int | None:
+        """None for a view. Under a dispatch mode, PyTorch hands out an alias of a new buffer, which counts as it."""
         slots = [i for i, x in self.guard.tensors.items() if x is tensor]
         storage, identity = tensor.untyped_storage(), _identity(tensor)
         slots += [i for i, made in self.allocations.items() if made.storage() is storage and made.identity == identity]
         return slots[0] if slots else None
 
     def _owner(self, address: int) -> int | None:
+        """The slot of the buffer that holds this address."""
         alive = {i: known.span for i, known in self.allocations.items() if known.storage() is not None}
         return next((i for i, addresses in (self.guard.spans | alive).items() if address in addresses), None)
 
@@ -216,8 +204,8 @@ class Recorder(internals.Observer):
         return self.guard.tensors[slot].data_ptr() if slot < self.arity else self.allocations[slot].span.start
 
     def _place(self, tensor: Tensor) -> tuple[int, int]:
-        """(The buffer that a tensor lies in, how many bytes into it)."""
-        slot = self._same(tensor)
+        """The slot of the buffer that a tensor lies in, and its offset there in bytes."""
+        slot = self._slot_of(tensor)
         slot = self._owner(tensor.data_ptr()) if slot is None else slot
         if slot is None or tensor.is_conj() or tensor.is_neg():
             self.refuse("it uses a tensor that it neither got nor allocated, or a conjugated or negated view")
@@ -231,7 +219,7 @@ class Recorder(internals.Observer):
 
     def _view(self, tensor: Tensor) -> Code:
         slot, offset = self._place(tensor)
-        if self._same(tensor) is not None:
+        if self._slot_of(tensor) is not None:
             return Code(f"b{slot}")
         return self.source.call(_view, Code(f"b{slot}"), offset, *self._layout(tensor), tensor.dtype)
 
@@ -269,7 +257,7 @@ class Recorder(internals.Observer):
         return Code(f"({value} if {number} is {recorded} else {self.source.call(variable.function, number)})")
 
     def _result(self, tensor: Tensor) -> Code:
-        slot = self._same(tensor)
+        slot = self._slot_of(tensor)
         if slot is None:
             self.refuse("it returns a view, or a tensor that it neither got nor allocated")
         self.is_unwritten |= slot is not None and slot >= self.arity and slot not in self.used and tensor.numel() > 0

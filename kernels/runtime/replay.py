@@ -3,15 +3,14 @@
 Checking arguments, choosing tiles and binding a kernel take far longer than a small kernel runs, and they
 depend only on shapes, strides, dtypes and alignment. So the first call with a given signature runs as
 written, the second runs under a recorder, and later ones only allocate the results and call the compiled
-kernels with new addresses.
+kernels with new addresses. `policy.py` has the limits.
 
 Nothing can tell what else Python reads, so a user's code is skipped only where its author has said that it may be.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,25 +18,18 @@ from torch import Tensor
 from tilewise.kernels.runtime import direct, internals
 from tilewise.kernels.runtime.general.shapes import General
 from tilewise.kernels.runtime.launch import local, observers, replace_in
-from tilewise.kernels.runtime.recorder import Recorder, Recording
+from tilewise.kernels.runtime.patching import assigned
+from tilewise.kernels.runtime.policy import Cache, History, Recording
+from tilewise.kernels.runtime.recorder import Recorder
 from tilewise.kernels.runtime.settings import settings
 from tilewise.kernels.runtime.variable import Variable
 from tilewise.kernels.runtime.workspace import Workspace
 
-_CAPACITY = 4096  # signatures a launcher; batch sizes that never repeat must not leak memory
-_ATTEMPTS = 8  # recordings a signature. Those that never hold again must not cost for ever
 _FIRST = "it was the first with its shapes, strides and dtypes since a kernel was defined or a pin changed"
 _OBSERVED = "it was watched, by `recording`, a dispatch mode, a launch hook or another launcher"
 
 
-@dataclass
-class _Seen:
-    scratch_bytes: int
-    attempts: int = _ATTEMPTS
-    refusal: str = f"{_ATTEMPTS} recordings have stopped holding, for changed flags, numbers or code"
-
-
-class Replayed:
+class Replayed(Cache):
     """Wraps `launcher(workspace, *arguments)`, where each argument is a tensor or hashable.
 
     Callers pass a `Workspace` or None. The launcher always gets one, and runs without gradients or autocast. It
@@ -51,16 +43,17 @@ class Replayed:
     def __init__(
         self, launcher: Callable[..., Any], name: str = "", numbers: int = 0, generalises: bool = False
     ) -> None:
-        self.launcher, self.numbers = launcher, numbers
+        self.launcher, self.numbers, self.generalises = launcher, numbers, generalises
         self.refusal: str | None = None  # why the last call that found no recording has not left one either
         self.name = name or launcher.__name__
-        self.generation = settings.generation
-        self.seen: dict[Hashable, _Seen] = {}
-        self.recordings: dict[Hashable, list[Recording]] = {}  # by the first argument's size
-        self.general = General() if generalises else None
+        self.forget()
+
+    def forget(self) -> None:
+        super().forget()
+        self.general = General() if self.generalises else None
 
     def find(self, arguments: tuple[Any, ...]) -> Recording | None:
-        """The recording that holds for these arguments, which may be anything."""
+        """The recording that holds for these arguments, which may be anything. The key is the first one's size."""
         try:
             size = arguments[0].numel()
             candidates = self.recordings.get(size, ())
@@ -71,7 +64,7 @@ class Replayed:
         for recording in candidates:
             if recording.matches(arguments):
                 return recording
-        return self.general.find(arguments) if self.general and self.general.recordings and size else None
+        return self.general.find(arguments) if self.general and self.general.groups and size else None
 
     def __call__(self, workspace: Workspace | None, /, *arguments: Any) -> Any:
         if recording := self.find(arguments):
@@ -85,52 +78,46 @@ class Replayed:
         _check_memory(tensors)
         if settings.on_call and not local.in_launcher:
             settings.on_call(self, arguments)
-        if self.generation != settings.generation or len(self.seen) >= _CAPACITY:
-            self.generation, self.seen, self.recordings = settings.generation, {}, {}
-            self.general = self.general and General()
         count = len(arguments) - self.numbers
         values = [*arguments[:count], *(_variable(i, arguments[i]) for i in range(count, len(arguments)))]
-        signature = tuple(map(_signature_of, values))
-        seen = self.seen.get(signature)
-        if self.general and seen is None and type(values[0]) is Tensor and not (is_observed() or settings.offline):
+        history = self.history_of(tuple(map(_signature_of, values)))
+        is_new = history.calls == 0
+        if self.general and is_new and type(values[0]) is Tensor and not (is_observed() or settings.offline):
             self.general.learn(partial(self._as_written, _begun(None, device)), values, self.name)
 
         scratch = _begun(workspace, device)
-        if seen is None or not seen.attempts or is_observed():
-            self.refusal = _FIRST if seen is None else _OBSERVED if seen.attempts else seen.refusal
+        if history.is_due and not is_observed():
+            result = self._record(scratch, values, history, device)
+        else:
+            self.refusal = _FIRST if is_new else _OBSERVED if history.is_due else history.refusal
             result = self._as_written(scratch, values)
-            self.seen.setdefault(signature, _Seen(scratch.needed))
+            if is_new:
+                history.scratch_bytes = scratch.needed
             if workspace is not None and scratch.needed:
                 workspace.reserve(scratch.needed, device)
-        else:
-            result = self._record(scratch, values, seen, device)
+        history.calls += 1
         return replace_in(result, Variable, lambda variable: variable.value) if self.numbers else result
 
-    def _record(self, scratch: Workspace, values: list[Any], seen: _Seen, device: torch.device) -> Any:
+    def _record(self, scratch: Workspace, values: list[Any], history: History, device: torch.device) -> Any:
         recorder = Recorder(values, device)
-        recorder.follow(self.launcher)
-        if seen.scratch_bytes:
-            recorder.lend(scratch.reserve(seen.scratch_bytes, device), seen.scratch_bytes)
-        with recorder:
+        recorder.guard.follow(self.launcher)
+        if history.scratch_bytes:
+            recorder.lend(scratch.reserve(history.scratch_bytes, device), history.scratch_bytes)
+        with assigned(local, "recorder", recorder), recorder:
             result = self._as_written(scratch, values)
-        if scratch.needed > seen.scratch_bytes:  # a flag has changed since the first call
-            seen.scratch_bytes = scratch.needed
+        if scratch.needed > history.scratch_bytes:  # a flag has changed since the first call: record the next one
+            history.scratch_bytes = scratch.needed
         elif recording := recorder.finish(result, self.name):
-            size = values[0].numel() if isinstance(values[0], Tensor) else None
-            self.recordings.setdefault(size, []).append(recording)
-            seen.attempts -= 1
+            self.add(values[0].numel() if isinstance(values[0], Tensor) else None, recording, history)
         else:
-            seen.attempts, seen.refusal = 0, str(recorder.refusal)
+            history.attempts, history.refusal = 0, str(recorder.refusal)
         self.refusal = recorder.refusal
         return result
 
     def _as_written(self, scratch: Workspace, values: list[Any]) -> Any:
-        before, local.in_launcher = local.in_launcher, True
-        try:
-            with torch.no_grad(), internals.without_autocast(), internals.profiler_range(self.name):
+        with assigned(local, "in_launcher", True), torch.no_grad(), internals.without_autocast():
+            with internals.profiler_range(self.name):
                 return self.launcher(scratch, *values)
-        finally:
-            local.in_launcher = before
 
 
 def replayed(launcher: Callable[..., Any]) -> Replayed:
@@ -141,26 +128,10 @@ def replayed(launcher: Callable[..., Any]) -> Replayed:
     return Replayed(launcher)
 
 
-def tf32_allowed(operator: Literal["matmul", "conv"]) -> bool:
-    """PyTorch's flag, however it was set. A recording that has asked holds only while the answer stays."""
-    precision = internals.float32_precision("cuda", operator)
-    if local.recorder is not None:
-        local.recorder.require(internals.float32_precision, ("cuda", operator), precision)
-    return precision == "tf32"
-
-
-def bf16_slices_allowed() -> bool:
-    """PyTorch's `allow_bf16_reduced_precision_reduction`. A recording holds only while it stays."""
-    flags = internals.bf16_reduction_flags()
-    if local.recorder is not None:
-        local.recorder.require(internals.bf16_reduction_flags, (), flags)
-    return flags[0]
-
-
 def entering(code: object, name: str, replays: bool) -> None:
-    """Before a launcher runs a class's methods, or a function, that may be a user's."""
+    """Call this before a launcher runs a class's methods, or a function, that may be a user's."""
     if local.recorder is not None:
-        local.recorder.follow(code)
+        local.recorder.guard.follow(code)
         if not replays:
             local.recorder.refuse(f"{name} does not say `replays = True`", sees_all_writes=True)
 
@@ -180,12 +151,12 @@ def _begun(workspace: Workspace | None, device: torch.device) -> Workspace:
 
 
 def _variable(slot: int, number: Any) -> Variable:
-    """Only the outermost launcher is recorded, so the slots are its own."""
+    """Only the outermost launcher is recorded, so a number that an inner one gets is no argument of the recording."""
     return number if isinstance(number, Variable) else Variable(None if local.in_launcher else slot, number)
 
 
 def is_observed() -> bool:
-    """Whoever watches launches or PyTorch's operators sees the launcher as written, and so does an outer launcher."""
+    """Whether a launcher must run as written, for an outer launcher or for code that watches launches or operators."""
     return bool(observers or local.in_launcher or internals.count_dispatch_modes() or direct.has_launch_hooks())
 
 

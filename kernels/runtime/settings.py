@@ -44,7 +44,7 @@ class Settings:
 
 
 settings = Settings()
-_open: list[dict[str, object]] = []
+_open: list[dict[str, object]] = []  # the values of each open `changed` block
 before_change: list[Callable[[], object]] = []  # called as a `changed` block opens
 
 
@@ -55,7 +55,7 @@ def invalidate() -> None:
 
 @contextmanager
 def changed(**values: Any) -> Iterator[None]:
-    """Blocks on several threads may end in any order, so each setting follows the latest one that is still open."""
+    """Change settings for a block. Threads may end theirs in any order, so the latest that is still open decides."""
     for callback in before_change:
         callback()
     _open.append(values)

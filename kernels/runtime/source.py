@@ -38,9 +38,6 @@ class Source:
         keywords = [f"{name}={self.expression(value)}" for name, value in named.items()]
         return Code(f"{self.expression(function)}({', '.join([*map(self.expression, args), *keywords])})")
 
-    def evaluate(self, expression: str) -> object:
-        return eval(expression, self.constants)
-
     def define(self, name: str, parameters: str, lines: list[str]) -> Callable[..., Any]:
         text = "\n    ".join([f"def {name}({parameters}):", *lines])
         exec(compile(text, f"<tilewise {name}>", "exec"), self.constants)

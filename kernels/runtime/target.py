@@ -72,6 +72,6 @@ def _device_target(index: int) -> Target:
     driver = triton.runtime.driver.active
     with torch.cuda.device(index):
         arch = driver.get_current_target().arch
-    facts = driver.utils.get_device_properties(index)
+    properties = driver.utils.get_device_properties(index)
     name = f"sm_{arch}" if isinstance(arch, int) else arch
-    return Target(name, facts["multiprocessor_count"], facts["max_shared_mem"])
+    return Target(name, properties["multiprocessor_count"], properties["max_shared_mem"])

@@ -13,7 +13,7 @@ from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.settings import INTERPRETING, pins, settings
 from tilewise.kernels.runtime.target import Target, target_of
 
-REACH = 2  # a winner serves batches from half the size that it was measured at to twice that
+_REACH = 2  # a winner serves batches from half the size that it was measured at to twice that
 
 
 class Outside(NamedTuple):
@@ -23,6 +23,7 @@ class Outside(NamedTuple):
 
 
 PYTORCH = Outside("pytorch")
+_device_name = cache(torch.cuda.get_device_name)
 
 
 class Family(NamedTuple):
@@ -34,7 +35,7 @@ class Family(NamedTuple):
     # Names the problem's field that grows with the batch: a number, or a shape that starts with it.
     batch_field: Callable[[Any], str] | None = None
     races_pytorch: bool = False  # then `lookup` may answer PYTORCH
-    # If the alternatives are a shortlist: all that it is drawn from. A winner then outlives a change of the ranking.
+    # If the alternatives are a shortlist, the full list. A stored winner then stays valid when it leaves the shortlist.
     menu: Callable[[Any, Target], Sequence[Any]] | None = None
 
     def key(self, problem: Any) -> str:
@@ -95,12 +96,12 @@ def _nearest(entries: table.Table, key: str, field: str) -> table.Entry | None:
     assert number is not None
     size, measured = int(number[1]), entries.by_number(key[: number.start(1)], key[number.end(1) :])
     ratios = [(max(other / size, size / other), other) for other in measured if other and size]
-    ratio, nearest = min(ratios, default=(REACH + 1, 0))
-    return measured[nearest] if ratio <= REACH else None
+    ratio, nearest = min(ratios, default=(_REACH + 1, 0))
+    return measured[nearest] if ratio <= _REACH else None
 
 
 def _first_like(options: Sequence[Any], wanted: Mapping[str, Any], apart_from: str = "") -> Any:
-    """A field that is newer than the table is wanted at its default."""
+    """The first option with the wanted fields. A field that is newer than the table must have its default."""
     for option in options:
         if option._asdict() | {apart_from: None} == {**option._field_defaults, **wanted, apart_from: None}:
             return option
@@ -115,10 +116,5 @@ def alternatives(family: Family, problem: Any, target: Target) -> tuple[Any, ...
 
 
 def card_of(tensor: torch.Tensor) -> str | None:
-    """None where kernels do not run on the card that their tiles are chosen for."""
-    return _name(tensor.get_device()) if tensor.is_cuda and not (INTERPRETING or settings.target) else None
-
-
-@cache
-def _name(index: int) -> str:
-    return torch.cuda.get_device_name(index)
+    """The name of the tensor's GPU. None in the interpreter, and where tiles are chosen for another target."""
+    return _device_name(tensor.get_device()) if tensor.is_cuda and not (INTERPRETING or settings.target) else None

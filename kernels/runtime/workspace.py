@@ -1,10 +1,12 @@
 """Scratch memory that launchers borrow."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
+
+from tilewise.kernels.runtime.patching import assigned
 
 _ALIGNMENT = 256  # bytes; TMA needs 16, and whole cache lines load fastest
 
@@ -18,10 +20,10 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[torch.device, torch.Tensor] = {}
-        self._captured: dict[int, torch.Tensor] = {}
+        self._captured: dict[int, torch.Tensor] = {}  # by id: the buffers that a CUDA graph uses
         self._device = torch.device("cpu")
         self._used = 0
-        self._peak = 0
+        self.needed = 0  # for the runtime: the most bytes in use at once since `begin`
 
     @property
     def nbytes(self) -> int:
@@ -45,31 +47,21 @@ class Workspace:
         size = math.prod(shape) * dtype.itemsize
         start = self._used
         self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
-        self._peak = max(self._peak, self._used)
+        self.needed = max(self.needed, self._used)
         buffer = self._buffers.get(self._device)
         if buffer is None or self._used > buffer.numel():
             return torch.empty(shape, dtype=dtype, device=self._device)
         return buffer[start : start + size].view(dtype).view(shape)
 
-    @contextmanager
-    def frame(self) -> Iterator[None]:
+    def frame(self) -> AbstractContextManager[None]:
         """For launchers: what is taken inside the block is free again after it."""
-        before = self._used
-        try:
-            yield
-        finally:
-            self._used = before
+        return assigned(self, "_used", self._used)
 
     def begin(self, device: torch.device) -> None:
         """For the runtime: start a call on `device`."""
-        self._device, self._used, self._peak = device, 0, 0
+        self._device, self._used, self.needed = device, 0, 0
         if device in self._buffers:
             self.reserve(0, device)  # a graph that is being captured is about to use it
-
-    @property
-    def needed(self) -> int:
-        """For the runtime: the most bytes in use at once since `begin`."""
-        return self._peak
 
     def reserve(self, size: int, device: torch.device) -> torch.Tensor:
         """For the runtime: the buffer on `device`, grown to at least `size` bytes."""

@@ -18,13 +18,13 @@ from tilewise.nn.graph import nodes
 
 
 def runner(module: GraphModule) -> Callable[..., Any]:
-    """A function that computes what the module does."""
+    """A function that computes what the module does, with one call for each stretch of nodes that a tape can hold."""
     graph, made = Graph(), dict[Node, Node]()
     for is_taped, group in itertools.groupby(list(module.graph.nodes), _can_tape):
         stretch = dict.fromkeys(group)
         if is_taped and any(map(nodes.step, stretch)):
             inputs = list(dict.fromkeys(x for node in stretch for x in node.all_input_nodes if x not in stretch))
-            inputs.sort(key=_steadiness)
+            inputs.sort(key=_input_order)
             outputs = [node for node in stretch if not stretch.keys() >= node.users.keys()]
             results = graph.call_function(_taped(list(stretch), inputs, outputs), tuple(made[x] for x in inputs))
             made |= {node: graph.call_function(operator.getitem, (results, i)) for i, node in enumerate(outputs)}
@@ -69,7 +69,7 @@ def _can_tape(node: Node) -> bool:
     return getattr(getattr(function, "__self__", function), "replays", True)
 
 
-def _steadiness(node: Node) -> int:
+def _input_order(node: Node) -> int:
     """A tape looks its programs up by the first input's shape, so that should be the likeliest to change."""
     x = nodes.example(node)
     if x is None:
@@ -94,7 +94,7 @@ def _taped(stretch: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[No
 
 def _checkpointed(body: Any) -> Callable[..., Any]:
     call = partial(checkpoint, runner(body), **dynamo.checkpoint_options(body))
-    return lambda *args, **options: call(*args, **options)
+    return lambda *args, **options: call(*args, **options)  # a node's target must have a name
 
 
 def _function(attributes: Any, graph: Graph) -> Callable[..., Any]:

@@ -108,7 +108,7 @@ LENGTHWISE = {
 
 @pytest.mark.parametrize("name", LENGTHWISE)
 def test_a_last_dimension_that_keeps_changing(name, count_replays, monkeypatch):
-    monkeypatch.setattr(general_shapes, "_STEADY_WIDTHS", 1)
+    monkeypatch.setattr(general_shapes, "_LAYER_WIDTHS", 1)
     function, shapes = LENGTHWISE[name]
     assert count_replays(function, parameters(*shapes), [(1, 4, n) for n in (5, *range(35, 62, 4))]) >= 1
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -13,17 +13,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 from triton.compiler import CompiledKernel
 
 from tilewise.kernels.runtime import internals
-from tilewise.kernels.runtime.general.sizes import Arithmetic, Size, concrete, map_sizes, tracing
+from tilewise.kernels.runtime.general.sizes import Size, concrete, in_use, map_sizes
 from tilewise.kernels.runtime.general.views import VIEWS, Layout, listed
 from tilewise.kernels.runtime.launch import Launch, Tiles, compiled_for, local, replace_in
 from tilewise.kernels.runtime.memory import are_apart
-from tilewise.kernels.runtime.recorder import Recorder, Recording, constexprs, unspecialised
+from tilewise.kernels.runtime.patching import appended, assigned
+from tilewise.kernels.runtime.policy import Recording
+from tilewise.kernels.runtime.recorder import Recorder, constexprs, unspecialised
 from tilewise.kernels.runtime.variable import Variable
 
 # What these answer does not depend on a tensor's sizes.
-_STEADY = {"dtype", "device", "layout", "ndim", "dim", "requires_grad", "element_size", "get_device", "is_inference"}
-_STEADY |= {"promote_types", "can_cast", "untyped_storage", "_set_grad_enabled"}
-_STEADY |= {f"is_{what}" for what in ("cuda", "cpu", "meta", "nested", "floating_point", "complex", "conj", "neg")}
+_SIZELESS = {"dtype", "device", "layout", "ndim", "dim", "requires_grad", "element_size", "get_device", "is_inference"}
+_SIZELESS |= {"promote_types", "can_cast", "untyped_storage", "_set_grad_enabled"}
+_SIZELESS |= {f"is_{what}" for what in ("cuda", "cpu", "meta", "nested", "floating_point", "complex", "conj", "neg")}
 _QUERIES: dict[str, Callable[..., object]] = {
     "shape": Layout.size,
     "size": Layout.size,
@@ -34,42 +36,32 @@ _QUERIES: dict[str, Callable[..., object]] = {
 }
 
 
-class Placed(NamedTuple):
-    slot: int  # of the buffer that it lies in
-    layout: Layout
-
-
 class GeneralRecorder(Recorder):
     """What it cannot follow raises NotImplementedError."""
 
     def __init__(self, arguments: Sequence[object], device: torch.device) -> None:
         super().__init__(arguments, device)
-        self.arithmetic = Arithmetic(self.guard.source)
-        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self.placed = WeakIdKeyDictionary()
+        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # the allocations, by slot
+        self.placed = WeakIdKeyDictionary()  # for each tensor: the slot of its buffer, and its `Layout` there
         self.launched: list[object] = []  # by a user's code: at the sizes at hand, and without the tensors
 
     def run(self, launcher: Callable[..., object], name: str) -> Recording | None:
-        local.recorder = self
-        try:
-            with _Mode(self), tracing():
-                result = launcher()
-        finally:
-            local.recorder = None
+        with assigned(local, "recorder", self), appended(in_use, self.arithmetic), _Mode(self):
+            result = launcher()
         return None if self.arithmetic.is_fixed else self.finish(self.arithmetic.code(result), name)
 
     def refuse(self, why: str, sees_all_writes: bool = False) -> None:
         raise NotImplementedError(why)
 
     def place(self, tensor: Tensor, slot: int, layout: Layout) -> Tensor:
-        """PyTorch's own answer checks ours. The stride of a dimension of one element has no meaning."""
+        """Note a tensor's layout, if PyTorch agrees with it. A dimension of one element may have any stride."""
         shape, strides, offset = concrete(layout)
         rows = zip(shape, strides, tensor.stride(), strict=True)
         if shape != tensor.shape or any(size > 1 and ours != theirs for size, ours, theirs in rows):
             raise NotImplementedError
         if offset * tensor.element_size() != tensor.data_ptr() - self._start(slot):
             raise NotImplementedError
-        self.placed.setdefault(tensor, Placed(slot, layout))
+        self.placed.setdefault(tensor, (slot, layout))
         return tensor
 
     def allocate(self, layout: Layout, dtype: torch.dtype) -> Tensor:
@@ -80,7 +72,7 @@ class GeneralRecorder(Recorder):
         return self.place(tensor, self.count - 1, layout)
 
     def address(self, tensor: Tensor) -> int:
-        """A new buffer's differs from call to call, but is always aligned and apart from all others."""
+        """An argument's address is a `Size`. A new buffer is always aligned and apart from others, so needs none."""
         slot, layout = self.placed[tensor]
         start = self._start(slot)
         start = self.arithmetic.size(f"p{slot}", start) if slot in self.guard.spans else start
@@ -107,9 +99,9 @@ class GeneralRecorder(Recorder):
         return compiled
 
     def _as_compiled(self, value: Any, is_specialised: bool) -> Any:
-        """An argument, under the conditions that make one compiled kernel serve."""
+        """Ask of an argument what Triton asks when it specialises a kernel. Each comparison becomes a condition."""
         if type(value) is Size:
-            if isinstance(value, int):  # each comparison is a condition
+            if isinstance(value, int):
                 _ = is_specialised and (value == 1 or value % 16 == 0), -(2**31) <= value < 2**31
             if isinstance(value, int) and not -(2**31) <= value < 2**31:
                 _ = value % 16 == 0, value < 2**63
@@ -139,21 +131,15 @@ class GeneralRecorder(Recorder):
         _, layout = self.placed[tensor]
         return self.arithmetic.code((layout.shape, layout.strides))
 
-    def _same(self, tensor: Tensor) -> int | None:
+    def _slot_of(self, tensor: Tensor) -> int | None:
         """A view is never its buffer, even if at these sizes it covers all of it."""
         slot, _ = self.placed.get(tensor, (None, None))
         return slot if self.guard.tensors.get(slot) is tensor or self.made.get(slot) is tensor else None
 
-    def _completed(self, lines: list[str]) -> list[str]:
-        return self.arithmetic.with_definitions(lines)
-
-    def _matches(self) -> Callable[[tuple[object, ...]], bool]:
-        conditions = sorted(self.arithmetic.conditions, key=self.arithmetic.conditions.__getitem__)
-        checks = [f"if not ({condition}): return False" for condition in conditions]
-        return self.guard.finish(self.arithmetic.with_definitions(checks))
-
 
 class _Mode(TorchFunctionMode):
+    """Answers a launcher's questions about its tensors with `Size`s, and follows its allocations and views."""
+
     def __init__(self, recorder: GeneralRecorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -161,7 +147,7 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         recorder, kwargs = self.recorder, kwargs or {}
-        if name in _STEADY:
+        if name in _SIZELESS:
             return func(*args, **kwargs)
         if name in ("empty", "empty_permuted"):
             if kwargs.keys() != {"dtype", "device"} or torch.device(kwargs["device"]) != recorder.device:
@@ -193,6 +179,6 @@ class _Mode(TorchFunctionMode):
 
 
 def _fixed(value: Any) -> Any:
-    """For what is compiled into a kernel."""
+    """For what is compiled into a kernel: plain numbers for its sizes, which the recording then requires."""
     value = replace_in(value, tl.constexpr, lambda x: tl.constexpr(_fixed(x.value)))
     return map_sizes(value, int)

@@ -1,36 +1,53 @@
 """Noticing which numbers of a launcher's arguments change, and finding the recording that serves them."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilewise.kernels.runtime import policy
 from tilewise.kernels.runtime.general.recorder import GeneralRecorder
 from tilewise.kernels.runtime.general.sizes import map_sizes
 from tilewise.kernels.runtime.general.views import Layout
-from tilewise.kernels.runtime.recorder import Recording
+from tilewise.kernels.runtime.policy import Recording
 from tilewise.kernels.runtime.variable import Variable
 
-_STEADY_SHAPES = 3  # a model whose shapes are fixed has about so many: training, a short last batch and evaluation
-_STEADY_WIDTHS = 16
-_FAILURES = 3  # after which a kind of arguments is taken to be beyond this
-_RECORDINGS, _CALLS_A_RECORDING = 32, 4  # a launcher may have so many, and one more for so many calls that they serve
-_MOST_RECORDINGS = 1024
-OFTEN = 100  # calls with one shape. Its own recording is quicker, and by then has paid for the making
-_CAPACITY = 16384  # sizes that are counted
+_LAYER_WIDTHS = 16  # the first so many last dimensions are taken to be layers' widths, and any others to be lengths
+_NEARBY_BITS = 7  # sizes that agree in so many leading bits, about 1%, tend to have the same recording
 
 
 @dataclass
 class _Kind:
-    """Arguments that differ only in their integers."""
+    """Calls whose arguments differ only in their integers. Each integer is known by the code that reads it."""
 
-    first: dict[str, int]  # by the code that reads each
+    first: dict[str, int]  # as they were at the first call
     changing: set[str] = field(default_factory=set)
-    shapes: int = 0
-    failures: int = 0
+    shapes: int = 0  # that have been seen
+    failures: int = 0  # to record it
+
+
+class _Group:
+    """The recordings for first arguments of one rank and width. A size is that argument's number of elements."""
+
+    def __init__(self) -> None:
+        self.recorded_at: dict[Recording, int] = {}
+        self.nearby: dict[int, list[Recording]] = {}  # by rounded size: those that have served it
+        self.calls: Counter[int] = Counter()  # by size
+
+    def search(self, arguments: tuple[Any, ...], size: int) -> Recording | None:
+        dropped = max(size.bit_length() - _NEARBY_BITS, 0)
+        nearby = self.nearby.setdefault(size >> dropped << dropped, [])
+        for recording in nearby:
+            if recording.matches(arguments):
+                return recording
+        for recording in sorted(self.recorded_at, key=lambda recording: abs(self.recorded_at[recording] - size)):
+            if recording not in nearby and recording.matches(arguments):
+                nearby.append(recording)
+                return recording
+        return None
 
 
 class General:
@@ -38,66 +55,51 @@ class General:
 
     def __init__(self) -> None:
         self.kinds: dict[Hashable, _Kind] = {}
-        self.recordings: dict[Hashable, dict[Recording, int]] = {}  # by `_group`, with the size of each
-        self.near: dict[Hashable, list[Recording]] = {}  # those that have served about the same size
-        self.calls: Counter[Hashable] = Counter()
+        self.groups: dict[Hashable, _Group] = {}
         self.widths: set[torch.Size] = set()
-        self.served = 0
+        self.calls_served = 0
 
     def find(self, arguments: tuple[Any, ...]) -> Recording | None:
-        if type(arguments[0]) is not Tensor or arguments[0].is_nested:
+        """None also for a frequent size, so that it gets a recording of its own."""
+        x = arguments[0]
+        if type(x) is not Tensor or x.is_nested or (group := self.groups.get(self._key(x))) is None:
             return None
-        group, size = self._group(arguments), arguments[0].numel()
-        if group not in self.recordings:
-            return None
-        if len(self.calls) > _CAPACITY:
-            self.calls, self.near = Counter(), {}
-        self.calls[group, size] += 1
-        recording = None if self.calls[group, size] > OFTEN else self._search(arguments)
-        self.served += recording is not None
+        if len(group.calls) >= policy.MOST_SIGNATURES:
+            group.calls.clear()
+        size = x.numel()
+        group.calls[size] += 1
+        recording = None if group.calls[size] > policy.FREQUENT_CALLS else group.search(arguments, size)
+        self.calls_served += recording is not None
         return recording
 
-    def _search(self, arguments: tuple[Any, ...]) -> Recording | None:
-        group, size = self._group(arguments), arguments[0].numel()
-        scale = max(size.bit_length() - 7, 0)
-        near = self.near.setdefault((group, scale, size >> scale), [])
-        for recording in near:
-            if recording.matches(arguments):
-                return recording
-        sizes = self.recordings.get(group, {})
-        for recording in sorted(sizes, key=lambda recording: abs(sizes[recording] - size)):
-            if recording not in near and recording.matches(arguments):
-                near.append(recording)
-                return recording
-        return None
-
     def learn(self, launcher: Callable[[list[Any]], object], values: list[Any], name: str) -> None:
-        """Before a call with a new signature, whose results then need no room beside those of `launcher(values)`."""
-        if len(self.widths) < _STEADY_WIDTHS:
+        """Note a new signature, and perhaps record it. Do this before the real call, whose results take memory too."""
+        if len(self.widths) < _LAYER_WIDTHS:
             self.widths.add(values[0].shape[-1:])
-        numbers: dict[str, int] = {}
-        blanks = tuple(_walk(x, f"b{i}", numbers.__setitem__) for i, x in enumerate(values))
-        kind = self.kinds.setdefault((self._group(values), blanks, tuple(numbers)), _Kind(numbers))
+        key, size, numbers = self._key(values[0]), values[0].numel(), dict[str, int]()
+        without_numbers = tuple(_walk(x, f"b{i}", numbers.__setitem__) for i, x in enumerate(values))
+        kind = self.kinds.setdefault((key, without_numbers, tuple(numbers)), _Kind(numbers))
         kind.changing.update(place for place, number in numbers.items() if number != kind.first[place])
         kind.shapes += 1
-        if kind.shapes <= _STEADY_SHAPES or not kind.changing or kind.failures >= _FAILURES:
+        if kind.shapes <= policy.FIXED_SHAPES_OF_A_LAUNCHER or not kind.changing:
             return
-        arguments = tuple(x.number if type(x) is Variable else x for x in values)
-        allowed = min(_RECORDINGS + self.served // _CALLS_A_RECORDING, _MOST_RECORDINGS)
-        if sum(map(len, self.recordings.values())) < allowed and not self._search(arguments):
-            recording = _record(launcher, values, kind, name)
-            kind.failures += recording is None
-            if recording is not None:
-                self.recordings.setdefault(self._group(values), {})[recording] = values[0].numel()
+        count = sum(len(group.recorded_at) for group in self.groups.values())
+        if kind.failures >= policy.GENERAL_ATTEMPTS or count >= policy.general_recordings_allowed(self.calls_served):
+            return
+        group = self.groups.get(key) or _Group()
+        if not group.search(tuple(x.number if type(x) is Variable else x for x in values), size):
+            if recording := _record(launcher, values, kind, name):
+                self.groups.setdefault(key, group).recorded_at[recording] = size
+            else:
+                kind.failures += 1
 
-    def _group(self, arguments: Sequence[Any]) -> Hashable:
-        """The first few widths are taken to be those of a model's layers, and any others to be lengths."""
-        width = arguments[0].shape[-1:]
-        return width if width in self.widths else None, arguments[0].dim()
+    def _key(self, x: Tensor) -> Hashable:
+        width = x.shape[-1:]
+        return width if width in self.widths else None, x.dim()
 
 
 def _walk(value: Any, code: str, change: Callable[[str, int], Any]) -> Any:
-    """`value` with `change(code, number)` for each integer, and a `Layout` among other facts for each tensor."""
+    """`value` with `change(code, number)` for each integer. A tensor becomes (dtype, requires_grad, `Layout`)."""
     if type(value) is int:
         return change(code, value)
     if isinstance(value, Tensor):
@@ -124,6 +126,7 @@ def _record(launcher: Callable[[list[Any]], object], values: list[Any], kind: _K
 def _run(
     launcher: Callable[[list[Any]], object], values: list[Any], kind: _Kind, name: str
 ) -> tuple[GeneralRecorder, Recording | None]:
+    """Run the launcher with a `Size` for each of the kind's changing integers."""
     recorder = GeneralRecorder(values, values[0].device)
     arithmetic, sizes = recorder.arithmetic, dict[tuple[int, int], Any]()
 

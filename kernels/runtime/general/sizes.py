@@ -4,8 +4,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -16,11 +15,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _NAME = re.compile(r"\bn\d+\b")
-_open: list[None] = []
+in_use: list["Arithmetic"] = []  # those of the launchers that are running with sizes, on any thread
 
 
 class Arithmetic:
-    """All that one run computed and decided, as code. Size i is `n{i}`."""
+    """What one run of a launcher computed from its sizes and asked about them, as code. Size i is `n{i}`."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -36,6 +35,11 @@ class Arithmetic:
     def require(self, condition: str, is_slow: bool = False) -> None:
         self.steps += 1
         self.conditions[condition] = is_slow
+
+    def checks(self) -> list[str]:
+        """The conditions, as lines of a guard."""
+        quick_first = sorted(self.conditions, key=self.conditions.__getitem__)
+        return self.with_definitions(f"if not ({condition}): return False" for condition in quick_first)
 
     def code(self, value: Any) -> Any:
         return map_sizes(value, lambda size: Code(size.name))
@@ -111,19 +115,20 @@ def map_sizes(value: Any, change: Callable[[Any], object]) -> Any:
 
 
 def concrete(value: Any) -> Any:
-    """With numbers for its sizes, and no condition."""
+    """`value` with plain numbers for its sizes. Unlike `int(size)`, this adds no condition."""
     return map_sizes(value, operator.attrgetter("value"))
 
 
 def choice(function: Callable[P, R]) -> Callable[P, R]:
     """Decorate a pure function whose answer is one of a few, such as a tile.
 
-    A recording for many shapes then asks it at each call, and holds while it gives that answer, by whatever way.
+    A recording for many shapes then calls it again with each new shape, and holds while the answer is the same. So
+    the comparisons inside it do not become conditions, and shapes that take other branches can share a recording.
     """
 
     @functools.wraps(function)
     def call(*args: P.args, **named: P.kwargs) -> R:
-        if not _open:
+        if not in_use:
             return function(*args, **named)
         found: list[Size] = []
         map_sizes((args, named), found.append)
@@ -135,16 +140,6 @@ def choice(function: Callable[P, R]) -> Callable[P, R]:
         return answer
 
     return call
-
-
-@contextmanager
-def tracing() -> Iterator[None]:
-    """While there may be sizes about."""
-    _open.append(None)
-    try:
-        yield
-    finally:
-        _open.pop()
 
 
 def _combine(symbol: str, function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
