@@ -86,7 +86,7 @@ class Operators:
         grads = iter(self.backward(list(tensors), sizes, escaped(description), *numbers, *self._encode(plan.op)))
         return [None if spec is None else next(grads) for spec in plan.specs]
 
-    def _encode(self, op: Op) -> list[object]:
+    def _encode(self, op: Declarations) -> list[object]:
         flat = []
         for setting in self.settings:
             flat += setting.encode(getattr(op, setting.name))
@@ -163,7 +163,8 @@ class Operators:
 
     def _backward(self, tensors: Tensors, *flat: Any) -> list[Tensor]:
         plan, numbers = self._decode_backward(tensors, *flat)
-        grads = plan.op.launchers.backward(None, *tensors, None, plan, *numbers.values())
+        op: Any = plan.op
+        grads = op.launchers.backward(None, *tensors, None, plan, *numbers.values())
         return [grad for grad in grads if grad is not None]
 
     def _fake_backward(self, tensors: Sequence[Tensor], *flat: Any) -> list[Tensor]:

@@ -42,3 +42,8 @@ def test_the_page_of_pins_is_current(tmp_path):
     run_python(ROOT / "docs" / "pins.py", page)
     assert page.read_text() == PAGES["pins.md"], "run `make docs`"
     assert "| ? |" not in PAGES["pins.md"], "say in docs/pins.md what the new field means"
+
+
+def test_the_page_of_rules_quotes_a_real_one():
+    (quoted,) = re.findall(r"^```py\n(.*?)^```", PAGES["rules.md"], re.M | re.S)
+    assert quoted in (ROOT / "nn/graph/rules/epilogues.py").read_text()

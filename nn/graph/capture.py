@@ -43,7 +43,7 @@ class Captured(NamedTuple):
 
 
 class Entry:
-    """It holds its module weakly, so that a model is freed as soon as its last reference goes."""
+    """A converted module's `forward` and options. It holds the module weakly, so that no cycle keeps a model alive."""
 
     def __init__(self, layer: torch.nn.Module, logits: bool = True, ops: tuple[Op, ...] = ()) -> None:
         self.layer = weakref.ref(layer)
@@ -88,9 +88,8 @@ class Entry:
             if layer is None:
                 raise ReferenceError("this `forward` belongs to a converted model that has been deleted")
             forward = MethodType(type(layer).forward, layer)
-            is_compiled = compiler is not None and not isinstance(
-                compiler, dynamo.FrameCompiler
-            )  # by `torch.compile`, whose graphs get the rules too
+            # Under `torch.compile`, its own graphs get the rules.
+            is_compiled = compiler is not None and not isinstance(compiler, dynamo.FrameCompiler)
             if self.options and not is_copy and (not is_compiled or type(layer) in stock.NAMESAKES):
                 result = self._run(layer, forward, args, kwargs, has_broken=outer is layer)
                 if self.owes_report and outer is None and self.captured is not None:
@@ -199,7 +198,9 @@ def _can_capture(layer: torch.nn.Module, args: Sequence[object]) -> bool:
     return any(map(has_kernels, chain(tensors, islice(layer.parameters(), 1))))
 
 
-class _Judge:
+class _CaptureLimit:
+    """Decides whether Dynamo may capture a function again, and notes for `explain` why it did not."""
+
     def admits(self, code: CodeType, module: torch.nn.Module | None, wrapped: Sequence[CodeType]) -> bool:
         entry = getattr(module, "__dict__", {}).get(ENTRY) or vars(running.layer)[ENTRY]
         if code in running.outermost.given_up:
@@ -239,4 +240,4 @@ def _backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., Any
 @cache
 def _compiler_for(ops: tuple[Op, ...]) -> dynamo.FrameCompiler:
     """Dynamo keeps each compiler's graphs apart, so that modules of one class may have different Ops."""
-    return dynamo.FrameCompiler(partial(_backend), _Judge())
+    return dynamo.FrameCompiler(partial(_backend), _CaptureLimit())

@@ -85,8 +85,8 @@ def explain(model: torch.nn.Module, /, *inputs: object, **named: object) -> Expl
     elif card:
         entries = table.entries(card)
         report.tuned_to_pytorch = [key for key in entries if entries[key]["choice"] == PYTORCH._asdict()]
-    _Reader(report, model).read(model, is_captured=False)
     report.ops = outcomes_in(model)
+    _Reader(report, model).read(model, is_captured=False)
     places = {name: i for i, (name, _) in enumerate(model.named_modules())}
     for listed in (report.ours, report.left):
         listed.sort(key=lambda entry: places.get(entry.name, 0))
@@ -149,7 +149,8 @@ class _Reader:
     def add_alone(self, layer: Any, own: Entry, is_captured: bool) -> None:
         """A module that no graph has listed."""
         ops = [type(value).__name__ for value in vars(layer).values() if isinstance(value, Op)]
-        ops += sorted(self.report.step.ops.get(id(layer), ()) if self.report.step else ())
+        called = self.report.step.ops.get(id(layer), set()) if self.report.step else set()
+        ops += sorted(called - {type(op).__name__ for op in self.report.ops})  # a placed Op is listed at its places
         is_stock = has_stock_forward(layer) or (ENTRY in vars(layer) and type(layer) in stock.NAMESAKES)
         other = next((x for x in layer._parameters.values() if x is not None and not _is_served(x)), None)
         if ops:

@@ -1,6 +1,12 @@
 """Reading and editing a graph: what a node computes, what it may change, and putting one call in the place of several.
 
-A node that Dynamo made has an example of its result, with shape, dtype and strides. One of a container's has none.
+What a node's `meta` holds:
+
+    example_value   a fake tensor like its result, with shape, dtype and strides. None in a container's graph
+    is_ours         whether the rules may change it: it is in a converted module, and kernels take its tensors
+    ops, module     the user's Ops that may replace it, and the id of the module in whose call it is
+    parts           for `explain`: the user's layers and functions that it stands for. `label` makes these
+                    from `owner` (a module's id), `layer` (that one's class), `call` and `function`
 """
 
 import inspect
@@ -54,7 +60,7 @@ def example(node: object) -> Any:
 
 
 def name(node: object) -> str:
-    """Of the PyTorch function, method or operator that it calls, or else "". One that works in place ends in "_"."""
+    """The name of the PyTorch function, method or operator that it calls, or "". An in-place one ends in "_"."""
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return ""
     target: Any = node.target
@@ -74,7 +80,7 @@ def step(node: object, kind: type | UnionType = steps.Step) -> Any:
 
 
 def arguments(node: Node, like: Callable[..., object]) -> dict[str, Any] | None:
-    """The node's, under the parameters' names of a function like its own and with its defaults. None if they differ."""
+    """The node's arguments by name, as the signature of `like` binds them, with defaults. None if they do not fit."""
     try:
         bound = inspect.signature(like).bind(*node.args, **node.kwargs)
     except TypeError:
@@ -84,14 +90,21 @@ def arguments(node: Node, like: Callable[..., object]) -> dict[str, Any] | None:
 
 
 def operands(node: object, function: str) -> list[tuple[Any, Any]]:
-    """Of a plain sum or product, in both orders. Of anything else, none."""
+    """[(a, b), (b, a)] if the node is `function(a, b)`, such as "add" or "mul", and otherwise []."""
     if not isinstance(node, Node) or name(node) != function or node.kwargs or len(node.args) != 2:
         return []
     return [(node.args[0], node.args[1]), (node.args[1], node.args[0])]
 
 
+def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """Make the node's call, on these values of the nodes that it reads."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+    function = node.target if callable(node.target) else getattr(Tensor, node.target)
+    return function(*args, **kwargs)
+
+
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    """At every call. Comparing symbolic sizes themselves would add a guard."""
+    """Whether they are equal at every call. Symbolic sizes are compared as text, since `==` would add a guard."""
     return list(map(str, a)) == list(map(str, b))
 
 
@@ -159,7 +172,10 @@ def can_join(*nodes: Node) -> bool:
 
 
 def replace(nodes: Sequence[Node], target: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Node:
-    """Put one call in the place of the nodes, the last of which gave the result. Those that others read stay."""
+    """Put `target(*args, **kwargs)` in the place of the nodes, the last of which gave the result.
+
+    Those that other nodes still read stay. Ask `can_join` first, since their work moves to the last one's place.
+    """
     last = nodes[-1]
     new = insert(last, target, *args, **kwargs)
     new.meta = last.meta | {"parts": tuple(part for node in nodes for part in node.meta.get("parts", ()))}
@@ -179,7 +195,7 @@ def insert(before: Node, target: Callable[..., Any] | str, /, *args: Any, like: 
 
 
 def pick(results: Node, index: int, like: object = None) -> Node:
-    """One of several results."""
+    """Insert `results[index]`, for a call that gives several."""
     return insert(results.next, operator.getitem, results, index, like=like)
 
 
@@ -190,6 +206,7 @@ def bypass(node: Node, result: Any) -> None:
 
 
 def erase(nodes: Sequence[Node]) -> None:
+    """Remove those of the nodes that nothing reads any more."""
     for node in sorted(set(nodes), reverse=True):
         if not node.users:
             node.graph.erase_node(node)

@@ -80,11 +80,8 @@ def _transposed(matrix: Any, reader: Node) -> Node:
 def linear_of_rows(node: Node) -> None:
     """`linear(x.view(-1, n)).view(*x.shape[:-1], m)` is `linear(x)`."""
     dense: Any = node.args[0] if name(node) in ("view", "reshape") else None
-    if (
-        step(dense) == steps.Dense()
-        and nodes.has_one_reader(dense)
-        and name(rows := dense.args[0]) in ("view", "reshape")
-    ):
+    is_plain = step(dense) == steps.Dense() and nodes.has_one_reader(dense)
+    if is_plain and name(rows := dense.args[0]) in ("view", "reshape"):
         x, y = example(rows.args[0]), example(node)
         is_same = same_shape([*x.shape, x.dtype], [*y.shape[:-1], example(rows).shape[-1], example(rows).dtype])
         if is_same and y.dtype == example(dense).dtype and nodes.can_join(dense, node):

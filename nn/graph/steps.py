@@ -55,7 +55,7 @@ class Call(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class Inline(Call):
-    """One that calls PyTorch, and changes none of its inputs."""
+    """A function that calls only PyTorch, and changes none of its inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)

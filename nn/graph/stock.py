@@ -70,7 +70,7 @@ def _traced(layer: Container, input: Any) -> Any:
 
 
 def _is_bypassed(layer: object) -> bool:
-    """A converted one spells itself, and so keeps its name in the graph."""
+    """Whether Dynamo is to trace its namesake's code. A converted layer does that itself, and so keeps its name."""
     return (
         isinstance(layer, Module) and has_stock_forward(layer) and not is_watched(layer) and ENTRY not in layer.__dict__
     )

@@ -19,9 +19,8 @@ def test_it_keeps_the_promises_and_is_explained():
     assert "keeps the promises" in printed and "DyT (1): runs the Op DynamicTanh" in printed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md"])
-def test_the_docs_quote_it(page):
-    blocks = re.findall(r"^```py\n((?:@triton|class ).*?)^```", (ROOT / page).read_text(), re.M | re.S)
+def test_the_docs_quote_it():
+    blocks = re.findall(r"^```py\n((?:@triton|class ).*?)^```", (ROOT / "docs/ops.md").read_text(), re.M | re.S)
     assert blocks and all(block in EXAMPLE.read_text() for block in blocks)
 
 

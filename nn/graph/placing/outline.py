@@ -125,11 +125,10 @@ def _operands(node: Node) -> list[Node]:
 
 
 def _is_tensor(node: Node) -> bool:
-    """Or a tuple of them, and not a size or a dtype."""
+    """Whether it gives a tensor or a tuple of them, and not a size or a dtype."""
     value = node.meta.get("example_value")
-    return node.meta.get(
-        "is_tensor", isinstance(value[0] if isinstance(value, tuple | list) and value else value, Tensor)
-    )
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return node.meta.get("is_tensor", isinstance(first, Tensor))
 
 
 @lru_cache(256)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from tilewise.autograd.op import Op
 from tilewise.kernels.protocol.reference import as_tuple
@@ -43,9 +43,7 @@ def difference(op: Op, place: Place, inside: Sequence[Node]) -> str | None:
     def model(*given: Any) -> list[Tensor]:
         values = dict(zip(place.inputs, given, strict=True))
         for node in inside:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda x: values.get(x, x.meta["example_value"]))
-            function = node.target if callable(node.target) else getattr(Tensor, node.target)
-            values[node] = function(*args, **kwargs)
+            values[node] = nodes.evaluate(node, lambda x: values.get(x, x.meta["example_value"]))
             if example(node) is not None and values[node].dtype != example(node).dtype:
                 raise TypeError(f"`{node.name}` gives {example(node).dtype}")
         return [values[node] for node in place.results]

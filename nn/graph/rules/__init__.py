@@ -1,8 +1,7 @@
 """Fusions, each a short function that looks at one node and at those that it reads, and may replace them.
 
 A replacement changes nothing that can be seen: a value that anything else reads stays, no call moves past a write or a
-change of mode, and `layouts` restores strides where they matter. To add a rule, write it beside its neighbours and list
-it in a pass below.
+change of mode, and `layouts` restores strides where they matter. docs/rules.md shows how to add one.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -59,10 +59,7 @@ def _is_activation(x: Node, inside: list[Node]) -> bool:
         points = torch.cat([-far, torch.linspace(-9, 9, 181, dtype=torch.float64, device="cpu"), far])
         values = {x: points.clone()}
         for node in sorted(inside):
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = (node.target if callable(node.target) else getattr(torch.Tensor, node.target))(
-                *args, **kwargs
-            )
+            values[node] = nodes.evaluate(node, values.__getitem__)
         same = [f for f in _ACTIVATIONS if torch.allclose(values[inside[0]], f.reference(points), 1e-8, 1e-8)]
     if not same:
         return False

@@ -178,7 +178,8 @@ def test_ops_go_in_their_order_before_the_rules_and_neighbours_still_fuse():
     RAN.clear()
     model(randn(3, 4))
     assert RAN == ["Placed", "Norm"] and fusions(model) == ["Linear + Tanh + Linear + sum"]
-    assert "Norm() has 1 place" in repr(explain(model, randn(3, 4)))
+    report = repr(explain(model, randn(3, 4)))
+    assert "Norm() has 1 place" in report and "runs the Op" not in report
 
 
 def test_models_of_one_class_keep_their_own_ops():
