@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 
 class Section:
-    """One suite's rows."""
+    """One suite's rows, and the ratios between its providers."""
 
     def __init__(self, suite: SuiteRecord, rows: Sequence[Row], environment: Environment) -> None:
         self.suite, self.rows = suite, rows
@@ -32,15 +32,14 @@ class Section:
         self.groups: dict[Key, dict[str, Row]] = {}  # each pass of each case, by provider
         for row in rows:
             self.groups.setdefault(row.key, {})[row.provider] = row
-        self.last_passes = list(
-            {key[:2]: key for key in self.groups}.values()
-        )  # of each case. The report leads with it
+        # The report leads with each case's last pass, such as forward+backward.
+        self.last_passes = list({key[:2]: key for key in self.groups}.values())
         self.last_rows = [row for key in self.last_passes for row in self.groups[key].values()]
         self._has_several_dtypes = len({row.dtype for row in rows}) > 1
 
     @property
     def summarised(self) -> list[Key]:
-        """The last passes that enter the means: of the large cases. Counts take any case if none is large."""
+        """What enters the means: the large cases' last passes. Counts fall back to the small cases."""
         rows = [row for row in self.last_rows if row.provider == self.suite.subject and row.status != "reference"]
         if self.timed:
             return [row.key for row in rows if row.large]
@@ -54,16 +53,16 @@ class Section:
         return f"{key[0]}, {key[1]}" if self._has_several_dtypes else key[0]
 
     def row(self, key: Key, provider: str = "") -> Row | None:
-        """By default that of the provider under test."""
+        """Here and below, the default provider is the one under test."""
         return self.groups.get(key, {}).get(provider or self.suite.subject)
 
-    def figure(self, key: Key, name: str, provider: str = "") -> float | None:
+    def value(self, key: Key, name: str, provider: str = "") -> float | None:
         row = self.row(key, provider)
         return reading.value if row and (reading := row.reading(name)) else None
 
     def pairs(self, name: str, keys: Sequence[Key]) -> dict[Key, tuple[float, float]]:
-        """Our figure and eager's, wherever both have one."""
-        found = [(key, self.figure(key, name), self.figure(key, name, "eager")) for key in keys]
+        """Our value and eager's, wherever both have one."""
+        found = [(key, self.value(key, name), self.value(key, name, "eager")) for key in keys]
         return {key: (ours, eager) for key, ours, eager in found if ours is not None and eager is not None}
 
     def shares(self, name: str) -> dict[Key, float]:
@@ -71,13 +70,13 @@ class Section:
         return {key: ours / eager for key, (ours, eager) in self.pairs(name, self.summarised).items() if ours and eager}
 
     def ratio(self, key: Key, against: str, of: str, provider: str = "", slack_us: float = 0.0) -> Ratio | None:
-        """Against "best" is labelled "eager" where nothing was compiled."""
-        row, ours, theirs = self.row(key, provider), self.figure(key, of, provider), self.figure(key, of, against)
+        """`against` is a provider, "copy" (the measured bandwidth) or "best" (eager, if nothing was compiled)."""
+        row, ours, theirs = self.row(key, provider), self.value(key, of, provider), self.value(key, of, against)
         if against == "copy":
             rate = self.ceilings.copy_gb_per_s if self.ceilings else 0.0
             theirs = row.bytes / rate / 1e6 if row and row.bytes and rate and of == "time" else None
         elif against == "best":
-            theirs, compiled = self.figure(key, of, "eager"), self.figure(key, of, "compile")
+            theirs, compiled = self.value(key, of, "eager"), self.value(key, of, "compile")
             if theirs is None or compiled is None:
                 against = "eager"
             else:
@@ -86,16 +85,16 @@ class Section:
             return None
         if 0 <= ours - theirs <= slack_us * _MICROSECOND.get(of, 0.0):
             return Ratio(1.0, against)
-        least = 1.0 if of in ("saved", "peak") else 1e-17  # no memory, or no error, has no ratio
+        least = 1.0 if of in ("saved", "peak") else 1e-17  # so that 0 bytes, or no error, can be divided by
         return Ratio(max(theirs, least) / max(ours, least), against)
 
     def speedups(self, against: str, clock: str) -> list[float]:
-        """In the summarised cases that have such a baseline."""
+        """Our speed-up in each summarised case that has this baseline."""
         ratios = [self.ratio(key, against, clock) for key in self.summarised]
         return [ratio.value for ratio in ratios if ratio and ratio.against == against]
 
     def losses(self, clock: str) -> list[tuple[Key, Ratio]]:
-        """Where a competitor that keeps eager's precision is faster, the worst first."""
+        """The passes in which a competitor with eager's precision is faster than we are, the worst first."""
         found = []
         for key, group in self.groups.items():
             rivals = [name for name, row in group.items() if not self.is_ours(name) and row.comparable]
@@ -128,7 +127,7 @@ class Section:
         # A mean that mixes baselines flatters us, so the cases that have the real one must pass alone too.
         value = min(combine([r.value for r in ratios]), combine(by_baseline.get(goal.against, [math.inf])))
         is_met = value >= goal.at_least * (1 - 1e-9)
-        could_change = is_met or not goal.each  # with more cases
+        could_change = is_met or not goal.each  # whether more cases could overturn the verdict
         if len(ratios) < len(keys) and could_change:
             return Verdict("not measured", f"{evidence}, of {len(keys)}")
         if is_met and goal.against not in by_baseline:

@@ -11,7 +11,7 @@ from tilewise.benchmarks.report.quantities import Quantity
 from tilewise.benchmarks.report.results import BenchmarkError, Row
 from tilewise.benchmarks.report.text import plural
 
-_MOST_LINES = 4  # of a second sweep's numbers. More make a heat map
+_MOST_IN_GRID = 4  # values of a second numeric sweep that get a panel each. More make a heat map
 
 Labels = dict[str, object]  # a row's names and parameters
 
@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     row: Row
     panel: str  # what sets its panel apart from the others
     series: str  # the provider, with its pins
-    x: Any
+    x: Any  # its place on the axis: a number, or a name
     by: object  # in a heat map, its place on the other axis
 
 
@@ -44,7 +44,7 @@ class Chart(NamedTuple):
         return not self.by and not are_numbers(self.places)
 
     def series(self, y: Quantity) -> list[str]:
-        """Ours first. A ratio has none for eager, which is 1."""
+        """The names of the lines or bars, ours first. A ratio has none for eager, which is 1."""
         is_theirs = {mark.series: not self.section.is_ours(mark.row.provider) for mark in self.marks}
         return [name for name in sorted(is_theirs, key=is_theirs.__getitem__) if name != "eager" or not y.is_ratio]
 
@@ -79,9 +79,10 @@ def chart_of(
         raise BenchmarkError("a heat map needs two parameters: give x and by")
     if not (_suits_a_heat_map(labels, x, by) if heat_map is None else heat_map):
         by = ""
-    marks, common = (
-        _by_case(section, rows, "pass" in where) if x == "case" else _along_a_parameter(section, rows, labels, x, by)
-    )
+    if x == "case":
+        marks, common = _by_case(section, rows, "pass" in where)
+    else:
+        marks, common = _along_a_parameter(section, rows, labels, x, by)
     marks, is_scatter = (marks, False) if by else _lines_or_scatter(marks, is_declared=x == suite.sweep)
     caption = ", ".join([suite.name, *common])
     statuses = [mark.row.status.replace("reference", "run by the reference") for mark in marks]
@@ -131,7 +132,7 @@ def _rows(section: Section, axes: Sequence[str], where: Mapping[str, object], co
 def _suits_a_heat_map(labels: Sequence[Labels], x: str, by: str) -> bool:
     if not by or by == x or not are_numbers([its[axis] for its in labels for axis in (x, by)]):
         return False
-    return len({its[by] for its in labels}) > _MOST_LINES or (is_pin(x) and is_pin(by))
+    return len({its[by] for its in labels}) > _MOST_IN_GRID or (is_pin(x) and is_pin(by))
 
 
 def _by_case(section: Section, rows: Sequence[Row], by_pass: bool) -> tuple[list[Mark], list[str]]:
@@ -166,7 +167,7 @@ def _along_a_parameter(
 
 
 def _settings(row: Row, labels: Labels, on_axes: set[str]) -> dict[str, str]:
-    """In words, with a star for an element that lies on an axis."""
+    """The row's settings that are on no axis, as text. An element of a tuple that is on one shows as a star."""
     words: dict[str, str] = {"dtype": row.dtype, "pass": row.pass_}
     for name, value in row.parameters.items():
         if isinstance(value, list):
@@ -178,7 +179,11 @@ def _settings(row: Row, labels: Labels, on_axes: set[str]) -> dict[str, str]:
 
 
 def _lines_or_scatter(marks: list[Mark], is_declared: bool) -> tuple[list[Mark], bool]:
-    """Cases that differ in more than x would have a panel each. They become a scatter, or give way to a sweep."""
+    """The marks to draw, and whether they are a scatter.
+
+    A case that differs from the others in more than x would be a panel of one point. Such cases are dropped if x is
+    the suite's declared sweep and others form lines. Otherwise all cases share one panel, without lines.
+    """
     places = Counter(panel for panel, _ in {(mark.panel, mark.x) for mark in marks})
     lines = [mark for mark in marks if places[mark.panel] > 1]
     if len(lines) == len(marks) or len(places) == 1 or not are_numbers([mark.x for mark in marks]):

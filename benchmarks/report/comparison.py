@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewise.benchmarks.report import tables
 from tilewise.benchmarks.report.analysis import sections
 from tilewise.benchmarks.report.quantities import QUANTITIES
-from tilewise.benchmarks.report.results import BenchmarkError, Environment, Results, Row
+from tilewise.benchmarks.report.results import IDENTITY, BenchmarkError, Environment, Results, Row
 from tilewise.benchmarks.report.text import Table, plural, times
 
 # What is compared, and the ratio up to which it counts as the same. Less of each is better.
@@ -41,7 +41,7 @@ class Comparison(NamedTuple):
     after: Results
     pairs: list[Pair]
     names: list[str]  # of the quantities that both runs have
-    unmatched: list[tuple[Row, str]]  # and why
+    unmatched: list[tuple[Row, str]]  # the rows without a pair, and why
 
     @property
     def ours(self) -> list[Pair]:
@@ -94,7 +94,7 @@ def claim(compared: Comparison) -> str:
 
 
 def summary(compared: Comparison) -> Table:
-    """A line a suite: our figures after, over those before."""
+    """A line for each suite, with the geometric means of our values after over those before."""
     rows = []
     for suite in dict.fromkeys(pair.after.suite for pair in compared.ours):
         pairs = [pair for pair in compared.ours if pair.after.suite == suite]
@@ -114,20 +114,20 @@ def changes(compared: Comparison) -> Table:
                 quantity, ratio = QUANTITIES[name], values[1] / values[0] if values[0] else None
                 cells = [*pair.after.identity, quantity.title, *map(quantity.with_unit, values), times(ratio)]
                 found.append((1e9 if ratio is None else ratio, cells))
-    headings = ["suite", "case", "dtype", "pass", "provider", "what", "before", "after", "ratio"]
-    return Table(headings, [row for _, row in sorted(found, key=lambda item: -item[0])], 6)
+    found.sort(key=lambda item: -item[0])
+    return Table([*IDENTITY, "what", "before", "after", "ratio"], [row for _, row in found], 6)
 
 
 def goals(compared: Comparison) -> Table:
-    """Those whose verdict changed."""
-    before, after = ({tuple(r[:3]): r[3:] for r in tables.goals(run).rows} for run in compared[:2])
+    """The goals whose verdict changed."""
+    before, after = ({tuple(r[:3]): r[3:] for r in tables.goals(run).rows} for run in (compared.before, compared.after))
     keys = [key for key in after if key in before and before[key][0] != after[key][0]]
     rows = [[*key, *(": ".join(filter(None, run[key])) for run in (before, after))] for key in keys]
     return Table(["suite", "goal", "by", "before", "after"], rows, 5)
 
 
 def setups(compared: Comparison) -> Table:
-    """What differs, and may explain a change."""
+    """What differs in the two runs' set-ups, and so may explain a change."""
 
     def settings(environment: Environment) -> dict[str, str]:
         found = {"GPU": environment.gpu, "commit": environment.commit, **environment.versions, **environment.flags}
@@ -139,8 +139,7 @@ def setups(compared: Comparison) -> Table:
 
 
 def unmatched(compared: Comparison) -> Table:
-    rows = [[*row.identity, why] for row, why in compared.unmatched]
-    return Table(["suite", "case", "dtype", "pass", "provider", "why"], rows, 6)
+    return Table([*IDENTITY, "why"], [[*row.identity, why] for row, why in compared.unmatched], 6)
 
 
 def _mean(pairs: Sequence[Pair], name: str) -> float | None:

@@ -9,15 +9,15 @@ from dataclasses import fields
 from tilewise.benchmarks.report.analysis import Section
 from tilewise.benchmarks.report.charts import labels_of
 from tilewise.benchmarks.report.quantities import QUANTITIES
-from tilewise.benchmarks.report.results import BenchmarkError, Row
+from tilewise.benchmarks.report.results import IDENTITY, BenchmarkError, Row
 from tilewise.benchmarks.report.text import printable
 
 FORMATS = ("pdf", "svg", "png", "csv", "tex")
 
-_NAMES = ("suite", "case", "dtype", "pass", "provider", "status")
+_NAMES = (*IDENTITY, "status")
 _DERIVED = ("tflops", "bandwidth", "speedup")
-_FIGURES = [item.name for item in fields(Row) if item.kw_only and item.name not in ("parameters", "message")]
-_COLUMNS = (*_DERIVED, *_FIGURES, "message")
+_MEASURED = [item.name for item in fields(Row) if item.kw_only and item.name not in ("parameters", "message")]
+_COLUMNS = (*_DERIVED, *_MEASURED, "message")
 _SHOWN = 60  # rows, in a notebook
 
 
@@ -42,7 +42,7 @@ class Rows(list[dict[str, object]]):
 
 
 def formats_of(given: str | Sequence[str]) -> list[str]:
-    """From "pdf,csv", or a list."""
+    """The formats in a text such as "pdf,csv", or in a list of such texts."""
     names = [name.strip().lower() for name in (given if isinstance(given, str) else ",".join(given)).split(",")]
     if unknown := [name for name in names if name not in FORMATS]:
         raise BenchmarkError(f"there is no format {unknown[0]!r}: choose among {', '.join(FORMATS)}")
@@ -50,7 +50,7 @@ def formats_of(given: str | Sequence[str]) -> list[str]:
 
 
 def rows_of(found: Iterable[tuple[Section, Row]]) -> Rows:
-    """Names, parameters, and then figures. A figure that no row has is left out."""
+    """Each row's names, parameters and measurements. A measurement that no row has is left out."""
     flat = []
     parameters: dict[str, None] = {}  # in the order in which they appear
     for section, row in found:
@@ -61,9 +61,9 @@ def rows_of(found: Iterable[tuple[Section, Row]]) -> Rows:
                 values[column] = str(value) if isinstance(value, tuple) else value
                 parameters[column] = None
         values |= {name: reading.value for name in _DERIVED if (reading := QUANTITIES[name].read(section, row))}
-        flat.append(values | {name: getattr(row, name) for name in _FIGURES} | {"message": row.message or None})
-    figures = [name for name in _COLUMNS if any(row.get(name) is not None for row in flat)]
-    return Rows({name: row.get(name) for name in (*_NAMES, *parameters, *figures)} for row in flat)
+        flat.append(values | {name: getattr(row, name) for name in _MEASURED} | {"message": row.message or None})
+    measured = [name for name in _COLUMNS if any(row.get(name) is not None for row in flat)]
+    return Rows({name: row.get(name) for name in (*_NAMES, *parameters, *measured)} for row in flat)
 
 
 def _not_a_formula(value: object) -> object:

@@ -16,7 +16,7 @@ _UNSEALED = re.compile(
 
 
 def file_name(text: str) -> str:
-    """Safe anywhere, and different for different texts."""
+    """A name that is safe on any file system, and differs for different texts."""
     safe = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60]
     return safe if safe == text else f"{safe or 'suite'}-{zlib.crc32(ascii(text).encode()):08x}"
 
@@ -32,7 +32,7 @@ def beside(report: Path, name: str) -> Path:
 
 
 def sealed(page: str) -> bytes:
-    """With a last line that holds the checksum of the rest."""
+    """The page with its seal: a last line that holds the checksum of the rest."""
     body = page.encode(errors="replace")
     return body + _SEAL.format(zlib.crc32(body)).encode()
 
@@ -68,7 +68,7 @@ def write_figures(contents: Mapping[Path, bytes], folder: Path) -> None:
 
 
 def _write(contents: Mapping[Path, bytes], is_ours: Callable[[Path], bool]) -> None:
-    """All of them, or none."""
+    """Writes nothing if any of the files exists and is not ours."""
     for path in contents:
         if path.exists() and not is_ours(path):
             advice = "move it away, or draw elsewhere with `tilewise report RUN --out DIR`"

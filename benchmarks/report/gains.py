@@ -28,7 +28,7 @@ def show(results: Results, notes: Sequence[str]) -> None:
 
 
 def _whole_step(section: Section) -> Table:
-    """A column for each way to run it."""
+    """A column for each way to run the step: converted, eager and so on."""
     ways = section.groups[section.last_passes[0]]
     names = {"tilewise": "converted", "compile": "torch.compile"}
     shown = [QUANTITIES[name] for name in costs(section)]
@@ -37,7 +37,7 @@ def _whole_step(section: Section) -> Table:
 
 
 def _layers(section: Section) -> Table:
-    """A line a layer, with the figures of one call."""
+    """A line for each layer, with the costs of one call."""
     rows = []
     for key, group in section.groups.items():
         pairs = {QUANTITIES[name]: section.pairs(name, [key]).get(key) for name in costs(section)}
@@ -60,7 +60,7 @@ def _ratios(section: Section) -> Iterator[str]:
 
 
 def _largest_changes(section: Section) -> Iterator[str]:
-    """The layers whose calls together gain or lose most of the first cost."""
+    """The layers whose calls together gain or lose most device time, or without a GPU most bytes moved."""
     name, layers = costs(section)[0], section.last_passes[1:]
     changes = {
         key[0]: (ours - eager) * section.groups[key]["eager"].parameters["calls"]
@@ -75,7 +75,7 @@ def _largest_changes(section: Section) -> Iterator[str]:
 
 
 def _lies_in_a_child(layer: str, change: float, changes: list[tuple[float, str]]) -> bool:
-    """Or else one gain would be named again for each block round it."""
+    """Whether a child accounts for most of the layer's change. If so, only the child is named."""
     path = layer.partition(":")[0]
     return any(other.startswith(f"{path}.") and amount > 2 / 3 * change for amount, other in changes)
 

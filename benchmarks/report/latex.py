@@ -87,7 +87,7 @@ def _escaped_words(text: str) -> str:
 
 
 def _one_unit(chart: Chart, y: Quantity) -> tuple[str, Callable[[float], str]]:
-    """A unit for all of a quantity's columns, and how to write a figure in it."""
+    """A unit for all of a quantity's columns, and how to write a value in it."""
     if y.show not in (size, scaled):
         return y.unit, y.show
     values = y.values(chart.section, [mark.row for mark in chart.marks])
@@ -103,6 +103,6 @@ def _cell(chart: Chart, mark: Mark | None, y: Quantity, show: Callable[[float], 
 
 
 def _line(cells: list[str]) -> str:
-    """A bracket, parenthesis or star at its start would be read as an option of the line break or rule before it."""
+    """A leading bracket, parenthesis or star gets {}, or LaTeX would read it as an option of the line before."""
     text = " & ".join(cells) + r" \\"
     return "{}" + text if text.startswith(("[", "(", "*")) else text

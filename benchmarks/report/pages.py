@@ -57,7 +57,7 @@ class _Page:
         self.pictures: dict[Path, bytes] = {}
 
     def add(self, *blocks: str | Table) -> None:
-        """A string is Markdown already."""
+        """Strings are taken as Markdown, so escape a user's text first. Empty ones are skipped."""
         self.blocks += [_markdown(block) if isinstance(block, Table) else block for block in blocks if block]
 
     def add_table(self, title: str, table: Table, otherwise: str = "") -> None:

@@ -28,7 +28,7 @@ class Quantity(NamedTuple):
         return f"{self.show(value)} {self.unit}".strip()
 
     def values(self, section: Section, rows: Iterable[Row]) -> list[float]:
-        """Of the rows that have one. A ratio has none for eager."""
+        """The value of each row that has one. A ratio has none for eager."""
         wanted = [row for row in rows if row.provider != "eager" or not self.is_ratio]
         return [reading.value for row in wanted if (reading := self.read(section, row))]
 
@@ -42,7 +42,7 @@ def _stored(name: str) -> Read:
 
 
 def _throughput(work: str, per_ms: float, section: Section, row: Row) -> Reading | None:
-    """`work` is the field that the suite declares, and `per_ms` how much of it a millisecond makes one unit."""
+    """`work` is the row's "flops" or "bytes". `per_ms` of them in a millisecond are one TFLOP/s or one GB/s."""
     amount, ms = getattr(row, work), row.reading("time")
     return Reading(*(amount / time / per_ms for time in reversed(ms))) if amount and ms else None
 
@@ -95,7 +95,7 @@ def quantity(name: str, is_timed: bool) -> Quantity:
 
 
 def names_in(given: str | Iterable[str]) -> list[str]:
-    """From "speedup,peak", or a list."""
+    """The names in a text such as "speedup,peak", or in a list."""
     is_list = isinstance(given, Iterable) and not isinstance(given, str)
     return list(given) if is_list else str(given).replace(" ", "").split(",")
 
@@ -106,12 +106,12 @@ def available(section: Section, names: Iterable[str] = QUANTITIES) -> list[str]:
 
 
 def costs(section: Section) -> list[str]:
-    """The three figures by which a whole training step is judged."""
+    """The three quantities by which a whole training step is judged."""
     return ["time", "wall", "peak"] if section.timed else ["moved", "peak", "launches"]
 
 
 def speed(section: Section) -> str:
-    """Throughput where the suite declares its work, and otherwise a time."""
+    """The quantity that shows speed: throughput where the suite declares its work, and otherwise a time."""
     name = {"flops": "tflops", "bytes": "bandwidth"}.get(section.suite.metric, section.suite.metric)
     return name if available(section, [name]) else "time"
 

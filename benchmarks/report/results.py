@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hint
 
 from tilewise.benchmarks.declare import Measure, Metric, Pass
 
-# Each only adds. 2: the wall clock, the code's digests, and more statuses. 3: rows that are counted at full size.
+# A format only adds to the one before. 2 adds the wall clock, the code's digests and statuses, and 3 counted rows.
 FORMAT = 3
 FILE_NAME = "results.json"
 
@@ -19,6 +19,7 @@ FailedStatus = Literal["failed", "out of memory", "hung", "crashed", "GPU fault"
 Status = Literal["ok", "wrong", "reference", FailedStatus, "not run"]
 Timing = Literal["graph", "events", "empty"]  # "empty" is a graph without a launch, which has no device time
 Key = tuple[str, str, str]  # within a suite: case, dtype, pass
+IDENTITY = ("suite", "case", "dtype", "pass", "provider")  # the headings of `Row.identity`
 
 # Where a row keeps each quantity. A time has its 20th percentile, its median and its 80th percentile.
 _FIELDS = {
@@ -32,7 +33,7 @@ _FIELDS = {
 
 
 class Reading(NamedTuple):
-    """A median between its 20th and 80th percentiles. What is exact has the same value three times."""
+    """A median between its 20th and 80th percentiles. A count has the same value three times."""
 
     low: float
     value: float
@@ -80,9 +81,9 @@ class Row:
     launches: int | None = None
     multiplies: int | None = None  # of matrix products
     bytes_moved: int | None = None
-    least_multiplies: int | None = None  # that the job needs
+    least_multiplies: int | None = None  # the fewest that the job needs
     least_bytes: int | None = None
-    busy_sms: float | None = None  # the share of them that our products keep busy
+    busy_sms: float | None = None  # the share of the SMs that our products keep busy
 
     @property
     def key(self) -> Key:
@@ -97,7 +98,7 @@ class Row:
         return self.status not in ("ok", "reference", "out of memory", "not run")
 
     def reading(self, name: str) -> Reading | None:
-        """Of a quantity, such as "wall" or "launches". A wrong result has no figures that count."""
+        """The value of a quantity, such as "wall" or "launches". None if it was not measured, or the row is not ok."""
         low, value, high = (getattr(self, item) for item in _FIELDS.get(name, [name] * 3))
         return None if self.status != "ok" or value is None else Reading(low or value, value, high or value)
 
@@ -127,7 +128,7 @@ class SuiteRecord:
     goals: list[GoalRecord] = field(default_factory=list)
     code: str = ""  # a digest of its functions
     second_sweep: str = ""
-    plotted: list[str] = field(default_factory=list)  # in the place of the usual quantities
+    plotted: list[str] = field(default_factory=list)  # the quantities to plot, if not the usual ones
 
 
 @dataclass
@@ -158,7 +159,7 @@ class Results:
     suites: list[SuiteRecord] = field(default_factory=list)
 
     def save(self, path: Path | str) -> None:
-        """A row is a line."""
+        """Writes JSON with one row a line."""
         encoder = json.JSONEncoder(default=_stored)
         suites, rows = (",\n".join(map(encoder.encode, records)) for records in (self.suites, self.rows))
         head = f'"format": {FORMAT},\n"environment": {encoder.encode(self.environment)}'
@@ -166,13 +167,13 @@ class Results:
 
 
 def _stored(record: object) -> dict[str, object]:
-    """Format 3 has a fixed set of statuses, so "reference" is a kind of "not run"."""
+    """A record as JSON holds it. Format 3 has a fixed set of statuses, so "reference" is a kind of "not run"."""
     values = {name.removesuffix("_"): value for name, value in vars(record).items()}
     return values | {"status": "not run", "reference": True} if values.get("status") == "reference" else values
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """In one step, so that an interruption or a full disk leaves what was there, and nothing else."""
+    """Writes atomically, so that an interruption or a full disk leaves the old file, and no other."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -183,7 +184,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def file_of(path: Path) -> Path:
-    """Given a result file, or the folder of a run."""
+    """The result file, given either it or the folder of its run."""
     return path / FILE_NAME if path.is_dir() else path
 
 

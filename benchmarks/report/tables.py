@@ -1,21 +1,22 @@
 """The tables and sentences that the terminal and the Markdown report share, as plain text."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from statistics import geometric_mean
 
 from tilewise.benchmarks.report import quantities
 from tilewise.benchmarks.report.analysis import Section, problems, sections, whole_models
 from tilewise.benchmarks.report.quantities import QUANTITIES
-from tilewise.benchmarks.report.results import Results, Row
-from tilewise.benchmarks.report.text import NOT_TIMED, Table, number, plural, printable, times
+from tilewise.benchmarks.report.results import IDENTITY, Results, Row
+from tilewise.benchmarks.report.text import NOT_TIMED, Table, error, number, plural, printable, times
 
 _COUNTS = ("launches", "moved", "multiplies", "peak", "saved")
+_COUNT_MARGIN, _ERROR_MARGIN = 1.1, 2.0  # times eager's, above which a count or an error is listed as a loss
+_LEAST_BUSY = 0.85  # the share of busy SMs below which a case is listed as a loss
 WEAKER_BASELINE = "Eager is the weaker baseline: torch.compile fuses much of what we do, and is measured only on a GPU."
 
 
 def claim(results: Results) -> str:
-    """What the run shows, and then what it does not."""
+    """The headline: what the run found, and then what it did not measure."""
     ours = [row for found in sections(results) for row in found.rows if found.is_ours(row.provider)]
     ran = [row for row in ours if row.status not in ("not run", "reference")]
     # A row that fails before its check has not passed it. One that is only counted has no check.
@@ -65,7 +66,7 @@ def _timed_findings(results: Results) -> Iterator[str]:
 
 
 def _span(ratios: Mapping[str, float]) -> str:
-    """From the least to the greatest, with their names."""
+    """The least and the greatest ratio with their names, as "0.37x (Llama) to 1.33x (BERT)"."""
     names = sorted(ratios, key=ratios.__getitem__)
     return " to ".join(f"{times(ratios[name])} ({name})" for name in dict.fromkeys(names[:1] + names[-1:]))
 
@@ -75,7 +76,7 @@ def _mean(ratios: list[float]) -> str:
 
 
 def models(section: Section) -> Table:
-    """A line a model, with a column for each cost of ours and of each baseline."""
+    """A line for each model, with a column for each cost of ours and of each baseline."""
     providers = [section.suite.subject, *["compile"] * section.timed, "eager"]
     columns = [(QUANTITIES[name], provider) for name in quantities.costs(section) for provider in providers]
     rows = [
@@ -86,7 +87,7 @@ def models(section: Section) -> Table:
 
 
 def summary(results: Results) -> Table:
-    """A line a suite."""
+    """A line for each suite, with its geometric means."""
     lines = [_summary_of(section) for section in sections(results)]
     return Table(list(lines[0]), [list(line.values()) for line in lines], 1)
 
@@ -100,7 +101,7 @@ def _summary_of(section: Section) -> dict[str, str]:
     for name in ("peak", "saved") if section.timed else _COUNTS:
         line[QUANTITIES[name].title] = _mean(list(section.shares(name).values()))
     errors = zip(*section.pairs("error", section.last_passes).values(), strict=True)
-    return line | {"largest error": " / ".join(QUANTITIES["error"].show(max(its)) for its in errors) or "-"}
+    return line | {"largest error": " / ".join(error(max(its)) for its in errors) or "-"}
 
 
 def summary_note(results: Results) -> str:
@@ -123,10 +124,10 @@ def goals(results: Results) -> Table:
 
 
 def failures(results: Results) -> Table:
-    """And the rows that passed with a reservation."""
+    """The rows that are wrong or failed, and those that passed with a remark."""
     found = problems(results) + [row for row in results.rows if row.status == "ok" and row.message]
     rows = [[*row.identity, row.status, row.message] for row in found]
-    return Table(["suite", "case", "dtype", "pass", "provider", "status", "why"], rows, 7)
+    return Table([*IDENTITY, "status", "why"], rows, 7)
 
 
 def losses(results: Results) -> Table:
@@ -144,63 +145,57 @@ def losses(results: Results) -> Table:
 
 
 def _counted_losses(section: Section) -> Iterator[list[str]]:
-    """A line for each count in which some case takes over 10% more than eager, or leaves over 15% of the SMs idle."""
+    """A line for each quantity in which some case loses, with the worst such case."""
     for name in (*_COUNTS, "error"):
-        keys, margin = (section.last_passes, 2.0) if name == "error" else (section.summarised, 1.1)
+        keys, margin = (section.last_passes, _ERROR_MARGIN) if name == "error" else (section.summarised, _COUNT_MARGIN)
         pairs, quantity = section.pairs(name, keys), QUANTITIES[name]
         if lost := {key: eager / ours for key, (ours, eager) in pairs.items() if ours > margin * eager}:
-            worst = min(lost, key=lost.__getitem__)
-            yield [
-                quantity.title,
-                section.label(worst),
-                *map(quantity.show, pairs[worst]),
-                f"{len(lost)} of {len(pairs)}",
-            ]
-    busy = {key: share for key in section.summarised if (share := section.figure(key, "busy"))}
-    if idle := sum(share < 0.85 for share in busy.values()):
+            worst, how_many = min(lost, key=lost.__getitem__), f"{len(lost)} of {len(pairs)}"
+            yield [quantity.title, section.label(worst), *map(quantity.show, pairs[worst]), how_many]
+    busy = {key: share for key in section.summarised if (share := section.value(key, "busy"))}
+    if idle := sum(share < _LEAST_BUSY for share in busy.values()):
         worst = min(busy, key=busy.__getitem__)
         yield ["busy SMs", section.label(worst), f"{busy[worst]:.0%}", "-", f"{idle} of {len(busy)}"]
 
 
 def details(section: Section) -> Table:
-    """A line a row."""
-    columns, rows = _columns(section), []
+    """A line for each row of the suite. One that is not ok shows only its status and its error."""
+    throughput, lines = {quantities.speed(section)} - {"time"}, []
     for key, group in section.groups.items():
         for i, row in enumerate(group.values()):
-            cells = [cell(row) for cell in columns.values()]
+            columns = _timed_cells(section, row, *throughput) if section.timed else _counted_cells(section, row)
+            cells = list(columns.values())
             if row.status != "ok":
-                cells = [row.status, *[""] * (len(cells) - 2), QUANTITIES["error"].show(row.error) if row.error else ""]
-            rows.append([*(("", "") if i else (section.label(key), row.pass_)), row.provider, *cells])
-    return Table(["case", "pass", "provider", *columns], rows, 3)
+                cells = [row.status, *[""] * (len(cells) - 2), error(row.error) if row.error else ""]
+            lines.append([*(("", "") if i else (section.label(key), row.pass_)), row.provider, *cells])
+    return Table(["case", "pass", "provider", *columns], lines, 3)
 
 
-def _columns(section: Section) -> dict[str, Callable[[Row], str]]:
-    def plain(*names: str) -> dict[str, Callable[[Row], str]]:
-        return {QUANTITIES[name].label: partial(QUANTITIES[name].cell, section) for name in names}
-
+def _counted_cells(section: Section, row: Row) -> dict[str, str]:
     def over(count: int | None, least: int | None) -> str:
         return times(count / least if count is not None and least else None)
 
-    def speedup(clock: str, row: Row) -> str:
-        ratio = section.ratio(row.key, "eager", clock, row.provider)
-        return times(ratio.value if ratio else None)
-
-    def device_time(row: Row) -> str:
-        return "no launch" if row.timing == "empty" else number(row.median_ms) + " (events)" * (row.timing == "events")
-
-    if not section.timed:
-        return {
-            **plain("launches", "moved"),
-            "bytes over least": lambda row: over(row.bytes_moved, row.least_bytes),
-            **plain("multiplies"),
-            "multiplies over least": lambda row: over(row.multiplies, row.least_multiplies),
-            **plain("busy", "peak", "saved", "error"),
-        }
     return {
-        "device time, ms": device_time,
-        "20th to 80th": lambda row: f"{number(row.p20_ms)} to {number(row.p80_ms)}" if row.median_ms else "-",
-        **plain(*{quantities.speed(section)} - {"time"}, "host", "wall"),
-        f"{'host ' * (section.clock == 'host')}speed against eager": partial(speedup, section.clock),
-        "wall against eager": partial(speedup, "wall"),
-        **plain("peak", "saved", "error"),
+        **_cells(section, row, "launches", "moved"),
+        "bytes over least": over(row.bytes_moved, row.least_bytes),
+        **_cells(section, row, "multiplies"),
+        "multiplies over least": over(row.multiplies, row.least_multiplies),
+        **_cells(section, row, "busy", "peak", "saved", "error"),
     }
+
+
+def _timed_cells(section: Section, row: Row, *throughput: str) -> dict[str, str]:
+    speed, wall = (section.ratio(row.key, "eager", clock, row.provider) for clock in (section.clock, "wall"))
+    remark = " (events)" if row.timing == "events" else ""
+    return {
+        "device time, ms": "no launch" if row.timing == "empty" else number(row.median_ms) + remark,
+        "20th to 80th": f"{number(row.p20_ms)} to {number(row.p80_ms)}" if row.median_ms else "-",
+        **_cells(section, row, *throughput, "host", "wall"),
+        f"{'host ' * (section.clock == 'host')}speed against eager": times(speed.value if speed else None),
+        "wall against eager": times(wall.value if wall else None),
+        **_cells(section, row, "peak", "saved", "error"),
+    }
+
+
+def _cells(section: Section, row: Row, *names: str) -> dict[str, str]:
+    return {QUANTITIES[name].label: QUANTITIES[name].cell(section, row) for name in names}

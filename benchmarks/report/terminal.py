@@ -19,8 +19,9 @@ from tilewise.benchmarks.report.results import Results
 
 T = TypeVar("T")
 
-# In a narrow terminal, the columns whose headings hold these words give way, in this order. The report has them all.
+# In a narrow terminal, columns whose headings hold these words are dropped, in this order. The report has them all.
 _LEAST_NEEDED = ("20th", "multiplies over", "busy", "over least", "saved", "multiplies", "peak")
+_EXTREMES = 15  # how many of the worst changes between two runs are printed, and how many of the best
 
 
 def _console() -> Console:
@@ -49,7 +50,7 @@ def track(items: Iterable[T], count: int, description: str) -> Iterator[T]:
 
 
 def show_table(table: text.Table) -> None:
-    """Nothing, if it has no rows."""
+    """Prints nothing if the table has no rows."""
     if not table.rows:
         return
     shown = _console()
@@ -62,7 +63,7 @@ def show_table(table: text.Table) -> None:
     for i, heading in enumerate(columns):
         if i < table.text_columns:
             drawn.add_column(heading, overflow="fold")
-        else:  # a figure is never broken, but its heading may be
+        else:  # a number is never wrapped, but its heading may be
             drawn.add_column(heading, justify="right", width=widths[heading])
     for row in zip(*columns.values(), strict=True):
         drawn.add_row(*map(Text, row))
@@ -84,15 +85,15 @@ def show_results(results: Results, path: Path) -> None:
     say(f"Results: {path}")
 
 
-def show_comparison(compared: comparison.Comparison, most: int = 30) -> None:
+def show_comparison(compared: comparison.Comparison) -> None:
     changes = comparison.changes(compared)
-    count = len(changes.rows)
-    extremes = changes.rows if count <= most else changes.rows[: most // 2] + changes.rows[-most // 2 :]
+    hidden = len(changes.rows) - 2 * _EXTREMES
+    extremes = changes.rows[:_EXTREMES] + changes.rows[-_EXTREMES:] if hidden > 0 else changes.rows
     for table in (comparison.setups(compared), changes._replace(rows=extremes), comparison.goals(compared)):
         show_table(table)
     show_table(comparison.summary(compared))
     notes = ["Ratios are after over before, so less is better."]
-    notes += [f"The page has {count - most} more changes."] * (count > most)
+    notes += [f"The page has {hidden} more changes."] * (hidden > 0)
     notes += [f"Rows that could not be matched: {len(compared.unmatched)}."] * bool(compared.unmatched)
     say(" ".join(notes))
     say(comparison.claim(compared), "bold")

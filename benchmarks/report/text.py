@@ -1,4 +1,4 @@
-"""Figures and tables as plain text. The terminal, Markdown and LaTeX each escape it in their own way."""
+"""Numbers and tables as plain text. The terminal, Markdown and LaTeX each escape it in their own way."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ NOT_TIMED = "Speed was not measured: no GPU was used."
 class Table(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
-    text_columns: int  # these come first and align left, and the figures after them right
+    text_columns: int  # these come first and align left, and the numbers after them align right
 
 
 def printable(text: str) -> str:
@@ -28,7 +28,7 @@ def number(value: float | None) -> str:
 
 
 def prefix_of(value: float) -> tuple[str, int]:
-    """The metric prefix that leaves at most three digits before the point, and what it stands for."""
+    """The metric prefix that leaves at most three digits before the point, and its factor."""
     power = sum(value >= 999.5 * 1000**i for i in range(4))
     return " kMGT"[power].strip(), 1000**power
 
