@@ -39,7 +39,7 @@ class _LayerCall:
 
     layer: str
     arguments: Arguments
-    calls: int = 0
+    count: int = 0
 
 
 class _RealCopies(Values):
@@ -108,26 +108,26 @@ class Twins:
         if device.type == "cuda":
             self.models["compile"] = compiled = revert(copy())
             compiled.forward = torch.compile(compiled.forward, dynamic=False)
-        self.uses: dict[str, _LayerCall] = {}
-        for use in self._record_layer_calls():
-            self.uses[self._name(use)] = use
+        self.calls: dict[str, _LayerCall] = {}  # by the name of their case
+        for call in self._record_layer_calls():
+            self.calls[self._name(call)] = call
         self.suite = Suite(
             type(self.eager).__name__,
             description="A training step before and after `convert`: whole, and each distinct layer alone.",
             inputs=self._inputs,
             providers={name: self._provider(name) for name in self.models},
-            cases=[self._case(name, use) for name, use in self.uses.items()],
+            cases=[self._case(name, call) for name, call in self.calls.items()],
             passes=("forward+backward",),
             context=lambda case: _WithKnownValues(self.values) if self.is_counted else nullcontext(),
         )
 
     def _provider(self, name: str) -> Provider:
         """Our own layers cannot be reverted, so for the baselines their kernels are turned off."""
-        turns_off = name in ("eager", "compile") and any(map(is_ours, self.eager.modules()))
+        is_disabled = name in ("eager", "compile") and any(map(is_ours, self.eager.modules()))
 
         @contextmanager
         def context() -> Iterator[None]:
-            with disabled() if turns_off else nullcontext(), compiler_on() if name == "compile" else nullcontext():
+            with disabled() if is_disabled else nullcontext(), compiler_on() if name == "compile" else nullcontext():
                 yield
 
         build = partial(self._step, self.models[name])
@@ -148,14 +148,14 @@ class Twins:
 
     def _record_layer_calls(self) -> list[_LayerCall]:
         """Runs forward once, to see the inputs of the model and of each layer in which `convert` changes something."""
-        uses: dict[str, _LayerCall] = {}
+        found: dict[str, _LayerCall] = {}
 
         def note(name: str, layer: Module, inputs: Sequence[object], named: Mapping[str, object]) -> None:
             arguments = Arguments(inputs, named)
-            if (kind := _signature(layer, arguments)) not in uses:
+            if (kind := _signature(layer, arguments)) not in found:
                 clone = cache(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
-                uses[kind] = _LayerCall(name, map_tensors(clone, arguments))
-            uses[kind].calls += 1
+                found[kind] = _LayerCall(name, map_tensors(clone, arguments))
+            found[kind].count += 1
 
         with ExitStack() as stack:
             for name, layer in self.eager.named_modules():
@@ -166,36 +166,36 @@ class Twins:
                 inputs, named = map_tensors(cache(_NonLeaf.apply), self.arguments)
                 if not roots_of(self.eager(*inputs, **named)):
                     raise ValueError("its result depends on nothing that requires a gradient")
-        return list(uses.values())
+        return list(found.values())
 
-    def _name(self, use: _LayerCall) -> str:
-        if not use.layer:
+    def _name(self, call: _LayerCall) -> str:
+        if not call.layer:
             return WHOLE
-        name = f"{use.layer}: {type(self.eager.get_submodule(use.layer)).__name__}"
-        earlier = sum(other.layer == use.layer for other in self.uses.values())
+        name = f"{call.layer}: {type(self.eager.get_submodule(call.layer)).__name__}"
+        earlier = sum(other.layer == call.layer for other in self.calls.values())
         return f"{name}, use {earlier + 1}" if earlier else name
 
-    def _case(self, name: str, use: _LayerCall) -> Case:
-        layer, tensors = self.eager.get_submodule(use.layer), tensors_in(use.arguments)
+    def _case(self, name: str, call: _LayerCall) -> Case:
+        layer, tensors = self.eager.get_submodule(call.layer), tensors_in(call.arguments)
         shape = tuple(tensors[0].shape) if tensors else ()
         learns = any(x.requires_grad for x in (*tensors, *layer.parameters()))
         dtypes = (x.dtype for x in self.eager.parameters() if x.is_floating_point())
         return Case(
             name,
             dtype=self.autocast or next(dtypes, torch.get_default_dtype()),
-            large=not use.layer,  # so that the headline is the whole model's
+            large=not call.layer,  # so that the headline is the whole model's
             tolerance=_TF32_ERROR if self.device.type == "cuda" and _may_use_tf32(layer) else 0.0,
             passes=() if learns else ("forward",),
-            layer=use.layer,
+            layer=call.layer,
             kind=type(layer).__name__,
-            calls=use.calls,
+            calls=call.count,
             rows=shape[0] if shape else 1,
             input="x".join(map(str, shape)),
         )
 
     def _tensors(self, case: Case) -> list[Tensor]:
         """The inputs that each timed call gets a copy of. A meta copy of a mask would lose its known values."""
-        tensors = dict.fromkeys(tensors_in(self.uses[case.name].arguments))
+        tensors = dict.fromkeys(tensors_in(self.calls[case.name].arguments))
         return [x for x in tensors if x.requires_grad or not self.is_counted]
 
     def _inputs(self, case: Case) -> tuple[object, ...]:
@@ -205,7 +205,8 @@ class Twins:
         return dict(layer.named_parameters()) | buffers, *self._tensors(case)
 
     def _step(self, model: Module, case: Case) -> Callable[..., list[Tensor]]:
-        layer, arguments, tensors = model.get_submodule(case.layer), self.uses[case.name].arguments, self._tensors(case)
+        layer, arguments = model.get_submodule(case.layer), self.calls[case.name].arguments
+        tensors = self._tensors(case)
 
         def step(parameters: dict[str, Tensor], *copies: Tensor) -> list[Tensor]:
             given = {x: _NonLeaf.apply(y) if y.requires_grad else y for x, y in zip(tensors, copies, strict=True)}
@@ -223,11 +224,11 @@ class Twins:
 
 
 def _for_training(model: Module) -> Module:
-    """A model that is training keeps the layers that it has frozen. transformers' cache would grow with each call."""
+    """In training mode, and without transformers' cache, which would grow with each call."""
     for layer in model.modules():
         if hasattr(config := getattr(layer, "config", None), "use_cache"):
             config.use_cache = False  # type: ignore[union-attr]
-    return model if model.training else model.train()
+    return model if model.training else model.train()  # train() would undo the user's eval() of some layers
 
 
 def _may_use_tf32(layer: Module) -> bool:
@@ -236,7 +237,7 @@ def _may_use_tf32(layer: Module) -> bool:
 
 
 def _signature(layer: Module, arguments: Arguments) -> str:
-    """The same for calls that do the same work."""
+    """Text that is equal for calls which do the same work."""
 
     def describe(x: Tensor) -> Any:
         return x.shape, x.stride(), x.dtype, x.requires_grad

@@ -47,7 +47,6 @@ def parse(given: Sweeps) -> list[Sweep]:
     names = [name for sweep in sweeps for name in sweep.names]
     if len(sweeps) > 2 or len(set(names)) < len(names):
         raise BenchmarkError(f"give one or two sweeps, and no name twice, but got {', '.join(names)}")
-    _check_count(math.prod(len(sweep.values) for sweep in sweeps))
     return sorted(sweeps, key=lambda sweep: (type(sweep.values[0]) not in (int, float), is_pin(sweep.names[0])))
 
 
@@ -55,7 +54,8 @@ def points(suite: Suite, bases: Sequence[Case], sweeps: Sequence[Sweep]) -> list
     """Each base at every combination of the sweeps' values."""
     if not sweeps:
         return [Point(suite, case, {}) for case in bases]
-    _check_count(len(bases) * math.prod(len(sweep.values) for sweep in sweeps))
+    if len(bases) * math.prod(len(sweep.values) for sweep in sweeps) > MOST_POINTS:
+        raise BenchmarkError(f"a sweep may have {MOST_POINTS:,} points in all, and this has more: take larger steps")
     found = {}
     for base, values in itertools.product(bases, itertools.product(*(sweep.values for sweep in sweeps))):
         changes = {name: value for sweep, value in zip(sweeps, values, strict=True) for name in sweep.names}
@@ -132,11 +132,6 @@ def _literal(word: str) -> object:
         return ast.literal_eval(word)
     except (SyntaxError, ValueError, TypeError):
         return word
-
-
-def _check_count(count: int) -> None:
-    if count > MOST_POINTS:
-        raise BenchmarkError(f"a sweep may have {MOST_POINTS:,} points in all, and this has more: take larger steps")
 
 
 def _with_changes(base: Case, changes: Mapping[str, object]) -> Case:

@@ -96,7 +96,7 @@ def padding_of(layer: Layer) -> int:
 
 
 def shapes(case: Case) -> tuple[tuple[int, ...], ...]:
-    """Of the input, the weight and the result."""
+    """The shapes of the input, the weight and the result."""
     if case.transposed:
         filters = (case.channels, case.out // case.groups)
         size = (case.size - 1) * case.stride - 2 * case.padding + case.kernel
@@ -108,7 +108,7 @@ def shapes(case: Case) -> tuple[tuple[int, ...], ...]:
 
 
 def needs_input_gradient(case: Case) -> bool:
-    """A first layer reads images."""
+    """A first layer reads images, which need none."""
     return case.channels > 3
 
 

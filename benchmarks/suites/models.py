@@ -19,7 +19,7 @@ from tilewise.benchmarks.suites._gpt import GPT
 from tilewise.kernels.runtime import allowing_tf32
 from tilewise.nn.graph.conversion import convert
 
-# A small model has its namesake's blocks, but few and narrow ones.
+# A small model, for the check without a GPU, has the same kinds of block as the full one, but few and narrow ones.
 _SMALL_TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -185,7 +185,7 @@ def step_of(case: Case, converted: bool = False, logits: bool = True, compiled: 
 
 
 def checked(case: Case) -> Case:
-    """Every call of this one gives the same result."""
+    """The case without dropout or changing lengths, so that every call gives the same result."""
     if case.parameters.get("lengths") == "changing":
         return case.with_(dropout=False, lengths="fixed")
     return case.with_(dropout=False) if case.dropout else case

@@ -18,6 +18,7 @@ _NORMS = ("batch_norm", "group_norm", *_ROW_NORMS)
 
 
 def _operator(case: Case, functional: ModuleType, **extras: object) -> Callable[..., Tensor]:
+    """The case's function from our `functional` or PyTorch's, with all but its tensors bound."""
     function = getattr(functional, case.op)
     if case.op == "group_norm":
         return lambda x, *parameters, **more: function(x, *case.arguments, *parameters, **extras, **more)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.benchmarks.declare import Case, Goal, Provider, Suite
+from tilewise.benchmarks.declare import Case, Goal, Provider, Role, Suite
 from tilewise.benchmarks.suites.linear import inputs
 from tilewise.kernels.runtime import pinned
 from tilewise.nn import functional as F
 
 # (rows, out, in). No shape is in both sets.
-SHAPES = {
+SHAPES: dict[Role, list[tuple[int, int, int]]] = {
     "report": [(4096, 3072, 768), (4096, 30522, 768), (8192, 1536, 576), (8192, 4096, 4096)],
     "tune": [(4096, 768, 768), (8192, 768, 3072), (8192, 11008, 4096)],
     "small": [(512, 64, 64)],
@@ -31,10 +31,10 @@ def with_zero_rows(case: Case, grad: Tensor) -> Tensor:
 
 
 def traffic(case: Case) -> tuple[int, int]:
-    """Backward reads dy, the weight and the kept rows of x, and writes dx and dw."""
+    """Backward reads dy, the weight and the needed rows of x, and writes dx and dw."""
     x, weight, y = case.rows * case.features, case.out * case.features, case.rows * case.out
-    kept = (case.rows - zero_count(case)) * case.features
-    return (x + weight + y) * case.dtype.itemsize, (y + kept + x + 2 * weight) * case.dtype.itemsize
+    needed = (case.rows - zero_count(case)) * case.features
+    return (x + weight + y) * case.dtype.itemsize, (y + needed + x + 2 * weight) * case.dtype.itemsize
 
 
 def gathering(case: Case) -> Callable[..., Tensor]:
@@ -82,7 +82,7 @@ suite = Suite(
     cases=[
         Case(
             f"{rows}x{out}x{features} {percent}%",
-            role=role,  # type: ignore[arg-type]
+            role=role,
             autotune=(rows, out, features) in AUTOTUNED and percent == 50,
             rows=rows,
             out=out,

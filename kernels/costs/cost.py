@@ -16,12 +16,12 @@ class Cost:
         return Cost(self.launches + other.launches, self.bytes + other.bytes, self.multiplies + other.multiplies)
 
     def fits(self, limit: "Cost") -> bool:
-        """In its bytes and multiplies."""
+        """Whether its bytes and multiplies are within the limit's."""
         return self.bytes <= limit.bytes and self.multiplies <= limit.multiplies
 
 
 def bytes_of(*operands: object) -> int:
-    """Of the tensors in any nest. An element that a view repeats counts once."""
+    """The size of all tensors in the operands, however nested. An element that a view repeats counts once."""
     total = 0
     for x in filter(is_plain, tensors_in(operands)):
         count = math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride or not size)

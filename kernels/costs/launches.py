@@ -2,6 +2,8 @@
 
 It moves each tensor that it is given once. It is a matrix product if it has BLOCK_M, BLOCK_N and BLOCK_K, and either
 the sizes M, N and K, or one tile a program and the `steps` of each. The exceptions are in `_moved`.
+
+Some launches skip a gradient's zero rows. Meta tensors have no values, so the caller gives the `share` that are left.
 """
 
 import itertools
@@ -30,8 +32,8 @@ class Tiling(NamedTuple):
         return self.items / (cdiv(self.items, target.sm_count) * target.sm_count)
 
 
-def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
-    """None unless it is a product. `kept` is the share of rows left, if it skips a gradient's zero rows."""
+def tiling_of(call: Launch, share: float = 1.0) -> Tiling | None:
+    """None unless it is a product."""
     given = call.arguments
     if not given.keys() >= {"BLOCK_M", "BLOCK_N", "BLOCK_K"}:
         return None
@@ -39,12 +41,12 @@ def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
     block_m, block_n, block_k = (given[f"BLOCK_{side}"] for side in "MNK")
     if given.keys() >= {"M", "N", "K"}:
         M, N, K = (_size(given[side]) for side in "MNK")
-        if kept < 1 and given.get("a_desc") is not None and given["a"] is not None:
+        if share < 1 and given.get("a_desc") is not None and given["a"] is not None:
             block_m, block_n = gathered_tile(block_m, block_n)
         if given.get("kept") is not None:
-            M, K = (M, round(kept * K)) if given["kept"].ALONG_K.value else (round(kept * M), K)
+            M, K = (M, round(share * K)) if given["kept"].ALONG_K.value else (round(share * M), K)
         tiles, splits = cdiv(M, block_m) * cdiv(N, block_n), given.get("splits", 1)
-        if given.get("spare_ptr") is not None and 0 < kept < 1:  # the device cuts the reduction
+        if given.get("spare_ptr") is not None and 0 < share < 1:  # the device cuts the reduction
             splits = max(min(call.grid[0] // max(tiles, 1), K // (LEAST_STEPS.value * block_k)), 1)
         items, steps = tiles * splits, cdiv(cdiv(K, block_k), splits)
         block_n += 16 if given.get("row_sums_ptr") is not None else 0
@@ -56,13 +58,13 @@ def tiling_of(call: Launch, kept: float = 1.0) -> Tiling | None:
     return Tiling(items, round(items * max(steps, 1)) * block_m * block_n * block_k * parts) if items else None
 
 
-def launch_cost(call: Launch, kept: float = 1.0) -> Cost:
-    tiling = tiling_of(call, kept)
-    return Cost(1, round(_moved(call, kept)), tiling.multiplies if tiling else 0)
+def launch_cost(call: Launch, share: float = 1.0) -> Cost:
+    tiling = tiling_of(call, share)
+    return Cost(1, round(_moved(call, share)), tiling.multiplies if tiling else 0)
 
 
 def rows_left(call: Launch, nonzero: float) -> float | None:
-    """If it lists the rows that the next products use: their share, given that of the rows which are not zero."""
+    """The `share` for later launches, if this one lists their rows. `nonzero` is the share that is not zero."""
     if _our_name(call) == "compact":
         return nonzero if nonzero * call.arguments["M"] <= call.arguments["most"] else 1.0
     return nonzero if _our_name(call) == "order_rows" else None
@@ -86,29 +88,30 @@ def _mean_steps(call: Launch) -> float:
     return fmean(max(cdiv(cdiv(K, given["BLOCK_K"]), given["splits"]), 1) for K in depths)
 
 
-def _moved(call: Launch, kept: float) -> float:
-    given, dropped = call.arguments, 1 - kept
+def _moved(call: Launch, share: float) -> float:
+    """The bytes that the launch reads and writes."""
+    given, dropped = call.arguments, 1 - share
     everything = bytes_of(call.tensors)
     if isinstance(walk := given.get("walk"), Walk):  # a job's ragged end has a launch of its own
         visited = _size(walk.end) - (walk.first_block or 0) * given["BLOCK"]
         return everything * visited / max(x.numel() for x in call.tensors)
     match name := _our_name(call):
         case "scan":  # the first columns settle a row that is not zero
-            return everything - kept * bytes_of(given["dz"].ptr[:, FIRST_LOOK.value :])
+            return everything - share * bytes_of(given["dz"].ptr[:, FIRST_LOOK.value :])
         case "compact":
             rows = bytes_of(given["unscanned"], given["x"], given["epilogue"])
             return dropped * rows + bytes_of(given["weight"]) if dropped else 0
         case "realign":
-            return everything if given["kept"] is None else kept * everything
+            return everything if given["kept"] is None else share * everything
         case "add_slices":
-            return _added(given, kept)
+            return _moved_by_add_slices(given, share)
         case "move_rows" if given["order_ptr"] is not None:
             return everything - dropped * bytes_of(given["source"])
         case "measure":
             measured = [x for x in (given["a"], given["b"]) if x.partials_ptr is not None]
-            return sum(_share(x, kept) * bytes_of(x.source) + bytes_of(x.partials_ptr) for x in measured)
+            return sum(_share_of(x, share) * bytes_of(x.source) + bytes_of(x.partials_ptr) for x in measured)
         case "split":
-            return sum(_share(x, kept) * bytes_of(x) for x in (given["a"], given["b"]))
+            return sum(_share_of(x, share) * bytes_of(x) for x in (given["a"], given["b"]))
         case "implicit_gemm" | "implicit_weight_gradient":  # it stores either its result or partial sums
             result = given.get("epilogue", given.get("dw"))
             return everything - bytes_of(given["partials"] if result and given["splits"] == 1 else result)
@@ -116,50 +119,49 @@ def _moved(call: Launch, kept: float) -> float:
             return everything - bytes_of(given["norm"]) + bytes_of(given["norm"].x)
         case "cross_entropy" | "cross_entropy_backward" if given["targets"].order_ptr is not None:
             return everything - dropped * bytes_of(given["x"], given["dx"] if given.get("CLEARED") else None)
-    return _multiplied(call, kept) if name.endswith("matmul") else everything
+    return _moved_by_product(call, share) if name.endswith("matmul") else everything
 
 
-def _multiplied(call: Launch, kept: float) -> float:
-    """By a product. One that has descriptors reads either through those or through its pointers."""
-    given, (a, b) = call.arguments, (_operand(call.arguments, side) for side in "ab")
+def _moved_by_product(call: Launch, share: float) -> float:
+    """A product that has TMA descriptors reads either through those or through its pointers, never both."""
+    given, (a, b) = call.arguments, (_operand_bytes(call.arguments, side) for side in "ab")
     result = bytes_of(given["epilogue"], given.get("row_sums_ptr"), given.get("bias"))
     if given["kept"] is None:
         return a + b + result
     if given["kept"].ALONG_K.value:
-        return kept * (a + b) + result
-    if sliced := _spare_bytes(given.get("spare_ptr"), given["M"], kept):
-        return kept * a + b + sliced
-    return kept * (a + result) + b
+        return share * (a + b) + result
+    if sliced := _spare_bytes(given.get("spare_ptr"), given["M"], share):
+        return share * a + b + sliced
+    return share * (a + result) + b
 
 
-def _added(given: dict[str, Any], kept: float) -> float:
-    """By `add_slices_kernel`."""
+def _moved_by_add_slices(given: dict[str, Any], share: float) -> float:
     others = bytes_of(*(given[name] for name in ("second", "third", "second_epilogue", "third_epilogue")))
     if given["slices_ptr"] is None:
-        return others + (1.0 if given["kept"] is None else kept) * bytes_of(given["first"], given["epilogue"])
-    sliced = _spare_bytes(given["first"].ptr, _size(given["kept"].size), kept)
-    return others + (sliced + kept * bytes_of(given["epilogue"]) if sliced else 0)
+        return others + (1.0 if given["kept"] is None else share) * bytes_of(given["first"], given["epilogue"])
+    sliced = _spare_bytes(given["first"].ptr, _size(given["kept"].size), share)
+    return others + (sliced + share * bytes_of(given["epilogue"]) if sliced else 0)
 
 
-def _spare_bytes(spare: Tensor | None, M: int, kept: float) -> float:
-    """Of the slices that a product cuts on the device, if it cuts as many as there is room for."""
-    if spare is None or not 0 < kept < 1:
+def _spare_bytes(spare: Tensor | None, M: int, share: float) -> float:
+    """The partial sums of a product that splits its reduction on the device, into as many as `spare` has room for."""
+    if spare is None or not 0 < share < 1:
         return 0
-    slices = spare.shape[1] // round_up(max(round(kept * M), 1), 128)
-    return bytes_of(spare) * slices * kept * M / spare.shape[1] if slices > 1 else 0
+    slices = spare.shape[1] // round_up(max(round(share * M), 1), 128)
+    return bytes_of(spare) * slices * share * M / spare.shape[1] if slices > 1 else 0
 
 
 def _size(n: int | Hinted) -> int:
-    """As `unhint` reads it in the kernel."""
+    """The number that `unhint` makes of it in the kernel."""
     if isinstance(n, int):
         return n
     return math.prod(map(int, n if len(n) == 2 else (n[0] >> 1, *n[1:])))
 
 
-def _share(halves: Any, kept: float) -> float:
-    return 1.0 if halves.kept is None else kept
+def _share_of(halves: Any, share: float) -> float:
+    return 1.0 if halves.kept is None else share
 
 
-def _operand(given: dict[str, Any], side: str) -> int:
+def _operand_bytes(given: dict[str, Any], side: str) -> int:
     names = (f"{side}_high_desc", f"{side}_low_desc", f"{side}_facts_ptr", f"{side}_desc")
     return bytes_of([given.get(name) for name in names]) or bytes_of(given[side])

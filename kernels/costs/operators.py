@@ -41,7 +41,7 @@ def _passes(name: str, given: dict[str, Any], written: Sequence[Tensor]) -> list
     """The bytes that each of its launches moves. One that only combines a few sums counts as 0."""
     everything = bytes_of([x for x in tensors_in(given) if x.is_meta], written)
     result, x = bytes_of(written[0]), given.get("input")
-    match name:
+    match name:  # each comment lists the operator's launches in order
         case _ if name in _FILLS:
             return [result]
         case "copy_" | "embedding" | "index" | "index_select" | "gather":  # of the first operand, only these elements
@@ -98,7 +98,7 @@ def _multiplies(name: str, given: dict[str, Any], result: Tensor) -> int:
 
 
 def attention_scores(query: Tensor, key: Tensor, is_causal: bool) -> int:
-    """Those that are needed. By custom, a causal square has half of them."""
+    """How many scores attention needs. By custom, a causal square counts as half of a full one."""
     queries, keys = query.shape[-2], key.shape[-2]
     side = min(queries, keys)
     twice = side**2 + 2 * (queries - side) * keys if is_causal else 2 * queries * keys
@@ -164,7 +164,7 @@ def fused_as_on_cuda() -> Iterator[None]:
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: object = None, p: float = 0.0, causal: bool = False, **_: object
 ) -> Tensor:
-    """Without its mask, which is small beside the operands."""
+    """The mask is left out, since it is small beside the operands."""
     operands = [x[(None,) * (4 - x.dim())].flatten(0, -4) for x in (query, key, value)]
     result = internals.efficient_attention(*operands, None, True, 0.0, causal)[0]
     return result if query.dim() == 4 else result.reshape(*query.shape[:-1], value.shape[-1])
@@ -175,5 +175,5 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
 
 
 def _rms_norm(input: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: object = None) -> Tensor:
-    """It runs LayerNorm's kernels."""
+    """On CUDA, RMSNorm runs LayerNorm's kernels."""
     return torch.native_layer_norm(input, shape, weight, None, 0.0)[0]

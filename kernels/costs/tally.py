@@ -49,7 +49,7 @@ class Tally(OperatorMode):
         super().__init__()
         self.total = Cost()
         self.product_bytes = 0  # the operands of PyTorch's products, convolutions and attention
-        self._nonzero, self._kept = nonzero, 1.0
+        self._nonzero, self._row_share = nonzero, 1.0
         self._tilings: list[launches.Tiling] = []
         self._allocations: weakref.WeakKeyDictionary[_Owner, _Allocation] = weakref.WeakKeyDictionary()
         self._changes: list[tuple[_Allocation, int]] = []  # 1 when it is allocated, and -1 when it is freed
@@ -74,16 +74,16 @@ class Tally(OperatorMode):
     def run(self, call: OperatorCall) -> object:
         return call.run()
 
-    # The two kinds of event.
+    # The two kinds of event: a launch of ours, and an operator of PyTorch's.
 
     def append(self, call: Launch) -> None:
-        """For `recording`. A launch that was kept would keep its tensors alive."""
-        if (kept := launches.rows_left(call, self._nonzero)) is not None:
-            self._kept = kept
-        if tiling := launches.tiling_of(call, self._kept):
+        """`recording` calls this for each launch. Storing the launch would keep its tensors alive."""
+        if (share := launches.rows_left(call, self._nonzero)) is not None:
+            self._row_share = share
+        if tiling := launches.tiling_of(call, self._row_share):
             self._tilings.append(tiling)
         self._use(call.tensors)
-        self.add(call, launches.launch_cost(call, self._kept))
+        self.add(call, launches.launch_cost(call, self._row_share))
 
     def handle(self, call: OperatorCall) -> object:
         frames = {frame.f_code: frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
@@ -108,7 +108,7 @@ class Tally(OperatorMode):
         return result
 
     def _allocation(self, owner: _Owner) -> _Allocation:
-        """It lasts as long as its owner."""
+        """The owner's memory, which is freed when the owner is."""
         if owner not in self._allocations:
             allocation = self._allocations[owner] = _Allocation()
             self._changes.append((allocation, 1))
