@@ -6,7 +6,7 @@ from tilewise.benchmarks.report.report import Report, load
 from tilewise.benchmarks.report.results import BenchmarkError, Results
 from tilewise.benchmarks.run.ahead import precompile
 from tilewise.benchmarks.run.runner import run
-from tilewise.benchmarks.tuning import tune
+from tilewise.benchmarks.tuning.tuner import tune
 
 __all__ = [
     "BenchmarkError",

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
-from tilewise.benchmarks import suites, tuning
+from tilewise.benchmarks import suites
 from tilewise.benchmarks.declare import is_pin
 from tilewise.benchmarks.report import export
 from tilewise.benchmarks.report.analysis import sections
@@ -23,6 +23,7 @@ from tilewise.benchmarks.run import inspection
 from tilewise.benchmarks.run.processes import CORES
 from tilewise.benchmarks.run.runner import run_in_child
 from tilewise.benchmarks.run.supervisor import QUICK_TIMEOUT, TIMEOUT, Watch, supervise
+from tilewise.benchmarks.tuning import tuner
 from tilewise.kernels.runtime import INTERPRETING, TARGETS, Target
 
 app = typer.Typer(
@@ -153,7 +154,7 @@ def _inspect(names: list[str], options: Options, watch: Watch) -> int:
 def tune(
     names: Annotated[Texts, typer.Argument(metavar="[SUITE | FILE.py:FUNCTION]...", help=_STEPS)] = None,
     *,
-    budget: Annotated[float, _seconds(min=0, help="Start nothing after this.")] = tuning.BUDGET,
+    budget: Annotated[float, _seconds(min=0, help="Start nothing after this.")] = tuner.BUDGET,
     case: Cases = None,
     again: Annotated[bool, typer.Option("--again", help="Also the problems that have a winner.")] = False,
     target: Annotated[str, typer.Option(help="Without a GPU, the card to compile for.")] = "sm_90",
@@ -175,7 +176,7 @@ def _tune(names: list[str], deadline: float, options: Options, watch: Watch) -> 
     steps = [suites.load_step(name) for name in names if ".py:" in name]
     others = [name for name in names if ".py:" not in name]
     work = [*steps, *(suites.load_usable(others) if others or not steps else ())]
-    return tuning.tune(*work, budget=max(deadline - time.monotonic(), 0), watch=watch, **options).faults
+    return tuner.tune(*work, budget=max(deadline - time.monotonic(), 0), watch=watch, **options).faults
 
 
 def _target(name: str) -> Target:
