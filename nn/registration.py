@@ -1,8 +1,14 @@
 """Registering the layers and parameters that a module keeps in lists, tuples and dicts.
 
-An assigned collection stays the real thing, so that it can be filled under any name, and is watched. Once
-`__init__` has returned, one that holds layers gives way to a ModuleList or the like. The others stay watched, and
-are looked at again whenever the module is walked. Calls are left alone, since a layer needs no registration to run.
+PyTorch finds children only in `_modules`. A collection gets there in three steps:
+
+1. Watch. An assigned collection stays the real list or dict, so that `__init__` can go on filling it, also through a
+   local variable. `__setattr__` only notes its name, and its place among the children.
+2. Register. Every walk of the model, such as `parameters()` or `to()`, first looks at the watched collections. One that
+   holds layers or parameters, its members, gets a container such as a `ModuleList`, which becomes a child.
+3. Replace. Once `__init__` has returned, the container also takes the attribute, and the rest is up to PyTorch.
+
+A call of the module does none of this, since a layer runs whether or not it is registered.
 """
 
 import warnings
@@ -21,7 +27,7 @@ T = TypeVar("T")
 
 COLLECTIONS = (list, tuple, dict, deque, set)
 MEMBERS = (Module, Parameter)
-# PyTorch's own dicts: _modules and the like, and one that DataParallel gives its replicas.
+# PyTorch's own attributes: _modules and the like, and one that DataParallel gives its replicas.
 BOOKKEEPING = frozenset({*vars(Module()), "_former_parameters"})
 
 # Pickles of version 0.1.0 name these. `Registers.__setstate__` reads what they held.
@@ -29,17 +35,12 @@ Watch = _Watched = _Alias = _before_call = SimpleNamespace
 
 
 class Watched(NamedTuple):
-    earlier: set[str]  # the attributes that were assigned before it, and so come first among the children
-    given: Collection[int] = ()  # the ids of the parameters that it held when it was assigned
-
-
-class Replaced(NamedTuple):
-    collection: object  # whoever still holds it could add a layer to it in vain
-    members: set[object]
+    earlier: set[str]  # the attributes that were assigned before the collection, and so precede it among the children
+    given: Collection[Parameter] = ()  # those that it held when it was assigned, which a dict's container sorts
 
 
 def _registering_first(name: str) -> Any:
-    """PyTorch's method of this name, after a look at the module's collections."""
+    """PyTorch's method of this name, which walks the model, with registration before it."""
 
     @wraps(getattr(Module, name))
     def method(self: "Registers", *args: object, **kwargs: object) -> object:
@@ -52,9 +53,11 @@ def _registering_first(name: str) -> Any:
 
 
 def _registering_afterwards(init: Callable[..., None]) -> Callable[..., None]:
+    """A subclass's `__init__`, with registration after it, unless it was called by another through `super()`."""
+
     @wraps(init)
     def __init__(self: "Registers", *args: object, **kwargs: object) -> None:
-        if torch.compiler.is_compiling() or self._being_built:  # only the outermost __init__ finishes
+        if torch.compiler.is_compiling() or self._being_built:
             return init(self, *args, **kwargs)
         vars(self)["_being_built"] = True
         try:
@@ -67,11 +70,11 @@ def _registering_afterwards(init: Callable[..., None]) -> Callable[..., None]:
 
 
 class Registers(Module):
-    """A module that registers the layers and parameters in its collections."""
+    """A module that registers the members of its collections."""
 
-    # These two are replaced and never changed, so a shallow copy may share them.
+    # Both are by attribute name. They are assigned anew and never changed, since a shallow copy shares them.
     _watched: Mapping[str, Watched] = {}
-    _replaced: Mapping[str, Replaced] = {}
+    _replaced: Mapping[str, tuple[object, set[object]]] = {}  # the original collection, and its known members
     _being_built = False
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -79,7 +82,7 @@ class Registers(Module):
         if "__init__" in vars(cls):
             cls.__init__ = _registering_afterwards(cls.__init__)  # type: ignore[method-assign]
 
-    # Everything else that walks a model, such as parameters(), apply(), to() and train(), goes through these.
+    # Every other walk, such as parameters(), apply(), to() and train(), goes through one of these.
     named_children = _registering_first("named_children")
     named_modules = _registering_first("named_modules")
     state_dict = _registering_first("state_dict")
@@ -90,27 +93,84 @@ class Registers(Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if torch.compiler.is_compiling() or name in BOOKKEEPING:
             return super().__setattr__(name, value)
-        state = vars(self)  # a dataclass assigns its fields before Module.__init__ has filled this
+        state = vars(self)  # still empty if a dataclass assigns its fields before Module.__init__
         is_tensor = name in state.get("_parameters", ()) or name in state.get("_buffers", ())
-        if is_tensor or not (isinstance(value, COLLECTIONS) and _may_hold_members(value)):
+        if is_tensor or not _is_worth_watching(value):
             self._forget(name)
             return super().__setattr__(name, value)
         children = state.get("_modules", {})
         if name in self._watched:
             earlier = self._watched[name].earlier
-        else:  # in the place of a child, it keeps that one's turn
+        else:  # it comes last, or in the place of the child of this name
             earlier = {*takewhile(name.__ne__, children), *self._watched}
         children.pop(name, None)
         object.__setattr__(self, name, value)
-        state["_watched"] = {**self._watched, name: Watched(earlier, set(map(id, find(value, Parameter))))}
-        state["_replaced"] = _without(self._replaced, name)
+        state["_watched"] = {**self._watched, name: Watched(earlier, set(find(value, Parameter)))}
+        state["_replaced"] = without(self._replaced, name)
 
     def __delattr__(self, name: str) -> None:
         self._forget(name)
         super().__delattr__(name)
 
+    def _forget(self, name: str) -> None:
+        if name in self._watched:
+            vars(self)["_watched"] = without(self._watched, name)
+            vars(self).get("_modules", {}).pop(name, None)
+        if name in self._replaced:
+            vars(self)["_replaced"] = without(self._replaced, name)
+
+    def _register_watched(self) -> None:
+        """Give a container to each watched collection that has a member which the module would otherwise lack.
+
+        This assigns a new `_modules`, since the caller may be iterating over the old one.
+        """
+        state = vars(self)
+        if any(name in self._modules for name in self._watched):  # from a walk in __init__, so they may be out of date
+            state["_modules"] = without(self._modules, *self._watched)
+        for name, watched in self._watched.items():
+            members: set[object] = set(find(state.get(name), MEMBERS))
+            if members and not self._has_already(members) and not self._is_inside(members):
+                container = _container_for(state[name], watched.given, f"{type(self).__name__}.{name}")
+                state["_modules"] = insert(self._modules, name, container, watched.earlier)
+                if not self._being_built:
+                    self._replace(name, members)
+
+    def _has_already(self, members: set[object]) -> bool:
+        """Whether a container of these would only add duplicate keys, as after `Sequential(*self.layers)`."""
+        return members <= {*self._parameters.values(), *_contents(self._modules.values())}
+
+    def _is_inside(self, members: set[object]) -> bool:
+        """Whether one of these holds this module, or is building it. Registering `self.owner = [owner]` would loop."""
+        modules = [member for member in members if isinstance(member, Module)]
+        return any("_being_built" in vars(module) for module in modules) or self in _contents(modules)
+
+    def _replace(self, name: str, members: set[object]) -> None:
+        state = vars(self)
+        original = state.pop(name)  # so that the attribute is found in `_modules`
+        state["_watched"] = without(self._watched, name)
+        state["_replaced"] = {**self._replaced, name: (original, members)}
+        # A second name for the collection follows. It stays watched, in case the first is deleted.
+        state.update({other: self._modules[name] for other in self._watched if state.get(other) is original})
+
+    def _check_replaced(self) -> None:
+        """Raise if somebody has kept a replaced collection, and has added a layer to it that the model lacks."""
+        for name, (original, members) in self._replaced.items():
+            container = self._modules.get(name)
+            added = set(find(original, MEMBERS)) - members
+            if added and container is not None:
+                list(container.modules())  # it may be in an inner list that the two share, which this walk registers
+            if added and not added <= _contents([self]):
+                raise RuntimeError(
+                    f"a layer or parameter was added to the {type(original).__name__} that was assigned to "
+                    f"{type(self).__name__}.{name}, after a ModuleList or ModuleDict had taken its place, so "
+                    f"it would never be trained. Add it to model.{name} itself, or assign a copy"
+                )
+            members.update(added)
+            if not members <= _contents([container]):  # the original would keep a removed layer's memory alive
+                self._forget(name)
+
     def __getstate__(self) -> dict[str, object]:
-        return _without(super().__getstate__(), "_being_built", "_replaced")
+        return without(super().__getstate__(), "_being_built", "_replaced")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if watch := state.pop("_watch", None):  # version 0.1.0
@@ -124,65 +184,6 @@ class Registers(Module):
         replica = super()._replicate_for_data_parallel()
         vars(replica).update(_watched={}, _replaced={})  # its real lists hold the original's layers
         return replica
-
-    def _forget(self, name: str) -> None:
-        if name in self._watched:
-            vars(self)["_watched"] = _without(self._watched, name)
-            vars(self).get("_modules", {}).pop(name, None)
-        if name in self._replaced:
-            vars(self)["_replaced"] = _without(self._replaced, name)
-
-    def _has_already(self, members: set[object], children: Iterable[Module | None]) -> bool:
-        """Whether registering a collection of these would only add duplicate keys."""
-        return members <= {*self._parameters.values(), *_within(children)}
-
-    def _register_watched(self) -> None:
-        """Make a child of every watched collection that has a member which the module would otherwise lack."""
-        if not self._watched:
-            return
-        state = vars(self)
-        # A new dict, since the caller may be iterating over the old one.
-        children = _without(state.get("_modules", {}), *self._watched)
-        containers: dict[int, Module] = {}  # by the id of the collection
-        for name, watched in self._watched.items():
-            value = state.get(name)
-            members: set[object] = set(find(value, MEMBERS))
-            if members and not self._has_already(members, children.values()) and not self._is_led_back_to(members):
-                containers[id(value)] = _stand_in(value, watched.given, f"{type(self).__name__}.{name}")
-                children = insert(children, name, containers[id(value)], watched.earlier)
-        if list(children.items()) != list(state.get("_modules", {}).items()):
-            state["_modules"] = children
-        if self._being_built:
-            return
-        for name in self._watched:
-            value = state.get(name)
-            if name in children:
-                state["_replaced"] = {**self._replaced, name: Replaced(value, set(find(value, MEMBERS)))}
-                state["_watched"] = _without(self._watched, name)
-                del state[name]
-            elif id(value) in containers:  # a second name for one list stays watched, in case the first is deleted
-                state[name] = containers[id(value)]
-
-    def _check_replaced(self) -> None:
-        for name, (collection, members) in self._replaced.items():
-            container = self._modules.get(name)
-            added = set(find(collection, MEMBERS)) - members
-            if added and container is not None:
-                list(container.modules())  # registers the real lists that the two still share
-            if added and not added <= _within([self]):
-                raise RuntimeError(
-                    f"a layer or parameter was added to the {type(collection).__name__} that was assigned to "
-                    f"{type(self).__name__}.{name}, after a ModuleList or ModuleDict had taken its place, so "
-                    f"it would never be trained. Add it to model.{name} itself, or assign a copy"
-                )
-            members.update(added)
-            if not members <= _within([container]):  # it would keep a removed layer's memory
-                vars(self)["_replaced"] = _without(self._replaced, name)
-
-    def _is_led_back_to(self, members: set[object]) -> bool:
-        """`self.owner = [owner]` is the usual way to refer to a parent, and registering that would make a cycle."""
-        modules = [member for member in members if isinstance(member, Module)]
-        return any("_being_built" in vars(module) for module in modules) or self in _within(modules)
 
 
 def find(value: object, kinds: type[T] | tuple[type[T], ...]) -> Iterator[T]:
@@ -203,18 +204,18 @@ def insert(entries: Mapping[str, T], name: str, value: T, earlier: set[str]) -> 
     return {**before, name: value, **entries}
 
 
-def _without(entries: Mapping[str, T], *names: str) -> dict[str, T]:
+def without(entries: Mapping[str, T], *names: str) -> dict[str, T]:
     return {key: entry for key, entry in entries.items() if key not in names}
 
 
-def _may_hold_members(value: object) -> bool:
-    """False for a tuple of sizes and the like. A function counts, as `@sequential` runs it."""
+def _is_worth_watching(value: object) -> bool:
+    """Any collection but a tuple of sizes or the like. A function in a tuple counts, since `@sequential` runs it."""
     if isinstance(value, tuple):
-        return any(map(_may_hold_members, value))
-    return isinstance(value, (COLLECTIONS, Parameter)) or callable(value)
+        return any(callable(item) or isinstance(item, Parameter) or _is_worth_watching(item) for item in value)
+    return isinstance(value, COLLECTIONS)
 
 
-def _within(modules: Iterable[Module | None]) -> set[object]:
+def _contents(modules: Iterable[Module | None]) -> set[object]:
     """The modules, their descendants and all their parameters, found without registering anything."""
     found: set[object] = set()
     waiting = list(modules)
@@ -225,23 +226,23 @@ def _within(modules: Iterable[Module | None]) -> set[object]:
     return found
 
 
-def _stand_in(value: Any, given: Collection[int], where: str) -> Any:
-    """`value` with containers for its collections of members. The others stay real, watched by their container."""
+def _container_for(value: Any, given: Collection[Parameter], where: str) -> Any:
+    """`value` with a container for each collection that has members. The others stay real, and their holder watches."""
     if not isinstance(value, COLLECTIONS) or next(find(value, MEMBERS), None) is None:
         return value
     if isinstance(value, set):
         raise TypeError(f"{where} keeps layers in a set, which has no order; use a list or a ModuleList")
     if isinstance(value, dict):
-        entries = {key: _stand_in(item, given, where) for key, item in value.items()}
+        entries = {key: _container_for(item, given, where) for key, item in value.items()}
         if all(isinstance(key, str) and isinstance(item, Module) for key, item in entries.items()):
             return torch.nn.ModuleDict(entries)
         container = MixedDict(list(entries.items()))
         if not isinstance(value, OrderedDict):  # a ParameterDict sorts the dict that it is made from
             parameters = container._parameters
-            first = {key: parameters[key] for key in sorted(parameters) if id(parameters[key]) in given}
+            first = {key: parameters[key] for key in sorted(parameters) if parameters[key] in given}
             container._parameters = first | parameters
         return container
-    items = [_stand_in(item, given, where) for item in value]
+    items = [_container_for(item, given, where) for item in value]
     only_layers = all(isinstance(item, Module) for item in items)
     if isinstance(value, deque) and value.maxlen is not None:
         if not only_layers:
@@ -258,15 +259,10 @@ class BoundedList(torch.nn.ModuleList):
         self.maxlen = maxlen
         super().__init__(layers)
 
-    def append(self, module: Module) -> Self:
-        if len(self) == self.maxlen:
+    def add_module(self, name: str, module: Module | None) -> None:
+        super().add_module(name, module)  # `append` and `extend` come here
+        if len(self) - 1 == self.maxlen:
             del self[0]
-        return super().append(module)
-
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in list(modules):
-            self.append(module)
-        return self
 
     def insert(self, index: int, module: Module) -> None:
         if len(self) == self.maxlen:
@@ -287,9 +283,6 @@ class MixedList(Registers, torch.nn.ParameterList):
     def __getattr__(self, name: str) -> Any:
         fields = vars(self).get("_fields", ())
         return self[fields.index(name)] if name in fields else super().__getattr__(name)
-
-    def extra_repr(self) -> str:
-        return _describe(enumerate(self))
 
 
 class MixedDict(Registers, torch.nn.ParameterDict):
@@ -315,15 +308,3 @@ class MixedDict(Registers, torch.nn.ParameterDict):
                 stacklevel=2,
             )
         super()._load_from_state_dict(state, prefix, metadata, *rest)
-
-    def extra_repr(self) -> str:
-        return _describe(self.items())
-
-
-def _describe(entries: Iterable[tuple[object, object]]) -> str:
-    """A line for each entry but the layers, which print themselves."""
-    return "\n".join(
-        f"({key}): {type(item).__name__}{list(item.shape) if isinstance(item, torch.Tensor) else ''}"
-        for key, item in entries
-        if not isinstance(item, Module)
-    )

@@ -170,6 +170,13 @@ def test_a_dict_of_parameters_has_the_order_of_a_parameter_dict(kind):
     assert list(ours.scales) == ["z", "b", "a"]
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_sorts_a_dict_that_is_not_registered_yet_as_its_original_does(duplicate):
+    model = Holder()
+    model.scales = {"z": parameter(), "a": parameter()}
+    assert keys(duplicate(model)) == keys(model) == ["scales.a", "scales.z"]
+
+
 def test_calls_are_pytorchs():
     model = Holder(layers=[[layer()], (layer(),)], sizes=[1, 2], shape=(3, 4), outputs=[])
     assert model(1, b=2) == ((1,), {"b": 2})
