@@ -13,9 +13,9 @@ from tilewise.nn.fusing import FusesActivation
 from tilewise.nn.graph.stock import Container, is_watched
 from tilewise.nn.module import has_stock_forward
 from tilewise.nn.plain import Plain
-from tilewise.nn.shapes import Identity
+from tilewise.nn.stateless import Identity
 
-# What layers compute with, besides the names in their class and its `__constants__`.
+# A layer's settings that neither its class nor its `__constants__` names.
 _SETTINGS = ("transposed", "process_group", "_conv_forward", "_reversed_padding_repeated_twice")
 
 
@@ -28,7 +28,7 @@ class Activated(Container):
 
     layer: torch.nn.Module
     activate: torch.nn.Module
-    _added: frozenset[str] = frozenset()  # what its user had added to a layer that version 0.1.0 pickled
+    _added: frozenset[str] = frozenset()  # the user's own attributes on a layer that version 0.1.0 pickled
 
     def __init__(self, layer: torch.nn.Module, activation: ActivationLike) -> None:
         super().__init__()
@@ -42,9 +42,7 @@ class Activated(Container):
     def forward(self, input: Tensor, *args: object, residual: Tensor | None = None, **kwargs: object) -> Tensor:
         layer: Any = self._modules["layer"]
         activate: Any = self._modules["activate"]
-        fuses = isinstance(layer, FusesActivation) and isinstance(activate, ActivationLayer)
-        fuses = fuses and _can_bypass(layer) and _can_bypass(activate) and layer.activation is None
-        if as_in_forward(self, fuses and (activate.dim == layer.channel_dim or not activate.activation.learns)):
+        if as_in_forward(self, _can_fuse(layer, activate)):
             return layer.fused(input, activate.activation, residual, *args, **kwargs)
         output = self.layer(input, *args, **kwargs)
         return self.activate(output if residual is None else add(output, residual))
@@ -84,7 +82,7 @@ class Activated(Container):
         return layer is not None and name in ("weight", "bias", *layer._parameters, *layer._buffers)
 
     def _is_setting(self, name: str) -> bool:
-        """Not just any attribute of the layer's, since tools leave their notes on every module under one name."""
+        """Whether the attribute belongs to the inner layer. Not all do: a tool may set one name on every module."""
         kind = type(self._inside())
         if name in self._added or name in _SETTINGS or name in getattr(kind, "__constants__", ()):
             return hasattr(self._inside(), name)
@@ -99,6 +97,14 @@ class Activated(Container):
             if key.startswith(prefix) and name.partition(".")[0] not in own and f"{prefix}layer.{name}" not in state:
                 state[f"{prefix}layer.{name}"] = state.pop(key)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def _can_fuse(layer: torch.nn.Module, activate: torch.nn.Module) -> bool:
+    if not (isinstance(layer, FusesActivation) and isinstance(activate, ActivationLayer)):
+        return False
+    if not (_can_bypass(layer) and _can_bypass(activate)) or layer.activation is not None:
+        return False
+    return activate.dim == layer.channel_dim or not activate.activation.learns
 
 
 def _can_bypass(layer: torch.nn.Module) -> bool:

@@ -14,7 +14,7 @@ from tilewise.nn.plain import Plain
 
 
 class ActivationLayer(Module):
-    """A layer that applies one `Activation`, with the parameters held in its attributes of the same names."""
+    """A layer that applies `base`, whose parameters, such as `negative_slope`, are the layer's attributes."""
 
     base: ClassVar[Activation]
     inplace = False
@@ -27,7 +27,7 @@ class ActivationLayer(Module):
         if not names:
             return self.base
         values = [getattr(self, name) for name in names]
-        if torch.compiler.is_compiling() or not _NUMBERS.issuperset(map(type, values)):
+        if torch.compiler.is_compiling() or not {int, float}.issuperset(map(type, values)):
             return _with_values(self.base, *values)
         return _with_numbers(self.base, *values)
 
@@ -39,8 +39,7 @@ def _with_values(base: Activation, *values: float) -> Activation:
     return base.with_(**dict(zip(base.definition.defaults, values, strict=True)))
 
 
-_NUMBERS = frozenset([int, float])
-_with_numbers = lru_cache(_with_values)
+_with_numbers = lru_cache(_with_values)  # the cache would keep a tensor alive
 
 
 class HoldsActivation(Module):
@@ -55,7 +54,9 @@ class HoldsActivation(Module):
             elif isinstance(value, Tensor):
                 self.register_buffer(name, value)
 
-    def _held(self) -> Activation:
+    @property
+    def activation(self) -> Activation:
+        """With the layer's present tensors, since `to()` or a checkpoint may have replaced those that it was given."""
         held = self._activation
         if not held.learns:
             return held
@@ -63,7 +64,7 @@ class HoldsActivation(Module):
         return Activation.named(held.name, values)
 
 
-class Activate(ActivationLayer, HoldsActivation):
+class Activate(HoldsActivation, ActivationLayer):
     """Any activation as a layer, such as one's own: `nn.Activate("squareplus")`.
 
     A parameter that has one element a channel runs along `dim`. A layer that was built with `activation=` keeps it in
@@ -76,11 +77,7 @@ class Activate(ActivationLayer, HoldsActivation):
         self.inplace, self.dim = inplace, dim
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({"inplace": False, "dim": 1} | state)  # format 1 has no `dim`
-
-    @property
-    def activation(self) -> Activation:
-        return self._held()
+        super().__setstate__({"inplace": False, "dim": 1} | state)  # an older pickle may lack them
 
     def extra_repr(self) -> str:
         return repr(self.activation) + (", inplace=True" if self.inplace else "")
@@ -106,10 +103,6 @@ class GatedUnit(HoldsActivation):
         super().__init__()
         self.dim = dim
         self._hold(activation)
-
-    @property
-    def activation(self) -> Activation:
-        return self._held()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.glu(input, self.dim, activation=self.activation)

@@ -1,7 +1,7 @@
 """Loading a plain layer's keys into an `Activated` with `torch.distributed.checkpoint`.
 
-That matches keys before any module sees them. They cannot be the plain ones to begin with, since an optimiser's state
-is stored under the parameters' paths.
+`Activated` renames such keys itself in `load_state_dict`, but a distributed load matches them before any module sees
+them. Nor can `Activated` write the plain keys, since an optimiser's state is stored under the parameters' real paths.
 """
 
 import io

@@ -17,7 +17,7 @@ from tilewise.nn.module import Module, has_stock_forward
 Layer = Callable[..., object]  # a module or a plain function
 
 # These neither write to their input nor return it.
-_SPARING = (
+_OUT_OF_PLACE = (
     *(torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d),
     *(torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d),
     *(torch.nn.GroupNorm, torch.nn.LayerNorm, torch.nn.RMSNorm),
@@ -47,6 +47,7 @@ class Function(Module):
 
 
 def as_layer(item: object) -> torch.nn.Module:
+    """A module as it is, and a function wrapped in one."""
     if isinstance(item, torch.nn.Module):
         return item
     if (activation := activation_behind(item)) is not None:
@@ -113,7 +114,7 @@ class Residual(Container):
 
     def _in_order(self) -> Sequence[object]:
         layers = tuple(self._modules.values())
-        return layers if _spares_input(layers) else (torch.clone, *layers)
+        return layers if _starts_out_of_place(layers) else (torch.clone, *layers)  # the sum needs the input intact
 
     def __getitem__(self, index: int | slice) -> torch.nn.Module:
         return Sequential(OrderedDict(self._modules))[index]  # type: ignore[arg-type]
@@ -122,13 +123,13 @@ class Residual(Container):
         self.add_module(list(self._modules)[index], as_layer(layer))
 
 
-def _spares_input(layers: Iterable[torch.nn.Module | None]) -> bool:
+def _starts_out_of_place(layers: Iterable[torch.nn.Module | None]) -> bool:
     """Whether the first layer is known to leave its input as it is, and to hand on another tensor."""
     first = next(iter(layers), None)
     if first is None or is_watched(first):
         return False
     if type(first) in (Sequential, torch.nn.Sequential, Activated):
-        return _spares_input(first._modules.values())
+        return _starts_out_of_place(first._modules.values())
     if not has_stock_forward(first):
-        return type(first) in _SPARING
+        return type(first) in _OUT_OF_PLACE
     return isinstance(first, (FusesActivation, Residual)) or (isinstance(first, ActivationLayer) and not first.inplace)

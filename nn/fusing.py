@@ -20,7 +20,7 @@ class FusesActivation(Module):
 
     @property
     def channel_dim(self) -> int:
-        """Of the result: `fused` applies an activation's parameter that has one element a channel along it."""
+        """The result's dimension of channels, along which `fused` applies an activation's per-channel parameter."""
         return -1
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:

@@ -9,9 +9,7 @@ from torch.nn.parameter import is_lazy
 from tilewise.kernels.activation import ActivationLike
 from tilewise.nn import functional as F
 from tilewise.nn.activated import PlainLayer
-from tilewise.nn.fusing import FusesActivation
-
-__all__ = ["FusesActivation", "LazyLinear", "Linear"]
+from tilewise.nn.fusing import FusesActivation as FusesActivation  # its documented home
 
 
 class Linear(PlainLayer, torch.nn.Linear):

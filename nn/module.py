@@ -12,18 +12,18 @@ from torch.nn.parameter import is_lazy
 from tilewise.kernels import Workspace
 from tilewise.nn.registration import BOOKKEEPING, Registers, find
 
-_CLOSED = -2  # the key of a closed layer's hooks. PyTorch's own count up from 0.
+_CLOSED = -2  # the key of the hooks that make a closed layer raise. PyTorch's own keys count up from 0.
 
 
 def home_of(function: object) -> str:
-    """The module that holds its code. A decorator such as torch.no_grad() copies `__module__` to its wrapper."""
+    """The Python module that holds its code. `__module__` may lie: torch.no_grad() copies it to its wrapper."""
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 class Module(Registers):
     """A `torch.nn.Module` that registers the layers in its lists, tuples and dicts, and that can be closed."""
 
-    # `forward`, if it was one of Tilewise's when the class was made.
+    # `forward`, if it was one of Tilewise's when the class was made. A later patch of it then differs from this.
     _stock_forward: ClassVar[Callable[..., object] | None] = None
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -39,7 +39,7 @@ class Module(Registers):
         """
         modules = [module for module in self.modules() if _CLOSED not in module._forward_pre_hooks]
         for module in modules:
-            vars(module).pop("_replaced", None)
+            vars(module).pop("_replaced", None)  # a dict that was replaced by a container would count as a holder
         shared = _held_elsewhere(modules)
         for module in modules:
             _release(module, shared)
@@ -72,6 +72,7 @@ def _held_elsewhere(modules: list[torch.nn.Module]) -> set[int]:
 
 
 def _release(module: torch.nn.Module, shared: set[int]) -> None:
+    """Empty the module's own tensors and workspaces. It only lets go of the parameters whose ids are in `shared`."""
     for name, buffer in module._buffers.items():
         if buffer is not None and not is_lazy(buffer):
             module._buffers[name] = _empty(buffer)  # a buffer is often the caller's own tensor

@@ -1,6 +1,7 @@
 """The constructor of a layer that takes `activation=`.
 
-Other tools take a `torch.nn.Linear` at its word, so a layer that computes more must not be one.
+Tools such as LoRA and quantisation assume that a `torch.nn.Linear` computes a product and no more. So a layer with an
+activation must not be one, and `Linear(..., activation="relu")` returns an `Activated` that holds a plain `Linear`.
 """
 
 import inspect
@@ -11,8 +12,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from tilewise.kernels.activation import ActivationLike, as_activation
 from tilewise.nn.module import Module, has_stock_forward
-
-_STOCK = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked", "parametrizations"}
 
 
 class Plain(Module):
@@ -26,6 +25,7 @@ class Plain(Module):
     __signature__: ClassVar[inspect.Signature | None] = None  # None for a subclass with a constructor of its own
 
     def __init_subclass__(cls, **kwargs: object) -> None:
+        """Show the namesake's arguments in the signature, which `help` and `torch.nn.utils.skip_init` read."""
         super().__init_subclass__(**kwargs)
         cls.__signature__ = None
         if _is_ours(cls.__init__):
@@ -73,7 +73,7 @@ def _is_ours(definition: object) -> bool:
 
 
 def _move_inside(old: Plain) -> None:
-    """Turn the object into what its constructor returns today."""
+    """Turn an unpickled layer that holds an activation into what its constructor returns. Others refer to `old`."""
     activation, layer = vars(old).pop("activation"), object.__new__(type(old))
     vars(layer).update(vars(old))
     if isinstance(layer, LazyModuleMixin):  # its hooks are methods of the old object
@@ -84,6 +84,7 @@ def _move_inside(old: Plain) -> None:
         if "forward_hooks" in name or "backward" in name:  # these saw the activation's result
             vars(new)[name], vars(layer)[name] = vars(layer)[name], vars(new)[name]
     held = {*vars(layer), *layer._parameters, *layer._buffers, *layer._modules}
-    vars(new)["_added"] = frozenset(held - _STOCK - {*dir(new)})
+    stock = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked", "parametrizations"}
+    vars(new)["_added"] = frozenset(held - stock - {*dir(new)})
     object.__setattr__(old, "__class__", type(new))
     object.__setattr__(old, "__dict__", vars(new))

@@ -80,14 +80,14 @@ def normalize_batch(
     residual: Tensor | None,
     conv: Convolution | None = None,
 ) -> Tensor:
-    """`batch_norm` of the input, or of its convolution."""
+    """`batch_norm` of the input, or of `conv` applied to it. The convolution's kernel can then find the moments."""
     setting, parameters = channels_apart(activation, input)
     if conv is not None and (parameters or not _can_share_an_op(input, conv)):
         input, conv = conv.op(input, conv.weight, conv.bias, None), None
     running = state.running_mean, state.running_var
     op = BatchNorm.parse(input, running, state.training, state.eps, setting, state.batches)
     rate, momentum = momentum_of(input, state.momentum)
-    residual = residual if op.keeps_mask(residual) else _spared(op, residual)
+    residual = residual if op.keeps_mask(residual) else _safe_to_save(op, residual)
     inputs = input, state.weight, state.bias, residual, *running, rate, state.batches if op.counts else None
     if conv is None:
         results = op(*inputs, *parameters, momentum=momentum)
@@ -101,7 +101,7 @@ def normalize_batch(
 
 
 def _can_share_an_op(input: Tensor, conv: Convolution) -> bool:
-    """That Op always saves the input, which a frozen convolution does not. Without a batch, their channels differ."""
+    """Whether `ConvBatchNorm` serves. It saves the input, which a frozen convolution need not, and needs a batch."""
     trains = conv.weight.requires_grad or not torch.is_grad_enabled()
     return trains and input.dim() == conv.weight.dim() and input.numel() > 0
 
@@ -119,7 +119,7 @@ def layer_norm(
     """activation(layer_norm(input) + residual), for input [..., *normalized_shape]."""
     setting, parameters = apart(activation, 0)
     op = LayerNorm.parse(input, normalized_shape, eps, setting)
-    return op(input, weight, bias, _spared(op, residual), *parameters)
+    return op(input, weight, bias, _safe_to_save(op, residual), *parameters)
 
 
 def rms_norm(
@@ -134,7 +134,7 @@ def rms_norm(
     """activation(rms_norm(input) + residual), for input [..., *normalized_shape]."""
     setting, parameters = apart(activation, 0)
     op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
-    return op(input, weight, None, _spared(op, residual), *parameters)
+    return op(input, weight, None, _safe_to_save(op, residual), *parameters)
 
 
 def group_norm(
@@ -150,11 +150,11 @@ def group_norm(
     """activation(group_norm(input) + residual), for input [batch, channels, ...]."""
     setting, parameters = channels_apart(activation, input)
     op = GroupNorm.parse(num_groups, eps, setting)
-    return op(input, weight, bias, _spared(op, residual), *parameters)
+    return op(input, weight, bias, _safe_to_save(op, residual), *parameters)
 
 
-def _spared(op: Norm, residual: Tensor | None) -> Tensor | None:
-    """Backward reads the residual, which the unfused sequence would leave the caller free to overwrite."""
+def _safe_to_save(op: Norm, residual: Tensor | None) -> Tensor | None:
+    """A copy of the residual if backward reads it. Unfused layers would leave the caller free to overwrite it."""
     if residual is None or op.activation is None or not torch.is_grad_enabled() or constant_of(residual) is not None:
         return residual
     return residual.clone() if uses_kernels(residual) else residual

@@ -11,17 +11,17 @@ from tilewise.kernels.runtime import FLOATS, internals, uses_kernels
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """exp(input) / sum(exp(input)) along `dim`, after a cast to `dtype` if one is given."""
-    return _either(Softmax, input, dim, _stacklevel, dtype)
+    return _softmax(Softmax, input, dim, _stacklevel, dtype)
 
 
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
     """input - log(sum(exp(input))) along `dim`, after a cast to `dtype` if one is given."""
-    return _either(LogSoftmax, input, dim, _stacklevel, dtype)
+    return _softmax(LogSoftmax, input, dim, _stacklevel, dtype)
 
 
-def _either(
+def _softmax(
     kind: type[Softmax | LogSoftmax], x: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None
 ) -> Tensor:
     if type(dim) is not int or dtype is not None:

@@ -12,7 +12,7 @@ from types import ModuleType
 
 # Where the names are now, and the modules that they were in, all within `tilewise`.
 _MOVES = {
-    "nn": ["nn.containers"],
+    "nn": ["nn.containers", "nn.dropout", "nn.pooling", "nn.probability", "nn.shapes"],
     "nn.registration": ["nn.stand_ins"],
     "nn.graph.conversion": ["nn.convert.swap"],
     "nn.graph.explanation": ["nn.convert.explanation"],
