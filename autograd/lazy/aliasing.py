@@ -7,25 +7,18 @@ later operator depends on its layout.
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from tilewise.autograd.lazy.operators import is_view
-from tilewise.autograd.lazy.simplify import (
-    added,
-    copied,
-    filled,
-    keeps_layout,
-    maker,
-    remove_unused,
-    same_layout,
-    surely_equal,
-    value_of,
-)
+from tilewise.autograd.lazy.simplify import added, copied, filled, maker, remove_unused, value_of
 
 aten = torch.ops.aten
 
-_ANY_STRIDES = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.cat}
+_ANY_STRIDES = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.cat}  # besides the pointwise operators
 
 
 def remove_copies(graph: Graph, results: int | None = None, written: Sequence[int] = ()) -> None:
@@ -40,7 +33,7 @@ def remove_copies(graph: Graph, results: int | None = None, written: Sequence[in
     offsets_matter = any("as_strided" in str(node.target) for node in graph.nodes)
     for copy in [node for node in graph.nodes if node.target is copied]:
         source = copy.args[-1]
-        if not isinstance(source, Node) or not isinstance(value_of(source), torch.Tensor):
+        if not isinstance(source, Node) or not isinstance(value_of(source), Tensor):
             continue
         new, old = value_of(source), value_of(copy)
         if (new.dtype, new.device) != (old.dtype, old.device) or new.is_conj() or new.is_neg():
@@ -58,17 +51,13 @@ def remove_copies(graph: Graph, results: int | None = None, written: Sequence[in
         if copy in returned and not goes_back and (shared or not _is_all_of(source, root)):
             continue
 
-        if same_layout(new, old) and (not offsets_matter or surely_equal(new.storage_offset(), 0)):
-            # Autograd forbids writing to a result that is a view, so this one must not be known as one.
-            view = aten._unsafe_view.default if copy in returned and source is not root else None
-        elif copy not in roots and _takes_broadcast(copy, new.expand(old.shape)):
-            view = aten.expand.default
-        else:
-            continue
-        if view is None:
+        fits = _same_layout(new, old) and (not offsets_matter or _surely_equal(new.storage_offset(), 0))
+        if fits and (copy not in returned or source is root):
             copy.replace_all_uses_with(source)
-        else:
-            copy.target, copy.args = view, (source, copy.args[0])
+        elif fits or (copy not in roots and all(_takes(user, copy, new.expand(old.shape)) for user in copy.users)):
+            # Autograd forbids writing to a result that is a view, and does not know `_unsafe_view` for one.
+            copy.target = aten._unsafe_view.default if fits else aten.expand.default
+            copy.args = source, copy.args[0]
             copy.meta["val"] = new.expand(old.shape)
     remove_unused(graph)
     for node in [node for node in graph.nodes if node.target is filled]:
@@ -84,21 +73,31 @@ def _root(node: Node) -> Node:
 
 def _is_all_of(view: Node, root: Node) -> bool:
     """A result that was a part of a larger tensor would keep the rest alive."""
-    return surely_equal(value_of(view).numel(), value_of(root).numel())
+    return _surely_equal(value_of(view).numel(), value_of(root).numel())
 
 
-def _takes_broadcast(copy: Node, value: torch.Tensor) -> bool:
-    """Whether every user of `copy` could read `value`, which has other strides, and give the same result."""
+def _takes(user: Node, copy: Node, value: Tensor) -> bool:
+    """Whether `user` could read `value`, which has other strides, for `copy`, and lay its results out as before."""
+    target = user.target
+    if target is copied or target is added:
+        return True
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    takes_any = torch.Tag.pointwise in target.tags or target.overloadpacket in _ANY_STRIDES
+    if not takes_any and target.namespace != "tilewise":
+        return False
+    args, kwargs = map_arg((user.args, user.kwargs), lambda node: value if node is copy else value_of(node))
+    pairs = zip(tree_leaves(target(*args, **kwargs)), tree_leaves(value_of(user)), strict=True)
+    return all(_same_layout(new, old) for new, old in pairs if isinstance(old, Tensor))
 
-    def accepts(user: Node) -> bool:
-        target = user.target
-        if target is copied or target is added:
-            return True
-        if not isinstance(target, torch._ops.OpOverload):
-            return False
-        takes_any = torch.Tag.pointwise in target.tags or target.overloadpacket in _ANY_STRIDES
-        if not takes_any and target.namespace != "tilewise":
-            return False
-        return keeps_layout(user, user.args, lambda node: value if node is copy else value_of(node))
 
-    return all(map(accepts, copy.users))
+def _same_layout(a: Tensor, b: Tensor) -> bool:
+    if not _surely_equal(tuple(a.shape), tuple(b.shape)):
+        return False
+    dims = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(_surely_equal(size, 1) or _surely_equal(first, second) for size, first, second in dims)
+
+
+def _surely_equal(a: object, b: object) -> bool:
+    """Whether sizes, or sequences of them, are equal for every input that the graph takes."""
+    return statically_known_true(sym_eq(a, b))

@@ -17,12 +17,14 @@ def is_making_fx() -> bool:
 
 
 class Cell:
+    """`count` elements that all hold `value`, until `written` is set. They have no memory before `memory` is called."""
+
     def __init__(self, value: int, count: int, dtype: torch.dtype, device: torch.device) -> None:
         self.value, self.count, self.dtype, self.device = value, count, dtype, device
         self.written = False
         self.lock = threading.RLock()
         self._on_gpu = device.type == "cuda"
-        self._made_in = self._capture()
+        self._made_in = self._capture()  # None outside a CUDA graph capture
         self._memory: Tensor | None = None
         self._filled: torch.cuda.Event | None = None
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
-# An operator's, of whatever types its schema names.
+# An operator's arguments, of whatever types its schema names.
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -45,15 +46,15 @@ def is_composite(func: OpOverload) -> bool:
     return has_kernel(func.name(), COMPOSITE) and not has_kernel(func.name(), "CPU")
 
 
-def exposed_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+def exposed_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[object]:
     """The arguments whose memory an operator writes to, or shares with its result."""
     name = func.name()
     # Other libraries' schemas are not to be trusted: those of the collectives declare no write.
     if func.namespace not in ("aten", "tilewise") or is_view(func) or name.startswith(_KEEPING):
-        return args, kwargs
+        return tree_leaves((args, kwargs))
     schema = func._schema.arguments
     given = {argument.name: x for argument, x in zip(schema, args, strict=False)} | kwargs
     names = [argument.name for argument in schema if argument.alias_info is not None]
     if given.get("training", given.get("train", True)):
         names += ["running_mean", "running_var"]  # batch norm declares none either
-    return [given.get(name) for name in names]
+    return tree_leaves([given.get(name) for name in names])

@@ -1,5 +1,6 @@
 """The first half of `lazy_init`'s pass: apply the rules to a functional graph.
 
+A constant becomes a call of `filled`, and the work that a rule leaves one of `copied` or `added`.
 Every rewritten node still yields fresh memory with its old shape, strides and dtype, so x + Zero becomes a
 copy of x, and the graph means what it did. `aliasing` then removes the copies that nobody could notice.
 """
@@ -12,9 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -32,6 +30,8 @@ _FACTORIES = {
 }
 # These draw the same random numbers whatever their first argument holds.
 _BLIND_DRAWS = {aten.native_dropout.default, aten.bernoulli.p, aten.rand_like.default, aten.randn_like.default}
+# The partitioner reads from these keys of `Node.meta` which pass a node belongs to, and whether it is checkpointed.
+_INHERITED = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def _allocating(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -80,13 +80,15 @@ def remove_unused(graph: Graph) -> None:
 
 
 class _Rewriter:
+    """Goes through a graph in order, and follows which of its nodes are constants."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.constants: dict[Node, Constant] = {}
         self.gradients: set[Node] = set()  # the incoming ones, and all that is computed from them
         sizes = [node for node in graph.find_nodes(op="placeholder") if isinstance(value_of(node), torch.SymInt)]
         self.sizes = {value_of(node).node.expr: node for node in sizes}  # by symbolic expression
-        self.remade: dict[Node, Node] = {}
+        self.remade: dict[Node, Node] = {}  # the backward pass's own constant for each of the forward pass's
 
     def visit(self, node: Node) -> Node | None:
         """Rewrite one node, whose arguments have been. Returns what replaces it."""
@@ -134,6 +136,7 @@ class _Rewriter:
         return made
 
     def _outcome(self, node: Node) -> Outcome:
+        """What the rules make of a call."""
         if node.target in _FACTORIES:
             return None if node.kwargs.get("pin_memory") else _FACTORIES[node.target]
         inputs = node.all_input_nodes
@@ -169,6 +172,7 @@ class _Rewriter:
         return made
 
     def _can_express(self, *sizes: int | torch.SymInt) -> bool:
+        """Whether `_size` can work these out from the sizes that the graph has so far."""
         symbolic = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
         return all(expr in self.sizes or expr.free_symbols <= self.sizes.keys() for expr in symbolic)
 
@@ -186,10 +190,6 @@ class _Rewriter:
 
             self.sizes[expr] = self._insert(evaluate, tuple(self.sizes[s] for s in symbols), size, before)
         return self.sizes[expr]
-
-
-# The partitioner reads from these which pass a node belongs to, and whether it is checkpointed.
-_INHERITED = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def _as_aten(node: Node, args: list[object]) -> tuple[object, list[object]]:
@@ -216,24 +216,3 @@ def maker(node: Node) -> Node:
 def value_of(node: Node) -> Any:
     """What tracing found a node to be: a fake tensor, several, or a symbolic number."""
     return node.meta.get("val")
-
-
-def surely_equal(a: object, b: object) -> bool:
-    """Whether sizes, or sequences of them, are equal for every input that the graph takes."""
-    return statically_known_true(sym_eq(a, b))
-
-
-def same_layout(a: Tensor, b: Tensor) -> bool:
-    if not surely_equal(tuple(a.shape), tuple(b.shape)):
-        return False
-    return all(
-        surely_equal(n, 1) or surely_equal(s, t) for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True)
-    )
-
-
-def keeps_layout(node: Node, args: tuple[Any, ...], values: Callable[[Node], Any] = value_of) -> bool:
-    """Whether a node's results would be laid out as they are, if it had other arguments."""
-    assert callable(node.target)
-    found = node.target(*map_arg(args, values), **map_arg(node.kwargs, values))
-    pairs = zip(tree_leaves(found), tree_leaves(value_of(node)), strict=True)
-    return all(same_layout(new, old) for new, old in pairs if isinstance(old, Tensor))

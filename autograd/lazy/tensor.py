@@ -68,18 +68,18 @@ def _reading(name: str) -> Callable[..., Any]:
 
 def _exposing(name: str) -> Callable[..., Any]:
     """A method that hands out the memory, which anyone may then write to."""
-    return lambda self, *args, **kwargs: getattr(Tensor, name)(self._move(), *args, **kwargs)
+    return lambda self, *args, **kwargs: getattr(Tensor, name)(self._densify(), *args, **kwargs)
 
 
 class LazyTensor(Deferred):
     _cell: Cell
-    _moved = False  # onto the cell's memory
+    _is_dense = False  # whether it has moved onto the cell's memory
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @property
     def constant(self) -> int | None:
-        return None if self._moved else self._cell.constant
+        return None if self._is_dense else self._cell.constant
 
     @_never_compiled
     def for_reading(self, any_strides: bool = False) -> Tensor:
@@ -91,7 +91,7 @@ class LazyTensor(Deferred):
         return view
 
     def for_writing(self) -> Tensor:
-        return aten.alias.default(self._move())
+        return aten.alias.default(self._densify())
 
     @classmethod
     @_never_compiled
@@ -99,15 +99,16 @@ class LazyTensor(Deferred):
         if not kwargs and (unchanged := _unchanged_operand(func, args)) is not None:
             return unchanged.clone()
         kwargs = kwargs or {}
-        alone = set(types) == {LazyTensor}
+        alone = set(types) == {LazyTensor}  # no other subclass takes part
         if alone and (result := _without_memory(func, args, kwargs)) is not NotImplemented:
             return result
-        exposed = [x._move() for x in tree_leaves(exposed_arguments(func, args, kwargs)) if isinstance(x, LazyTensor)]
+        # The operator runs. What it may write to becomes dense, and the other constants are only read.
+        exposed = [x._densify() for x in exposed_arguments(func, args, kwargs) if isinstance(x, LazyTensor)]
         if not (alone and exposed):
             args, kwargs = tree_map_only(LazyTensor, LazyTensor._plain, (args, kwargs))
             return func(*args, **kwargs)
         # The operator may change the shape of what it writes to, so it must get the tensor itself.
-        args, kwargs = tree_map_only(LazyTensor, lambda x: x if x._moved else x._plain(), (args, kwargs))
+        args, kwargs = tree_map_only(LazyTensor, lambda x: x if x._is_dense else x._plain(), (args, kwargs))
         with as_dense():
             result = func(*args, **kwargs)
         if func is aten.detach.default and not _storing_gradient():  # nn.Parameter insists that it keeps the type
@@ -130,7 +131,7 @@ class LazyTensor(Deferred):
         return repr(self._leaf())
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._move()._leaf().numpy(force=force)
+        return self._densify()._leaf().numpy(force=force)
 
     def as_subclass(self, cls: Any) -> Any:
         return self.for_writing().as_subclass(cls)
@@ -142,10 +143,10 @@ class LazyTensor(Deferred):
     @data.setter
     def data(self, value: Tensor) -> None:
         _set_data(self, materialize(value))
-        self._moved, self._cell = True, Cell(0, 0, self.dtype, self.device)  # the old cell is left to the views
+        self._is_dense, self._cell = True, Cell(0, 0, self.dtype, self.device)  # the old cell is left to the views
 
     def __copy__(self) -> Tensor:
-        return copy.copy(self._move()._leaf())
+        return copy.copy(self._densify()._leaf())
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         if not self.is_leaf:
@@ -163,33 +164,35 @@ class LazyTensor(Deferred):
             return None
         return materialize(self if self.constant is None else self.clone())
 
-    def _move(self) -> "LazyTensor":
-        """Stop being a constant, along with every view."""
+    def _densify(self) -> "LazyTensor":
+        """Move onto the cell's memory, which may be written to from now on. So no view stays a constant either."""
         with self._cell.lock:
-            if not self._moved:
+            if not self._is_dense:
                 _set_data(self, self._over_cell(writing=True))
-                self._moved = True
+                self._is_dense = True
             self._cell.wait()
         return self
 
     def _guard_anew(self) -> None:
-        """A storage's guard cannot be lifted, so this takes another storage without memory."""
+        """For `addresses`. A storage's guard cannot be lifted, so this takes another storage without memory."""
         cell, layout = self._cell, (self.shape, self.stride(), self.storage_offset())
         options: dict[str, Any] = {"dtype": self.dtype, "storage_size": cell.count * cell.dtype.itemsize}
         with cell.lock, torch.inference_mode(self.is_inference()):
-            if not self._moved:
+            if not self._is_dense:
                 twin = Tensor._make_wrapper_subclass(LazyTensor, *layout, device=self.device, **options)
                 addresses.guard(twin)
                 _set_data(self, twin)
 
     @_never_compiled
     def _over_cell(self, writing: bool) -> Tensor:
+        """An ordinary tensor with this one's layout over the cell's memory, which is filled first."""
         with _unobserved(), torch.inference_mode(self.is_inference()):
             memory = self._cell.memory(writing)
             with as_dense():
                 return self.new_empty(0).set_(memory, self.storage_offset(), self.shape, self.stride())  # type: ignore[call-overload]
 
     def _repeated(self) -> Tensor:
+        """The constant as one element, expanded with strides of 0."""
         with torch.inference_mode(self.is_inference()):
             return torch.full((), self._cell.value, dtype=self.dtype, device=self.device).expand(self.shape)
 
@@ -197,15 +200,15 @@ class LazyTensor(Deferred):
         """An ordinary tensor over the same memory, for reading. Autograd does not know of it."""
         if self.constant is not None:
             return self._over_cell(writing=False)
-        self._move()
+        self._densify()
         with as_dense(), torch._C._AutoDispatchBelowADInplaceOrView():
             return aten.alias.default(self)
 
     @_never_compiled
     def _leaf(self) -> Tensor:
-        """The same, with this tensor's attributes."""
+        """`_plain`, with this tensor's attributes and `requires_grad`: what printing, copying and pickling see."""
         leaf = self._plain().detach()
-        attributes = {name: value for name, value in vars(self).items() if name not in ("_cell", "_moved")}
+        attributes = {name: value for name, value in vars(self).items() if name not in ("_cell", "_is_dense")}
         if attributes.pop("_is_param", False):
             leaf = torch.nn.Parameter(leaf, self.requires_grad)
         vars(leaf).update(attributes)
@@ -213,7 +216,7 @@ class LazyTensor(Deferred):
 
 
 # Another process may write to what it is sent.
-ForkingPickler.register(LazyTensor, lambda x: reduce_tensor(x._move()._leaf()))
+ForkingPickler.register(LazyTensor, lambda x: reduce_tensor(x._densify()._leaf()))
 
 
 def make(value: int, layout: Layout) -> Tensor:
@@ -234,9 +237,10 @@ def materialize(tensor: Tensor) -> Tensor:
 
 
 def _view(view: Tensor, base: LazyTensor) -> Tensor:
+    """A view of `base` as a lazy tensor that shares its cell."""
     with as_dense():
         tensor = Tensor._make_subclass(LazyTensor, view)
-    tensor._cell, tensor._moved = base._cell, base._moved
+    tensor._cell, tensor._is_dense = base._cell, base._is_dense
     addresses.follow(tensor)
     return tensor
 
@@ -284,6 +288,7 @@ def _without_memory(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
 
 
 def _by_rule(func: OpOverload, args: Args, kwargs: Kwargs, out: Tensor | None) -> object:
+    """The result that `rules` gives, written to `out` if there is one, or NotImplemented."""
     values = [x if (value := constant_of(x)) is None else ONE if value else ZERO for x in args]
     if not any(isinstance(x, Constant) for x in values):
         return NotImplemented

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import wraps
 from typing import TypeVar
-from weakref import WeakSet
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -11,8 +10,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tilewise.autograd.lazy.tensor import LazyTensor, materialize
 
 F = TypeVar("F", bound=Callable[..., object])
-
-_transformed: WeakSet[object] = WeakSet()
 
 
 def lazy_init(function: F) -> F:
@@ -46,14 +43,12 @@ def lazy_init(function: F) -> F:
             args, kwargs = tree_map_only(LazyTensor, materialize, (args, kwargs))
         return captured(*args, **kwargs)
 
-    _transformed.add(transformed)
     return transformed  # type: ignore[return-value]
 
 
 def _is_transformed(function: object) -> bool:
-    """Whether it is a result of `lazy_init`, or one bound as a method."""
-    plain = getattr(function, "__func__", function)
-    return hasattr(plain, "__code__") and plain in _transformed
+    """Whether it is a result of `lazy_init`, or one bound as a method. `wraps` would copy a mark to other wrappers."""
+    return getattr(function, "__globals__", None) is globals()
 
 
 def _module(module: torch.nn.Module) -> torch.nn.Module:
