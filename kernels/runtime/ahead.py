@@ -13,7 +13,7 @@ from tilewise.kernels.runtime.launch import Launch
 from tilewise.kernels.runtime.patching import wraps
 from tilewise.kernels.runtime.target import Target
 
-_PATIENCE = 8  # kernels, of about a second each
+_PATIENCE = 8  # kernels that compile, at about a second each, before the terminal is told why
 _compiled = itertools.count(1)
 
 

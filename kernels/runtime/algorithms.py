@@ -21,7 +21,7 @@ class Terms(NamedTuple):
 
     replays: bool = False
     roles: tuple[str, ...] = ROLES
-    keywords: tuple[str, ...] = ()  # those that it asks for
+    keywords: tuple[str, ...] = ()  # the keyword-only parameters that it asks for
 
 
 # By family, every name that `algorithm=` takes: the function from outside, or None for one of our own.

@@ -1,4 +1,4 @@
-"""Making a checkpoint's recomputation take the way that its forward took.
+"""Making a checkpoint's recomputation take the same path as its forward.
 
 Non-reentrant checkpointing drops what forward saves, runs the function again in backward, and pairs the saved tensors
 by their order. A fused call saves other tensors than its parts or its reference would. So whatever chooses between
@@ -18,8 +18,8 @@ import torch
 from tilewise.kernels.runtime.settings import before_change, changed, settings
 
 T = TypeVar("T")
-Decide = Callable[[Hashable, Any], Any]
-Notes = dict[Hashable, list[Any]]
+Decide = Callable[[Hashable, Any], Any]  # as `as_in_forward`, for one checkpoint
+Notes = dict[Hashable, list[Any]]  # forward's decisions, by key
 
 _autograd: Any = torch._C._autograd
 _top_hooks = _autograd._top_saved_tensors_default_hooks

@@ -15,6 +15,7 @@ from tilewise.kernels.runtime.source import Code, Source
 
 STREAM = Code("stream")
 _DRIVER = "triton.backends.nvidia.driver"
+_knobs = triton.knobs.runtime
 
 
 class Descriptor(NamedTuple):
@@ -26,6 +27,8 @@ class Descriptor(NamedTuple):
 
 
 class _Filled:
+    """A `Descriptor` with the attributes of a `TensorDescriptor`, and of the tensor that is its base."""
+
     padding = "zero"
     round_f32_to_tf32 = False
 
@@ -47,12 +50,9 @@ def has_launch_hooks() -> bool:
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
-_knobs = triton.knobs.runtime
-
-
 def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], arguments: list[object], device: int) -> Code:
     """The code of one launch."""
-    source.expression(kernel)  # its module is unloaded with it
+    source.constant(kernel)  # keep it alive, or its machine code would be unloaded
     arguments = list(map(_unnamed, arguments))
     launcher, layouts = kernel.run, getattr(kernel.metadata, "tensordesc_meta", None) or ()  # `run` loads `function`
     head = (*grid, STREAM, kernel.function, kernel.packed_metadata, None, None, None)
@@ -76,7 +76,7 @@ def call(source: Source, kernel: CompiledKernel, grid: tuple[int, ...], argument
 
 
 def _unnamed(value: object) -> object:
-    """A plain tuple is built ten times as fast as a named one, and the launcher reads no names."""
+    """With plain tuples for named ones. They are built ten times as fast, and the launcher reads no names."""
     return tuple(map(_unnamed, value)) if isinstance(value, tuple) and type(value) is not Descriptor else value
 
 

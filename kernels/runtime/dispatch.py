@@ -34,7 +34,7 @@ def uses_kernels(*tensors: torch.Tensor | None, dtypes: Collection[torch.dtype] 
 
 
 def _stands_for_dense(tensor: object) -> bool:
-    """A lazy constant, or a tracer's tensor. Export, unless it is strict, gets the reference, which runs anywhere."""
+    """Whether it is a lazy constant or a tracer's tensor. Non-strict export gets the reference, which is portable."""
     if isinstance(tensor, Deferred):
         return True
     return internals.is_fake(tensor) and tensor.layout is torch.strided and not torch.compiler.is_exporting()

@@ -34,10 +34,11 @@ _OPTIONS = {
     "recompile_limit": 4096,  # these count all models together, so `Judge.admits` keeps the limit
     "accumulated_recompile_limit": 4096,
 }
-# These packages ask whether they are being compiled to choose code that Dynamo can follow, and that computes the same.
-_HEAR_YES = ("torch.", "tilewise.", "transformers.", "kernels.")
-_HEAR_NO = "transformers.models."  # such as Mamba, which would choose a scan that only Inductor runs well
-# Nor anything below these, where transformers would build a dense mask, and so leave causal flash attention.
+# While `convert` traces, `torch.compiler.is_compiling()` is False, except in these packages. They ask only in order to
+# choose code that Dynamo can follow, and that computes the same.
+_SEE_COMPILING = ("torch.", "tilewise.", "transformers.", "kernels.")
+_NEVER_SEE_COMPILING = "transformers.models."  # where Mamba would choose a scan that only Inductor runs well
+# It is also False in all that these call, or transformers would build a dense mask and leave causal flash attention.
 _MAKE_MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 
 
@@ -88,7 +89,7 @@ class FrameCompiler:
 
 
 def module_among(variables: Mapping[str, object], default: Any = None) -> Any:
-    """The one whose method a frame runs. A decorator's wrapper has it first among its `*args`."""
+    """The module whose method a frame runs. A decorator's wrapper has it first among its `*args`."""
     values = [variables.get("self"), *variables.values()]
     firsts = (x[0] if type(x) is tuple and x else x for x in values)
     return next((x for x in firsts if isinstance(x, torch.nn.Module)), default)
@@ -96,6 +97,7 @@ def module_among(variables: Mapping[str, object], default: Any = None) -> Any:
 
 @contextmanager
 def _as_in_eager() -> Iterator[None]:
+    """Dynamo's options and patches with which a graph computes what eager code does."""
     from torch._dynamo import config, convert_frame, variables
     from torch._subclasses.fake_tensor import fake_tensor_tls
 
@@ -137,7 +139,7 @@ def _log_once(logger: Any, trace: Callable[..., object], frame: object, name: st
 
 
 def _eager_answers(answers: dict[Any, Any]) -> dict[Any, Any]:
-    """Code that asks whether it is being compiled hears no, and so does what it would do without `convert`."""
+    """Dynamo's answers to `is_compiling()` and its kin, made False so that code acts as it does without `convert`."""
     frame, callers = _frame(), []
     while frame is not None:
         # transformers then skips a query that Dynamo cannot trace. It goes on to read values, and so to plain Python.
@@ -146,8 +148,8 @@ def _eager_answers(answers: dict[Any, Any]) -> dict[Any, Any]:
         if frame.f_code.co_name != "is_torchdynamo_compiling":  # transformers' way to ask
             callers.append(frame.f_globals.get("__name__", ""))
         frame = frame.parent
-    hears_yes = f"{callers[0]}.".startswith(_HEAR_YES) and not callers[0].startswith(_HEAR_NO)
-    if hears_yes and set(callers).isdisjoint(_MAKE_MASKS):
+    sees_compiling = f"{callers[0]}.".startswith(_SEE_COMPILING) and not callers[0].startswith(_NEVER_SEE_COMPILING)
+    if sees_compiling and set(callers).isdisjoint(_MAKE_MASKS):
         return answers
     return {question: answer and False for question, answer in answers.items()}
 
@@ -200,7 +202,7 @@ def before_backend(change: Callable[[GraphModule], None], instead: Callable[[Gra
 
 
 def backend() -> object:
-    """The one that `torch.compile` was given, without its wrappers."""
+    """The backend that `torch.compile` was given, without its wrappers."""
     found = tracer().output.compiler_fn
     for wrapped in ("__wrapped__", "_torchdynamo_orig_backend", "compiler_fn"):
         found = vars(found).get(wrapped, found) if hasattr(found, "__dict__") else found
@@ -208,7 +210,7 @@ def backend() -> object:
 
 
 def module_ids(node: torch.fx.Node) -> list[int]:
-    """Of the modules in whose calls the node was traced, the innermost first, without the compiled frame's own."""
+    """The ids of the modules in whose calls a node was traced, innermost first, without the compiled frame's own."""
     keys = [key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack", {}))]
     return [int(key) for key in keys if key.isdigit()]
 
@@ -237,7 +239,7 @@ def is_checkpoint(node: torch.fx.Node) -> bool:
 
 
 def checkpoint_options(body: GraphModule) -> dict[str, object]:
-    """Those that Dynamo has taken out of the call."""
+    """The arguments of `checkpoint` that Dynamo has moved from the call to its body."""
     return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
 
 

@@ -20,7 +20,7 @@ def has_global_hooks() -> bool:
 
 
 def has_hooks(layer: module.Module) -> bool:
-    """`Module.compile` counts as one."""
+    """Whether calling the layer runs more than its `forward`. `Module.compile` counts as a hook."""
     own = layer.__dict__  # a module's attributes are slow to read, and this runs for every layer at every call
     return bool(
         own["_forward_hooks"]
@@ -32,14 +32,14 @@ def has_hooks(layer: module.Module) -> bool:
 
 
 def tables_inside(layer: module.Module) -> list[dict[int, object]]:
-    """The hooks that a call of the layer's `forward` may run."""
+    """The tables of the hooks that the layer's `forward` may run: its descendants' and the global ones."""
     tables = [vars(child)[name] for child in layer.modules() if child is not layer for name in _TABLES]
     return tables + [getattr(module, f"_global{name}") for name in _TABLES]
 
 
 @contextmanager
 def without_watchers(layer: module.Module) -> Iterator[None]:
-    """In the block, those hooks are taken out, and so are dispatch modes that expect to see every operator."""
+    """Take out the hooks of `tables_inside` for a block, and any dispatch mode that expects to see every operator."""
     hidden = [(table, table.copy()) for table in tables_inside(layer) if table]
     for table, _ in hidden:
         table.clear()

@@ -79,14 +79,14 @@ def is_known(condition: Any) -> bool:
 
 
 def fake_mode() -> FakeTensorMode:
-    """In which a number that is read from a tensor is a symbol."""
+    """A fake-tensor mode in which `item()` gives a symbol, and does not raise."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv  # which imports sympy
 
     return FakeTensorMode(shape_env=ShapeEnv())
 
 
 def fake_like(x: Tensor, device: torch.device | str) -> Tensor:
-    """Under `fake_mode`."""
+    """A tensor of x's shape and dtype, with plain sizes. It is fake under `fake_mode`."""
     return torch.empty([hint_of(size) for size in x.shape], dtype=x.dtype, device=device)
 
 
@@ -146,13 +146,13 @@ def gpu_state() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor | tuple[Tensor | None, ...]]:
-    """`function.apply` without the Python round it and round `backward`, which serves features that it lacks."""
+    """`function.apply` without PyTorch's Python wrappers of it and of `backward`, whose features we do not use."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def assume_constant_result(function: F) -> F:
-    """As `torch.compiler`'s, which imports the compiler, and that takes seconds."""
+    """As `torch.compiler.assume_constant_result`, without importing Dynamo, which takes seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

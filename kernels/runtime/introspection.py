@@ -15,12 +15,12 @@ Tree = TypeVar("Tree")
 
 
 def tensors_in(tree: object) -> list[Tensor]:
-    """Those nested in tuples, lists, dicts and the containers that libraries have registered."""
+    """The tensors nested in tuples, lists, dicts and the containers that libraries have registered."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def is_plain(x: Tensor) -> bool:
-    """Whether it owns memory that holds its values, which a lazy constant does not."""
+    """Whether x owns memory that holds its values, which a lazy constant does not."""
     return type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
 
 
@@ -107,7 +107,7 @@ def uncompiled() -> AbstractContextManager[None]:
 
 
 def max_autotune_options() -> dict[str, str | int | bool]:
-    """For `torch.compile`, which takes a mode or options, but not both."""
+    """The mode "max-autotune" as options, since `torch.compile` takes a mode or options but not both."""
     from torch._inductor import list_mode_options
 
     return list_mode_options("max-autotune")

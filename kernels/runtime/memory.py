@@ -7,7 +7,7 @@ from tilewise.kernels.runtime.general.sizes import choice
 
 
 def extent(tensor: Tensor) -> int:
-    """The bytes from a tensor's first to its last."""
+    """The number of bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.numel() * tensor.element_size()
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -15,13 +15,13 @@ def extent(tensor: Tensor) -> int:
 
 
 def span(tensor: Tensor) -> range:
-    """The addresses of those bytes."""
+    """The addresses from a tensor's first element to the end of its last."""
     start = tensor.data_ptr()
     return range(start, start + extent(tensor))
 
 
 def are_apart(a: Tensor, b: Tensor) -> bool:
-    """Whether their spans do not meet."""
+    """Whether the tensors' spans have no address in common."""
     return _are_apart(b.data_ptr() - a.data_ptr(), extent(a), extent(b))
 
 

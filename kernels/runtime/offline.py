@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from tilewise.kernels.runtime import wgmma
 from tilewise.kernels.runtime.launch import Launch, recording
+from tilewise.kernels.runtime.patching import assigned
 from tilewise.kernels.runtime.settings import INTERPRETING, changed
 from tilewise.kernels.runtime.target import Target
 
@@ -35,17 +36,10 @@ class StandInDriver:
         return 0
 
 
-@contextmanager
-def using_driver(stand_in: StandInDriver) -> Iterator[None]:
+def using_driver(stand_in: StandInDriver) -> AbstractContextManager[None]:
     if INTERPRETING:
         raise RuntimeError("kernels cannot be compiled while TRITON_INTERPRET is set: use a process without it")
-    driver = triton.runtime.driver
-    before = driver._active
-    driver.set_active(stand_in)
-    try:
-        yield
-    finally:
-        driver.set_active(before)
+    return assigned(triton.runtime.driver, "_active", stand_in)
 
 
 @contextmanager

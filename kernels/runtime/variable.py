@@ -19,7 +19,8 @@ class Variable:
     def __init__(self, slot: int | None, number: Number, function: Callable[[Number], Number] | None = None) -> None:
         self.slot = slot  # among the recorded launcher's arguments. None for a number that the launcher made itself
         self.number, self.function = number, function
-        self.origin, self.is_fixed = self, False
+        self.origin = self  # the argument that it was mapped from
+        self.is_fixed = False  # the launcher has used it as a plain number
 
     def map(self, function: Callable[[Number], Number]) -> "Variable":
         """A replay calls `function` on its own number."""
