@@ -1,4 +1,7 @@
-"""Rewrite the table of the given page from the code. The meanings are the page's own, and a new field gets "?"."""
+"""Rewrite the table of the given page from the code. The meanings are the page's own, and a new field gets "?".
+
+A family's `algorithm` comes first, wherever it is declared, and its other fields in their declared order.
+"""
 
 import re
 import sys
@@ -23,7 +26,7 @@ def rewritten(page: str) -> str:
     rows = [
         f"| `{family}` | `{field}` | {values_of(allowed)} | {meanings.get((family, field), '?')} |"
         for family, fields in sorted(PINNABLE.items())
-        for field, allowed in fields.items()
+        for field, allowed in sorted(fields.items(), key=lambda item: item[0] != "algorithm")
     ]
     return before + HEAD + "\n".join(rows) + gap + after
 
