@@ -6,6 +6,9 @@ Class indices, probabilities, class weights and label smoothing all come to one 
 
 `a` has a part at the row's label, and a part spread over all classes. A z-loss of z * logsumexp(x)^2 adds
 2 * z * logsumexp(x) to the gradient's sum(a).
+
+A program takes some rows of logits, and loops over their pieces as softmax does for long rows. The usual case has only
+labels. Every other field of `Targets` and `Results` is then None or false, and its branches compile to nothing.
 """
 
 from typing import NamedTuple
@@ -14,25 +17,25 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.activation import maths
-from tilewise.kernels.blocks.addressing import Hinted, Strided, pointers, unhint, unravel, unscalar
+from tilewise.kernels.blocks.addressing import Hinted, Place, Strided, pointers, unhint, unravel, unscalar
 from tilewise.kernels.blocks.rows import View, load, locate, per_row, piece, piece_count, row_sum, store, tile_rows
-from tilewise.kernels.softmax.kernels import LOWEST, online_softmax, shift_for
+from tilewise.kernels.softmax.long_rows import LOWEST, online_softmax, shift_for
 
 
 class Targets(NamedTuple):
-    labels: Strided | None  # one a row; or None, and then there are
-    probabilities: Strided | None
-    weight: Strided | None
+    labels: Strided | None  # a class index for each row
+    probabilities: Strided | None  # or else a distribution for each row
+    weight: Strided | None  # of each class
     sizes: tuple[Hinted, ...]  # for `unravel`, of the tensors that have one element a row
     order_ptr: tl.tensor | None  # where each row of the logits is in those tensors, if not in its own place
     first_class: int  # that of x's first column: backward may get a chunk of the classes
-    classes: Hinted  # in all
+    classes: Hinted  # how many there are, in all chunks
     ignore_index: int
     smoothing: float
     z_loss: float | None
     scale: float | None  # the logits are scale * x, or cap * tanh(scale * x)
     cap: float | None
-    SPREADS: tl.constexpr  # there are probabilities or smoothing
+    SPREADS: tl.constexpr  # `a` has a part over all classes, from probabilities or smoothing
     PADDED: tl.constexpr  # x has columns beyond the last class, whose gradient is zero
 
 
@@ -55,35 +58,36 @@ def cross_entropy_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    label, counts, row_weight = _label(targets, view, rows)
+    label, active, row_weight = _label(targets, view, rows)
     tl.device_assert(
-        ~counts | (label >= 0), "cross_entropy(): a target is out of bounds: it is no class, nor ignore_index"
+        ~active | (label >= 0), "cross_entropy(): a target is out of bounds: it is no class, nor ignore_index"
     )
+    # Over the pieces so far: top = max(x), total = sum(exp(x - top)), mass = sum(a) and loss = sum(a * (top - x)), in
+    # which nothing cancels. For the predictions, depth = sum(exp(x - top) * (top - x)), and `best` is the argmax.
     top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
     total, mass, loss, depth = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
     last = unhint(targets.classes) - 1
     best = tl.zeros_like(rows) + last
-    any_counts = 1 if view.WHOLE else tl.max(counts.to(tl.int32))  # a long ignored row costs no arithmetic either
+    any_active = 1 if view.WHOLE else tl.max(active.to(tl.int32))  # 0 skips the loop over a long row that is ignored
     for edges in tl.static_range(1 + view.RAGGED):
-        for step in tl.range(piece_count(view, edges, BLOCK_N) * any_counts, num_stages=view.STAGES):
+        for step in tl.range(piece_count(view, edges, BLOCK_N) * any_active, num_stages=view.STAGES):
             place, cols = piece(view, rows, step, edges, BLOCK_N)
-            at, logits, _ = _logits(x, targets, view, (place[0], place[1] & counts), cols)
+            at, logits, _ = _logits(x, targets, view, Place(place.coords, place.mask & active), cols)
             old_top, old_total = top, total
             top, total = online_softmax(top, total, logits)
-            # `loss` is sum(a * (top - x)) so far, in which nothing cancels. `depth` has exp(x - top) for a.
             rise, gaps = shift_for(top) - shift_for(old_top), shift_for(top) - logits
             if targets.SPREADS:
                 a = _spread(targets, view, at, cols)
-                loss += mass * rise + row_sum(tl.where(at[1], a * gaps, 0.0))
+                loss += mass * rise + row_sum(tl.where(at.mask, a * gaps, 0.0))
                 mass += row_sum(a)
             if results.predicted is not None:
                 first = tl.min(tl.where(logits == top, cols, last), axis=1, keep_dims=True)
                 best = tl.minimum(tl.where(top > old_top, last, best), first)
                 depth = (depth + old_total * rise) * tl.exp(old_top - shift_for(top))
                 depth += row_sum(tl.where(logits == LOWEST, 0.0, gaps * tl.exp(-gaps)))
-    if targets.labels is not None:
-        is_class = counts & (label >= 0)
-        logit = _logits(x, targets, view, (locate(view, rows, label)[0], is_class), label)[1]
+    if targets.labels is not None:  # the part of `a` at the label
+        is_class = active & (label >= 0)
+        logit = _logits(x, targets, view, Place(locate(view, rows, label).coords, is_class), label)[1]
         share = row_weight * (1 - unscalar(targets.smoothing, view.COMPUTE))
         loss += share * (shift_for(top) - tl.where(is_class, logit, 0.0))
         mass += share
@@ -93,12 +97,12 @@ def cross_entropy_kernel(
         penalty = unscalar(targets.z_loss, view.COMPUTE) * row_weight * (top + log_total)
         loss += penalty * (top + log_total)
         mass += 2 * penalty
-    loss, statistics = tl.where(counts, loss, 0.0), (top, log_total, mass)
+    loss, statistics = tl.where(active, loss, 0.0), (top, log_total, mass)
 
-    origin = _origin(targets, view, rows), rows < unhint(view.M)
+    origin = Place(_origin(targets, view, rows), rows < unhint(view.M))
     store(results.losses, origin, loss)
-    store(results.predicted, origin, tl.where(counts, best, -1))
-    store(results.entropies, origin, tl.where(counts, log_total + depth / total, 0.0))
+    store(results.predicted, origin, tl.where(active, best, -1))
+    store(results.entropies, origin, tl.where(active, log_total + depth / total, 0.0))
     if partials_ptr is not None:
         tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64), tl.sum(loss))
         tl.store(partials_ptr + 2 * tl.program_id(0).to(tl.int64) + 1, tl.sum(row_weight))
@@ -148,7 +152,7 @@ def cross_entropy_backward_kernel(
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     at = per_row(view, rows)
     statistics = (load(saved[0], at, view), load(saved[1], at, view), load(saved[2], at, view))
-    dy = load(dloss, (_origin(targets, view, rows), rows < unhint(view.M)), view)
+    dy = load(dloss, Place(_origin(targets, view, rows), rows < unhint(view.M)), view)
     if divisor_ptr is not None:
         dy /= tl.load(divisor_ptr)
     _differentiate(x, targets, view, rows, statistics, dy, dx, dprobabilities, ACCUMULATE, CLEARED, BLOCK_N)
@@ -168,31 +172,32 @@ def _differentiate(
     CLEARED: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    """Write dx = dy * (sum(a) * softmax(x) - a), and the probabilities' gradient."""
     FAST: tl.constexpr = x.ptr.dtype.element_ty.primitive_bitwidth == 16
-    label, counts, row_weight = _label(targets, view, rows)
+    label, active, row_weight = _label(targets, view, rows)
     top, log_total, mass = statistics
-    kept = 1 - unscalar(targets.smoothing, view.COMPUTE)
-    any_counts = tl.max(counts.to(tl.int32)) if CLEARED else 1
+    unsmoothed = 1 - unscalar(targets.smoothing, view.COMPUTE)
+    any_active = tl.max(active.to(tl.int32)) if CLEARED else 1
     for edges in tl.static_range(1 + view.RAGGED):
-        for step in tl.range(piece_count(view, edges, BLOCK_N) * any_counts, num_stages=view.STAGES):
+        for step in tl.range(piece_count(view, edges, BLOCK_N) * any_active, num_stages=view.STAGES):
             place, cols = piece(view, rows, step, edges, BLOCK_N)
-            at, logits, slope = _logits(x, targets, view, (place[0], place[1] & counts), cols)
+            at, logits, slope = _logits(x, targets, view, Place(place.coords, place.mask & active), cols)
             log_p = logits - top - log_total
             grad = mass * maths.exp(log_p, FAST)
             if targets.labels is not None:
-                grad -= tl.where(cols == label - targets.first_class, row_weight * kept, 0.0)
+                grad -= tl.where(cols == label - targets.first_class, row_weight * unsmoothed, 0.0)
             if targets.SPREADS:
                 grad -= _spread(targets, view, at, cols)
-            store(dx, place, tl.where(at[1] if targets.PADDED else counts, grad * (slope * dy), 0.0), ACCUMULATE)
+            store(dx, place, tl.where(at.mask if targets.PADDED else active, grad * (slope * dy), 0.0), ACCUMULATE)
             if dprobabilities is not None:
-                grad = _weighted(-log_p * (kept * dy), targets, view, targets.first_class + cols)
+                grad = _weighted(-log_p * (unsmoothed * dy), targets, view, targets.first_class + cols)
                 store(dprobabilities, place, grad, ACCUMULATE)
 
 
 @triton.jit
-def _logits(x: Strided, targets: Targets, view: View, at: tl.tuple, cols: tl.tensor) -> tl.tuple:
-    """`at` without the padding; the logits there, and -inf elsewhere; and their derivative by x."""
-    logits, slope, mask = load(x, at, view, LOWEST), 1.0, at[1]
+def _logits(x: Strided, targets: Targets, view: View, at: Place, cols: tl.tensor) -> tl.tuple:
+    """(`at` without the padding, the logits there and -inf elsewhere, their derivative by x)."""
+    logits, slope, mask = load(x, at, view, LOWEST), 1.0, at.mask
     if targets.scale is not None:
         slope = unscalar(targets.scale, view.COMPUTE)
         logits *= slope
@@ -204,7 +209,7 @@ def _logits(x: Strided, targets: Targets, view: View, at: tl.tuple, cols: tl.ten
         mask &= cols < unhint(targets.classes)
     if targets.PADDED or targets.scale is not None:
         logits = tl.where(mask, logits, LOWEST)
-    return (at[0], mask), logits, slope
+    return Place(at.coords, mask), logits, slope
 
 
 @triton.jit
@@ -217,22 +222,23 @@ def _origin(targets: Targets, view: View, rows: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _label(targets: Targets, view: View, rows: tl.tensor) -> tl.tuple:
-    """Each row's label, whether it counts, and its weight. A label out of range becomes -1, and weighs NaN."""
-    counts = rows < unhint(view.M)
+    """Each row's (label, whether it is not ignored, weight). A label out of range becomes -1, and weighs NaN."""
+    active = rows < unhint(view.M)
     if targets.labels is None:
-        return rows, counts, counts.to(view.COMPUTE)
+        return rows, active, active.to(view.COMPUTE)
     else:
-        label = tl.load(pointers(targets.labels, _origin(targets, view, rows)), mask=counts, other=0).to(tl.int64)
-        counts &= label != targets.ignore_index
+        label = tl.load(pointers(targets.labels, _origin(targets, view, rows)), mask=active, other=0).to(tl.int64)
+        active &= label != targets.ignore_index
         label = tl.where((label >= 0) & (label < unhint(targets.classes)), label, -1).to(view.INDEX)
         weight = _weighted(tl.full(rows.shape, 1.0, view.COMPUTE), targets, view, label)
-        return label, counts, tl.where(counts, tl.where(label < 0, float("nan"), weight), 0.0)
+        return label, active, tl.where(active, tl.where(label < 0, float("nan"), weight), 0.0)
 
 
 @triton.jit
-def _spread(targets: Targets, view: View, at: tl.tuple, cols: tl.tensor) -> tl.tensor:
+def _spread(targets: Targets, view: View, at: Place, cols: tl.tensor) -> tl.tensor:
+    """The part of `a` that is spread over all classes."""
     smoothing = unscalar(targets.smoothing, view.COMPUTE)
-    a = tl.where(at[1], smoothing / unhint(targets.classes), 0.0)
+    a = tl.where(at.mask, smoothing / unhint(targets.classes), 0.0)
     if targets.probabilities is not None:
         a += (1 - smoothing) * load(targets.probabilities, at, view)
     return _weighted(a, targets, view, targets.first_class + cols)

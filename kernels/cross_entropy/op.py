@@ -24,6 +24,7 @@ from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import FLOATS, Workspace, launch
 
 _TARGETS = FLOATS | {torch.int64, torch.uint8}
+_LONGEST_ROW = 4096  # elements in a tile. Each logit is read once, so a longer tile would save nothing. Unmeasured
 
 
 class CrossEntropyGradients(NamedTuple):
@@ -38,10 +39,10 @@ class Operands(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Which of the logits a launch gets, if it is not all of them."""
+    """Which of the logits a launch gets. The default is all of them; `linear_cross_entropy` gives it parts."""
 
     first_class: int = 0
-    classes: int | None = None  # in all
+    classes: int | None = None  # how many there are, in all chunks
     order: Tensor | None = None  # for each row of the logits, the target's row
     cleared: bool = False  # backward: the ignored rows of the gradient hold their zeros already
     rows: slice = slice(None)  # among those of `saved`
@@ -68,13 +69,13 @@ class Loss(Op):
     def given(
         cls, ignore_index: int, reduction: str, smoothing: float, scale: float, softcap: float | None, z_loss: float
     ) -> Self:
-        """For a caller's numbers, of any type."""
+        """The Op for a caller's arguments, which may be NumPy's or PyTorch's numbers."""
         ignore_index = checks.integer(cls.name, "ignore_index", ignore_index)
         softcap = None if softcap is None else float(softcap)
         return cls.of(ignore_index, reduction, float(smoothing), False, float(scale), softcap, float(z_loss))
 
     def loss_of(self, logits: Tensor, target: Tensor, weight: Tensor | None) -> Any:
-        """The reference."""
+        """The loss in PyTorch, for a subclass's `reference`."""
         self._check_settings(target)
         if self.widens:
             logits = logits.to(compute_dtype(logits.dtype))
@@ -98,7 +99,7 @@ class Loss(Op):
         return loss, predicted, entropy.to(loss.dtype)
 
     def specs_of(self, logits: Tensor | Spec, target: Tensor, weight: Tensor | None) -> Specs:
-        """The results, and `saved`: three numbers a row, and the mean's divisor."""
+        """For a subclass's `outputs`: the results, and `saved`: three numbers a row, and the mean's divisor."""
         self._check_settings(target)
         shape = self._check(logits, target, weight)
         dtype = compute_dtype(logits.dtype) if self.widens else logits.dtype
@@ -113,7 +114,7 @@ class Loss(Op):
     def forward_chunk(
         self, chunk: Chunk, operands: Operands, results: Sequence[Tensor], saved: Tensor | None, workspace: Workspace
     ) -> int:
-        """The chunk has whole rows. Returns how many partial sums it has made."""
+        """Launch forward for a chunk of whole rows. Returns how many partial sums that makes."""
         out = results[0]
         predicted, entropies = results[1:] if self.predicts else (None, None)
         if not operands.input.numel():
@@ -135,6 +136,7 @@ class Loss(Op):
         return matrix.row_tiles
 
     def add_up(self, partials: Any, out: Tensor, saved: Tensor | None) -> None:
+        """Reduce the programs' partial sums to the loss."""
         divisor, mean = None if saved is None else saved[-1], self.reduction == "mean"
         launch(total_loss_kernel, (1,), partials, partials.shape[0], out, divisor, mean, BLOCK=2048, num_warps=8)
 
@@ -195,15 +197,15 @@ class Loss(Op):
     def _describe(
         self, chunk: Chunk, operands: Operands, vectors: Tensors, grads: Tensors, compute: torch.dtype
     ) -> tuple[Matrix, Targets, list[Strided | None]]:
-        """The matrix of x, the probabilities and `grads`; the targets; and `vectors`, which have an element a row."""
+        """As kernel arguments: the matrix of x, probabilities and `grads`; the targets; and the per-row `vectors`."""
         x, target, weight = operands
         soft = target.is_floating_point()
-        # The kernels read each logit once, so they gain nothing from holding a whole long row.
         tensors = [x, target if soft else None, *grads]
-        matrix = Matrix(tensors, _row_dims(x), compute, ragged=True, longest=4096, alone=True)
+        matrix = Matrix(tensors, _row_dims(x), compute, ragged=True, longest=_LONGEST_ROW, alone=True)
         shape = [x.shape[dim] for dim in _row_dims(x)] if chunk.order is None else target.shape
         vectors = [None if soft else target.view(shape), *(v if v is None else v.expand(shape) for v in vectors)]
-        per_row, sizes = list[Strided | None]([None] * len(vectors)), tuple[Hinted, ...]()
+        per_row: list[Strided | None] = [None] * len(vectors)
+        sizes: tuple[Hinted, ...] = ()
         if any(vector is not None for vector in vectors):
             layout = collapse(vectors, range(len(shape)))
             per_row, sizes = list(map(strided, vectors, layout.strides)), layout.inner_sizes

@@ -1,59 +1,38 @@
-"""Softmax and log-softmax. A row that fits a tile is read once; a longer one twice, the second time from cache."""
+"""Softmax and log-softmax of rows that fit in one tile. This is the usual case; `long_rows.py` has the other.
+
+As five PyTorch operators (max, subtract, exp, sum, divide), softmax would read its matrix five times and write it
+three times. Here a program holds BLOCK_M whole rows in registers, so it reads them once and writes them once.
+
+The kernels take any strides. A `Strided` is a pointer with its strides, and the `View` has the sizes and says how a
+(row, column) becomes a tensor's coordinates. `blocks/rows.py` makes both.
+"""
 
 import triton
 import triton.language as tl
 
 from tilewise.kernels.activation import maths
-from tilewise.kernels.blocks.addressing import Strided
-from tilewise.kernels.blocks.rows import View, load, locate, piece, piece_count, row_sum, store, tile_cols, tile_rows
-
-LOWEST = tl.constexpr(float("-inf"))
-
-
-@triton.jit
-def shift_for(top: tl.tensor) -> tl.tensor:
-    """What to subtract before exp. A row may begin with masked logits, and -inf less -inf would be NaN."""
-    return tl.where(top == LOWEST, 0.0, top)
-
-
-@triton.jit
-def online_softmax(top: tl.tensor, total: tl.tensor, x: tl.tensor) -> tl.tuple:
-    """Extend each row's maximum, and its sum of exp(x - maximum), by one more piece."""
-    new_top = tl.maximum(top, tl.max(x, axis=1, keep_dims=True))
-    shift = shift_for(new_top)
-    return new_top, total * tl.exp(top - shift) + row_sum(_term(x - shift))
-
-
-@triton.jit
-def _term(x: tl.tensor) -> tl.tensor:
-    """exp(x), for a sum that is 1 or more. `tl.exp` spends three more instructions on subnormal results."""
-    return tl.exp(x) if x.dtype == tl.float64 else tl.exp2(x * 1.4426950408889634)
+from tilewise.kernels.blocks.addressing import Strided, pointers, widen
+from tilewise.kernels.blocks.rows import View, load, locate, store, tile_cols, tile_rows
 
 
 @triton.jit
 def softmax_kernel(
     x: Strided, y: Strided, view: View, LOG: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    FAST: tl.constexpr = y.ptr.dtype.element_ty.primitive_bitwidth == 16
-    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    if view.WHOLE:
-        at = locate(view, rows, tile_cols(0, view, BLOCK_N))
-        logits = load(x, at, view, LOWEST)
-        shifted = logits - tl.max(logits, axis=1, keep_dims=True)
-        total = row_sum(maths.exp(shifted, FAST or LOG))  # small terms hardly count in a sum
-        store(y, at, _normalized(shifted, total, LOG, FAST))
-    else:
-        top = tl.full((BLOCK_M, 1), LOWEST, view.COMPUTE)
-        total = tl.zeros_like(top)
-        for edges in tl.static_range(1 + view.RAGGED):
-            for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
-                at, _ = piece(view, rows, step, edges, BLOCK_N)
-                top, total = online_softmax(top, total, load(x, at, view, LOWEST))
-        for edges in tl.static_range(1 + view.RAGGED):
-            count = piece_count(view, edges, BLOCK_N)
-            for done in tl.range(count, num_stages=view.STAGES):
-                at, _ = piece(view, rows, count - 1 - done, edges, BLOCK_N)
-                store(y, at, _normalized(load(x, at, view) - top, total, LOG, FAST))
+    """y = exp(x) / sum(exp(x)), or with LOG its logarithm."""
+    FAST: tl.constexpr = y.ptr.dtype.element_ty.primitive_bitwidth == 16  # then a cheaper exp is accurate enough
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)  # [BLOCK_M, 1]
+    cols = tile_cols(0, view, BLOCK_N)  # [1, BLOCK_N]
+    coords, mask = locate(view, rows, cols)
+
+    # Beyond a row's end, -inf changes neither its maximum nor its sum. Arithmetic is float32, or float64.
+    logits = widen(tl.load(pointers(x, coords), mask=mask, other=float("-inf"))).to(view.COMPUTE)
+    shifted = logits - tl.max(logits, axis=1, keep_dims=True)  # so that exp cannot overflow
+    # The cheaper exp errs most on small terms, which hardly count in a sum. That is all that LOG needs it for.
+    terms = maths.exp(shifted, FAST or LOG)
+    total = tl.sum(terms, axis=1, keep_dims=True)
+    result = shifted - tl.log(total) if LOG else terms * (1 / total)
+    tl.store(pointers(y, coords), result, mask=mask)
 
 
 @triton.jit
@@ -67,37 +46,15 @@ def softmax_backward_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """dx = y * (dy - sum(dy * y)); with LOG, dx = dy - exp(y) * sum(dy)."""
+    """`load` and `store` are short for the masked accesses that `softmax_kernel` writes out."""
     FAST: tl.constexpr = y.ptr.dtype.element_ty.primitive_bitwidth == 16
-    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    if view.WHOLE:
-        at = locate(view, rows, tile_cols(0, view, BLOCK_N))
-        output, grad = load(y, at, view), load(dy, at, view)
-        store(dx, at, _gradient(output, grad, row_sum(grad if LOG else grad * output), LOG, FAST), ACCUMULATE)
-    else:
-        total = tl.zeros((BLOCK_M, 1), view.COMPUTE)
-        for edges in tl.static_range(1 + view.RAGGED):
-            for step in tl.range(piece_count(view, edges, BLOCK_N), num_stages=view.STAGES):
-                at, _ = piece(view, rows, step, edges, BLOCK_N)
-                total += row_sum(load(dy, at, view) if LOG else load(dy, at, view) * load(y, at, view))
-        for edges in tl.static_range(1 + view.RAGGED):
-            count = piece_count(view, edges, BLOCK_N)
-            for done in tl.range(count, num_stages=view.STAGES):
-                at, _ = piece(view, rows, count - 1 - done, edges, BLOCK_N)
-                store(dx, at, _gradient(load(y, at, view), load(dy, at, view), total, LOG, FAST), ACCUMULATE)
+    at = locate(view, tile_rows(tl.program_id(0), view, BLOCK_M), tile_cols(0, view, BLOCK_N))
+    output, grad = load(y, at, view), load(dy, at, view)
+    total = tl.sum(grad if LOG else grad * output, axis=1, keep_dims=True)
+    store(dx, at, input_gradient(output, grad, total, LOG, FAST), ACCUMULATE)
 
 
 @triton.jit
-def _normalized(shifted: tl.tensor, total: tl.tensor, LOG: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    if LOG:
-        return shifted - tl.log(total)
-    else:
-        return maths.exp(shifted, FAST) * (1 / total)
-
-
-@triton.jit
-def _gradient(y: tl.tensor, dy: tl.tensor, total: tl.tensor, LOG: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    if LOG:
-        return dy - maths.exp(y, FAST) * total
-    else:
-        return y * (dy - total)
+def input_gradient(y: tl.tensor, dy: tl.tensor, total: tl.tensor, LOG: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    """dx = y * (dy - sum(dy * y)), or with LOG, dy - exp(y) * sum(dy). `total` is that sum."""
+    return dy - maths.exp(y, FAST) * total if LOG else y * (dy - total)

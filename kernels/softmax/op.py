@@ -1,4 +1,4 @@
-"""Softmax and log-softmax along any dimension."""
+"""Softmax and log-softmax along any dimension: the Op, and then level 1's functions, which call it."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,10 @@ from tilewise.kernels.protocol import checks
 from tilewise.kernels.protocol.op import Op, Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.softmax.kernels import softmax_backward_kernel, softmax_kernel
+from tilewise.kernels.softmax.long_rows import long_softmax_backward_kernel, long_softmax_kernel
 
-_LONGEST = 16384  # these kernels hold at most two tiles, so a thread has registers for 32 elements of each
+# Elements in the longest row that is held whole: backward's two tiles then take 64 registers a thread. Unmeasured.
+_LONGEST_ROW = 16384
 
 
 class Softmax(Op):
@@ -21,9 +23,9 @@ class Softmax(Op):
     dim: int
     dtype: torch.dtype | None = None  # the result's, if it is wider than the input's
 
-    replays = True
-    strided = True
-    may_overwrite = ("input", "grad_output")
+    replays = True  # the launches depend only on the settings and the tensors' layouts, so they can be recorded
+    strided = True  # the kernels take any strides
+    may_overwrite = ("input", "grad_output")  # `out=` may be one of these
     log = False
 
     def reference(self, input: Tensor) -> Tensor:
@@ -40,19 +42,23 @@ class Softmax(Op):
 
     def forward(self, input: Tensor, out: Tensor) -> None:
         matrix = self._matrix([input, out], out.dtype)
-        matrix.launch(softmax_kernel, *matrix.operands, LOG=self.log)
+        kernel = softmax_kernel if matrix.view.WHOLE else long_softmax_kernel
+        matrix.launch(kernel, *matrix.operands, LOG=self.log)
 
     def gradients(self, input: Tensor) -> Specs:
         return [Spec(input.shape, input.dtype)]
 
     def keep(self, wanted: Sequence[bool], input: Tensor, out: Tensor) -> Tensors:
+        """Backward needs only the result."""
         return [out]
 
     def backward(self, dy: Tensor, y: Tensor, dx: Tensor, *, accumulate: bool) -> None:
         matrix = self._matrix([y, dy, dx], y.dtype)
-        matrix.launch(softmax_backward_kernel, *matrix.operands, LOG=self.log, ACCUMULATE=accumulate)
+        kernel = softmax_backward_kernel if matrix.view.WHOLE else long_softmax_backward_kernel
+        matrix.launch(kernel, *matrix.operands, LOG=self.log, ACCUMULATE=accumulate)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
+        """`backward` in PyTorch, for second derivatives."""
         (dy,), (y,) = douts, kept
         dy, y = dy.to(compute_dtype(y.dtype)), y.to(compute_dtype(y.dtype))
         if self.log:
@@ -60,9 +66,10 @@ class Softmax(Op):
         return [y * (dy - (dy * y).sum(self.dim, keepdim=True))]
 
     def _matrix(self, tensors: list[Tensor], dtype: torch.dtype) -> Matrix:
+        """The tensors as matrices whose rows run along `dim`, and a tile for them."""
         rank = tensors[0].dim()
-        rows = [dim for dim in range(rank) if dim != self.dim % rank]
-        return Matrix(tensors, rows, compute_dtype(dtype), ragged=True, longest=_LONGEST)
+        row_dims = [dim for dim in range(rank) if dim != self.dim % rank]
+        return Matrix(tensors, row_dims, compute_dtype(dtype), ragged=True, longest=_LONGEST_ROW)
 
 
 class LogSoftmax(Softmax):
