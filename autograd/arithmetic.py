@@ -1,4 +1,4 @@
-"""Differentiable add and multiply, which know lazy constants, and the sum that undoes a broadcast."""
+"""Differentiable add and multiply, and the sum that undoes a broadcast."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tilewise.autograd.op import Op
-from tilewise.kernels.arithmetic import add_product
 from tilewise.kernels.arithmetic import op as level_1
 from tilewise.kernels.arithmetic.op import Operand, operands
 from tilewise.kernels.protocol import checks
@@ -44,7 +43,7 @@ class Multiply(_Arithmetic, level_1.Multiply):
     pass
 
 
-class AddProduct(_Arithmetic, add_product.AddProduct):
+class AddProduct(_Arithmetic, level_1.AddProduct):
     pass
 
 
@@ -62,7 +61,7 @@ def add(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None
     alpha = level_1.as_number("add", "alpha", alpha)
     a, b, number = level_1.as_inputs("add", input, other)
     if out is not None:
-        return _write(out, add, level_1.add, input, other, alpha=alpha)
+        return _into(out, add, level_1.add, input, other, alpha=alpha)
     if level_1.stays_in_pytorch(a, b, number, alpha):
         return torch.add(*operands(a, b, number), alpha=alpha)
     return (_ADD if alpha == 1 else _ADD_SCALED).apply(a, b, number, alpha)
@@ -74,7 +73,7 @@ def multiply(input: Operand, other: Operand, *, out: Tensor | None = None) -> Te
         return _MULTIPLY.apply(input, other, 0)
     a, b, number = level_1.as_inputs("multiply", input, other)
     if out is not None:
-        return _write(out, multiply, level_1.multiply, input, other)
+        return _into(out, multiply, level_1.multiply, input, other)
     if level_1.stays_in_pytorch(a, b, number):
         return torch.mul(*operands(a, b, number))
     return _MULTIPLY.apply(a, b, number)
@@ -96,7 +95,8 @@ def _are_plain(a: object, b: object) -> bool:
     return type(a) is Tensor and type(b) is Tensor and a.is_cpu == b.is_cpu
 
 
-def _write(out: Tensor, function: Any, launcher: Any, *operands: Operand, **named: Number) -> Tensor:
+def _into(out: Tensor, function: Any, launcher: Any, *operands: Operand, **named: Number) -> Tensor:
+    """The call with `out=`: by level 1's `launcher`, or in a compiled graph by `function` and a copy."""
     op = function.__name__
     checks.check_tensors(op, out=out)
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*operands, out)):
@@ -107,7 +107,8 @@ def _write(out: Tensor, function: Any, launcher: Any, *operands: Operand, **name
     if not torch.compiler.is_compiling():
         return launcher(*operands, out=out, **named)
     result = function(*operands, **named)
-    if result.is_floating_point() > out.is_floating_point() or out.dtype == torch.bool != result.dtype:
+    loses_fraction = result.is_floating_point() and not out.is_floating_point()
+    if loses_fraction or (out.dtype == torch.bool and result.dtype != torch.bool):
         raise RuntimeError(f"{op}(): the result's dtype {result.dtype} can't be cast to out's dtype {out.dtype}")
     checks.check_shape(op, result.shape, out=out)
     return out.copy_(result)

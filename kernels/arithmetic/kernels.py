@@ -1,13 +1,14 @@
-"""a + alpha * b and a * b, for floats, integers and bool.
+"""a + alpha * b and a * b, for floats, integers and bool; and x * factor + residual, for floats.
 
-An operand that is None stands for `number`. A broadcast one has stride 0, so the cache serves its repeats.
+An operand that is None stands for `number`. A broadcast one has stride 0, so the cache serves its repeats. RESULT is
+the dtype that PyTorch's type promotion gives, and COMPUTE the one of 32 or 64 bits in which the arithmetic is done.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, pointers, scalar, unscalar
+from tilewise.kernels.blocks.addressing import Place, Strided, pointers, scalar, unscalar
 from tilewise.kernels.blocks.elementwise import block_coords
 from tilewise.kernels.runtime import Number
 
@@ -26,8 +27,8 @@ def add_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     coords, mask = block_coords(walk, BLOCK)
-    x = _operand(a, number, coords, mask, RESULT, COMPUTE)
-    y = _operand(b, number, coords, mask, RESULT, COMPUTE)
+    x = _operand(a, number, Place(coords, mask), RESULT, COMPUTE)
+    y = _operand(b, number, Place(coords, mask), RESULT, COMPUTE)
     if SCALED:
         y *= decode(alpha, COMPUTE)
     tl.store(pointers(out, coords), (x + y).to(RESULT), mask=mask)
@@ -45,8 +46,8 @@ def multiply_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     coords, mask = block_coords(walk, BLOCK)
-    x = _operand(a, number, coords, mask, RESULT, COMPUTE)
-    y = _operand(b, number, coords, mask, RESULT, COMPUTE)
+    x = _operand(a, number, Place(coords, mask), RESULT, COMPUTE)
+    y = _operand(b, number, Place(coords, mask), RESULT, COMPUTE)
     tl.store(pointers(out, coords), (x * y).to(RESULT), mask=mask)
 
 
@@ -68,19 +69,12 @@ def add_product_kernel(
 
 
 @triton.jit
-def _operand(
-    tensor: Strided,
-    number: tl.tensor,
-    coords: tl.tuple,
-    mask: tl.tensor,
-    RESULT: tl.constexpr,
-    COMPUTE: tl.constexpr,
-) -> tl.tensor:
+def _operand(x: Strided, number: tl.tensor, at: Place, RESULT: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tensor:
     """As in PyTorch, a tensor is first promoted to the result's dtype, and a number is not."""
-    if tensor is None:
+    if x is None:
         return decode(number, COMPUTE)
     else:
-        return tl.load(pointers(tensor, coords), mask=mask).to(RESULT).to(COMPUTE)
+        return tl.load(pointers(x, at.coords), mask=at.mask).to(RESULT).to(COMPUTE)
 
 
 def encode(number: Number, dtype: torch.dtype) -> int:
