@@ -43,12 +43,12 @@ class Gated(Op, level_1.Gated):
         return self.apply(gate.to(autocast.activation_dtype(self.activation, gate.dtype, gate)), up)
 
     def shortcut(self, gate: Tensor, up: Tensor) -> Tensor | None:
-        """The kernel computes in the gate's precision."""
+        """The kernel computes in the gate's precision, so float64 beside another dtype is promoted first."""
         if gate.dtype == up.dtype or torch.float64 not in (gate.dtype, up.dtype):
             return None
-        dtype = (
-            gate.dtype if gate.dim() and not up.dim() else up.dtype if up.dim() and not gate.dim() else torch.float64
-        )
+        dtype = torch.float64
+        if (gate.dim() == 0) != (up.dim() == 0):  # as in PyTorch, a scalar does not widen a tensor
+            dtype = gate.dtype if gate.dim() else up.dtype
         return self.apply(gate.to(dtype), up.to(dtype))
 
 

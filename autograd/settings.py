@@ -9,8 +9,7 @@ from urllib.parse import quote, unquote
 
 import torch
 
-from tilewise.kernels.activation import Activation
-from tilewise.kernels.activation.definition import named
+from tilewise.kernels.activation import Activation, required
 from tilewise.kernels.runtime import internals
 
 _SCHEMAS: dict[object, str] = {
@@ -92,5 +91,5 @@ def _setting(owner: str, name: str, hint: Any) -> Setting:
 
 def _activation(label: str, values: Iterator[float]) -> Activation:
     _saves, tensors, name = map(unescaped, label.split(":"))
-    rows = zip(named(name).parameters, tensors, values, strict=False)
+    rows = zip(required(name).parameters, tensors, values, strict=False)
     return Activation.named(name, {key: None if kind == "t" else value for key, kind, value in rows})

@@ -1,7 +1,7 @@
 """The built-in activations: each function beside its derivative.
 
 Comparisons are written the way round that gives PyTorch's answer at a kink and for NaN. A function that takes
-FAST gets True if the tensor has 16 bits: see maths.py.
+FAST gets True if the tensor has 16 bits: see maths.py. `_f_by_p` is the derivative of f by its parameter p.
 """
 
 import torch
@@ -27,11 +27,6 @@ relu = Activation("relu", _relu, _relu_derivative, F.relu, saves="mask")
 
 
 @triton.jit
-def _hardtanh(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return maths.clamp(x, low, high)
-
-
-@triton.jit
 def _hardtanh_derivative(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.where((x <= low) | (x >= high), 0.0, 1.0)
 
@@ -53,7 +48,7 @@ def _check_hardtanh(min_val: float, max_val: float) -> None:
 
 hardtanh = Activation(
     "hardtanh",
-    _hardtanh,
+    maths.clamp,
     _hardtanh_derivative,
     F.hardtanh,
     parameters={"min_val": -1.0, "max_val": 1.0},
@@ -66,7 +61,7 @@ hardtanh = Activation(
 
 @triton.jit
 def _relu6(x: tl.tensor) -> tl.tensor:
-    return _hardtanh(x, 0.0, 6.0)
+    return maths.clamp(x, 0.0, 6.0)
 
 
 @triton.jit
@@ -216,7 +211,7 @@ def _gelu_tanh_logit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gelu_tanh(x: tl.tensor) -> tl.tensor:
-    # Where the fast exp is off, PyTorch's 1 + tanh(u) cancels, and is off by more.
+    # Always the fast exp: where its error is largest, PyTorch's 1 + tanh(u) cancels, and errs more.
     return x * maths.sigmoid(_gelu_tanh_logit(x), FAST=True)
 
 

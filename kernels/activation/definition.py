@@ -1,4 +1,8 @@
-"""`Activation`, and the registry behind it."""
+"""`Activation`, and the registry behind it.
+
+An `Activation` is only a name and the values of its parameters. Its code is a `Definition`, which is looked up by that
+name at each use. So an Op can hold one as a setting, and a pickle or a compiled graph can store it.
+"""
 
 import difflib
 import numbers
@@ -36,8 +40,8 @@ class Definition(NamedTuple):
 
 
 _definitions: dict[str, Definition] = {}
-_defaults: dict[str, "Activation"] = {}
-_builtin: set[str] = set()
+_defaults: dict[str, "Activation"] = {}  # with their parameters' default values
+_builtin: set[str] = set()  # names that cannot be defined again
 
 
 class Activation:
@@ -151,7 +155,7 @@ class Activation:
 
     @classmethod
     def named(cls, name: str, values: Mapping[str, Value]) -> Self:
-        """A registered activation with these values, unchecked."""
+        """A registered activation with these values, which unlike those of `with_` are not checked."""
         other = object.__new__(cls)
         other._name, other._values = name, tuple(values.items())
         other.learns = any(value is None or isinstance(value, Tensor) for value in values.values())
@@ -178,6 +182,7 @@ class Activation:
         if not tensors:
             setting, inputs = self.apart(max(x.dim() - 2, 0))
             return setting.reference(x, *inputs)
+        # Autocast lowers PyTorch's prelu, as it does a product.
         if self.is_prelu and x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         rest = iter(tensors)
@@ -190,10 +195,12 @@ class Activation:
         if not isinstance(value, Tensor):
             raise TypeError(f"{self._name}: {key} must be a number or a tensor, but got {type(value).__name__}")
         can_learn = key in self.definition.parameter_derivatives
-        is_number = value.numel() == 1 and not value.requires_grad
-        if is_number and not (can_learn and value.is_floating_point() and (value.dim() or not value.is_cpu)):
-            if not (can_learn and isinstance(value, torch.nn.Parameter)):
-                return float(value)
+        # A buffer or a frozen parameter may change or live on the device, so it stays a tensor where it can.
+        is_state = isinstance(value, torch.nn.Parameter) or (
+            value.is_floating_point() and (value.dim() > 0 or not value.is_cpu)
+        )
+        if value.numel() == 1 and not value.requires_grad and not (can_learn and is_state):
+            return float(value)
         if not can_learn:
             raise TypeError(
                 f"{self._name}: {key} can be a tensor only if the activation's definition has its derivative: "
@@ -228,15 +235,23 @@ class Activation:
 ActivationLike = Activation | str | None
 
 
-def as_activation(activation: ActivationLike) -> Activation | None:
-    """What an `activation=` argument means."""
-    if activation is None or isinstance(activation, Activation):
+def required(activation: ActivationLike) -> Activation:
+    """The activation that an argument is or names."""
+    if isinstance(activation, Activation):
         return activation
     if not isinstance(activation, str):
-        raise TypeError(
-            f"activation must be a name such as 'relu' or a tilewise.Activation, but got {type(activation).__name__}"
-        )
-    return named(activation)
+        kind = None if activation is None else type(activation).__name__
+        raise TypeError(f"activation must be a name such as 'relu' or a tilewise.Activation, but got {kind}")
+    if activation not in _defaults:
+        close = difflib.get_close_matches(activation.lower(), _defaults, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else "import the module that defines it first."
+        raise ValueError(f"unknown activation {activation!r}: {hint} Registered: {', '.join(_defaults)}")
+    return _defaults[activation]
+
+
+def as_activation(activation: ActivationLike) -> Activation | None:
+    """The same for an optional `activation=` argument."""
+    return activation if activation is None or isinstance(activation, Activation) else required(activation)
 
 
 def apart(activation: ActivationLike, trailing: int) -> tuple[Activation | None, list[Tensor]]:
@@ -253,32 +268,19 @@ def channels_apart(activation: ActivationLike, x: Tensor, dim: int = 1) -> tuple
     return found.apart(-1 - dim if dim < 0 else max(x.dim() - 1 - dim, 0))
 
 
-def required(activation: ActivationLike) -> Activation:
-    found = as_activation(activation)
-    if found is None:
-        raise TypeError("activation must be a name such as 'relu' or a tilewise.Activation, but got None")
-    return found
-
-
-def named(name: str) -> Activation:
-    if name not in _defaults:
-        close = difflib.get_close_matches(name.lower(), _defaults, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else "import the module that defines it first."
-        raise ValueError(f"unknown activation {name!r}: {hint} Registered: {', '.join(_defaults)}")
-    return _defaults[name]
-
-
 def registered() -> dict[str, Activation]:
     """Every activation by name, the built-in ones first."""
     return dict(_defaults)
 
 
 def seal_builtin() -> None:
+    """Every name that is defined so far is a built-in one."""
     _builtin.update(_definitions)
 
 
 def restore(name: str, parameters: dict[str, Value], cls: type[Activation]) -> Activation:
-    return cls.named(named(name).name, parameters)
+    """What a pickle calls."""
+    return cls.named(required(name).name, parameters)
 
 
 def _check_definition(name: str, definition: Definition) -> None:
@@ -305,7 +307,7 @@ def _check_definition(name: str, definition: Definition) -> None:
             )
     if definition.saves == "mask" and definition.cuts_gradient and definition.slopes(*definition.defaults.values())[0]:
         raise ValueError(f"{name}: with cuts_gradient, the first of the two slopes must be 0")
-    if definition.saves == "mask" and _builtin:
+    if definition.saves == "mask" and _builtin:  # a user's: the built-in ones are tested, and import should not compute
         _check_slopes(name, definition)
 
 

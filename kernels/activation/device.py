@@ -18,10 +18,12 @@ from tilewise.kernels.runtime.replay import entering
 
 
 class Act(NamedTuple):
+    """An activation as a kernel argument."""
+
     parameters: tuple[float | Strided | None, ...]
     slopes: tuple[float, ...]  # for a clear and a set bit of the mask
     FROM_OUTPUT: tl.constexpr  # the derivative takes the output
-    CUTS: tl.constexpr
+    CUTS: tl.constexpr  # where the derivative is 0, so is the gradient, even for an inf or NaN dy
     FAST: tl.constexpr  # the result has 16 bits, so a function that takes FAST may be less accurate
     IN_MEMORY: tl.constexpr  # bit i says that parameter i is a tensor, addressed as the result is
 
@@ -34,6 +36,7 @@ def bind(activation: Activation | None, dtype: torch.dtype, tensors: Sequence[St
     if definition.rounds_parameters:
         with internals.unwatched():  # not work to be recorded
             values = tuple(x and torch.tensor(x, dtype=dtype, device="cpu").item() for x in values)
+    # A user's `slopes` may read anything, so unless it says `replays=True`, this call is not recorded.
     entering(definition.slopes, f"the activation {activation.name!r}", definition.replays)
     slopes = definition.slopes(*values) if activation.saves == "mask" else ()
     act = Act(

@@ -16,6 +16,8 @@ from tilewise.kernels.protocol.reference import Tensors
 from tilewise.kernels.runtime import Workspace, target_of
 from tilewise.kernels.sum_to.launcher import sum_into
 
+_TILE, _PER_THREAD = 4096, 8  # elements, at most, in a tile and in a thread, which holds their sums too. Unmeasured
+
 
 def by_reference(dy: Tensor, saved: Tensor, activation: Activation, parameters: Tensors = ()) -> list[Tensor]:
     """The gradients of the input and the `parameters`. `saved` is what the activation saves, or booleans."""
@@ -36,7 +38,7 @@ def by_reference(dy: Tensor, saved: Tensor, activation: Activation, parameters: 
 def with_parameters(
     dy: Tensor, x: Tensor, activation: Activation, parameters: Sequence[Tensor], grads: Tensors, workspace: Workspace
 ) -> None:
-    """Fill the `grads` of x and of the `parameters`. The first pass serves x and one parameter."""
+    """Fill the `grads` of x and of the `parameters`, in one pass for each parameter. The first also writes dx."""
     dx, *dparameters = grads
     names = [name for name, value in activation.parameters.items() if value is None]
     jobs = [(name, grad) for name, grad in zip(names, dparameters, strict=True) if grad is not None]
@@ -44,7 +46,7 @@ def with_parameters(
     for name, grad in jobs or [(None, None)]:  # type: ignore[list-item]
         shape = () if grad is None else grad.shape
         row_dims = [dim for dim, size in enumerate(shape, x.dim() - len(shape)) if size > 1]
-        matrix = Matrix([x, dy, dx, *whole], row_dims, compute, longest=4096, per_thread=8)
+        matrix = Matrix([x, dy, dx, *whole], row_dims, compute, longest=_TILE, per_thread=_PER_THREAD)
         chunks = choose_chunks(matrix.row_tiles, matrix.steps, matrix.tile.warps, target_of(x))
         with workspace.frame():
             sums = None if grad is None else workspace.take((chunks, math.prod(shape)), compute)

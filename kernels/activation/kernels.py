@@ -1,4 +1,7 @@
-"""An activation on its own, or as a gate: y = f(x), or y = f(x) * up."""
+"""An activation on its own, or as a gate: y = f(x), or y = f(x) * up.
+
+One kernel serves forward. Backward has three: for f(x), for the gate, and for an f whose parameters learn.
+"""
 
 import triton
 import triton.language as tl
@@ -97,7 +100,7 @@ def learning_backward_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """dx, and partial sums for a parameter's gradient. A row holds all that one of its elements has met."""
+    """dx, and partial sums for a parameter's gradient. Row i holds the elements that its element i applies to."""
     row = rows.tile_rows(tl.program_id(0), view, BLOCK_M)
     acc = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
     for step in range(tl.program_id(1), rows.tile_count(view.N, BLOCK_N), tl.num_programs(1)):

@@ -1,7 +1,7 @@
 """An activation on its own, and as a gate."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,12 +51,13 @@ class Activate(Op):
 
     def forward(self, input: Tensor, copy: Tensor | None, *rest: Tensor) -> None:
         *parameters, out, mask = rest
-        _activate(self.activation, input, None, out, mask, parameters)
+        _activate(self.activation, (input, None, out, *parameters), mask)
 
     def gradients(self, input: Tensor, copy: Tensor | None, *parameters: Tensor) -> Specs:
         return Spec.like(input), None, *map(Spec.like, parameters)
 
     def keep(self, wanted: Sequence[bool], input: Tensor, copy: Tensor | None, *rest: Tensor) -> Tensors:
+        """Level 1's caller has no mask, and gives the input in its place."""
         *parameters, out, mask = rest
         saved = out if self.activation.saves == "output" else next(x for x in (mask, copy, input) if x is not None)
         return saved, *parameters
@@ -104,7 +105,7 @@ class Gated(Op):
         return Spec(shape, torch.result_type(gate, up), tuple(result_order(shape, [gate, up])))
 
     def forward(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
-        _activate(self.activation, gate, up, out)
+        _activate(self.activation, (gate, up, out))
 
     def keep(self, wanted: Sequence[bool], gate: Tensor, up: Tensor, out: Tensor) -> Tensors:
         return gate, up if wanted[0] else None
@@ -139,7 +140,7 @@ class Glu(Op):
         return Spec.like(halves(input, self.dim)[0])
 
     def forward(self, input: Tensor, out: Tensor) -> None:
-        _activate(self.activation, *halves(input, self.dim), out)
+        _activate(self.activation, (*halves(input, self.dim), out))
 
     def backward(self, dy: Tensor, input: Tensor, dx: Tensor) -> None:
         _gated_backward(self.activation, dy, *halves(input, self.dim), halves(dx, self.dim), accumulate=False)
@@ -156,18 +157,12 @@ def halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return gate, up
 
 
-def _activate(
-    activation: Activation,
-    x: Tensor,
-    up: Tensor | None,
-    out: Tensor,
-    mask: Tensor | None = None,
-    parameters: Sequence[Tensor] = (),
-) -> None:
-    operands = [expanded(tensor, out.shape) for tensor in (x, up, out, *parameters)]
-    job = Elementwise(operands, memory_order(out.stride()))
-    source, factor, result, *tensors = job.operands
-    job.launch(activate_kernel, source, factor, result, bits_ptr=mask, **bind(activation, x.dtype, tensors))
+def _activate(activation: Activation, tensors: Sequence[Any], mask: Tensor | None = None) -> None:
+    """`tensors` are x, a gate's `up` or None, the result, and the activation's parameters."""
+    x, _up, out, *_ = tensors
+    job = Elementwise([expanded(tensor, out.shape) for tensor in tensors], memory_order(out.stride()))
+    source, factor, result, *parameters = job.operands
+    job.launch(activate_kernel, source, factor, result, bits_ptr=mask, **bind(activation, x.dtype, parameters))
 
 
 def _gated_backward(
@@ -204,7 +199,7 @@ def activate_backward(
 
 def gated(gate: Tensor, up: Tensor, activation: Activation | str = "silu", *, out: Tensor | None = None) -> Tensor:
     """activation(gate) * up, in one pass. The two broadcast against each other, and either may be `out`."""
-    return Gated(_fixed(activation)).run(gate, up, out=out)
+    return Gated(_without_tensors(activation)).run(gate, up, out=out)
 
 
 def gated_backward(
@@ -220,10 +215,10 @@ def gated_backward(
 
     `out` is (gate, up), with None for a gradient that is not wanted. With `accumulate`, they are added to it.
     """
-    return Gated(_fixed(activation)).run_backward(grad_output, gate, up, out=out, accumulate=accumulate)
+    return Gated(_without_tensors(activation)).run_backward(grad_output, gate, up, out=out, accumulate=accumulate)
 
 
-def _fixed(activation: Activation | str) -> Activation:
+def _without_tensors(activation: Activation | str) -> Activation:
     if (found := required(activation)).learns:
         raise TypeError(
             f"gated(): at level 1, {found!r} cannot have a tensor for a parameter: use activate and multiply"

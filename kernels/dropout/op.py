@@ -16,7 +16,7 @@ from tilewise.kernels.protocol.op import OnlyInput, Op, Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Variable
 
-_WORD = 2**32 - 1
+_WORD = 2**32 - 1  # Philox works on 32-bit words, which the reference holds in int64
 
 
 class Dropout(Op):
@@ -47,6 +47,7 @@ class Dropout(Op):
         return Spec.like(input)
 
     def forward(self, input: Tensor, seed: Tensor, out: Tensor, *, p: Variable) -> None:
+        """Both directions multiply by the same mask."""
         self.backward(input, seed, out, None, p=p, accumulate=False)
 
     def keep(self, wanted: Sequence[bool], input: Tensor, seed: Tensor, out: Tensor) -> Tensors:
@@ -95,7 +96,7 @@ def check_seed(seed: Tensor) -> None:
 
 
 def _philox(seed: Tensor, count: int) -> Tensor:
-    """The kernel's 32-bit numbers, in int64 (Salmon and others, "Parallel random numbers: as easy as 1, 2, 3")."""
+    """The kernel's random numbers, in PyTorch (Salmon and others, "Parallel random numbers: as easy as 1, 2, 3")."""
     counter = torch.arange((count + 3) // 4, device=seed.device)
     a, b, c, d = counter & _WORD, counter >> 32, counter * 0, counter * 0
     low, high = seed.view(()) & _WORD, seed.view(()) >> 32 & _WORD
