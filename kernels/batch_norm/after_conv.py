@@ -17,7 +17,7 @@ from tilewise.kernels.protocol.op import Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Variable, Workspace
 
-_NORM_INPUTS = 7  # after the first
+_NORM_INPUTS = 7  # how many of BatchNorm's inputs follow its first: from `weight` to `batches`
 
 
 class ConvBatchNorm(Windowed, BatchNorm):
@@ -34,7 +34,7 @@ class ConvBatchNorm(Windowed, BatchNorm):
         return Conv.of(*self.geometry, self.algorithm)
 
     def convolved(self, input: Tensor, filters: Tensor, offsets: Tensor | None) -> Tensor:
-        """z, by a differentiable call."""
+        """The convolution's result, by a differentiable call."""
         return self.conv.reference(input, filters, offsets)
 
     def reference(  # type: ignore[override]
@@ -85,19 +85,9 @@ class ConvBatchNorm(Windowed, BatchNorm):
         norm_inputs, (filters, offsets, *norm_outputs, z) = rest[:_NORM_INPUTS], rest[_NORM_INPUTS:]
         return input, filters, offsets, *super().keep(wanted, z, *norm_inputs, *norm_outputs)
 
-    def backward(  # type: ignore[override]
-        self,
-        dy: Tensor,
-        x: Tensor,
-        filters: Tensor,
-        offsets: Tensor | None,
-        z: Tensor,
-        *rest: Any,
-        workspace: Workspace,
-        skip: Tensor | None,
-    ) -> None:
-        *norm_kept, dx = rest[: -_NORM_INPUTS - 2]
-        *norm_grads, dfilters, doffsets = rest[-_NORM_INPUTS - 2 :]
+    def backward(self, dy: Tensor, *tensors: Any, workspace: Workspace, skip: Tensor | None) -> None:  # type: ignore[override]
+        x, filters, _offsets, z, *rest, dfilters, doffsets = tensors
+        (*norm_kept, dx), norm_grads = rest[:-_NORM_INPUTS], rest[-_NORM_INPUTS:]
         dz: Any = None if dx is dfilters is doffsets is None else Spec.like(z).empty(z.device)
         with workspace.frame():
             super().backward(dy, z, *norm_kept, dz, *norm_grads, workspace=workspace, accumulate=False, skip=None)
@@ -105,7 +95,7 @@ class ConvBatchNorm(Windowed, BatchNorm):
             self.conv.propagate(EpilogueBackward(dz, dbias=doffsets), (x, filters), (dx, dfilters), workspace, skip)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Specs) -> Tensors:
-        """The saved z is in no graph, so it is made again."""
+        """Autograd knows nothing of the saved z, so it is computed again."""
         (x, filters, offsets, _z, *norm_kept), (dx, *norm_specs, dfilters, doffsets) = kept, specs
         z = self.convolved(x, filters, offsets)
         dz, *norm_grads = super().reference_backward(douts, [z, *norm_kept], [None, *norm_specs])

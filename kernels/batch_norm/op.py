@@ -16,10 +16,10 @@ from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.moments import Parts
 from tilewise.kernels.blocks.rows import runs_across
 from tilewise.kernels.norm import launcher
-from tilewise.kernels.norm.backward_kernels import Flow
+from tilewise.kernels.norm.backward_kernels import Grads
 from tilewise.kernels.norm.forward_kernels import Running
-from tilewise.kernels.norm.launcher import Sweep, pair
-from tilewise.kernels.norm.op import Kept, Norm, NormGradients
+from tilewise.kernels.norm.launcher import Job, pair
+from tilewise.kernels.norm.op import Norm, NormGradients
 from tilewise.kernels.protocol import checks
 from tilewise.kernels.protocol.op import Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec, is_channels_last
@@ -29,8 +29,8 @@ from tilewise.kernels.runtime import Variable, Workspace
 class BatchNorm(Norm):
     """Normalise each channel of input [batch, channels, ...].
 
-    Its results are y, the running statistics if it `updates` them, and `batches` plus one if it `counts` them too.
-    `rate` is a momentum that is on the device.
+    Its results are y, the running statistics if it `updates` them, and `batches` plus one if it `counts` too.
+    The input `rate` stands for `momentum` where that is a tensor on the device.
     """
 
     training: bool  # the statistics are those of the input
@@ -38,7 +38,7 @@ class BatchNorm(Norm):
     counts: bool = dataclasses.field(default=False, kw_only=True)
 
     input_dtypes = {"batches": (torch.int64,)}  # noqa: RUF012
-    saves = 2  # and a mask
+    saves = 2  # the statistics, and the activation's mask
 
     @classmethod
     def parse(
@@ -52,19 +52,16 @@ class BatchNorm(Norm):
     ) -> Self:
         updates = bool(training) and all(statistic is not None for statistic in running)
         updates = updates and isinstance(x, Tensor) and bool(x.numel() > 0)
-        counts = updates and is_counter(batches, x)
+        counts = updates and _is_counter(batches, x)
         return cls.of(bool(training), updates, counts=counts, eps=float(eps), activation=activation)
 
     @property
     def overwrites(self) -> tuple[str | None, ...]:
-        if not self.updates:
-            return ()
-        return (
-            (None, "running_mean", "running_var", "batches") if self.counts else (None, "running_mean", "running_var")
-        )
+        counter = ("batches",) if self.counts else ()
+        return (None, "running_mean", "running_var", *counter) if self.updates else ()
 
     def serves(self, input: Tensor, *others: Tensor | None) -> bool:
-        """PyTorch takes the shape (0,), which has no channels, and no empty input changes its statistics."""
+        """Two empty inputs are left to PyTorch: one that would update the statistics, and the shape (0,)."""
         return input.numel() > 0 or not (self.updates or input.dim() == 1)
 
     def reference(  # type: ignore[override]
@@ -106,7 +103,7 @@ class BatchNorm(Norm):
         return (x.shape[1],)
 
     def is_channels_last(self, x: Tensor) -> bool:
-        """Unlike its other operators, PyTorch's goes by a dense tensor's layout where a size of 1 hides it."""
+        """Where a size of 1 makes the format ambiguous, PyTorch's BatchNorm prefers channels-last."""
         is_dense = x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous() and not x.is_contiguous()
         return is_dense or is_channels_last(x)
 
@@ -135,27 +132,18 @@ class BatchNorm(Norm):
     def row_dims(self, x: Tensor) -> Sequence[int]:
         return [1]
 
-    def forward(  # type: ignore[override]
-        self,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        *rest: Tensor,
-        momentum: Variable,
-        workspace: Workspace,
-    ) -> None:
-        self.normalize([input, weight, bias, residual, *rest], None, momentum, workspace)
+    def forward(self, *tensors: Tensor, momentum: Variable, workspace: Workspace) -> None:  # type: ignore[override]
+        self.normalize(tensors, None, momentum, workspace)
 
     def normalize(self, tensors: Sequence[Any], parts: Parts | None, momentum: Variable, workspace: Workspace) -> None:
-        """`forward`, for an input whose moments may be known."""
-        input, weight, bias, residual, mean, variance, rate, batches, *others = tensors
+        """`forward`, for an input whose moments may be known, as `parts`."""
+        x, weight, bias, residual, mean, variance, rate, batches, *others = tensors
         parameters, (out, *new, statistics, mask) = self.split_off(others)
         old, running = (mean, variance), None
         if self.updates:
             share = momentum.map(partial(scalar, dtype=compute_dtype(out.dtype))) if rate is None else rate
             running = Running(pair(old), pair(new), share, tl.constexpr(rate is not None))
-        terms = self.terms(Kept(input, weight, bias, residual, statistics, mask), parameters)
+        terms = self.terms((x, weight, bias, residual), parameters, mask)
         given, counter = None if self.training else old, (batches, new[-1]) if self.counts else None
         launcher.normalize(
             terms, out, workspace, given=given, parts=parts, saved=statistics, running=running, batches=counter
@@ -172,12 +160,24 @@ class BatchNorm(Norm):
         x = input if self.training or recomputes or wanted[1] else None
         return x, weight, *((bias, residual) if recomputes else (None, None)), statistics, mask, *parameters
 
-    def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
-        launcher.along_rows(sweep, flow, statistics, grads, self.training)
+    def launch_backward(self, job: Job, grads: Grads, statistics: Tensor, affine_grads: Tensors) -> None:
+        """A channel's two sums are dweight and dbias. In training, dx needs them too."""
+        accumulate, dx_needs_sums = grads.ACCUMULATE.value, self.training and grads.dx is not None
+        sums = [None if grad is None else grad[:, None] for grad in affine_grads]
+        if job.chunks == 1 or not (dx_needs_sums or any(grad is not None for grad in affine_grads)):
+            job.row_gradients(grads, statistics, sums, TRAINING=self.training, ADD_SUMS=accumulate)
+            return
+        partials = list(job.partials(2, [job.matrix.M], job.chunks))
+        if dx_needs_sums:
+            job.row_gradients(grads._replace(dx=None), statistics, partials)
+            job.row_gradients(grads._replace(dresidual=None), statistics, sums, pair(partials), ADD_SUMS=accumulate)
+        else:
+            job.row_gradients(grads, statistics, partials, TRAINING=self.training)
+            job.add_chunks(partials, affine_grads, accumulate)
 
 
-def is_counter(batches: Tensor | None, x: Tensor) -> bool:
-    """Whether the kernel that normalises x can add to it."""
+def _is_counter(batches: Tensor | None, x: Tensor) -> bool:
+    """Whether the kernel that normalises x can also add 1 to this count of batches."""
     return batches is not None and batches.dtype == torch.int64 and batches.dim() == 0 and batches.device == x.device
 
 
@@ -234,7 +234,7 @@ def batch_norm_backward(
     """The gradients of `batch_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
     setting, parameters = channels_apart(activation, input)
     op = BatchNorm.of(bool(training), False, eps=float(eps), activation=setting)
-    residual = op.whole(input, residual, saved)
+    residual = op.expanded_residual(input, residual, saved)
     checks.check_shape("batch_norm_backward", (2, *input.shape[1:2]), saved=saved)
     running = (None, None) if training else saved.unbind()
     inputs = input, weight, bias, residual, *running, None, None, *parameters

@@ -10,8 +10,8 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Place, Strided, unhint
 from tilewise.kernels.blocks.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
-from tilewise.kernels.norm.backward_kernels import Flow, recompute, store_dx
-from tilewise.kernels.norm.device import Operands, chunk_steps, inverse_deviation, load_affine, load_statistics
+from tilewise.kernels.norm.backward_kernels import Grads, recompute, store_dx
+from tilewise.kernels.norm.device import Operands, chunk_steps, inverse_deviation, load_affine, load_pair
 
 
 @triton.jit(do_not_specialize=["length", "span", "chunks"])
@@ -22,13 +22,14 @@ def group_statistics_kernel(
     weight: Strided,
     bias: Strided,
     statistics: tl.tuple,  # receives each channel's mean, variance, weight and bias
-    length: tl.tensor,  # of a channel
-    span: tl.tensor,  # of a chunk
+    length: tl.tensor,  # elements in a channel
+    span: tl.tensor,  # elements in a chunk
     chunks: int,
     view: View,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    """Each group's mean and variance, from the moments of its chunks."""
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     steps, count = tile_count(view.N, BLOCK_N), (unhint(view.N) // chunks).to(view.COMPUTE) * length
     # Everything is taken about the first channel's pivot, so a large mean cancels nothing.
@@ -74,7 +75,7 @@ def group_sums_kernel(
 @triton.jit(do_not_specialize=["steps"])
 def group_gradient_kernel(
     norm: Operands,
-    flow: Flow,
+    grads: Grads,
     saved: tl.tuple,
     means: tl.tuple,
     steps: int,
@@ -84,18 +85,18 @@ def group_gradient_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """dx. Here a row is a channel of an image again."""
+    """Write dx, given the `means` from `group_sums_kernel`. Here a row is a channel of an image again."""
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     first, count = chunk_steps(view, steps, BLOCK_N)
-    mean, variance = load_statistics(saved, view, rows)
+    mean, variance = load_pair(saved, view, rows)
     rstd = inverse_deviation(variance, norm)
     affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
-    slope, offset = load_statistics(means, view, rows)
+    slope, offset = load_pair(means, view, rows)
     for done in tl.range(count, num_stages=view.STAGES):
         step = first + count - 1 - done  # what was read last is still in the cache
         at = locate(view, rows, tile_cols(step, view, BLOCK_N))
-        xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
-        store_dx(flow, view, at, (dz * affine.weight - offset - xhat * slope) * rstd)
+        xhat, dz = recompute(mean, rstd, affine, norm, grads, view, at, rows, step, FORWARD, DERIVATIVE)
+        store_dx(grads, view, at, (dz * affine.weight - offset - xhat * slope) * rstd)
 
 
 @triton.jit
@@ -110,7 +111,7 @@ def _part(
     chunks: tl.tensor,
     view: View,
 ) -> tl.tuple:
-    """(The place of these chunks, their counts of elements, their means less `pivot`)."""
+    """For these chunks: their place, their counts of elements, and their means less `pivot`."""
     at = locate(view, rows, cols)
     counts = tl.where(at.mask, tl.minimum(length - (cols % chunks).to(tl.int64) * span, span), 0).to(view.COMPUTE)
     return at, counts, tl.where(at.mask, load(pivots, at, view) - pivot + load(means, at, view), 0.0)

@@ -11,9 +11,9 @@ from tilewise.kernels.blocks.addressing import compute_dtype, power_of_two
 from tilewise.kernels.blocks.rows import Matrix, RowTile
 from tilewise.kernels.group_norm.kernels import group_gradient_kernel, group_statistics_kernel, group_sums_kernel
 from tilewise.kernels.norm import launcher
-from tilewise.kernels.norm.backward_kernels import Flow
-from tilewise.kernels.norm.launcher import Sweep, Terms, pair
-from tilewise.kernels.norm.op import Kept, Norm, NormGradients
+from tilewise.kernels.norm.backward_kernels import Grads
+from tilewise.kernels.norm.launcher import Job, pair
+from tilewise.kernels.norm.op import Norm, NormGradients
 from tilewise.kernels.protocol import checks
 from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.protocol.spec import is_channels_last
@@ -21,9 +21,15 @@ from tilewise.kernels.runtime import Workspace
 from tilewise.kernels.runtime.memo import memoised
 from tilewise.kernels.sum_to.launcher import sum_into
 
+_GROUP_TILE = 512  # elements in a tile of the small kernels that merge chunks into groups. Unmeasured
+
 
 class GroupNorm(Norm):
-    """For input [batch, channels, ...]. It saves [4, batch * channels]: mean, variance, weight and bias."""
+    """For input [batch, channels, ...].
+
+    It saves [4, batch * channels]: a mean, a variance, a weight and a bias for each channel of each image. With those
+    as its rows' own, BatchNorm's kernels serve it.
+    """
 
     groups: int
 
@@ -56,55 +62,46 @@ class GroupNorm(Norm):
     def row_dims(self, x: Tensor) -> Sequence[int]:
         return [0, 1]
 
-    def terms(self, kept: Kept, parameters: Sequence[Tensor] = ()) -> Terms:
-        _mean, _variance, weight, bias = kept.statistics
-        return super().terms(kept._replace(weight=weight, bias=bias), parameters)
+    def affine(self, weight: Tensor | None, bias: Tensor | None, statistics: Tensor) -> Tensors:
+        return list(statistics)[2:]
 
-    def forward(
-        self,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        *rest: Tensor,
-        workspace: Workspace,
-    ) -> None:
-        *parameters, out, statistics = rest
-        compute, (batch, channels) = compute_dtype(out.dtype), input.shape[:2]
+    def forward(self, *tensors: Tensor, workspace: Workspace) -> None:
+        x, weight, bias, residual, *parameters, out, statistics = tensors
+        compute, (batch, channels) = compute_dtype(out.dtype), x.shape[:2]
         statistics = workspace.take((4, batch * channels), compute) if statistics is None else statistics
-        terms = self.terms(Kept(input, None, None, residual, statistics, None), parameters)
-        sweep = Sweep(terms, [out], compute, workspace)
-        affine = [None if x is None else x.expand(batch, channels)[..., None] for x in (weight, bias)]
-        (pivots,) = sweep.partials(1, [batch * channels], sweep.chunks)
-        parts = sweep.moments(pivots)
-        tensors = [parts.means.ptr, parts.squares.ptr, pivots, *affine, *statistics[..., None]]
-        matrix = self._by_group(tensors, batch, sweep)
-        means, squares, origins, scale, shift, *written = matrix.operands
-        sizes = sweep.matrix.N, sweep.span, sweep.chunks
-        matrix.launch(group_statistics_kernel, means, squares, origins, scale, shift, tuple(written), *sizes)
+        terms = self.terms((x, *self.affine(weight, bias, statistics), residual), parameters)
+        job = Job(terms, [out], compute, workspace, loops=False)
+        (pivots,) = job.partials(1, [batch * channels], job.chunks)
+        parts = job.moments(pivots)
+
+        affine = [None if p is None else p.expand(batch, channels)[..., None] for p in (weight, bias)]
+        matrix = self._by_group([parts.means.ptr, parts.squares.ptr, pivots, *affine, *statistics[..., None]], job)
+        read, written = matrix.operands[:5], tuple(matrix.operands[5:])
+        span = job.steps * job.matrix.tile.block_n
+        matrix.launch(group_statistics_kernel, *read, written, job.matrix.N, span, job.chunks)
         launcher.normalize(terms, out, workspace, given=list(statistics))
 
-    def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
-        rows, batch = sweep.matrix.M, sweep.shape[0]
-        sums = list(sweep.partials(2, [rows], sweep.chunks))
-        sweep.sum_rows(flow._replace(dx=None), statistics, None, sums)
-        if flow.dx is not None:
-            means = sweep.workspace.take((2, rows), sweep.compute)
-            matrix = self._by_group([*sums, statistics[2, :, None], *means[..., None]], batch, sweep)
-            first, second, weight, *written = matrix.operands
-            matrix.launch(group_sums_kernel, (first, second), weight, tuple(written), sweep.matrix.N, sweep.chunks)
-            only_dx = flow._replace(dresidual=None)
-            sweep.walk(group_gradient_kernel, only_dx, pair(statistics), pair(means), **sweep.functions)
-        for grad, partials in zip(grads, sums, strict=True):
+    def launch_backward(self, job: Job, grads: Grads, statistics: Tensor, affine_grads: Tensors) -> None:
+        sums = list(job.partials(2, [job.matrix.M], job.chunks))
+        job.row_gradients(grads._replace(dx=None), statistics, sums)
+        if grads.dx is not None:
+            means = job.scratch((2, job.matrix.M))
+            matrix = self._by_group([*sums, statistics[2, :, None], *means[..., None]], job)
+            products, totals, weight, *written = matrix.operands
+            matrix.launch(group_sums_kernel, (products, totals), weight, tuple(written), job.matrix.N, job.chunks)
+            only_dx = grads._replace(dresidual=None)
+            job.launch(group_gradient_kernel, only_dx, pair(statistics), pair(means), **job.functions)
+        for grad, partials in zip(affine_grads, sums, strict=True):
             if grad is not None:
-                sum_into(grad, partials.T.unflatten(1, (batch, -1)), sweep.workspace, accumulate=flow.ACCUMULATE.value)
+                by_image = partials.T.unflatten(1, (job.shape[0], -1))
+                sum_into(grad, by_image, job.workspace, accumulate=grads.ACCUMULATE.value)
 
-    def _by_group(self, tensors: Tensors, batch: int, sweep: Sweep) -> Matrix:
+    def _by_group(self, tensors: Tensors, job: Job) -> Matrix:
         """Tensors [batch * channels, chunks or 1] as matrices whose rows are the groups."""
-        shape = (batch, self.groups, sweep.shape[1] // self.groups)
-        views = [None if x is None else x.view(*shape, x.shape[-1]).expand(*shape, sweep.chunks) for x in tensors]
-        block_n = power_of_two(shape[-1] * sweep.chunks, 16, 512)
-        return Matrix(views, [0, 1], sweep.compute, tile=RowTile(512 // block_n, block_n, 4, 1))
+        shape = (job.shape[0], self.groups, job.shape[1] // self.groups)
+        views = [None if x is None else x.view(*shape, x.shape[-1]).expand(*shape, job.chunks) for x in tensors]
+        block_n = power_of_two(shape[-1] * job.chunks, 16, _GROUP_TILE)
+        return Matrix(views, [0, 1], job.compute, tile=RowTile(_GROUP_TILE // block_n, block_n, warps=4, stages=1))
 
 
 def group_norm(
@@ -147,5 +144,5 @@ def group_norm_backward(
     """The gradients of `group_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
     setting, parameters = channels_apart(activation, input)
     op = GroupNorm.parse(num_groups, eps, setting)
-    inputs = input, weight, bias, op.whole(input, residual, saved), *parameters
+    inputs = input, weight, bias, op.expanded_residual(input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tilewise.kernels.activation import Activation, ActivationLike, apart
 from tilewise.kernels.blocks.addressing import compute_dtype
-from tilewise.kernels.norm import launcher
-from tilewise.kernels.norm.backward_kernels import Flow
-from tilewise.kernels.norm.launcher import Sweep
+from tilewise.kernels.blocks.rows import choose_chunks
+from tilewise.kernels.norm.backward_kernels import Grads, column_gradients_kernel
+from tilewise.kernels.norm.launcher import Job, Pair, pair
 from tilewise.kernels.norm.op import Norm, NormGradients
 from tilewise.kernels.protocol import checks
 from tilewise.kernels.protocol.op import Tensors
@@ -59,8 +59,16 @@ class LayerNorm(Norm):
     def row_dims(self, x: Tensor) -> Sequence[int]:
         return range(x.dim() - len(self.shape))
 
-    def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
-        launcher.down_columns(sweep, flow, statistics, grads)
+    def launch_backward(self, job: Job, grads: Grads, statistics: Tensor, affine_grads: Tensors) -> None:
+        matrix = job.matrix
+        row_sums = _row_sums(job, grads, statistics) if matrix.steps > 1 and grads.dx is not None else None
+        chunks = choose_chunks(matrix.steps, matrix.row_tiles, matrix.tile.warps, job.target)
+        partials = [None if grad is None else job.partials(1, grad.shape, chunks)[0] for grad in affine_grads]
+        flat = pair([None if partial is None else partial.flatten(0, -2) for partial in partials])
+        arguments = job.operands, grads, pair(statistics), row_sums, flat
+        matrix.launch(column_gradients_kernel, *arguments, grid=(matrix.steps, chunks), **job.functions)
+        if any(grad is not None for grad in affine_grads):
+            job.add_chunks(partials, affine_grads, grads.ACCUMULATE.value)
 
 
 class RMSNorm(LayerNorm):
@@ -79,8 +87,19 @@ class RMSNorm(LayerNorm):
         return is_channels_last(x)
 
 
+def _row_sums(job: Job, grads: Grads, statistics: Tensor) -> Pair:
+    """The two sums along each row that dx needs, by a pass of their own, for rows that are longer than a tile."""
+    partials = job.partials(2, [job.matrix.M], job.chunks)
+    job.row_gradients(grads._replace(dx=None, dresidual=None), statistics, list(partials))
+    if job.chunks == 1:
+        return pair(partials[..., 0])
+    totals = pair(job.scratch((2, job.matrix.M)))
+    job.add_chunks(list(partials), [None, None], accumulate=False, totals=totals)
+    return totals
+
+
 def default_eps(x: Tensor, eps: float | None) -> float:
-    """RMSNorm's."""
+    """RMSNorm's eps, with PyTorch's default for None."""
     if eps is None:
         checks.check_tensors("rms_norm", input=x)
         return torch.finfo(compute_dtype(x.dtype)).eps
@@ -145,7 +164,7 @@ def layer_norm_backward(
     """The gradients of `layer_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
     setting, parameters = apart(activation, 0)
     op = LayerNorm.parse(input, normalized_shape, eps, setting)
-    inputs = input, weight, bias, op.whole(input, residual, saved), *parameters
+    inputs = input, weight, bias, op.expanded_residual(input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
 
 
@@ -166,5 +185,5 @@ def rms_norm_backward(
     """The gradients of `rms_norm`. `out` is (input, weight, None, residual), with None for those not wanted."""
     setting, parameters = apart(activation, 0)
     op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
-    inputs = input, weight, None, op.whole(input, residual, saved), *parameters
+    inputs = input, weight, None, op.expanded_residual(input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

@@ -1,11 +1,13 @@
 """The norms' backward kernels.
 
-With dz the gradient before the activation, and g = dz * weight:
+With rstd = 1 / sqrt(variance + eps), xhat = (x - mean) * rstd, dz the gradient before the activation, and
+g = dz * weight:
 
     dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd        the means run along a row
     dweight = sum(dz * xhat), dbias = sum(dz)                along a row for BatchNorm, else down a column
 
-The activation's input is computed again from x, which is read anyway.
+`row_gradients_kernel` loops along the rows, for BatchNorm and GroupNorm. `column_gradients_kernel` loops down the
+columns, for LayerNorm and RMSNorm. Both compute the activation's input again from x, which they read anyway.
 """
 
 from typing import NamedTuple
@@ -27,35 +29,27 @@ from tilewise.kernels.blocks.rows import (
     tile_count,
     tile_rows,
 )
-from tilewise.kernels.norm.device import (
-    Operands,
-    ScaleShift,
-    chunk_steps,
-    inverse_deviation,
-    load_affine,
-    load_mask,
-    load_statistics,
-    preactivation,
-)
+from tilewise.kernels.norm import device
+from tilewise.kernels.norm.device import Operands, ScaleShift
 
 
-class Flow(NamedTuple):
-    """The gradient that comes in, and those of its shape that go out, if they are wanted."""
+class Grads(NamedTuple):
+    """The gradients that have x's shape, as a kernel argument. One that is not wanted is None."""
 
-    dy: Strided | None
+    dy: Strided
     dx: Strided | None
     dresidual: Strided | None
-    skip: Strided | None  # another gradient of x, which dx includes
+    skip: Strided | None  # a skip connection's gradient of x, which is added to dx
     ACCUMULATE: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["steps"])
 def row_gradients_kernel(
     norm: Operands,
-    flow: Flow,
-    saved: tl.tuple,
-    given: tl.tuple,  # the two sums of every chunk, as matrices [M, chunks], or None to compute this chunk's
-    sums: tl.tuple,  # receives them likewise, or else the total of those given
+    grads: Grads,
+    saved: tl.tuple,  # (mean, variance)
+    given: tl.tuple,  # the two sums of every chunk, as matrices [M, chunks], or None
+    sums: tl.tuple,  # receives this chunk's two sums, or the totals of those given
     steps: int,
     view: View,
     FORWARD: tl.constexpr,
@@ -65,27 +59,28 @@ def row_gradients_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Walk along the rows, for their sums of g * xhat and g, and then again for dx.
+    """A first loop over the chunk makes its sums of g * xhat and of g. A second writes dx, which needs the rows' sums.
 
+    So rows of several chunks take two launches: one without dx, and one that is `given` the sums of the other.
     BatchNorm's weight is constant in a row, so it stays out of the sums, which are then dweight and dbias.
     """
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    first, count = chunk_steps(view, steps, BLOCK_N)
-    mean, variance = load_statistics(saved, view, rows)
-    rstd = inverse_deviation(variance, norm)
-    affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
+    first, count = device.chunk_steps(view, steps, BLOCK_N)
+    mean, variance = device.load_pair(saved, view, rows)
+    rstd = device.inverse_deviation(variance, norm)
+    row_affine = device.load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
     if given is None:
         products = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
         totals = tl.zeros_like(products)
         for step in tl.range(first, first + count, num_stages=view.STAGES):
             cols = tile_cols(step, view, BLOCK_N)
             at = locate(view, rows, cols)
-            terms = affine if norm.PER_ROW else load_affine(norm, view, rows, cols)
-            xhat, dz = recompute(mean, rstd, terms, norm, flow, view, at, rows, step, FORWARD, DERIVATIVE)
-            store(flow.dresidual, at, dz, flow.ACCUMULATE)
+            affine = row_affine if norm.PER_ROW else device.load_affine(norm, view, rows, cols)
+            xhat, dz = recompute(mean, rstd, affine, norm, grads, view, at, rows, step, FORWARD, DERIVATIVE)
+            store(grads.dresidual, at, dz, grads.ACCUMULATE)
             if not TRAINING:  # the statistics do not depend on x, so one pass does it all
-                store_dx(flow, view, at, dz * (affine.weight * rstd))
-            g = dz if norm.PER_ROW else dz * terms.weight
+                store_dx(grads, view, at, dz * (row_affine.weight * rstd))
+            g = dz if norm.PER_ROW else dz * affine.weight
             products += g * xhat
             totals += g
         product, total = row_sum(products), row_sum(totals)
@@ -96,19 +91,19 @@ def row_gradients_kernel(
     store(sums[0], place, product, ADD_SUMS)
     store(sums[1], place, total, ADD_SUMS)
 
-    if TRAINING and flow.dx is not None:
+    if TRAINING and grads.dx is not None:
         slope, offset = product / unhint(view.N), total / unhint(view.N)
         for done in tl.range(count, num_stages=view.STAGES):
-            back = first + count - 1 - done  # what was read last is still in the cache
+            back = first + count - 1 - done  # backwards: what was read last is still in the cache
             at = locate(view, rows, tile_cols(back, view, BLOCK_N))
-            xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, back, FORWARD, DERIVATIVE)
-            store_dx(flow, view, at, (dz - offset - xhat * slope) * (affine.weight * rstd))
+            xhat, dz = recompute(mean, rstd, row_affine, norm, grads, view, at, rows, back, FORWARD, DERIVATIVE)
+            store_dx(grads, view, at, (dz - offset - xhat * slope) * (row_affine.weight * rstd))
 
 
 @triton.jit
 def column_gradients_kernel(
     norm: Operands,
-    flow: Flow,
+    grads: Grads,
     saved: tl.tuple,
     given: tl.tuple,  # the two sums of each row, if a tile does not hold whole rows
     sums: tl.tuple,  # receives the chunk's dweight and dbias: a pair of matrices [N, chunks]
@@ -118,29 +113,29 @@ def column_gradients_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Walk down the rows, for all of LayerNorm's or RMSNorm's gradients in one pass."""
+    """All the gradients in one pass. A program holds some columns, and takes every nth tile of rows as its chunk."""
     chunk = tl.program_id(1)
     cols = tile_cols(0 if view.WHOLE else tl.program_id(0), view, BLOCK_N)
-    affine = load_affine(norm, view, tile_rows(0, view, BLOCK_M), cols)
+    affine = device.load_affine(norm, view, tile_rows(0, view, BLOCK_M), cols)
     dweight = tl.zeros((BLOCK_M, BLOCK_N), view.COMPUTE)
     dbias = tl.zeros_like(dweight)
     for tile in tl.range(chunk, tile_count(view.M, BLOCK_M), tl.num_programs(1), num_stages=view.STAGES):
         rows = tile_rows(tile, view, BLOCK_M)
         at = locate(view, rows, cols)
-        mean, variance = load_statistics(saved, view, rows)
-        rstd = inverse_deviation(variance, norm)
-        xhat, dz = recompute(mean, rstd, affine, norm, flow, view, at, rows, 0, FORWARD, DERIVATIVE)
-        store(flow.dresidual, at, dz, flow.ACCUMULATE)
-        if flow.dx is not None:
+        mean, variance = device.load_pair(saved, view, rows)
+        rstd = device.inverse_deviation(variance, norm)
+        xhat, dz = recompute(mean, rstd, affine, norm, grads, view, at, rows, 0, FORWARD, DERIVATIVE)
+        store(grads.dresidual, at, dz, grads.ACCUMULATE)
+        if grads.dx is not None:
             g = dz * affine.weight
             if given is None:
                 product, total = row_sum(g * xhat), row_sum(g)
             else:
-                product, total = load_statistics(given, view, rows)
+                product, total = device.load_pair(given, view, rows)
             g -= xhat * (product / unhint(view.N))
             if norm.CENTER:
                 g -= total / unhint(view.N)
-            store_dx(flow, view, at, g * rstd)
+            store_dx(grads, view, at, g * rstd)
         dweight += dz * xhat
         dbias += dz
     place = Place((cols, chunk), cols < unhint(view.N))
@@ -183,10 +178,10 @@ def _add_given(given: tl.tuple, view: View, rows: tl.tensor, BLOCK_N: tl.constex
 
 
 @triton.jit
-def store_dx(flow: Flow, view: View, at: Place, dx: tl.tensor) -> None:
-    if flow.skip is not None:
-        dx += load(flow.skip, at, view)
-    store(flow.dx, at, dx, flow.ACCUMULATE)
+def store_dx(grads: Grads, view: View, at: Place, dx: tl.tensor) -> None:
+    if grads.skip is not None:
+        dx += load(grads.skip, at, view)
+    store(grads.dx, at, dx, grads.ACCUMULATE)
 
 
 @triton.jit
@@ -195,7 +190,7 @@ def recompute(
     rstd: tl.tensor,
     affine: ScaleShift,
     norm: Operands,
-    flow: Flow,
+    grads: Grads,
     view: View,
     at: Place,
     rows: tl.tensor,
@@ -204,12 +199,12 @@ def recompute(
     DERIVATIVE: tl.constexpr,
 ) -> tl.tuple:
     """(xhat, dz) of a tile, with zeros where no element exists."""
-    x, dz = load(norm.x, at, view), load(flow.dy, at, view)
+    x, dz = load(norm.x, at, view), load(grads.dy, at, view)
     xhat = tl.where(at.mask, (x - mean if norm.CENTER else x) * rstd, 0.0)
     if norm.mask is not None:
-        dz = backpropagate(dz, load_mask(norm, view, rows, step, dz.shape[1]), norm.act, DERIVATIVE)
+        dz = backpropagate(dz, device.load_mask(norm, view, rows, step, dz.shape[1]), norm.act, DERIVATIVE)
     elif FORWARD is not None:
-        z = preactivation(xhat, affine, norm, view, at)
+        z = device.preactivation(xhat, affine, norm, view, at)
         kept = apply(FORWARD, z, norm.act) if norm.act.FROM_OUTPUT else z
         dz = tl.where(at.mask, backpropagate(dz, kept, norm.act, DERIVATIVE), 0.0)
     return xhat, dz

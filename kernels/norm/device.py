@@ -12,7 +12,7 @@ from tilewise.kernels.blocks.rows import View, load, locate, per_row, tile_count
 
 
 class Operands(NamedTuple):
-    """The terms of activation((x - mean) / sqrt(variance + eps) * weight + bias + residual)."""
+    """The terms of activation((x - mean) / sqrt(variance + eps) * weight + bias + residual), as a kernel argument."""
 
     x: Strided | None
     weight: Strided | None
@@ -36,7 +36,7 @@ class ScaleShift(NamedTuple):
 
 @triton.jit
 def inverse_deviation(variance: tl.tensor, norm: Operands) -> tl.tensor:
-    """Correctly rounded steps: there is one a row, and its error would reach every element."""
+    """1 / sqrt(variance + eps), in correctly rounded steps: there is one a row, and its error reaches all of it."""
     total = variance + unscalar(norm.eps, variance.dtype)
     if variance.dtype == tl.float64:
         return 1 / tl.sqrt(total)
@@ -45,8 +45,9 @@ def inverse_deviation(variance: tl.tensor, norm: Operands) -> tl.tensor:
 
 
 @triton.jit
-def load_statistics(statistics: tl.tuple, view: View, rows: tl.tensor) -> tl.tuple:
-    return load(statistics[0], per_row(view, rows), view), load(statistics[1], per_row(view, rows), view)
+def load_pair(vectors: tl.tuple, view: View, rows: tl.tensor) -> tl.tuple:
+    """From two vectors [M], such as the means and the variances."""
+    return load(vectors[0], per_row(view, rows), view), load(vectors[1], per_row(view, rows), view)
 
 
 @triton.jit
@@ -59,6 +60,7 @@ def load_affine(norm: Operands, view: View, rows: tl.tensor, cols: tl.tensor) ->
 
 @triton.jit
 def preactivation(xhat: tl.tensor, affine: ScaleShift, norm: Operands, view: View, at: Place) -> tl.tensor:
+    """The activation's input, from the normalised x."""
     z = xhat * affine.weight + affine.bias
     if norm.residual is not None:
         z += load(norm.residual, at, view)

@@ -1,9 +1,14 @@
 """The norms' forward kernels.
 
-A row that fits a tile is read once. A longer one is read twice, by one program or, where that would leave the
-card idle, by `moments_kernel` and `normalize_kernel` in turn, whose programs each merge the chunks' moments.
+If a tile holds whole rows, as is usual for LayerNorm, `normalize_kernel` reads them once. Otherwise
+`normalize_chunks_kernel` loops over the tiles of a chunk. It gets the rows' statistics in one of three ways:
 
-Sums are taken about a pivot near the row's values, and squares about the mean, so a large mean cancels nothing.
+- from the moments of their parts, which `moments_kernel` or a convolution has left. This is usual for BatchNorm;
+- by a first loop of its own, if each row is one chunk;
+- as they are given: in evaluation, and by GroupNorm.
+
+The moments of some elements are their count, their mean, and the sum of their squared deviations from it. Those of a
+row's parts merge into the row's. Means are taken about a pivot near the row's values, so a large mean cancels nothing.
 """
 
 from typing import NamedTuple
@@ -27,16 +32,8 @@ from tilewise.kernels.blocks.rows import (
     tile_count,
     tile_rows,
 )
-from tilewise.kernels.norm.device import (
-    Operands,
-    ScaleShift,
-    chunk_steps,
-    inverse_deviation,
-    load_affine,
-    load_statistics,
-    preactivation,
-    store_mask,
-)
+from tilewise.kernels.norm import device
+from tilewise.kernels.norm.device import Operands
 from tilewise.kernels.runtime import Variable
 
 
@@ -49,15 +46,42 @@ class Running(NamedTuple):
     IN_MEMORY: tl.constexpr  # `momentum` is a pointer
 
 
-@triton.jit(do_not_specialize=["steps"])
+@triton.jit
 def normalize_kernel(
     norm: Operands,
     y: Strided,
-    given: tl.tuple,  # (mean, variance), or None to compute them
-    parts: Parts,  # to compute them from, or None to read x for that
-    saved: tl.tuple,  # receives them
+    saved: tl.tuple,  # receives (mean, variance)
     running: Running,
-    batches: tl.tuple,  # pointers to their old count and to the new one
+    batches: tl.tuple,  # pointers to BatchNorm's old count of batches and to the new one
+    view: View,
+    FORWARD: tl.constexpr,
+    DERIVATIVE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    rows = tile_rows(tl.program_id(0), view, BLOCK_M)
+    at = locate(view, rows, tile_cols(0, view, BLOCK_N))
+    x = load(norm.x, at, view)
+    mean, variance = _tile_statistics(x, at.mask, norm, view)
+    xhat = (x - mean) * device.inverse_deviation(variance, norm)
+    # Loaded last: they come from cache, and until now their registers let more programs run.
+    affine = device.load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
+    z = device.preactivation(xhat, affine, norm, view, at)
+    if norm.mask is not None:
+        device.store_mask(mask_of(z, norm.act, DERIVATIVE), norm, view, rows, 0)
+    store(y, at, z if FORWARD is None else apply(FORWARD, z, norm.act, at))
+    _store_statistics(mean, variance, saved, running, batches, view, rows)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def normalize_chunks_kernel(
+    norm: Operands,
+    y: Strided,
+    given: tl.tuple,  # (mean, variance), or None
+    parts: Parts,  # or None
+    saved: tl.tuple,
+    running: Running,
+    batches: tl.tuple,
     steps: int,
     view: View,
     FORWARD: tl.constexpr,
@@ -66,38 +90,28 @@ def normalize_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    if view.WHOLE and given is None and parts is None:
-        at = locate(view, rows, tile_cols(0, view, BLOCK_N))
-        x = load(norm.x, at, view)
-        mean, variance = _tile_statistics(x, at.mask, norm, view)
-        xhat = (x - mean) * inverse_deviation(variance, norm)
-        # Loaded last: they come from cache, and until now their registers let more programs run.
-        affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
-        _finish(xhat, affine, norm, y, view, at, rows, 0, FORWARD, DERIVATIVE)
+    first, count = device.chunk_steps(view, steps, BLOCK_N)
+    if parts is not None:
+        WIDTH: tl.constexpr = min(BLOCK_N, 256)  # the parts are few, and a wide tile of them would spill
+        _, mean, squares = _merge_parts(parts, norm, view, rows, 0, tile_count(parts.length, WIDTH), WIDTH)
+        variance = squares / unhint(view.N)
+    elif given is None:
+        mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
+        mean, variance = mean + _pivot(norm, view, rows), squares / unhint(view.N)
     else:
-        first, count = chunk_steps(view, steps, BLOCK_N)
-        if parts is not None:
-            WIDTH: tl.constexpr = min(BLOCK_N, 256)  # the parts are few, and a wide tile of them would spill
-            _, mean, squares = _merge_parts(parts, norm, view, rows, 0, tile_count(parts.length, WIDTH), WIDTH)
-            variance = squares / unhint(view.N)
-        elif given is None:
-            mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
-            mean, variance = mean + _pivot(norm, view, rows), squares / unhint(view.N)
-        else:
-            mean, variance = load_statistics(given, view, rows)
-        rstd = inverse_deviation(variance, norm)
-        affine = load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
-        for done in tl.range(count, num_stages=view.STAGES):
-            step = first + count - 1 - done  # backwards: what was read last is still in the cache
-            cols = tile_cols(step, view, BLOCK_N)
-            at = locate(view, rows, cols)
-            terms = affine if norm.PER_ROW else load_affine(norm, view, rows, cols)
-            _finish((load(norm.x, at, view) - mean) * rstd, terms, norm, y, view, at, rows, step, FORWARD, DERIVATIVE)
-    if tl.program_id(1) == 0:
-        _record(mean, variance, saved, running, view, rows)
-        if batches is not None:
-            if tl.program_id(0) == 0:
-                tl.store(batches[1], tl.load(batches[0]) + 1)
+        mean, variance = device.load_pair(given, view, rows)
+    rstd = device.inverse_deviation(variance, norm)
+    row_affine = device.load_affine(norm, view, rows, tile_cols(0, view, BLOCK_N))
+    for done in tl.range(count, num_stages=view.STAGES):
+        step = first + count - 1 - done  # backwards: what was read last is still in the cache
+        cols = tile_cols(step, view, BLOCK_N)
+        at = locate(view, rows, cols)
+        affine = row_affine if norm.PER_ROW else device.load_affine(norm, view, rows, cols)
+        z = device.preactivation((load(norm.x, at, view) - mean) * rstd, affine, norm, view, at)
+        if norm.mask is not None:
+            device.store_mask(mask_of(z, norm.act, DERIVATIVE), norm, view, rows, step)
+        store(y, at, z if FORWARD is None else apply(FORWARD, z, norm.act, at))
+    _store_statistics(mean, variance, saved, running, batches, view, rows)
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -110,9 +124,9 @@ def moments_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Each chunk is a part."""
+    """Store the moments of each chunk, as one of its row's parts."""
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
-    first, count = chunk_steps(view, steps, BLOCK_N)
+    first, count = device.chunk_steps(view, steps, BLOCK_N)
     mean, squares = _moments(norm, view, rows, first, count, BLOCK_N)
     length = tl.minimum(unhint(view.N) - first.to(view.INDEX) * BLOCK_N, count.to(view.INDEX) * BLOCK_N)
     _store_part(parts, length, mean, squares, view, rows)
@@ -123,7 +137,7 @@ def moments_kernel(
 def merge_parts_kernel(
     parts: Parts, merged: Parts, steps: int, view: View, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    """Make one part of every `steps` tiles of them, where they are too many for each program to merge."""
+    """Merge every `steps` tiles of parts into one part, where they are too many for each program to merge."""
     rows = tile_rows(tl.program_id(0), view, BLOCK_M)
     count, mean, squares = _merge_parts(parts, None, view, rows, tl.program_id(1) * steps, steps, BLOCK_N)
     _store_part(merged, count, mean, squares, view, rows)
@@ -144,7 +158,7 @@ def _tile_statistics(x: tl.tensor, mask: tl.tensor, norm: Operands, view: View) 
 
 @triton.jit
 def _pivot(norm: Operands, view: View, rows: tl.tensor) -> tl.tensor:
-    """For rows that come in pieces: their first elements."""
+    """The pivot of rows that no tile holds whole: their first elements."""
     if norm.CENTER:
         return load(norm.x, locate(view, rows, tile_cols(0, view, 1)), view)
     else:
@@ -217,46 +231,30 @@ def _store_part(
 
 @triton.jit
 def _merge(counts: tl.tensor, means: tl.tensor, squares: tl.tensor) -> tl.tuple:
-    """The moments of a row, from those of its parts."""
+    """Each row's (mean, sum of squared deviations), from the moments of its parts."""
     mean = row_sum(counts * means) / row_sum(counts)
     return mean, row_sum(squares + counts * (means - mean) * (means - mean))
 
 
 @triton.jit
-def _finish(
-    xhat: tl.tensor,
-    affine: ScaleShift,
-    norm: Operands,
-    y: Strided,
-    view: View,
-    at: Place,
-    rows: tl.tensor,
-    step: tl.tensor,
-    FORWARD: tl.constexpr,
-    DERIVATIVE: tl.constexpr,
+def _store_statistics(
+    mean: tl.tensor, var: tl.tensor, saved: tl.tuple, running: Running, batches: tl.tuple, view: View, rows: tl.tensor
 ) -> None:
-    z = preactivation(xhat, affine, norm, view, at)
-    if norm.mask is not None:
-        store_mask(mask_of(z, norm.act, DERIVATIVE), norm, view, rows, step)
-    if FORWARD is not None:
-        z = apply(FORWARD, z, norm.act, at)
-    store(y, at, z)
-
-
-@triton.jit
-def _record(
-    mean: tl.tensor, variance: tl.tensor, saved: tl.tuple, running: Running, view: View, rows: tl.tensor
-) -> None:
-    at = per_row(view, rows)
-    if saved is not None:
-        store(saved[0], at, mean)
-        store(saved[1], at, variance)
-    if running is not None:
-        if running.IN_MEMORY:
-            momentum = tl.load(running.momentum).to(view.COMPUTE)
-        else:
-            momentum = unscalar(running.momentum, view.COMPUTE)
-        old_mean, old_variance = load_statistics(running.old, view, rows)
-        unbiased = variance + variance / (unhint(view.N) - 1)
-        store(running.new[0], at, (1 - momentum) * old_mean + momentum * mean)
-        store(running.new[1], at, (1 - momentum) * old_variance + momentum * unbiased)
+    """Save them for backward, and update BatchNorm's state. Every chunk's program has them, and the first stores."""
+    if tl.program_id(1) == 0:
+        at = per_row(view, rows)
+        if saved is not None:
+            store(saved[0], at, mean)
+            store(saved[1], at, var)
+        if running is not None:
+            if running.IN_MEMORY:
+                momentum = tl.load(running.momentum).to(view.COMPUTE)
+            else:
+                momentum = unscalar(running.momentum, view.COMPUTE)
+            old_mean, old_var = device.load_pair(running.old, view, rows)
+            unbiased = var + var / (unhint(view.N) - 1)
+            store(running.new[0], at, (1 - momentum) * old_mean + momentum * mean)
+            store(running.new[1], at, (1 - momentum) * old_var + momentum * unbiased)
+        if batches is not None:
+            if tl.program_id(0) == 0:
+                tl.store(batches[1], tl.load(batches[0]) + 1)

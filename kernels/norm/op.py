@@ -10,14 +10,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation import gradients
 from tilewise.kernels.blocks.addressing import compute_dtype
+from tilewise.kernels.blocks.broadcast import expanded
 from tilewise.kernels.fused.op import Fused
 from tilewise.kernels.norm import launcher
-from tilewise.kernels.norm.backward_kernels import Flow
-from tilewise.kernels.norm.launcher import Sweep, Terms
+from tilewise.kernels.norm.backward_kernels import Grads
+from tilewise.kernels.norm.launcher import Job, Terms
 from tilewise.kernels.protocol import checks, reference
 from tilewise.kernels.protocol.op import Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec
@@ -31,15 +33,6 @@ class NormGradients(NamedTuple):
     residual: Tensor | None
 
 
-class Kept(NamedTuple):
-    x: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    residual: Tensor | None
-    statistics: Tensor
-    mask: Tensor | None
-
-
 class Norm(Fused):
     """What the norms share. Backward computes the activation's input again from x, which it reads anyway."""
 
@@ -47,15 +40,15 @@ class Norm(Fused):
     dtype: torch.dtype | None = dataclasses.field(default=None, kw_only=True)  # autocast's choice for the result
 
     Gradients = NormGradients
-    saves = 1
+    saves = 1  # the statistics
     per_row = True  # weight and bias have one element a row, and not one a column
-    centers = True
-    statistics = 2  # saved for each row
+    centers = True  # the mean is subtracted
+    statistics = 2  # numbers that are saved for each row
 
     # What a subclass writes.
 
     def normalized(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Tensor | None) -> Tensor:
-        """The norm without its extras, in PyTorch. In a backward pass it gets the saved statistics."""
+        """The norm without residual or activation, in PyTorch. In a backward pass it gets the saved statistics."""
         raise NotImplementedError
 
     def parameter_shape(self, x: Tensor) -> Sequence[int]:
@@ -63,20 +56,20 @@ class Norm(Fused):
         raise NotImplementedError
 
     def row_dims(self, x: Tensor) -> Sequence[int]:
-        """The dimensions that tell apart the rows of the matrix."""
+        """The dimensions of x that number the rows of the matrix."""
+        raise NotImplementedError
+
+    def launch_backward(self, job: Job, grads: Grads, statistics: Tensor, affine_grads: Tensors) -> None:
+        """Fill the `grads`, and the `affine_grads` of the weight and the bias."""
         raise NotImplementedError
 
     def is_channels_last(self, x: Tensor) -> bool:
+        """Whether the result and x's gradient are."""
         return False
 
-    def sweep_back(self, sweep: Sweep, flow: Flow, statistics: Tensor, grads: Tensors) -> None:
-        raise NotImplementedError
-
-    def whole(self, input: Tensor, residual: Tensor | None, saved: Tensor) -> Tensor | None:
-        """For level 1's backward: the residual with the result's shape, which its gradient then has."""
-        checks.check_tensors(f"{self.name}_backward", ("residual",), input=input, residual=residual, saved=saved)
-        checks.check_broadcasts(f"{self.name}_backward", input.shape, residual=residual)
-        return residual if residual is None or residual.shape == input.shape else residual.expand(input.shape)
+    def affine(self, weight: Tensor | None, bias: Tensor | None, statistics: Tensor) -> Tensors:
+        """The weight and the bias that backward's kernels read."""
+        return weight, bias
 
     # The Op.
 
@@ -109,25 +102,17 @@ class Norm(Fused):
             mixed = {name: p for name, p in parameters.items() if p is not None and p.dtype != compute_dtype(x.dtype)}
             checks.check_dtype(self.name, x.dtype, **mixed)
 
-    def terms(self, kept: Kept, parameters: Sequence[Tensor] = ()) -> Terms:
-        tensors = kept.x, kept.weight, kept.bias, kept.residual, kept.mask, parameters
-        return Terms(*tensors, self.activation, self.eps, self.row_dims(kept.x), self.per_row, self.centers)
+    def terms(self, operands: Sequence[Any], parameters: Sequence[Tensor] = (), mask: Tensor | None = None) -> Terms:
+        x, weight, bias, residual = operands
+        settings = self.activation, self.eps, self.row_dims(x), self.per_row, self.centers
+        return Terms(x, weight, bias, residual, parameters, mask, *settings)
 
     def like_input(self, x: Tensor, dtype: torch.dtype) -> Spec:
         return Spec.image(x.shape, dtype, self.is_channels_last(x))
 
-    def forward(
-        self,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        *rest: Tensor,
-        workspace: Workspace,
-    ) -> None:
-        *parameters, out, statistics = rest
-        terms = self.terms(Kept(input, weight, bias, residual, statistics, None), parameters)
-        launcher.normalize(terms, out, workspace, saved=statistics)
+    def forward(self, *tensors: Tensor, workspace: Workspace) -> None:
+        x, weight, bias, residual, *parameters, out, statistics = tensors
+        launcher.normalize(self.terms((x, weight, bias, residual), parameters), out, workspace, saved=statistics)
 
     def gradients(
         self, input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *rest: Tensor
@@ -137,6 +122,7 @@ class Norm(Fused):
         return dx, *affine, self.residual_spec(residual, dx), *(None if x is None else Spec.like(x) for x in rest)
 
     def keep(self, wanted: Sequence[bool], input: Tensor, weight: Tensor | None, *rest: Tensor) -> Tensors:
+        """(x, weight, bias, residual, statistics, mask, *parameters). Only BatchNorm may have a mask."""
         bias, residual, *parameters, _out, statistics = rest
         added = (None, None) if self.activation is None else (bias, residual)
         return input, weight, *added, statistics, None, *parameters
@@ -146,20 +132,20 @@ class Norm(Fused):
     ) -> None:
         x, weight, bias, residual, statistics, mask, *rest = tensors
         parameters, (dx, dweight, dbias, dresidual, *others) = self.split_off(rest)
-        x = dy if x is None else x  # then only its shape counts
-        terms = self.terms(Kept(x, weight, bias, residual, statistics, mask))
-        if self.activation is not None and parameters:
-            z = torch.empty_like(dy)
-            launcher.normalize(terms._replace(activation=None), z, workspace, given=list(statistics))
+        x = dy if x is None else x  # it was not kept, so only its shape counts
+        terms = self.terms((x, *self.affine(weight, bias, statistics), residual), mask=mask)
+        if self.activation is not None and parameters:  # an activation that learns is differentiated first, on its own
+            z, terms = torch.empty_like(dy), terms._replace(activation=None)
+            launcher.normalize(terms, z, workspace, given=list(statistics))
             gradients.with_parameters(dy, z, self.activation, parameters, [z, *others[-len(parameters) :]], workspace)
-            dy, terms = z, terms._replace(activation=None)
+            dy = z
         if terms.activation is None:
             terms = terms._replace(bias=None, residual=None)
-        with self.whole_residual(dresidual, dy, terms.activation is not None, workspace, accumulate) as whole:
-            if any(grad is not None for grad in (dx, dweight, dbias, whole)):
-                streams = [dy, dx, whole, skip]
-                sweep, flow = launcher.backward_sweep(terms, streams, statistics.dtype, workspace, accumulate)
-                self.sweep_back(sweep, flow, statistics, [dweight, dbias])
+        with self.whole_residual(dresidual, dy, terms.activation is not None, workspace, accumulate) as dz:
+            if any(grad is not None for grad in (dx, dweight, dbias, dz)):
+                job = launcher.backward_job(terms, [dy, dx, dz, skip], statistics.dtype, workspace)
+                grads = Grads._make([*job.others, tl.constexpr(accumulate)])
+                self.launch_backward(job, grads, statistics, [dweight, dbias])
 
     def reference_saved(self, input: Tensor, *_: Tensor) -> Tensors:
         dims = tuple(self.row_dims(input))
@@ -182,10 +168,17 @@ class Norm(Fused):
             z = z if residual is None else z + residual
             return z if activation is None else activation.reference(z, *tensors)
 
-        pairs = zip((statistics.new_zeros(dy.shape) if x is None else x, weight, bias, residual), specs, strict=False)
-        x, weight, bias, residual = (statistics.new_zeros(spec.shape) if t is None and spec else t for t, spec in pairs)
+        x = statistics.new_zeros(dy.shape) if x is None else x
+        pairs = zip((weight, bias, residual), specs[1:4], strict=True)
+        weight, bias, residual = (statistics.new_zeros(spec.shape) if t is None and spec else t for t, spec in pairs)
         if weight is None and bias is not None:  # PyTorch's second derivatives want a weight beside a bias
             weight = statistics.new_ones(bias.shape)
         inputs = [None if t is None else t.to(dy.dtype) for t in (x, weight, bias, residual, *parameters)]
         dx, dweight, dbias, dresidual, *dparameters = reference.vjp(function, inputs, dy)
         return dx, dweight, dbias, dresidual, *[None] * (len(specs) - len(inputs)), *dparameters
+
+    def expanded_residual(self, input: Tensor, residual: Tensor | None, saved: Tensor) -> Tensor | None:
+        """For level 1's backward: the residual with the result's shape, which its gradient then has."""
+        checks.check_tensors(f"{self.name}_backward", ("residual",), input=input, residual=residual, saved=saved)
+        checks.check_broadcasts(f"{self.name}_backward", input.shape, residual=residual)
+        return expanded(residual, input.shape)

@@ -78,7 +78,8 @@ def test_a_short_last_batch_needs_other_kernels_only_for_its_products(layout):
 def test_a_last_batch_that_splits_its_reductions_keeps_the_convolutions_kernels(layout):
     usual, tiny = more_kernels(torchvision.models.resnet34, layout, 48, 21, 8)
     assert len(usual) <= 5 and "reduce_partials_kernel" in usual
-    assert {"implicit_gemm_kernel", "moments_kernel", "normalize_kernel"}.isdisjoint(usual + tiny)
+    assert {"implicit_gemm_kernel", "moments_kernel"}.isdisjoint(usual + tiny)
+    assert not any("normalize" in name for name in usual + tiny)
 
 
 def test_a_step_that_needs_values_gives_its_first_launches():

@@ -74,7 +74,7 @@ def statistics(channels):
 
 
 OPS = ["batch_norm", "layer_norm", "rms_norm"]
-SPLIT = ["moments", "normalize", "row_gradients", "row_gradients"]
+SPLIT = ["moments", "normalize_chunks", "row_gradients", "row_gradients"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -95,7 +95,7 @@ def test_batch_norm_paths(path, activation, residual, layout):
     stats = statistics(35) if "eval" in path else (None, None)
     with pinned("rows", block_m=32, block_n=256 if path == "eval" else 32):
         launched = check("batch_norm", x, w, b, torch.randn_like(x) if residual else None, activation, stats)
-    one_each = ["normalize", "row_gradients"]
+    one_each = ["normalize" if path == "whole" else "normalize_chunks", "row_gradients"]
     assert launched == {"split": SPLIT, "split eval": [*one_each, "add_chunks"]}.get(path, one_each)
 
 
@@ -122,7 +122,8 @@ def test_batch_norm_in_the_tile_of_a_larger_batch(layout):
 def test_widths(op, shape, small_card):
     x, w, b = operands(op, *shape, dtype=torch.bfloat16 if shape[1] == 768 else torch.float32)
     launched = check(op, x, w, b, torch.randn_like(x), "gelu") if shape[1] > 3 else check(op, x, w, b)
-    assert launched == ["normalize", *["row_gradients"] * (shape[1] > 8192), "column_gradients", "add_chunks"]
+    first = ["normalize_chunks", "row_gradients"] if shape[1] > 8192 else ["normalize"]
+    assert launched == [*first, "column_gradients", "add_chunks"]
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -212,7 +213,7 @@ def test_only_requested_gradients_are_computed(op):
         with only_kernels() as launches:
             (found,) = torch.autograd.grad(norm(F, op, *args), args[i], dy)
         torch.testing.assert_close(found, torch.autograd.grad(norm(TF, op, *args), args[i], dy)[0])
-        assert (launches[1].arguments["flow"].dx is None) == (i == 1)
+        assert (launches[1].arguments["grads"].dx is None) == (i == 1)
         assert len(launches) == 2 or i == 1
 
 

@@ -51,7 +51,7 @@ def test_the_epilogue_gives_the_moments_even_about_a_large_mean(kind):
         conv.weight.data = conv.weight.flatten().view(40, 16, 1, 1)
     with pinned("matmul", algorithm=kind if kind == "persistent" else "pointer"), pinned("rows", block_n=32):
         launched = check_moments(conv, norm, x if kind == "planes" else channels_last(x))
-    assert launched == [f"{kind}_matmul" if kind in ("pointer", "persistent") else "implicit_gemm", "normalize"]
+    assert launched == [f"{kind}_matmul" if kind in ("pointer", "persistent") else "implicit_gemm", "normalize_chunks"]
 
 
 @pytest.mark.core
@@ -59,14 +59,14 @@ def test_many_tiles_are_merged_once(monkeypatch):
     monkeypatch.setattr(launcher, "_MOST_PARTS", 8)
     x = channels_last(randn(3, 8, 17, 13, dtype=torch.bfloat16))
     with pinned("implicit", block_m=16), pinned("rows", block_m=128, block_n=16):
-        assert check_moments(*pair(8, 8, 3, padding=1), x) == ["implicit_gemm", "merge_parts", "normalize"]
+        assert check_moments(*pair(8, 8, 3, padding=1), x) == ["implicit_gemm", "merge_parts", "normalize_chunks"]
 
 
 @pytest.mark.parametrize(("kernel", "family"), [(3, "implicit"), (1, "matmul")])
 def test_adding_up_a_split_reduction_gives_the_moments(kernel, family):
     x = channels_last(randn(3, 32, 7, 5, dtype=torch.bfloat16))
     with pinned(family, splits=2, block_k=16), pinned("rows", block_n=32):
-        assert check_moments(*pair(32, 40, kernel), x)[1:] == ["reduce_partials", "normalize"]
+        assert check_moments(*pair(32, 40, kernel), x)[1:] == ["reduce_partials", "normalize_chunks"]
 
 
 @pytest.mark.parametrize("options", [{"dtype": torch.float32}, {"groups": 8}, {"algorithm": "im2col"}])
@@ -74,7 +74,7 @@ def test_the_norm_finds_the_moments_that_a_kernel_cannot_give(options):
     conv, norm = pair(8, 8, 3, **options)
     x = channels_last(randn(3, 8, 9, 11, dtype=conv.weight.dtype))
     with pinned("im2col", bytes=2**14), pinned("rows", block_n=32):
-        assert check_moments(conv, norm, x)[-2:] == ["moments", "normalize"]
+        assert check_moments(conv, norm, x)[-2:] == ["moments", "normalize_chunks"]
 
 
 class Block(torch.nn.Module):
