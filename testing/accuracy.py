@@ -1,14 +1,14 @@
-"""Promise 2: a result or gradient may be as far from float64 as PyTorch's is, twice, and a few rounding units."""
+"""The accuracy that `check` asks for: an error against float64 of twice the reference's, plus some rounding units."""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import compute_dtype
 
-# For the index of an entry, its terms: each input's elements, times the entry's derivatives by them.
-Terms = Callable[[tuple[int, ...]], Sequence[Tensor]]
+Terms = Callable[[tuple[int, ...]], Sequence[Tensor]]  # gives the terms that the entry at an index is a sum of
 
 
 def assert_accurate(what: str, ours: Tensor, theirs: Tensor, exact: Tensor, terms: Terms, units: float) -> None:
@@ -16,23 +16,24 @@ def assert_accurate(what: str, ours: Tensor, theirs: Tensor, exact: Tensor, term
         raise AssertionError(f"{what} is {_kind(ours)}, but the reference's is {_kind(theirs)}")
     dtype = ours.dtype
     ours, theirs, exact = (x.detach().double() for x in (ours, theirs, exact))
-    is_close = theirs.isfinite() & ours.isfinite() & dtype.is_floating_point
-    differs = ~(is_close | (ours == theirs) | (ours.isnan() & theirs.isnan()))
+    # Finite floats may differ. Integers, inf and NaN must be the same.
+    may_differ = theirs.isfinite() & ours.isfinite() & dtype.is_floating_point
+    differs = ~(may_differ | (ours == theirs) | (ours.isnan() & theirs.isnan()))
     if differs.any():
-        at = _largest(differs)
+        at = _argmax(differs)
         hint = ". Was it written, and does every load have a mask and other=?" if ours[at].isnan() else ""
         raise AssertionError(f"{what} is {ours[at]:g} at {list(at)}, where the reference's is {theirs[at]:g}{hint}")
 
-    is_close &= exact.isfinite()
-    if not is_close.any():
+    may_differ &= exact.isfinite()
+    if not may_differ.any():
         return
     if dtype.itemsize == 1:  # four of float8's units are a quarter of the largest result, so count the entries too
-        others = int((is_close & (ours != theirs)).sum())
+        others = int((may_differ & (ours != theirs)).sum())
         if others > 1 + ours.numel() * units / 32:
             raise AssertionError(f"{what} differs from the reference's in {others} of {ours.numel()} entries")
-    errors, their_errors = ((x - exact).abs().where(is_close, 0) for x in (ours, theirs))
-    at, unit = _largest(errors), torch.finfo(dtype).eps / 2
-    scale = float(exact[is_close].abs().max()) + torch.finfo(dtype).tiny
+    errors, their_errors = ((x - exact).abs().where(may_differ, 0) for x in (ours, theirs))
+    at, unit = _argmax(errors), torch.finfo(dtype).eps / 2
+    scale = float(exact[may_differ].abs().max()) + torch.finfo(dtype).tiny
     allowed = 2 * float(their_errors.max()) + units * unit * scale
     if errors[at] > allowed:
         # Each term may have been rounded to the dtype, and their sum is rounded in the compute dtype as it grows.
@@ -51,10 +52,8 @@ def assert_identical(x: Tensor, y: Tensor, message: str) -> None:
         raise AssertionError(message)
 
 
-def _largest(x: Tensor) -> tuple[int, ...]:
-    position = int(x.double().argmax())
-    strides = x.new_empty(x.shape, device="meta").stride()
-    return tuple(position // stride % size for size, stride in zip(x.shape, strides, strict=True))
+def _argmax(x: Tensor) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(int(x.double().argmax()), x.shape)))
 
 
 def _kind(x: Tensor) -> str:

@@ -24,8 +24,10 @@ _REMEDY = "A replay would not notice a change. Make it an input or a setting, or
 
 
 def assert_replayable(trial: Trial) -> None:
+    if not trial.op.replays:
+        return
     first, second, third = _Watcher(), _Watcher(), _Watcher()  # the first call may set something up
-    with suppress(Exception):  # which the next promise reports
+    with suppress(Exception):  # the next promise reports a method that raises
         for watcher in (first, second, third):
             watcher.run(trial)
     if first.reads:

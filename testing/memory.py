@@ -1,4 +1,4 @@
-"""Tensors in awkward places, and fences round them that show a stray load or store on a GPU too."""
+"""Copies of a tensor in awkward layouts, and guard bytes round new tensors, which show a stray access on a GPU too."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ from tilewise.kernels.runtime import allowing_tf32, interpreter
 from tilewise.kernels.runtime.settings import changed
 from tilewise.testing import claim, memory, sizes
 from tilewise.testing.accuracy import assert_identical
-from tilewise.testing.trial import Place, Trial
+from tilewise.testing.trial import Trial
 
 
 def check(
@@ -51,7 +51,7 @@ def check(
         promises["any size"] = lambda _: _given_sizes(others)
     no_tf32 = allowing_tf32(matmul=False, conv=False)
     with changed(checks_bounds=True), no_tf32, torch.inference_mode(False), torch.enable_grad():
-        _ = trial.theirs, trial.exact  # an error here is the reference's own
+        _ = trial.theirs, trial.exact  # computed first, so that an error in the reference is not blamed on a promise
         for promise, holds in promises.items():
             if promise not in skip:
                 with _naming(f'{op.label} breaks the promise "{promise}"'):
@@ -70,11 +70,6 @@ def _trial(op: Op, inputs: Sequence[Tensor | None], numbers: dict[str, Any], uni
     return Trial(op, _each(tensors, Tensor.detach), numbers, units, attributes)
 
 
-def _claim(trial: Trial) -> None:
-    if trial.op.replays:
-        claim.assert_replayable(trial)
-
-
 def _values(trial: Trial) -> None:
     found, launches = trial.ours
     tf32 = [launch.name for launch in launches if launch.work is not None and launch.work.uses_tf32]
@@ -88,18 +83,18 @@ def _values(trial: Trial) -> None:
 def _requested_gradients(trial: Trial) -> None:
     names = list(trial.op.signature.named(trial.inputs))
     with _naming("without gradients"):
-        _fenced(trial, wanted=[])
+        trial.compare_fenced(wanted=[])
     for i in trial.differentiable if len(trial.differentiable) > 1 else ():
         with _naming(f"with a gradient for {names[i]} alone, so that backward gets None for the others"):
-            _fenced(trial, wanted=[i])
+            trial.compare_fenced(wanted=[i])
 
 
 def _strides(trial: Trial) -> None:
     for place in (memory.transposed, memory.sliced, memory.misaligned):
         with _naming(f"on {place.__name__} tensors"):
-            _fenced(trial, place)
+            trial.compare_fenced(place)
     with _naming("on expanded tensors"):
-        _fenced(replace(trial, inputs=_each(trial.inputs, _repeated), change_douts=_repeated), _expanded)
+        replace(trial, inputs=_each(trial.inputs, _repeated), change_douts=_repeated).compare_fenced(_expanded)
 
 
 def _sizes(trial: Trial) -> None:
@@ -114,7 +109,7 @@ def _sizes(trial: Trial) -> None:
 def _given_sizes(trials: list[Trial]) -> None:
     for trial in trials:
         with _naming(f"on the shapes {', '.join(str(list(x.shape)) for x in trial.inputs if x is not None)}"):
-            _fenced(trial)
+            trial.compare_fenced()
 
 
 def _any_order(trial: Trial) -> None:
@@ -173,7 +168,7 @@ def _compiled(trial: Trial) -> None:
 
 
 _PROMISES: dict[str, Callable[[Trial], None]] = {
-    "replays = True": _claim,  # first, since a false claim may break the others
+    "replays = True": claim.assert_replayable,  # first, since a false claim may break the others
     "PyTorch's answer": _values,
     "only the requested gradients": _requested_gradients,
     "any strides": _strides,
@@ -186,10 +181,6 @@ _PROMISES: dict[str, Callable[[Trial], None]] = {
     "torch.library.opcheck": _operator,
     "torch.compile(fullgraph=True)": _compiled,
 }
-
-
-def _fenced(trial: Trial, place: Place = memory.copied, wanted: list[int] | None = None) -> None:
-    trial.judge(trial.fenced(place, wanted))
 
 
 @contextmanager
@@ -218,7 +209,7 @@ def _each(inputs: Tensors, change: Callable[[Tensor], Tensor]) -> list[Any]:
 
 
 def _rolled(x: Tensor) -> Tensor:
-    """Integers stay, here and in `_repeated`, since offsets and indices may have to agree with each other."""
+    """Other values. Integers stay, here and in `_repeated`, since offsets and indices may have to agree."""
     return memory.copied(x).copy_(x.double().roll(1)) if x.is_floating_point() else x
 
 

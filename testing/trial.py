@@ -1,4 +1,7 @@
-"""One set of inputs, what the reference makes of them, and the comparison of any other way to compute that."""
+"""One set of inputs, the reference's results and gradients for them, and the comparison of the Op's with those.
+
+`ours` are the Op's, `theirs` the reference's in the same dtypes, and `exact` the reference's in float64.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from tilewise.kernels.runtime import Launch, interpreter, recording
 from tilewise.testing.accuracy import assert_accurate, assert_identical
 from tilewise.testing.memory import Fences, copied
 
-Place = Callable[[Tensor], Tensor]  # gives a copy
+Copy = Callable[[Tensor], Tensor]  # copies a tensor into some layout, as the functions in memory.py do
 
 
 class Outcome(NamedTuple):
@@ -32,7 +35,7 @@ class Trial:
     units: float
     attributes: Sequence[dict[str, Any]] = ()  # the inputs' Python attributes, which every copy gets
     order: int = 1  # of the derivatives
-    change_douts: Place = copied
+    change_douts: Copy = copied  # applied to the random gradients that are given to the results
 
     @cached_property
     def differentiable(self) -> list[int]:
@@ -40,20 +43,20 @@ class Trial:
         specs = self.op.gradients(*self.inputs)
         return [i for i, x in enumerate(self.inputs) if x is not None and specs[i] is not None]
 
-    def copies(self, place: Place = copied, wanted: Sequence[int] = ()) -> list[Any]:
+    def copies(self, copy: Copy = copied, wanted: Sequence[int] = ()) -> list[Any]:
         """Of the inputs. Those at the `wanted` positions require gradients."""
         copies = [
-            None if x is None else place(x).detach().requires_grad_(i in wanted) for i, x in enumerate(self.inputs)
+            None if x is None else copy(x).detach().requires_grad_(i in wanted) for i, x in enumerate(self.inputs)
         ]
         for x, attributes in zip(copies, self.attributes, strict=False):
             if x is not None:
                 vars(x).update(attributes)
         return copies
 
-    def fenced(self, place: Place = copied, wanted: Sequence[int] | None = None) -> dict[str, Tensor]:
-        """What the Op finds when its methods run as written, and new memory is NaN."""
+    def fenced(self, copy: Copy = copied, wanted: Sequence[int] | None = None) -> dict[str, Tensor]:
+        """The Op's results and gradients when its methods run, without a replay, and new memory is NaN."""
         with Fences() as fences:
-            found = self.run(self.op, place, wanted).found
+            found = self.run(self.op, copy, wanted).found
         fences.assert_intact()
         return found
 
@@ -71,9 +74,12 @@ class Trial:
         with interpreter.programs_reversed():
             return self.fenced()
 
-    def compare(self, function: Callable[..., Any], place: Place = copied, wanted: Sequence[int] | None = None) -> None:
-        """`function` gives the reference's results, and its gradients for the inputs at the `wanted` positions."""
-        self.judge(self.run(function, place, wanted).found)
+    def compare(self, function: Callable[..., Any]) -> None:
+        """`function` gives the reference's results and gradients."""
+        self.judge(self.run(function, copied).found)
+
+    def compare_fenced(self, copy: Copy = copied, wanted: Sequence[int] | None = None) -> None:
+        self.judge(self.fenced(copy, wanted))
 
     def judge(self, found: dict[str, Tensor]) -> None:
         for what, ours in found.items():
@@ -83,10 +89,11 @@ class Trial:
             assert_accurate(what, ours, self.theirs.found[what], self.exact.found[what], terms, self._units(ours))
 
     def run(
-        self, function: Callable[..., Any], place: Place, wanted: Sequence[int] | None = None, keeps_graph: bool = False
+        self, function: Callable[..., Any], copy: Copy, wanted: Sequence[int] | None = None, keeps_graph: bool = False
     ) -> Outcome:
+        """Call `function` on copies of the inputs, and differentiate it by those at the `wanted` positions."""
         names, wanted = list(self.op.signature.named(self.inputs)), self.differentiable if wanted is None else wanted
-        inputs = self.copies(place, wanted)
+        inputs = self.copies(copy, wanted)
         leaves = {names[i]: x for i, x in enumerate(inputs) if x is not None and i in wanted}
         read = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
         before = {name: x.detach().clone() for name, x in read.items() if name not in self.op.overwrites}
@@ -98,7 +105,7 @@ class Trial:
         results = results[:1] if self.op.overwrites else results
         for order in range(1, self.order + 1):
             results = [y for y in results if y.requires_grad]
-            douts = [place(self.change_douts(self._noise(y))).detach().requires_grad_(keeps_graph) for y in results]
+            douts = [copy(self.change_douts(self._noise(y))).detach().requires_grad_(keeps_graph) for y in results]
             create_graph = keeps_graph or order < self.order
             grads = _gradients(results, list(leaves.values()), douts, create_graph=create_graph) if leaves else []
             kind = "gradient" if order == 1 else "second derivative"
@@ -125,19 +132,20 @@ class Trial:
                 return self.run(self.op.reference, copied, keeps_graph=True)
 
     def _noise(self, like: Tensor) -> Tensor:
-        """The same numbers for every way: with as many bits as the inputs' dtypes hold, and at most float32's."""
+        """A result's gradient. It is the same in every run, so it has few enough bits for the narrowest input."""
         noise = torch.randn(like.shape, generator=torch.Generator().manual_seed(like.numel()), dtype=torch.float32)
         is_narrow = any(x is not None and x.is_floating_point() and x.itemsize < 4 for x in self.inputs)
         return ((noise * 16).round() / 16 if is_narrow else noise).to(like)
 
     def _units(self, ours: Tensor) -> float:
-        """More of them if the oracle has itself computed in a coarser dtype than the result's."""
+        """The rounding units allowed: more, if `exact` has itself computed in a coarser dtype than the result's."""
         dtypes = [x.dtype for x in self.exact.given if x.itemsize > 1]
         if not ours.is_floating_point() or not dtypes:
             return self.units
         return self.units * max(1, max(torch.finfo(dtype).eps for dtype in dtypes) / torch.finfo(ours.dtype).eps)
 
     def _terms(self, what: str, at: tuple[int, ...]) -> list[Tensor]:
+        """What an entry is a sum of, to first order: each input's elements, times the entry's derivatives by them."""
         entry, given = self.exact.found[what][at], self.exact.given
         slopes = _gradients([entry] if entry.requires_grad else [], given, [torch.ones_like(entry)], retain_graph=True)
         return [
