@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewise.autograd import autocast
 from tilewise.autograd.arithmetic import multiply
 from tilewise.autograd.op import Op
-from tilewise.kernels.activation import ActivationLike, channels_apart, definition, required
+from tilewise.kernels.activation import ActivationLike, definition, required, split_activation
 from tilewise.kernels.activation import op as level_1
 from tilewise.kernels.protocol import checks
 
@@ -62,7 +62,7 @@ def activate(input: Tensor, activation: ActivationLike, inplace: bool = False, *
 
     A parameter that has one element a channel runs along `dim`.
     """
-    setting, parameters = channels_apart(activation, input, dim)
+    setting, parameters = split_activation(activation, dim, input)
     if setting is None:
         return input
     copy = None

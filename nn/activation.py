@@ -47,7 +47,7 @@ class HoldsActivation(Module):
 
     def _hold(self, activation: ActivationLike) -> None:
         given = required(activation)
-        self._activation, _ = given.apart(0)
+        self._activation, _ = given.split(0)
         for name, value in given.parameters.items():
             if isinstance(value, torch.nn.Parameter):
                 self.register_parameter(name, value)

@@ -6,7 +6,8 @@ from typing import Self
 
 import torch
 
-from tilewise.kernels.activation import Activation, as_activation, registered
+from tilewise.kernels.activation import Activation, as_activation
+from tilewise.kernels.activation.definition import registered
 from tilewise.nn import functional as F
 from tilewise.nn.activated import Activated
 from tilewise.nn.activation import Activate, ActivationLayer

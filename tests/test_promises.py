@@ -12,7 +12,7 @@ from tilewise import activations
 from tilewise.kernels.protocol.reference import as_tuple
 
 OPS = {name: op for name, op in tilewise.registered_ops().items() if op.__module__.startswith("tilewise.")}
-LEARNING, _ = activations.leaky_relu.with_(negative_slope=torch.ones(1)).apart(0)
+LEARNING, _ = activations.leaky_relu.with_(negative_slope=torch.ones(1)).split(0)
 CONV = {"stride": (2, 1), "before": (1, 0), "after": (1, 0), "dilation": (1, 1), "groups": 1, "transposed": False}
 WINDOW = {"size": (3, 2), "stride": (2, 2), "padding": (1, 0)}
 FOLD = {"kernel_size": (3, 2), "dilation": (1, 1), "padding": (1, 0), "stride": (2, 1)}

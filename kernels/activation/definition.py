@@ -161,8 +161,11 @@ class Activation:
         other.learns = any(value is None or isinstance(value, Tensor) for value in values.values())
         return other
 
-    def apart(self, trailing: int) -> tuple["Activation", list[Tensor]]:
-        """As an Op takes it: a setting, and inputs that broadcast along a dimension with `trailing` others after it."""
+    def split(self, trailing: int) -> tuple["Activation", list[Tensor]]:
+        """As an Op takes it: a setting, with None for each parameter that is a tensor, and those tensors as inputs.
+
+        They are shaped to broadcast along the channels, which have `trailing` dimensions after them.
+        """
         if not self.learns:
             return self, []
         shape = (-1, *[1] * trailing)
@@ -171,16 +174,16 @@ class Activation:
         return Activation.named(self._name, scalars), tensors
 
     def split_off(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The inputs that `apart` took, which come first among `tensors`, and the rest."""
+        """The inputs that `split` took, which come first among `tensors`, and the rest."""
         count = self.values.count(None)
         return tensors[:count], tensors[count:]
 
     def reference(self, x: Tensor, *tensors: Tensor) -> Tensor:
-        """The activation, computed by PyTorch. Channels are dimension 1. `tensors` are those that `apart` took."""
+        """The activation, computed by PyTorch. Channels are dimension 1. `tensors` are those that `split` took."""
         if not self.learns:
             return self.definition.reference(x, *self.values)
         if not tensors:
-            setting, inputs = self.apart(max(x.dim() - 2, 0))
+            setting, inputs = self.split(max(x.dim() - 2, 0))
             return setting.reference(x, *inputs)
         # Autocast lowers PyTorch's prelu, as it does a product.
         if self.is_prelu and x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
@@ -254,18 +257,12 @@ def as_activation(activation: ActivationLike) -> Activation | None:
     return activation if activation is None or isinstance(activation, Activation) else required(activation)
 
 
-def apart(activation: ActivationLike, trailing: int) -> tuple[Activation | None, list[Tensor]]:
-    """`Activation.apart`, for an `activation=` argument."""
-    found = as_activation(activation)
-    return (None, []) if found is None else found.apart(trailing)
-
-
-def channels_apart(activation: ActivationLike, x: Tensor, dim: int = 1) -> tuple[Activation | None, list[Tensor]]:
-    """`apart`, where the channels are dimension `dim` of x."""
+def split_activation(activation: ActivationLike, dim: int, x: Any = None) -> tuple[Activation | None, list[Tensor]]:
+    """`Activation.split` for an `activation=` argument, with the channels along `dim`. A `dim` of 0 or more needs x."""
     found = as_activation(activation)
     if found is None or not found.learns:
         return found, []
-    return found.apart(-1 - dim if dim < 0 else max(x.dim() - 1 - dim, 0))
+    return found.split(-1 - dim if dim < 0 else max(x.dim() - 1 - dim, 0))
 
 
 def registered() -> dict[str, Activation]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.activation import gradients
-from tilewise.kernels.activation.definition import Activation, channels_apart, required
+from tilewise.kernels.activation.definition import Activation, required, split_activation
 from tilewise.kernels.activation.device import bind
 from tilewise.kernels.activation.kernels import activate_backward_kernel, activate_kernel, gated_backward_kernel
 from tilewise.kernels.blocks.addressing import cdiv, memory_order
@@ -175,7 +175,7 @@ def _gated_backward(
 
 def activate(x: Tensor, activation: Activation | str, *, out: Tensor | None = None) -> Tensor:
     """activation(x). With `out=x` it works in place."""
-    setting, parameters = channels_apart(required(activation), x)
+    setting, parameters = split_activation(required(activation), dim=1, x=x)
     return Activate.of(setting).run(x, None, *parameters, out=out)
 
 
@@ -192,7 +192,7 @@ def activate_backward(
     `saved` is that input, or the output where `activation.saves` is "output" (sigmoid and tanh). `out` may be
     `grad_output`. With `accumulate`, the gradient is added to `out`.
     """
-    setting, parameters = channels_apart(required(activation), saved)
+    setting, parameters = split_activation(required(activation), dim=1, x=saved)
     op = Activate.of(setting)
     return op.run_backward(grad_output, saved, None, *parameters, result=saved, out=out, accumulate=accumulate)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.activation import Activation, ActivationLike, channels_apart
+from tilewise.kernels.activation import Activation, ActivationLike, split_activation
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, scalar
 from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.moments import Parts
@@ -208,7 +208,7 @@ def batch_norm(
 
     `saved`, [2, channels] in float32 (float64 for a float64 result), receives the mean and the variance.
     """
-    setting, parameters = channels_apart(activation, input)
+    setting, parameters = split_activation(activation, dim=1, x=input)
     op = BatchNorm.parse(input, (running_mean, running_var), training, eps, setting)
     rate, momentum = momentum_of(input, momentum)
     inputs = input, weight, bias, residual, running_mean, running_var, rate, None, *parameters
@@ -232,7 +232,7 @@ def batch_norm_backward(
     workspace: Workspace | None = None,
 ) -> NormGradients:
     """The gradients of `batch_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
-    setting, parameters = channels_apart(activation, input)
+    setting, parameters = split_activation(activation, dim=1, x=input)
     op = BatchNorm.of(bool(training), False, eps=float(eps), activation=setting)
     residual = op.expanded_residual(input, residual, saved)
     checks.check_shape("batch_norm_backward", (2, *input.shape[1:2]), saved=saved)

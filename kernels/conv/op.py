@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.kernels.activation import ActivationLike, apart
+from tilewise.kernels.activation import ActivationLike, split_activation
 from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
@@ -263,5 +263,5 @@ def _op(
     if not 3 <= weight.dim() <= 5:
         raise RuntimeError(f"conv(): weight must have 3, 4 or 5 dimensions, but has shape {tuple(weight.shape)}")
     geometry = _parse(weight.dim() - 2, weight.shape[2:], *arguments)
-    setting, parameters = apart(activation, geometry.rank)
+    setting, parameters = split_activation(activation, dim=-1 - geometry.rank)
     return Conv.of(*geometry, algorithm, activation=setting, by_hand=True), parameters

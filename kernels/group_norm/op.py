@@ -6,7 +6,7 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewise.kernels.activation import Activation, ActivationLike, channels_apart
+from tilewise.kernels.activation import Activation, ActivationLike, split_activation
 from tilewise.kernels.blocks.addressing import compute_dtype, power_of_two
 from tilewise.kernels.blocks.rows import Matrix, RowTile
 from tilewise.kernels.group_norm.kernels import group_gradient_kernel, group_statistics_kernel, group_sums_kernel
@@ -121,7 +121,7 @@ def group_norm(
 
     `saved`, [4, batch * channels] in float32 (float64 for a float64 result), receives what backward needs.
     """
-    setting, parameters = channels_apart(activation, input)
+    setting, parameters = split_activation(activation, dim=1, x=input)
     op = GroupNorm.parse(num_groups, eps, setting)
     return op.run(input, weight, bias, residual, *parameters, out=out, saved=saved, workspace=workspace)
 
@@ -142,7 +142,7 @@ def group_norm_backward(
     workspace: Workspace | None = None,
 ) -> NormGradients:
     """The gradients of `group_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
-    setting, parameters = channels_apart(activation, input)
+    setting, parameters = split_activation(activation, dim=1, x=input)
     op = GroupNorm.parse(num_groups, eps, setting)
     inputs = input, weight, bias, op.expanded_residual(input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewise.kernels.activation import Activation, ActivationLike, apart
+from tilewise.kernels.activation import Activation, ActivationLike, split_activation
 from tilewise.kernels.blocks.addressing import compute_dtype
 from tilewise.kernels.blocks.rows import choose_chunks
 from tilewise.kernels.norm.backward_kernels import Grads, column_gradients_kernel
@@ -123,7 +123,7 @@ def layer_norm(
 
     `saved`, [2, rows] in float32 (float64 for a float64 result), receives the mean and the variance.
     """
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = LayerNorm.parse(input, normalized_shape, eps, setting)
     return op.run(input, weight, bias, residual, *parameters, out=out, saved=saved, workspace=workspace)
 
@@ -141,7 +141,7 @@ def rms_norm(
     workspace: Workspace | None = None,
 ) -> Tensor:
     """Divide each row of input [..., *normalized_shape] by its root mean square."""
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
     return op.run(input, weight, None, residual, *parameters, out=out, saved=saved, workspace=workspace)
 
@@ -162,7 +162,7 @@ def layer_norm_backward(
     workspace: Workspace | None = None,
 ) -> NormGradients:
     """The gradients of `layer_norm`. `out` is (input, weight, bias, residual), with None for those not wanted."""
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = LayerNorm.parse(input, normalized_shape, eps, setting)
     inputs = input, weight, bias, op.expanded_residual(input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)
@@ -183,7 +183,7 @@ def rms_norm_backward(
     workspace: Workspace | None = None,
 ) -> NormGradients:
     """The gradients of `rms_norm`. `out` is (input, weight, None, residual), with None for those not wanted."""
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
     inputs = input, weight, None, op.expanded_residual(input, residual, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tilewise.kernels.activation import ActivationLike, apart
+from tilewise.kernels.activation import ActivationLike, split_activation
 from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.fused.op import Affine, AffineGradients
@@ -99,7 +99,7 @@ def linear(
     `residual` may be `out`. `saved`, of the result's shape, receives what `linear_backward` needs of the
     activation: its input, or its output if it saves that.
     """
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = Linear.of(activation=setting, by_hand=True)
     return op.run(input, weight, bias, residual, *parameters, out=out, saved=saved, workspace=workspace)
 
@@ -120,7 +120,7 @@ def linear_backward(
     `out` is (input, weight, bias), with None for a gradient that is not wanted. With `accumulate`, the
     gradients are added to it.
     """
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = Linear.of(activation=setting, by_hand=True)
     inputs = *op.backward_inputs(grad_output, input, weight, saved), *parameters
     return op.run_backward(grad_output, *inputs, saved=saved, out=out, accumulate=accumulate, workspace=workspace)

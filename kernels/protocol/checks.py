@@ -58,7 +58,7 @@ def check_broadcasts(op: str, shape: Sequence[int], **tensors: Tensor | None) ->
 
 
 def check_parameters(activation: str, shape: Sequence[int], parameters: Sequence[Tensor]) -> None:
-    """An activation's tensors, as `Activation.apart` has shaped them, fit a result of `shape`."""
+    """An activation's tensors, as `Activation.split` has shaped them, fit a result of `shape`."""
     for x in parameters:
         if x.dim() and (x.dim() > len(shape) or x.shape[0] != shape[-x.dim()]):
             raise RuntimeError(

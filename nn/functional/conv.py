@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewise.autograd.products import Conv
-from tilewise.kernels.activation import Activation, ActivationLike, apart
+from tilewise.kernels.activation import Activation, ActivationLike, split_activation
 from tilewise.kernels.conv.geometry import parse
 from tilewise.kernels.protocol.checks import Sizes
 from tilewise.kernels.runtime.memo import memoised
@@ -131,7 +131,7 @@ def _convolve(
     rank: int, inputs: tuple[Any, ...], window: tuple[Any, ...], activation: ActivationLike, algorithm: str | None
 ) -> Tensor:
     """`window` is PyTorch's stride, padding, dilation and groups, and for a transposed convolution the rest."""
-    setting, parameters = apart(activation, rank)
+    setting, parameters = split_activation(activation, dim=-1 - rank)
     kernel = getattr(inputs[1], "shape", ())[2:] if isinstance(window[1], str) else ()
     return conv_op(rank, kernel, setting, algorithm, *window)(*inputs, *parameters)
 

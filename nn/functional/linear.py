@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewise.autograd.linear_groups import Mlp
 from tilewise.autograd.products import Linear
-from tilewise.kernels.activation import ActivationLike, apart, as_activation
+from tilewise.kernels.activation import ActivationLike, as_activation, split_activation
 
 _PLAIN = Linear()
 
@@ -25,7 +25,7 @@ def linear(
     """
     if activation is None:
         return _PLAIN(input, weight, bias, residual)
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     return Linear.of(activation=setting)(input, weight, bias, residual, *parameters)
 
 

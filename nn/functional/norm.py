@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewise.autograd.ops import BatchNorm, ConvBatchNorm, GroupNorm, LayerNorm, RMSNorm
 from tilewise.autograd.products import Conv
-from tilewise.kernels.activation import ActivationLike, apart, channels_apart
+from tilewise.kernels.activation import ActivationLike, split_activation
 from tilewise.kernels.batch_norm.op import momentum_of
 from tilewise.kernels.layer_norm.op import default_eps
 from tilewise.kernels.norm.op import Norm
@@ -81,7 +81,7 @@ def normalize_batch(
     conv: Convolution | None = None,
 ) -> Tensor:
     """`batch_norm` of the input, or of `conv` applied to it. The convolution's kernel can then find the moments."""
-    setting, parameters = channels_apart(activation, input)
+    setting, parameters = split_activation(activation, dim=1, x=input)
     if conv is not None and (parameters or not _can_share_an_op(input, conv)):
         input, conv = conv.op(input, conv.weight, conv.bias, None), None
     running = state.running_mean, state.running_var
@@ -117,7 +117,7 @@ def layer_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """activation(layer_norm(input) + residual), for input [..., *normalized_shape]."""
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = LayerNorm.parse(input, normalized_shape, eps, setting)
     return op(input, weight, bias, _safe_to_save(op, residual), *parameters)
 
@@ -132,7 +132,7 @@ def rms_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """activation(rms_norm(input) + residual), for input [..., *normalized_shape]."""
-    setting, parameters = apart(activation, 0)
+    setting, parameters = split_activation(activation, dim=-1)
     op = RMSNorm.parse(input, normalized_shape, default_eps(input, eps), setting)
     return op(input, weight, None, _safe_to_save(op, residual), *parameters)
 
@@ -148,7 +148,7 @@ def group_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """activation(group_norm(input) + residual), for input [batch, channels, ...]."""
-    setting, parameters = channels_apart(activation, input)
+    setting, parameters = split_activation(activation, dim=1, x=input)
     op = GroupNorm.parse(num_groups, eps, setting)
     return op(input, weight, bias, _safe_to_save(op, residual), *parameters)
 

@@ -174,7 +174,7 @@ class Convolution(Layer):
 
     def fused(self, x: Tensor, *operands: Any, activation: Activation | None, residual: Tensor | None) -> Tensor:
         weight, bias, window = operands
-        setting, learned = (None, []) if activation is None else activation.apart(self.rank)
+        setting, learned = (None, []) if activation is None else activation.split(self.rank)
         return self.op(weight, window, setting)(x, weight, bias, residual, *learned)
 
     def result_shape(self, x: Tensor, *operands: Any) -> Sequence[int]:
