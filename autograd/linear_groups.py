@@ -15,12 +15,22 @@ from tilewise.autograd.products import Linear
 from tilewise.autograd.tape import taped
 from tilewise.kernels.linear import mlp
 from tilewise.kernels.linear.shared import op as shared
+from tilewise.kernels.protocol import reference
+from tilewise.kernels.protocol.op import Specs, Tensors
 from tilewise.kernels.runtime.deferred import constant_of
 
 
-class Mlp(Op, mlp.Mlp):
-    def steps(self) -> mlp.Steps:
-        return _ON_KERNELS
+class _Group(Op):
+    """`one_by_one` computes it as separate Ops. That serves unusual inputs, and second derivatives."""
+
+    def reference_backward(self: Any, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
+        """An MLP's hidden tensors are in no graph, so they are made again."""
+        return reference.vjp(self.one_by_one, kept[: len(specs)], douts, [spec is not None for spec in specs])
+
+
+class Mlp(_Group, mlp.Mlp):
+    def one_by_one(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Tensor) -> Tensor:
+        return self.layer_by_layer(_ON_KERNELS, input, residual, seed, parameters)
 
     def snapshots(self, input: Tensor, *_: Tensor | None) -> Sequence[int]:
         """As a Linear's, and the biases, from which a second derivative makes the hidden tensors again."""
@@ -32,13 +42,13 @@ class Mlp(Op, mlp.Mlp):
     ) -> Tensor:
         input, *lowered = autocast.cast(dtype, input, *parameters)
         if any(autocast.activation_dtype(f, input.dtype, input) != input.dtype for f in self.activations):
-            return self.layer_by_layer(input, residual, seed, *lowered)
+            return self.one_by_one(input, residual, seed, *lowered)
         return self.apply(input, residual, seed, *lowered)
 
     def shortcut(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Any) -> Tensor | None:
         usual = _are_usual(input, parameters) and (seed is None or len(parameters[-2]) % 4 == 0)
         usual = usual and (residual is None or residual.shape == (*input.shape[:-1], len(parameters[-2])))
-        return None if usual else self.layer_by_layer(input, residual, seed, *parameters)
+        return None if usual else self.one_by_one(input, residual, seed, *parameters)
 
 
 _ON_KERNELS = mlp.Steps(
@@ -49,7 +59,7 @@ _ON_KERNELS = mlp.Steps(
 )
 
 
-class Projections(Op, shared.Projections):
+class Projections(_Group, shared.Projections):
     def one_by_one(self, input: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         return tuple([Linear.of()(input, weight, bias, None) for weight, bias in shared.pairs(parameters)])
 

@@ -35,7 +35,7 @@ _EXTRAS = {
     "dfactor": "backward",
     "parts": "moments",
     "row_sums_ptr": "dbias",
-    "spare_ptr": "cut",
+    "cut_sums_ptr": "cut",
 }
 
 

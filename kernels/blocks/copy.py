@@ -14,6 +14,7 @@ from torch import Tensor
 from tilewise.kernels.activation import Activation
 from tilewise.kernels.activation.device import Act, backpropagate, bind
 from tilewise.kernels.blocks.addressing import (
+    Hinted,
     Strided,
     batched,
     cdiv,
@@ -54,37 +55,51 @@ class EpilogueBackward(NamedTuple):
     def changes_dy(self) -> bool:
         return self.activation is not None or self.dropping is not None
 
-    def functions(self) -> dict[str, Any]:
-        """The kernel arguments `act`, `dropping`, `FORWARD` and `DERIVATIVE`."""
-        return {**bind(self.activation, self.dy.dtype), "dropping": self.dropping and self.dropping.argument(self.dy)}
-
     @property
     def writes(self) -> bool:
         """Whether it has a matrix to write."""
         return self.dz is not None or self.dresidual is not None
 
+    def arguments(self, along_rows: bool = False) -> dict[str, Any]:
+        """The kernel arguments `epilogue`, `FORWARD` and `DERIVATIVE`. `along_rows` is as for `choose_tile`."""
+        dy, dz = self.dy, self.dz
+        M, N = math.prod(dy.shape[:-1]), dy.shape[-1]
+        row_sizes, operands = as_rows([dy, self.saved, dz, self.dresidual])
+        rows = opaque(M)
+        if along_rows and M:  # wide loads then need a hint about their number
+            rows = batched(M, math.prod(dy.shape[1:-1])) if row_sizes else hinted(M)
+        sizes = row_sizes, rows, hinted(N), hinted(N if dz is None else dz.shape[-1])
+        bound, dropping = bind(self.activation, dy.dtype), self.dropping and self.dropping.argument(dy)
+        return {"epilogue": CopyArguments._make([*operands, *sizes, bound.pop("act"), dropping]), **bound}
+
     def run(self, workspace: Workspace) -> None:
         dy, dz, dbias = self.dy, self.dz, self.dbias
         if not self.writes and dbias is None:
             return
-        M, N = math.prod(dy.shape[:-1]), dy.shape[-1]
-        width = N if dz is None else dz.shape[-1]
+        M, N, width = math.prod(dy.shape[:-1]), dy.shape[-1], (dy if dz is None else dz).shape[-1]
         along_rows = any(x is not None and x.stride(-1) > 1 for x in (dy, dz))
         block_m, block_n, chunks = choose_tile(M, width, along_rows, target_of(dy))
-        row_sizes, operands = as_rows([dy, self.saved, dz, self.dresidual])
         with workspace.frame():
             sums = dbias
             if dbias is not None and (chunks > 1 or self.accumulate or not dbias.is_contiguous()):
                 sums = workspace.take((chunks, N), compute_dtype(dy.dtype))
-            rows = opaque(M)
-            if along_rows and M:
-                rows = batched(M, math.prod(dy.shape[1:-1])) if row_sizes else hinted(M)
-            sizes = row_sizes, rows, hinted(N), hinted(width)
             tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index_type(M, width), "num_warps": 8}
-            grid = (cdiv(width, block_n), chunks)
-            launch(copy_kernel, grid, *operands, sums, *sizes, **self.functions(), **tile)
+            launch(copy_kernel, (cdiv(width, block_n), chunks), sums, **self.arguments(along_rows), **tile)
             if sums is not None and dbias is not None and sums is not dbias and N:
                 add_up(sums, dbias[None], self.accumulate)
+
+
+class CopyArguments(NamedTuple):
+    dy: Strided
+    saved: Strided | None
+    dz: Strided | None
+    dresidual: Strided | None
+    row_sizes: tuple[Hinted, ...]
+    M: Hinted
+    N: Hinted
+    width: Hinted  # of dz
+    act: Act
+    dropping: DroppingArgument | None
 
 
 def copy_into(out: Tensor, x: Tensor) -> None:
@@ -105,7 +120,10 @@ def repack(x: Tensor, workspace: Workspace) -> Tensor:
 
 
 def choose_tile(M: int, N: int, along_rows: bool, target: Target) -> tuple[int, int, int]:
-    """(block_m, block_n, chunks of rows): 4096 elements a step, and about four programs an SM."""
+    """(block_m, block_n, chunks of rows): 4096 elements a step, and about four programs an SM.
+
+    With `along_rows`, the next element in memory belongs to the next row.
+    """
     block_n = power_of_two(N, 16, 64 if along_rows else 128)
     block_m = 4096 // block_n
     steps = cdiv(M, block_m)
@@ -117,17 +135,8 @@ def choose_tile(M: int, N: int, along_rows: bool, target: Target) -> tuple[int, 
 
 @triton.jit
 def copy_kernel(
-    dy: Strided,
-    saved: Strided,
-    dz: Strided,
-    dresidual: Strided,
     sums_ptr: tl.tensor,  # [chunks, N]
-    row_sizes: tl.tuple,
-    M: tl.tuple,
-    N: tl.tuple,
-    width: tl.tuple,  # of dz
-    act: Act,
-    dropping: DroppingArgument,
+    epilogue: CopyArguments,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -137,46 +146,30 @@ def copy_kernel(
     first = tl.program_id(0).to(INDEX) * BLOCK_N
     cols = first + tl.arange(0, BLOCK_N)
     chunk = tl.program_id(1).to(INDEX)
-    sums = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.ptr.dtype.element_ty))
-    for step in range(chunk, tl.cdiv(tl.cast(unhint(M), INDEX), BLOCK_M), tl.num_programs(1)):
-        rows = step * BLOCK_M + tl.arange(0, BLOCK_M)
-        sums += copy_tile(
-            dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE, dropping, first
-        )
+    sums = widen(tl.zeros((BLOCK_M, BLOCK_N), epilogue.dy.ptr.dtype.element_ty))
+    for step in range(chunk, tl.cdiv(tl.cast(unhint(epilogue.M), INDEX), BLOCK_M), tl.num_programs(1)):
+        sums += copy_tile(epilogue, step * BLOCK_M + tl.arange(0, BLOCK_M), first, cols, DERIVATIVE)
     if sums_ptr is not None:
-        tl.store(sums_ptr + chunk * unhint(N) + cols, tl.sum(sums, axis=0), mask=cols < unhint(N))
+        tl.store(sums_ptr + chunk * unhint(epilogue.N) + cols, tl.sum(sums, axis=0), mask=cols < unhint(epilogue.N))
 
 
 @triton.jit
 def copy_tile(
-    dy: Strided,
-    saved: Strided,
-    dz: Strided,
-    dresidual: Strided,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    row_sizes: tl.tuple,
-    M: tl.tuple,
-    N: tl.tuple,
-    width: tl.tuple,
-    act: Act,
-    DERIVATIVE: tl.constexpr,
-    dropping: DroppingArgument,
-    first_col: tl.tensor,
+    job: CopyArguments, rows: tl.tensor, first_col: tl.tensor, cols: tl.tensor, DERIVATIVE: tl.constexpr
 ) -> tl.tensor:
     """Store and return one tile of the gradient before the activation. It is zero outside the matrix."""
-    row_coords = unravel(rows[:, None], row_sizes)
+    row_coords = unravel(rows[:, None], job.row_sizes)
     coords = row_coords + (cols[None, :],)
-    in_rows = (rows < unhint(M))[:, None]
-    mask = in_rows & (cols < unhint(N))[None, :]
-    grad = widen(tl.load(pointers(dy, coords), mask=mask, other=0.0))
-    if act is not None:
-        grad = backpropagate(grad, load_saved(saved, row_coords, cols, mask), act, DERIVATIVE)
+    in_rows = (rows < unhint(job.M))[:, None]
+    mask = in_rows & (cols < unhint(job.N))[None, :]
+    grad = widen(tl.load(pointers(job.dy, coords), mask=mask, other=0.0))
+    if job.act is not None:
+        grad = backpropagate(grad, load_saved(job.saved, row_coords, cols, mask), job.act, DERIVATIVE)
         grad = tl.where(mask, grad, 0.0)
-    if dresidual is not None:
-        tl.store(pointers(dresidual, coords), grad, mask=mask)
-    if dropping is not None:
-        grad = drop_tile(grad, rows, first_col, dropping)
-    if dz is not None:
-        tl.store(pointers(dz, coords), grad, mask=in_rows & (cols < unhint(width))[None, :])
+    if job.dresidual is not None:
+        tl.store(pointers(job.dresidual, coords), grad, mask=mask)
+    if job.dropping is not None:
+        grad = drop_tile(grad, rows, first_col, job.dropping)
+    if job.dz is not None:
+        tl.store(pointers(job.dz, coords), grad, mask=in_rows & (cols < unhint(job.width))[None, :])
     return grad

@@ -22,10 +22,7 @@ from tilewise.kernels.runtime import launch, pinnable, pins
 
 pinnable("pointwise", block=int)
 
-
-def choose_block(element_size: int) -> int:
-    """Elements a program: two 16-byte loads in flight for each of 128 threads and each operand."""
-    return 4096 // element_size
+BLOCK_BYTES = 4096  # of each operand, a program: two 16-byte loads in flight for each of 128 threads. Unmeasured
 
 
 class Walk(NamedTuple):
@@ -44,7 +41,7 @@ class Elementwise:
         present = [tensor for tensor in tensors if tensor is not None]
         self.count, self.layout = present[0].numel(), collapse(tensors, order)
         self.operands = list(map(strided, tensors, self.layout.strides))
-        self.block = pins("pointwise").get("block") or choose_block(max(tensor.element_size() for tensor in present))
+        self.block = pins("pointwise").get("block") or BLOCK_BYTES // max(x.element_size() for x in present)
 
     def launch(self, kernel: triton.JITFunction, *operands: Strided | None, **named: object) -> None:
         """Run `kernel(*operands, walk, ..., BLOCK)`."""

@@ -33,7 +33,7 @@ class Epilogue(NamedTuple):
     backward: bool = False
     recomputed: Tensor | None = None  # backward only: receives activation(saved)
     parameters: Sequence[Tensor] = ()  # forward only: the activation's tensors, which broadcast to `out`
-    moments: Moments | None = None  # forward only: asks for those of `out`'s columns
+    moments: Moments | None = None  # forward only: asks for the mean and variance of `out`'s columns
     dropping: Dropping | None = None  # forward only
     factor: Tensor | None = None  # what a gate's activation multiplies. `recomputed` includes it
     dfactor: Tensor | None = None  # backward only: receives its gradient
@@ -45,15 +45,11 @@ class Epilogue(NamedTuple):
 
     def seen_as(self, view: Callable[[Tensor], Tensor]) -> "Epilogue":
         """With `view` of each tensor that has `out`'s rows."""
-
-        def broadcast(x: Tensor) -> Tensor:
-            return view(x.expand(self.out.shape))
-
         return self._replace(
             out=view(self.out),
-            residual=None if self.residual is None else broadcast(self.residual),
+            residual=None if self.residual is None else view(self.residual.expand(self.out.shape)),
             saved=None if self.saved is None else view(self.saved),
-            parameters=[broadcast(x) for x in self.parameters],
+            parameters=[view(x.expand(self.out.shape)) for x in self.parameters],
         )
 
     def arguments(self, row_tiles: int = 0) -> dict[str, Any]:
@@ -137,8 +133,9 @@ def finish(
 
     Columns from `end_col` on are dropped. Working in several PIECES needs fewer registers, and less shared
     memory for the change of layout before the store. A kernel that works in one piece may load `saved` earlier.
+    `row_tile` is the tile's number along the rows, under which its moments are stored.
     """
-    if PIECES > 1 or (epilogue.dfactor is not None and acc.shape[1] > 32):  # a gate's five streams would spill
+    if PIECES > 1 or (epilogue.dfactor is not None and acc.shape[1] > 32):  # a gate's five tensors would spill
         half: tl.constexpr = acc.shape[1] // 2
         left, right = left_and_right(acc)
         finish(left, rows, row_mask, first_col, end_col, epilogue, FORWARD, DERIVATIVE, PIECES // 2, row_tile)
@@ -172,17 +169,17 @@ def finish(
         elif FORWARD is not None:
             if epilogue.saved is not None:
                 kind: tl.constexpr = epilogue.saved.ptr.dtype.element_ty
-                if kind == tl.int32:
+                if kind == tl.int32:  # a mask, at one bit an element
                     words = first_col // 32 + tl.arange(0, acc.shape[1] // 32)
                     ptrs = pointers(epilogue.saved, row_coords + (words[None, :],))
                     in_row = row_mask[:, None] & (words * 32 < end_col)[None, :]
                     tl.store(ptrs, pack(mask_of(acc, epilogue.act, DERIVATIVE)), mask=in_row)
-                elif kind == tl.int8:
+                elif kind == tl.int8:  # a mask, at one byte
                     flags = mask_of(acc, epilogue.act, DERIVATIVE)
                     tl.store(pointers(epilogue.saved, coords), flags.to(tl.int8), mask=mask)
                 else:
-                    kept = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
-                    tl.store(pointers(epilogue.saved, coords), kept, mask=mask)
+                    values = apply(FORWARD, acc, epilogue.act) if epilogue.act.FROM_OUTPUT else acc
+                    tl.store(pointers(epilogue.saved, coords), values, mask=mask)
             acc = apply(FORWARD, acc, epilogue.act, Place(coords, mask))
             if epilogue.factor is not None:
                 acc *= tl.load(pointers(epilogue.factor, coords), mask=mask, other=0.0).to(acc.dtype)

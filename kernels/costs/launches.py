@@ -46,7 +46,7 @@ def tiling_of(call: Launch, share: float = 1.0) -> Tiling | None:
         if given.get("kept") is not None:
             M, K = (M, round(share * K)) if given["kept"].ALONG_K.value else (round(share * M), K)
         tiles, splits = cdiv(M, block_m) * cdiv(N, block_n), given.get("splits", 1)
-        if given.get("spare_ptr") is not None and 0 < share < 1:  # the device cuts the reduction
+        if given.get("cut_sums_ptr") is not None and 0 < share < 1:  # the device cuts the reduction
             splits = max(min(call.grid[0] // max(tiles, 1), K // (LEAST_STEPS.value * block_k)), 1)
         items, steps = tiles * splits, cdiv(cdiv(K, block_k), splits)
         block_n += 16 if given.get("row_sums_ptr") is not None else 0
@@ -130,7 +130,7 @@ def _moved_by_product(call: Launch, share: float) -> float:
         return a + b + result
     if given["kept"].ALONG_K.value:
         return share * (a + b) + result
-    if sliced := _spare_bytes(given.get("spare_ptr"), given["M"], share):
+    if sliced := _spare_bytes(given.get("cut_sums_ptr"), given["M"], share):
         return share * a + b + sliced
     return share * (a + result) + b
 
@@ -163,5 +163,5 @@ def _share_of(halves: Any, share: float) -> float:
 
 
 def _operand_bytes(given: dict[str, Any], side: str) -> int:
-    names = (f"{side}_high_desc", f"{side}_low_desc", f"{side}_facts_ptr", f"{side}_desc")
+    names = (f"{side}_high_desc", f"{side}_low_desc", f"{side}_stats_ptr", f"{side}_desc")
     return bytes_of([given.get(name) for name in names]) or bytes_of(given[side])

@@ -1,6 +1,18 @@
-"""A linear layer's backward pass: at most one pass over the gradient, and two products that may skip its zero rows."""
+"""A linear layer's backward pass. With dz as the gradient before the epilogue:
+
+    dz = dy * activation'(saved)     one elementwise pass, the `job`. Without an activation or dropout, dz is dy
+    dx = dz @ weight
+    dw = dz.T @ x
+    db = the sums of dz's columns    from the product for dw where that is cheaper, and otherwise from the job
+
+`gradients` decides where dz lies and what sums db. It then takes one of two paths:
+
+    all rows       the usual one: the job, and then the products
+    nonzero rows   for a large layer: the job and a scan of dz, and then the products without its zero rows
+"""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +27,28 @@ from tilewise.kernels.linear.zero_rows.launcher import Flags
 from tilewise.kernels.runtime import Workspace, tf32_allowed
 
 
+class _Layer(NamedTuple):
+    """What the two products need beside dz. `weight` and `to_dx` are None unless dx is wanted; so the others for dw."""
+
+    weight: Tensor | None
+    to_dx: Epilogue | None
+    x: Tensor | None
+    to_dw: Epilogue | None
+    tf32: bool
+
+    def products(self, dz: Tensor) -> list[Product]:
+        """That for dx comes first, since its epilogue may write x."""
+        products = []
+        if self.weight is not None and self.to_dx is not None:
+            products.append(Product(dz, self.weight, self.to_dx, role="input gradient"))
+        if self.x is not None and self.to_dw is not None:
+            products.append(Product(dz.T, self.x, self.to_dw, role="weight gradient"))
+        return products
+
+    def can_sum_bias(self, dz: Tensor) -> bool:
+        return self.x is not None and self.products(dz)[-1].can_sum_rows(self.tf32)
+
+
 def gradients(
     job: EpilogueBackward,
     x: Tensor | None,
@@ -24,67 +58,63 @@ def gradients(
     workspace: Workspace,
     above: Flags | None = None,
 ) -> Flags | None:
-    """Run `job`, and fill whichever of dx and dw is given. dx needs only `weight`, and dw only `x`.
+    """Run `job`, and fill whichever of dx and dw is wanted. dx needs only `weight`, and dw only `x`.
 
-    `to_dx` finishes the input gradient, and may write `x` (as `recomputed`), which is read only afterwards.
-    If it leads to a layer below, the result may spare that layer a scan: pass it on as `above`.
+    `to_dx` is the epilogue that stores dx. In an MLP it also applies the derivative of the activation below, whose
+    layer then has the same zero rows. The result says which, if there was a scan: pass it to that layer as `above`.
     """
     if to_dx is None and dw is None:
         job.run(workspace)
         return None
-    tf32 = tf32_allowed("matmul")
     with workspace.frame():
-        weight = None if to_dx is None else weight
         x = None if x is None or dw is None else as_matrix(x, workspace)
+        to_dw = None if dw is None else Epilogue.into(dw, job.accumulate)
+        layer = _Layer(None if to_dx is None else weight, to_dx, x, to_dw, tf32_allowed("matmul"))
+        job, dz = _place_dz(job, layer, workspace)
 
-        def products_of(dz: Tensor) -> list[Product]:
-            products = [] if weight is None or to_dx is None else [Product(dz, weight, to_dx, role="input gradient")]
-            if x is not None and dw is not None:
-                to_dw = Epilogue.into(dw, job.accumulate)
-                products.append(Product(dz.T, x, to_dw, along_k=True, role="weight gradient"))
-            return products
-
-        def can_sum_bias(dz: Tensor) -> bool:
-            return x is not None and products_of(dz)[-1].can_sum_rows(tf32)
-
-        dtype = next(operand.dtype for operand in (weight, x) if operand is not None)
-        dz = view_as_matrix(job.dy) if not job.changes_dy and job.dy.dtype == dtype else None
-        # A pass that sums the bias gradient can write aligned rows on its way.
-        if dz is None or (job.dbias is not None and not is_aligned(dz) and not can_sum_bias(dz)):
-            job, dz = _with_room_for_dz(job, dtype, workspace)
-
-        products = products_of(dz)
-        is_ours = all(product.outside_algorithm is None for product in products)
-        scans = is_ours and zero_rows.worth_scanning(dz, x, products[0].sizes[1])
-        if job.dbias is not None and (scans or not job.writes) and can_sum_bias(dz):
+        products = layer.products(dz)
+        are_ours = all(product.outside_algorithm is None for product in products)
+        scans = are_ours and zero_rows.worth_scanning(dz, x, products[0].sizes[1])
+        # A job that writes dz sums db at no cost, unless it is to scan dz on its way.
+        if job.dbias is not None and (scans or not job.writes) and layer.can_sum_bias(dz):
             products[-1] = products[-1]._replace(row_sums=Epilogue.into(job.dbias[None], job.accumulate))
             job = job._replace(dbias=None)
+
         if not scans:
             job.run(workspace)
-            multiply_all(products, tf32, workspace)
+            multiply_all(products, layer.tf32, workspace)
             return None
-
-        passes_on = to_dx is not None and to_dx.backward
-        if above is None:
-            flags = Flags.empty(dz, partial(torch.empty, device=dz.device) if passes_on else workspace.take)
-            zero_rows.scan(job, dz, flags, workspace)
-        else:
-            flags = above
-            job.run(workspace)
-        leaves_tma = any(product.choose_tile(tf32).algorithm == "persistent" for product in products)
-        most = zero_rows.most_rows(dz.shape[0], leaves_tma)
-        kept = zero_rows.compact(flags, most, x, weight, to_dx, workspace, None if above is None else dz)
-        multiply_all([product._replace(kept=kept) for product in products], tf32, workspace)
-        return flags if passes_on else None
+        return _over_nonzero_rows(job, dz, layer, products, above, workspace)
 
 
-def _with_room_for_dz(
-    job: EpilogueBackward, dtype: torch.dtype, workspace: Workspace
-) -> tuple[EpilogueBackward, Tensor]:
-    """A job that writes the gradient as an aligned matrix, and that matrix. The residual's gradient may serve."""
+def _place_dz(job: EpilogueBackward, layer: _Layer, workspace: Workspace) -> tuple[EpilogueBackward, Tensor]:
+    """The matrix that holds dz once the returned job has run: dy itself, the residual's gradient, or scratch."""
+    dtype = next(operand.dtype for operand in (layer.weight, layer.x) if operand is not None)
+    dy = view_as_matrix(job.dy) if not job.changes_dy and job.dy.dtype == dtype else None
+    # If the job must read an unaligned dy to sum db, it may as well leave aligned rows for the products.
+    if dy is not None and (job.dbias is None or is_aligned(dy) or layer.can_sum_bias(dy)):
+        return job, dy
     if job.dresidual is not None and job.dresidual.dtype == dtype and job.dropping is None:
-        dz = view_as_matrix(job.dresidual)
-        if dz is not None and is_aligned(dz):
-            return job, dz
-    written = padded_like(job.dy, dtype, workspace)
-    return job._replace(dz=written), as_matrix(written, workspace)
+        dresidual = view_as_matrix(job.dresidual)
+        if dresidual is not None and is_aligned(dresidual):
+            return job, dresidual
+    scratch = padded_like(job.dy, dtype, workspace)
+    return job._replace(dz=scratch), as_matrix(scratch, workspace)
+
+
+def _over_nonzero_rows(
+    job: EpilogueBackward, dz: Tensor, layer: _Layer, products: list[Product], above: Flags | None, workspace: Workspace
+) -> Flags | None:
+    """See zero_rows/launcher.py."""
+    has_layer_below = layer.to_dx is not None and layer.to_dx.backward
+    if above is None:  # flags for the layer below must outlive this frame of the workspace
+        flags = Flags.empty(dz, partial(torch.empty, device=dz.device) if has_layer_below else workspace.take)
+        zero_rows.scan(job, dz, flags, workspace)
+    else:
+        flags = above
+        job.run(workspace)
+    gives_up_tma = any(product.choose_tile(layer.tf32).algorithm == "persistent" for product in products)
+    unscanned = None if above is None else dz
+    kept = zero_rows.compact(flags, unscanned, layer.x, layer.weight, layer.to_dx, gives_up_tma, workspace)
+    multiply_all([product._replace(kept=kept) for product in products], layer.tf32, workspace)
+    return flags if has_layer_below else None

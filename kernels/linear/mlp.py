@@ -18,7 +18,8 @@ from tilewise.kernels.dropout.op import Dropout, check_seed
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.op import Linear, multiply, result_shape
 from tilewise.kernels.linear.shared.launcher import Part, shared_gradients, side_by_side
-from tilewise.kernels.protocol import checks, reference
+from tilewise.kernels.linear.shared.op import layer_result, pairs
+from tilewise.kernels.protocol import checks
 from tilewise.kernels.protocol.op import Op, Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace
@@ -31,7 +32,7 @@ class Layer(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What the separate layers are computed by."""
+    """The functions that compute the layers one by one: PyTorch's for the reference, or Tilewise's own Ops."""
 
     linear: Callable[[Tensor, Layer, Tensor | None], Tensor]
     gated: Callable[[Tensor, Tensor, Activation], Tensor]
@@ -56,7 +57,10 @@ class Mlp(Op):
 
     @property
     def saves(self) -> int:
-        """What the last activation saves; `up`; then each hidden layer's result and what its activation saves."""
+        """What the last activation saves; `up`; then for each hidden layer, its result and what its activation saves.
+
+        The result is None if the activation saves its input, and the other is None if it saves its result.
+        """
         return 2 * len(self.activations)
 
     @property
@@ -68,23 +72,15 @@ class Mlp(Op):
         return 2 * (len(self.activations) + self.gated)
 
     def layers(self, parameters: Sequence[Tensor]) -> tuple[Layer | None, list[Layer]]:
-        """The one that gives `up`, and the others. It also sorts their gradients."""
+        """The layer that gives `up`, and the others. Given the parameters' gradients, it sorts them the same way."""
         activations = (None,) * self.gated + self.activations
         layers = [Layer(parameters[2 * i], parameters[2 * i + 1], f) for i, f in enumerate(activations)]
         return layers.pop(0) if self.gated else None, layers
 
-    def steps(self) -> Steps:
-        return _IN_PYTORCH
-
     def reference(self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Tensor) -> Tensor:
-        return self._chain(_IN_PYTORCH, input, residual, seed, parameters)
+        return self.layer_by_layer(_IN_PYTORCH, input, residual, seed, parameters)
 
     def layer_by_layer(
-        self, input: Tensor, residual: Tensor | None, seed: Tensor | None, *parameters: Tensor
-    ) -> Tensor:
-        return self._chain(self.steps(), input, residual, seed, parameters)
-
-    def _chain(
         self, steps: Steps, x: Tensor, residual: Tensor | None, seed: Tensor | None, parameters: Sequence[Tensor]
     ) -> Tensor:
         up, (*hidden, last) = self.layers(parameters)
@@ -104,14 +100,14 @@ class Mlp(Op):
         y = x = Spec(input.shape, input.dtype)
         hidden: list[Spec | None] = []
         for layer in layers:
-            y, activation = _result_of(layer, y), layer.activation
+            y, activation = layer_result(y, layer.weight, layer.bias), layer.activation
             hidden += [None if activation and activation.saves == "input" else y, saved_for(y, activation)]
         checks.check_shape("mlp", y.shape, residual=residual)
         if seed is not None:
             check_seed(seed)
             if y.shape[-1] % 4 or self.activations[-1] is not None:
                 raise ValueError("mlp(): dropout needs a last layer without activation, whose width is a multiple of 4")
-        if up is not None and (len(layers) < 2 or hidden[0] is not None or _result_of(up, x) != hidden[1]):
+        if up and (len(layers) < 2 or hidden[0] is not None or layer_result(x, up.weight, up.bias) != hidden[1]):
             raise ValueError("mlp(): a gate needs a hidden layer as wide as `up`, whose activation saves its input")
         y = y._replace(dtype=checks.sum_dtype(input.dtype, residual))
         return y, saved_for(y, self.activations[-1]), up and hidden[1], *hidden[:-2]
@@ -124,12 +120,10 @@ class Mlp(Op):
         if up is not None:
             factor = input.new_empty(result_shape(input, up.weight)) if factor is None else factor
             multiply(input, up.weight, Epilogue(factor, up.bias), workspace)
-        for i, (weight, bias, activation) in enumerate(layers):
-            y, kept = hidden[2 * i], hidden[2 * i + 1]
+        for (weight, bias, activation), (y, its_saved) in zip(layers, pairs(hidden), strict=True):
             y = input.new_empty(result_shape(input, weight)) if y is None else y
-            epilogue = Epilogue(y, bias, None, activation, kept, factor=None if i else factor)
-            multiply(input, weight, epilogue, workspace)
-            input = y
+            multiply(input, weight, Epilogue(y, bias, None, activation, its_saved, factor=factor), workspace)
+            input, factor = y, None
         epilogue = Epilogue(out, last.bias, residual, last.activation, saved, dropping=self._dropping(seed))
         multiply(input, last.weight, epilogue, workspace)
 
@@ -158,22 +152,23 @@ class Mlp(Op):
         saved, factor, *hidden = rest[self.parameter_count : self.parameter_count + self.saves]
         dx, dresidual, _, *dparameters = rest[self.parameter_count + self.saves :]
         (up, layers), (dup, dlayers) = self.layers(rest), self.layers(dparameters)
-        job = EpilogueBackward(dy, layers[-1].activation, saved, None, dresidual, dlayers[-1].bias)
-        job = job._replace(dropping=self._dropping(seed))
+        dropping = self._dropping(seed)
+        job = EpilogueBackward(dy, layers[-1].activation, saved, None, dresidual, dlayers[-1].bias, dropping=dropping)
         both = dfactor = None  # the gradients of a gate and of `up`, side by side, and the second of them
-        flags = None
+        flags = None  # of the zero rows, which one scan finds for all layers
+        # From the last layer to the second. Each gives dz, the gradient before the activation below it.
         for i in range(len(layers) - 1, 0, -1):
-            y, kept = hidden[2 * i - 2], hidden[2 * i - 1]
+            y, its_saved = hidden[2 * i - 2], hidden[2 * i - 1]
             if i == 1 and up is not None:
-                both, (dz, dfactor) = side_by_side([kept, factor], workspace)
+                both, (dz, dfactor) = side_by_side([its_saved, factor], workspace)
             else:
-                dz = torch.empty_like(kept if y is None else y)
+                dz = torch.empty_like(its_saved if y is None else y)
             with workspace.frame():
                 x = workspace.take(dz.shape, dz.dtype) if y is None else y
                 to_dz = Epilogue(
                     dz,
                     activation=layers[i - 1].activation,
-                    saved=y if kept is None else kept,
+                    saved=y if its_saved is None else its_saved,
                     backward=True,
                     recomputed=x if y is None else None,
                     factor=None if dfactor is None else factor,
@@ -181,6 +176,7 @@ class Mlp(Op):
                 )
                 flags = gradients(job, x, layers[i].weight, to_dz, dlayers[i].weight, workspace, flags)
             job = EpilogueBackward(dz, dbias=dlayers[i - 1].bias)
+        # The first layer, alone or beside the one that gives `up`.
         if up is None or dup is None or dfactor is None:
             to_dx = None if dx is None else Epilogue(dx, residual=skip)
             gradients(job, input, layers[0].weight, to_dx, dlayers[0].weight, workspace, flags)
@@ -188,20 +184,8 @@ class Mlp(Op):
             gate = Part(job.dy, layers[0].weight, dlayers[0].weight, dlayers[0].bias)
             shared_gradients([gate, Part(dfactor, up.weight, dup.weight, dup.bias)], both, input, dx, skip, workspace)
 
-    def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
-        """The hidden tensors are in no graph, so they are made again."""
-        inputs = kept[: len(specs)]
-        return reference.vjp(self.layer_by_layer, inputs, douts, [spec is not None for spec in specs])
-
     def _dropping(self, seed: Tensor | None) -> Dropping | None:
         return None if seed is None else Dropping(seed, self.dropout)
-
-
-def _result_of(layer: Layer, x: Spec) -> Spec:
-    checks.check_dtype("linear", x.dtype, weight=layer.weight, bias=layer.bias)
-    y = Spec(result_shape(x, layer.weight), x.dtype)
-    checks.check_shape("linear", y.shape[-1:], bias=layer.bias)
-    return y
 
 
 _IN_PYTORCH = Steps(

@@ -1,15 +1,15 @@
-"""Bringing operands into the form that a kernel reads fastest."""
+"""A product's operands: how they lie in memory, and how they reach a kernel, as pointers or as descriptors for TMA."""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import collapse, hinted, opaque, strided
+from tilewise.kernels.blocks.addressing import Hinted, collapse, hinted, opaque, pointers, unhint
 from tilewise.kernels.blocks.copy import repack
-from tilewise.kernels.linear.pointer.kernels import Bounded
-from tilewise.kernels.runtime import Workspace
+from tilewise.kernels.runtime import Tiles, Workspace
 
 
 def is_transposed(x: Tensor) -> bool:
@@ -28,23 +28,6 @@ def is_aligned(x: Tensor) -> bool:
     return x.stride(1) == 1 and x.stride(0) >= x.shape[1] and pitch % 16 == 0 and x.data_ptr() % 16 == 0
 
 
-def is_same(a: Tensor, b: Tensor) -> bool:
-    """Whether they are one matrix in memory, or a matrix and its transpose. Meta tensors differ only in storage."""
-    a, b = as_stored(a), as_stored(b)
-    if a.untyped_storage() is not b.untyped_storage():
-        return False
-    return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
-
-
-def bounded(x: Tensor) -> Bounded:
-    """`x` for the pointer kernels. Only a contiguous dimension's size is worth a kernel variant."""
-    operand = strided(x, x.stride())
-    assert operand is not None
-    pairs = zip(x.shape, x.stride(), strict=True)
-    sizes = tuple(hinted(size) if stride == 1 and size else opaque(size) for size, stride in pairs)
-    return Bounded(*operand, sizes)
-
-
 def as_matrix(x: Tensor, workspace: Workspace) -> Tensor:
     """x [*rows, columns] as a matrix: a view if its strides allow one, or else a copy padded with zeros."""
     view = view_as_matrix(x)
@@ -55,6 +38,33 @@ def view_as_matrix(x: Tensor) -> Tensor | None:
     if x.numel() and len(collapse([x], range(x.dim() - 1)).sizes) > 1:
         return None
     return x.view(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class Bounded(NamedTuple):
+    """A matrix as a kernel argument: a `Strided` that knows its sizes, and reads as zero beyond them."""
+
+    ptr: tl.tensor
+    strides: tuple[Hinted, ...]
+    sizes: tuple[Hinted, ...]
+
+
+def bounded(x: Tensor) -> Bounded:
+    """Only a contiguous dimension's size is worth a kernel variant."""
+    pairs = zip(x.shape, x.stride(), strict=True)
+    sizes = tuple(hinted(size) if stride == 1 and size else opaque(size) for size, stride in pairs)
+    return Bounded(x, tuple(map(hinted, x.stride())), sizes)
+
+
+@triton.jit
+def load_at(x: Bounded, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """x[rows, cols], for any indices that are not negative."""
+    mask = (rows < unhint(x.sizes[0]))[:, None] & (cols < unhint(x.sizes[1]))[None, :]
+    return tl.load(pointers(x, (rows[:, None], cols[None, :])), mask=mask, other=0.0)
+
+
+def tiles_of(x: Tensor, rows: int, cols: int) -> Tiles:
+    """A descriptor for `load_tile`. TMA reads a matrix as it is stored."""
+    return Tiles(x.T, (cols, rows)) if is_transposed(x) else Tiles(x, (rows, cols))
 
 
 @triton.jit

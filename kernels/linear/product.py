@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.operands import is_aligned, is_transposed
+from tilewise.kernels.linear.schedule import Kept, KeptRows
 from tilewise.kernels.linear.tiles import FAMILY, Problem, Tile, choose, sums_rows, worth_parts
-from tilewise.kernels.linear.zero_rows.launcher import KeptRows
 from tilewise.kernels.runtime import algorithms, pins, target_of, tf32_allowed
 from tilewise.kernels.runtime.tuning import PYTORCH, lookup, may_answer
 
@@ -22,11 +22,9 @@ class Product(NamedTuple):
     a: Tensor
     b: Tensor
     epilogue: Epilogue
-    # Skip zero rows: those of `a`, or with `along_k` those of `a.T` and the same rows of `b`.
-    kept: KeptRows | None = None
-    along_k: bool = False
-    row_sums: Epilogue | None = None  # finishes the sums of a's rows, as [1, M], if `can_sum_rows`
     role: str = "forward"  # one of `algorithms.ROLES`
+    kept: KeptRows | None = None  # use only these rows of `a`; or if `along_k`, these terms of the reduction
+    row_sums: Epilogue | None = None  # finishes the sums of a's rows, as [1, M], if `can_sum_rows`
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -34,14 +32,35 @@ class Product(NamedTuple):
         return math.prod(rows), N, min(self.a.shape[1], self.b.shape[0])
 
     @property
+    def along_k(self) -> bool:
+        """Whether the batch's rows are the terms of the reduction."""
+        return self.role == "weight gradient"
+
+    @property
+    def kept_argument(self) -> Kept | None:
+        return self.kept and self.kept.argument(self.along_k)
+
+    @property
+    def gathers(self) -> bool:
+        return self.kept is not None and not self.kept.are_first
+
+    @property
+    def stores_plainly(self) -> bool:
+        """Whether the epilogue at most adds a bias, and stores a contiguous result of the operands' dtype."""
+        epilogue, out = self.epilogue, self.epilogue.out
+        is_bare = epilogue.residual is epilogue.activation is epilogue.dropping is None
+        return is_bare and out.is_contiguous() and out.dtype == self.a.dtype
+
+    @property
     def outside_algorithm(self) -> str | None:
-        """The user's or PyTorch's, if that is to run. Where Triton has no tensor cores, it spills a 16-bit tile."""
+        """The name of the user's or PyTorch's algorithm, if that is to run in the place of our kernels."""
         if (name := pins("matmul").get("algorithm")) is not None:
             function = algorithms.ALGORITHMS["matmul"][name]
             if function is None:
                 return None
             if self.role in algorithms.terms_of(name, function).roles:
                 return name
+        # Where Triton uses no tensor cores, it spills a 16-bit tile.
         is_slow = self.a.element_size() == 2 and not target_of(self.a).has_tensor_cores
         if not is_slow and self.kept is None and may_answer(self.a):  # PyTorch would read the rows that are skipped
             is_slow = lookup(FAMILY, self.problem(tf32_allowed("matmul")), self.a) == PYTORCH
@@ -79,6 +98,7 @@ class Product(NamedTuple):
         )
 
     def choose_tile(self, tf32: bool) -> Tile:
+        """The winner that `tilewise tune` has measured, or else the choice of tiles.py."""
         problem = self.problem(tf32)
         winner = lookup(FAMILY, problem, self.a)
         if isinstance(winner, Tile):
@@ -90,7 +110,7 @@ class Product(NamedTuple):
             row_sums=self.row_sums is not None,
         )
         fields = pins("matmul")
-        if algorithms.ALGORITHMS["matmul"].get(fields.get("algorithm", "")):  # which has left this product to us
+        if algorithms.ALGORITHMS["matmul"].get(fields.get("algorithm", "")):  # an outside one, which has declined
             fields = {name: value for name, value in fields.items() if name != "algorithm"}
         return choose(problem, target_of(self.a), fields)
 
@@ -121,15 +141,14 @@ def aligned_parts(product: Product) -> list[Product]:
     a, b, epilogue, (M, N, K) = product.a, product.b, product.epilogue, product.sizes
     if N % 8 == 0 or a.element_size() != 2 or product.row_sums is not None or not worth_parts(M, N, K):
         return []
-    is_bare = epilogue.residual is epilogue.activation is epilogue.dropping is epilogue.moments is product.kept is None
-    is_dense = epilogue.out.is_contiguous() and epilogue.out.dtype == a.dtype and epilogue.out.data_ptr() % 16 == 0
-    if not (is_bare and is_dense and is_aligned(a) and is_aligned(b) and is_transposed(b) and not is_transposed(a)):
+    is_plain = product.stores_plainly and epilogue.moments is product.kept is None and epilogue.out.data_ptr() % 16 == 0
+    if not (is_plain and is_aligned(a) and is_aligned(b) and is_transposed(b) and not is_transposed(a)):
         return []
     out, bias = epilogue.out.view(M, N), None if epilogue.bias is None else epilogue.bias.expand(N)
 
     def part(rows: slice, cols: slice) -> Product:
-        its = Epilogue(out[rows, cols], None if bias is None else bias[cols])
-        return Product(a[rows], b[:, cols], its, role=product.role)
+        to_part = Epilogue(out[rows, cols], None if bias is None else bias[cols])
+        return Product(a[rows], b[:, cols], to_part, product.role)
 
     period, width = 8 // math.gcd(N, 8), N // 8 * 8 - 8
     skews = [-row * N % 8 for row in range(period)]

@@ -10,12 +10,37 @@ from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import Strided, cdiv, pointers, power_of_two, strided, unhint
 from tilewise.kernels.blocks.copy import padded_like, repack
-from tilewise.kernels.linear.operands import bounded
-from tilewise.kernels.linear.pointer.kernels import Bounded, load_at
-from tilewise.kernels.linear.schedule import Kept, kept_count, kept_index
+from tilewise.kernels.linear.operands import Bounded, as_stored, bounded, is_aligned, is_transposed, load_at
+from tilewise.kernels.linear.schedule import Kept, KeptRows, kept_count, kept_index
 from tilewise.kernels.runtime import Workspace, launch, target_of
 
-_VECTORS = 512  # of a tile: 4 a thread
+_VECTORS = 512  # of 16 bytes, in a tile: 4 a thread
+
+
+class AlignedCopies:
+    """The operands of several products. One that they share, even as its transpose, is copied only once."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        # Sources and their copies, by whether those hold all rows: a gradient may be the weight too.
+        self.made: dict[bool, list[tuple[Tensor, Tensor]]] = {False: [], True: []}
+
+    def of(self, x: Tensor, kept: KeptRows | None) -> Tensor:
+        """x itself if it is aligned. With `kept`, only those of its stored rows are sure to be copied."""
+        if is_aligned(x):
+            return x
+        source, made = as_stored(x), self.made[kept is None]
+        copy = next((copy for other, copy in made if _is_same(other, source)), None)
+        if copy is None:
+            copy = realign(source, kept and kept.argument(), self.workspace)
+            made.append((source, copy))
+        return copy.T if is_transposed(x) else copy
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    if a.untyped_storage() is not b.untyped_storage():  # meta tensors differ in nothing else
+        return False
+    return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
 
 
 def realign(x: Tensor, kept: Kept | None, workspace: Workspace) -> Tensor:

@@ -8,8 +8,20 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import Hinted, unhint
+from tilewise.kernels.blocks.addressing import Hinted, opaque, unhint
+
+
+class KeptRows(NamedTuple):
+    """Which rows of a gradient its products must use. For the tensors, see `Kept`."""
+
+    total: Tensor
+    indices: Tensor
+    are_first: bool = False  # they lie at the front of the operands, which are zero from there on
+
+    def argument(self, along_k: bool = False) -> "Kept":
+        return Kept(self.total, self.indices, opaque(self.indices.shape[0]), tl.constexpr(along_k))
 
 
 class Kept(NamedTuple):

@@ -1,11 +1,16 @@
-"""Choosing the kernel and its tile: a pure function of the problem and the target.
+"""Choosing a product's kernel and tile: a pure function of the problem and the card.
 
-The weights in the cost model come from the H100's data sheet and from reading machine code, not from timings.
+`choose` works in three steps. `_choose_algorithm` picks the kernel by thresholds, `_candidates` lists that kernel's
+tiles, and `_cycles` estimates the time of each, with its reduction whole or split. The least wins.
+
+Every threshold and rate here is unmeasured: it comes from the H100's data sheet or from reading machine code. To add
+one, name it below with its unit, compare it in one of those three functions, and add a shape on each side of it to
+tests/kernels/test_tiles.py. They see a batch of more than 64 rows rounded up to a multiple of 64.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,11 +23,37 @@ from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
 
-Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
+# Which kernel runs. Unmeasured.
+FEW_ROWS = 16  # rows, up to which only the time to read the weight counts
+TMA_LEAST_SIDE = 64  # elements along each of M, N and K, and
+TMA_LEAST_MULTIPLIES = 2**28  # multiplies in all, to win back the microseconds that descriptors and split operands take
+HALVES_LEAST_REUSE = 100  # multiplies for each element moved, since splitting moves up to 12 bytes an element
+TF32_HALVES_LEAST_REUSE = 192  # multiplies for each element of the operands
+REPACK_LEAST_SIDE = 128  # elements along M and N, and
+REPACK_LEAST_MULTIPLIES = 2**26  # multiplies in all, for an aligned copy to be read often enough to pay
+STREAMED_LEAST_SIDE = 256  # elements along each side of a float32 weight, and
+STREAMED_LEAST_ELEMENTS = 2**21  # elements in all, for a few rows to need tensor cores to keep up with it
 
-_RESIDENT: tuple[Algorithm, ...] = ("persistent", "halves")
-_TRIED, _TRIED_OF_OTHERS = 12, 3  # tiles of the algorithm that the rules choose, and of each other one
-_MOST_PARTIAL_BYTES = 2**27
+# How a product is cut up. Unmeasured.
+MOST_SLICE_BYTES = 2**27  # of scratch for the slices of a split reduction
+PARTS_LEAST_ROWS, PARTS_LEAST_COLUMNS, PARTS_LEAST_ELEMENTS = 1024, 8192, 2**27  # of the result: see `worth_parts`
+PARTS_MOST_TERMS = 4096  # of the reduction
+CUT_MOST_WAVES = 5  # work items for each program that the card holds at once: see `cuts_on_device`
+CUT_LEAST_TERMS = 1024  # of the reduction
+
+# The estimate's rates, for an H100. Unmeasured.
+MULTIPLIES_PER_CYCLE = {"16-bit": 2048, "tf32": 1024, "fp16x3": 2048 / 3, "bf16x6": 2048 / 8, "FMA": 64}  # of an SM
+L2_BYTES_PER_CYCLE = 40  # to each SM, while all of them load
+LONE_L2_BYTES_PER_CYCLE = 50  # to one SM, at most
+DRAM_BYTES_PER_CYCLE = 1800  # of the card
+SLICE_BYTES_PER_CYCLE = 2800  # of the card, for slices, which mostly stay in L2
+EXTRA_PASS_CYCLES = 6000  # to start and end a pass that adds up slices or rows
+BARRIER_CYCLES = 100  # a step of the reduction
+REFILL_CYCLES = 1000  # for a load pipeline to drain and fill again between two tiles
+BUSY_SHARE = 0.85  # of the SMs, below which a tile is penalised for leaving the card idle
+
+Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
+_WITH_TMA: tuple[Algorithm, ...] = ("persistent", "halves")
 _TWO_PART_WIDTHS = (96, 160, 192, 288, 320)  # see persistent/sums.py
 
 
@@ -37,7 +68,7 @@ class Problem(NamedTuple):
     aligned: bool = True  # both operands can be read 16 bytes at a time as they lie
     sparse: bool = False  # many of the M rows may turn out to be skipped
     ragged: bool = False  # the epilogue has several operands, and must address them an element at a time
-    form: str = ""  # the layouts and the epilogue's parts, joined by "+"
+    form: str = ""  # which operands are transposed, and the epilogue's parts, as in "nt+gelu+saved"
     long_epilogue: bool = False  # see `overlaps`
     wide_epilogue: bool = False  # it needs more registers than `form` shows
     row_sums: bool = False  # the product also sums a's rows
@@ -45,10 +76,6 @@ class Problem(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         return self.M, self.N, self.K
-
-    @property
-    def multiplies(self) -> int:
-        return self.M * self.N * self.K
 
 
 class Tile(NamedTuple):
@@ -60,7 +87,7 @@ class Tile(NamedTuple):
     stages: int
     precision: str = "native"  # see blocks/dot.py
     splits: int = 1  # slices of the reduction
-    pieces: int = 1  # that the epilogue works in
+    pieces: int = 1  # runs of columns that the epilogue finishes one after the other, to spare registers
     resident: int = 1  # programs that share an SM
     repack: bool = False  # copy unaligned operands to padded rows first
     dependent: bool = False  # programmatic dependent launch: it starts up while the kernel before it ends
@@ -68,6 +95,10 @@ class Tile(NamedTuple):
     @property
     def rest_n(self) -> int:
         return sums.rest_of(self.block_n)
+
+    def work_items(self, M: int, N: int) -> int:
+        """Each is one tile of the result, over one slice of the reduction."""
+        return cdiv(M, self.block_m) * cdiv(N, self.block_n) * self.splits
 
 
 @choice
@@ -105,38 +136,23 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     return min(as_good, key=lambda tile: _cycles(tile, thinned, target))
 
 
-def _pinned(tile: Tile, pins: Mapping[str, Any]) -> Tile:
-    tile = tile._replace(**pins)
-    for name in ("block_m", "block_n", "block_k", "pieces"):
-        size, has_two_parts = getattr(tile, name), name == "block_n" and tile.algorithm == "persistent"
-        if size != power_of_two(size) and not (has_two_parts and size in _TWO_PART_WIDTHS):
-            allowed = f"a power of 2, or one of {_TWO_PART_WIDTHS}" if has_two_parts else "a power of 2"
-            raise ValueError(f"{name} of the {tile.algorithm!r} product must be {allowed}, but got {size}")
-    most = max((tile.block_n - tile.rest_n) // MASK_BITS, 1)  # a piece is whole words of a mask
-    return tile if "pieces" in pins else tile._replace(pieces=min(tile.pieces, most))
-
-
 def _choose_algorithm(problem: Problem, target: Target) -> Algorithm:
     M, N, K = problem.sizes
-    if M <= 16:
+    if M <= FEW_ROWS:
         return "few_rows"
-    # Encoding descriptors and splitting operands take microseconds, which a small product does not win back.
-    if min(M, N, K) < 64 or M * N * K < 2**28:
+    if min(M, N, K) < TMA_LEAST_SIDE or M * N * K < TMA_LEAST_MULTIPLIES:
         return "pointer"
     if not _refusal("persistent", problem, target):
         return "persistent" if problem.aligned or _worth_repacking(problem) else "pointer"
-    # The split moves up to 12 bytes an element, so each element must take part in enough products.
-    is_memory_bound = M * N * K < 100 * (M * K + K * N + M * N)
-    if _refusal("halves", problem, target) or is_memory_bound or (problem.tf32 and M * N < 192 * (M + N)):
-        return "pointer"
-    return "halves"
+    is_memory_bound = M * N * K < HALVES_LEAST_REUSE * (M * K + K * N + M * N)
+    is_memory_bound |= problem.tf32 and M * N < TF32_HALVES_LEAST_REUSE * (M + N)
+    return "pointer" if is_memory_bound or _refusal("halves", problem, target) else "halves"
 
 
-def _refusal(algorithm: str, problem: Problem, target: Target) -> str | None:
-    if algorithm in ("pointer", "few_rows"):
+def _refusal(algorithm: Algorithm, problem: Problem, target: Target) -> str | None:
+    """Why the algorithm cannot take the problem, if it cannot."""
+    if algorithm not in _WITH_TMA:
         return None
-    if algorithm not in ("persistent", "halves"):
-        return "does not exist"
     if not target.has_tma:
         return f"needs TMA, which {target.name} lacks"
     if problem.dtype.itemsize != (2 if algorithm == "persistent" else 4):
@@ -146,73 +162,202 @@ def _refusal(algorithm: str, problem: Problem, target: Target) -> str | None:
     return None
 
 
+def _worth_repacking(problem: Problem) -> bool:
+    """Unaligned tiles load an element at a time and without a pipeline."""
+    M, N, K = problem.sizes
+    return min(M, N) >= REPACK_LEAST_SIDE and M * N * K >= REPACK_LEAST_MULTIPLIES
+
+
 def _streams_through_tensor_cores(problem: Problem, target: Target) -> bool:
     """Multiply-adds read their operands from shared memory too slowly to keep up with a large float32 weight."""
-    is_large = min(problem.N, problem.K) >= 256 and problem.N * problem.K >= 2**21
+    is_large = min(problem.N, problem.K) >= STREAMED_LEAST_SIDE and problem.N * problem.K >= STREAMED_LEAST_ELEMENTS
     return problem.dtype == torch.float32 and target.has_fast_tensor_cores and is_large
 
 
-def _worth_repacking(problem: Problem) -> bool:
-    """Unaligned tiles load an element at a time and without a pipeline. A copy pays once they are reread."""
-    return min(problem.M, problem.N) >= 128 and problem.multiplies >= 2**26
-
-
 def _candidates(algorithm: Algorithm, problem: Problem, target: Target) -> Iterator[Tile]:
-    M, K, dtype = problem.M, problem.K, problem.dtype
+    """The tiles to compare. Of two with the same estimate, the first wins."""
+    (M, N, K), size = problem.sizes, problem.dtype.itemsize
     if algorithm == "persistent":
-        if problem.ragged:  # half the sums for each thread, to leave registers for the addresses
-            yield Tile(algorithm, 128, 128, 64, 8, 5, pieces=4, repack=True)
-            return
-        yield Tile(algorithm, 128, 256, 64, 8, 4, pieces=4, repack=True)
-        yield Tile(algorithm, 128, 192, 64, 8, 4, pieces=2, repack=True)
-        yield Tile(algorithm, 128, 160, 64, 8, 5, pieces=2, repack=True)
-        if not problem.form.endswith("gate+backward"):  # whose five streams would spill
-            yield Tile(algorithm, 128, 128, 64, 4, 3, pieces=4, resident=2, repack=True)
-            yield Tile(algorithm, 128, 96, 64, 4, 3, pieces=2, resident=2, repack=True)
-        yield Tile(algorithm, 64, 128, 64, 4, 4, pieces=2, resident=2, repack=True)
-        # The largest tiles read the least from L2, but leave registers for only a bias and a residual.
-        if problem.form.partition("+")[2] in ("", "residual") and problem.N % 8 == 0 and not problem.wide_epilogue:
-            for block_m, block_n in ((256, 192), (256, 160), (128, 320), (128, 288)):
-                yield Tile(algorithm, block_m, block_n, 64, 8, 3, pieces=4, repack=True)
-        return
-    if algorithm == "halves":
-        if problem.tf32:
-            yield Tile(algorithm, 128, 128, 64, 8, 5, "tf32", pieces=2)
-        else:
-            yield Tile(algorithm, 128, 128, 64, 8, 3, "fp16x3", pieces=4 if problem.ragged else 2)
-        return
-    size = dtype.itemsize
-    if algorithm == "few_rows":
-        # The weights are read once, so only bandwidth counts: long rows of them, deeply pipelined, and no
-        # more FMA work than the rows need.
-        yield Tile(algorithm, 16 if size == 2 or M > 4 else 4, 32, power_of_two(K, 16, 256 // size), 4, 4, resident=4)
+        yield from _persistent_candidates(problem)
+    elif algorithm == "halves" and problem.tf32:
+        yield Tile(algorithm, 128, 128, 64, warps=8, stages=5, precision="tf32", pieces=2)
+    elif algorithm == "halves":
+        yield Tile(algorithm, 128, 128, 64, warps=8, stages=3, precision="fp16x3", pieces=4 if problem.ragged else 2)
+    elif algorithm == "few_rows":
+        # Only bandwidth counts: long rows of the weight, deeply pipelined, and no more FMA work than the rows need.
+        block_m = 16 if size == 2 or M > 4 else 4
+        yield Tile(algorithm, block_m, 32, power_of_two(K, 16, 256 // size), warps=4, stages=4, resident=4)
         if _streams_through_tensor_cores(problem, target):
-            yield Tile(algorithm, 16, 128, 16, 2, 4, "bf16x6", resident=4)
-        return
-    # With 16 terms or fewer, a product only waits for its stores.
-    precision = choose_precision(dtype, problem.tf32, problem.multiplies, target) if K > 16 else "native"
-    if size == 2:
-        shapes = [(128, 128, 64, 8), (64, 128, 64, 4), (64, 64, 64, 4), (32, 32, 64, 4)]
-    elif precision == "native":
-        shapes = [(64, 64, 16, 8), (32, 32, 32, 4)]
+            yield Tile(algorithm, 16, 128, 16, warps=2, stages=4, precision="bf16x6", resident=4)
     else:
-        shapes = [(128, 64, 32, 8), (64, 64, 32, 4)]
-    repack = not problem.aligned and _worth_repacking(problem)
-    for block_m, block_n, block_k, warps in shapes:
-        block_k = 16 if K <= 16 else block_k
-        yield Tile(algorithm, block_m, block_n, block_k, warps, 3, precision, resident=2, repack=repack)
+        # With 16 terms or fewer, a product only waits for its stores.
+        precision = choose_precision(problem.dtype, problem.tf32, M * N * K, target) if K > 16 else "native"
+        if size == 2:
+            shapes = [(128, 128, 64, 8), (64, 128, 64, 4), (64, 64, 64, 4), (32, 32, 64, 4)]
+        elif precision == "native":
+            shapes = [(64, 64, 16, 8), (32, 32, 32, 4)]
+        else:
+            shapes = [(128, 64, 32, 8), (64, 64, 32, 4)]
+        repack = not problem.aligned and _worth_repacking(problem)
+        for block_m, block_n, block_k, warps in shapes:
+            block_k = 16 if K <= 16 else block_k
+            yield Tile(algorithm, block_m, block_n, block_k, warps, 3, precision, resident=2, repack=repack)
+
+
+def _persistent_candidates(problem: Problem) -> Iterator[Tile]:
+    tile = partial(Tile, "persistent", block_k=64, repack=True)
+    if problem.ragged:  # half the sums for each thread, to leave registers for the addresses
+        yield tile(128, 128, warps=8, stages=5, pieces=4)
+        return
+    yield tile(128, 256, warps=8, stages=4, pieces=4)
+    yield tile(128, 192, warps=8, stages=4, pieces=2)
+    yield tile(128, 160, warps=8, stages=5, pieces=2)
+    if not problem.form.endswith("gate+backward"):  # whose epilogue moves five tensors, and would spill
+        yield tile(128, 128, warps=4, stages=3, pieces=4, resident=2)
+        yield tile(128, 96, warps=4, stages=3, pieces=2, resident=2)
+    yield tile(64, 128, warps=4, stages=4, pieces=2, resident=2)
+    # The largest tiles read the least from L2, but leave registers for only a bias and a residual.
+    if problem.form.partition("+")[2] in ("", "residual") and problem.N % 8 == 0 and not problem.wide_epilogue:
+        for block_m, block_n in ((256, 192), (256, 160), (128, 320), (128, 288)):
+            yield tile(block_m, block_n, warps=8, stages=3, pieces=4)
+
+
+def _pinned(tile: Tile, pins: Mapping[str, Any]) -> Tile:
+    tile = tile._replace(**pins)
+    for name in ("block_m", "block_n", "block_k", "pieces"):
+        size, has_two_parts = getattr(tile, name), name == "block_n" and tile.algorithm == "persistent"
+        if size != power_of_two(size) and not (has_two_parts and size in _TWO_PART_WIDTHS):
+            allowed = f"a power of 2, or one of {_TWO_PART_WIDTHS}" if has_two_parts else "a power of 2"
+            raise ValueError(f"{name} of the {tile.algorithm!r} product must be {allowed}, but got {size}")
+    most = max((tile.block_n - tile.rest_n) // MASK_BITS, 1)  # a piece is whole words of an activation's mask
+    return tile if "pieces" in pins else tile._replace(pieces=min(tile.pieces, most))
+
+
+def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
+    while tile.stages > 1 and shared_memory(tile, problem.dtype) > target.shared_memory:
+        tile = tile._replace(stages=tile.stages - 1)
+    return tile
+
+
+def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
+    """An upper estimate: the pipeline's buffers, and the epilogue's change of layout where both live at once."""
+    blocks = tile.block_m, tile.block_n, tile.block_k, tile.stages
+    if tile.algorithm not in _WITH_TMA:
+        return pipeline_bytes(*blocks, dtype.itemsize, tile.precision)
+    planes = 2 if tile.precision == "fp16x3" else 1  # of 16 bits, which are multiplied as they arrive
+    return pipeline_bytes(*blocks, 2 * planes, "native") + tile.block_m * tile.block_n // tile.pieces * 4
+
+
+def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[str, Any]) -> set[int]:
+    """No split, those that just fill a few waves, and for few large tiles 2 to 7. No slice is empty."""
+    steps = max(cdiv(problem.K, tile.block_k), 1)
+    if "splits" in pins:
+        return {even_chunks(steps, pins["splits"])}
+    tiles, slots = max(tile.work_items(problem.M, problem.N), 1), target.sm_count * tile.resident
+    counts = {1, target.sm_count // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
+    if tile.algorithm in _WITH_TMA and tiles < 3 * slots:
+        counts |= {count for count in range(2, 8) if 4 * count * problem.M * problem.N <= MOST_SLICE_BYTES}
+    return {even_chunks(steps, count) for count in counts}
+
+
+def _batch_field(problem: Problem) -> str:
+    """A weight gradient, whose first operand is transposed, sums over the batch."""
+    return "K" if problem.form.startswith("t") else "M"
+
+
+# The estimate.
+
+
+def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
+    """A rough time, good only for comparing tiles of one algorithm."""
+    M, N, K = problem.sizes
+    work, steps = tile.work_items(M, N), cdiv(cdiv(K, tile.block_k), tile.splits)
+    waves = max(cdiv(work, target.sm_count), 1)
+    estimate = _persistent_cycles if tile.algorithm == "persistent" else _stepwise_cycles
+    cycles = estimate(tile, problem, waves, steps, target)
+    if tile.algorithm in _WITH_TMA and work < BUSY_SHARE * waves * target.sm_count:
+        # L2's rate is a guess, but idle SMs are certain. Filling them by yet more slices would cost traffic.
+        cycles *= 1.25 if tile.algorithm == "persistent" and tile.splits == waves == 1 else 1.12
+    if tile.splits > 1:  # another launch, and the slices out and back
+        itemsize = 2 if problem.dtype == torch.bfloat16 and _batch_field(problem) == "K" else 4
+        cycles += EXTRA_PASS_CYCLES + tile.splits * M * N * 2 * itemsize / SLICE_BYTES_PER_CYCLE
+    return cycles
+
+
+def _stepwise_cycles(tile: Tile, problem: Problem, waves: int, steps: int, target: Target) -> float:
+    """Each step takes the longer of its multiplies and its loads."""
+    area, size = tile.block_m * tile.block_n, problem.dtype.itemsize
+    arithmetic = tile.precision if tile.precision != "native" else "16-bit" if size == 2 else "FMA"
+    loading = (tile.block_m + tile.block_n) * tile.block_k * size / L2_BYTES_PER_CYCLE
+    if tile.algorithm == "few_rows" and tile.precision == "native" and _streams_through_tensor_cores(problem, target):
+        loading *= 4
+    sharing = min(waves, tile.resident)  # programs on one SM hide each other's barriers and epilogues
+    step = max(area * tile.block_k / MULTIPLIES_PER_CYCLE[arithmetic], loading) + BARRIER_CYCLES / sharing
+    # 8 instructions an element, and as many for each further part of the epilogue, at 128 a cycle.
+    epilogue = area * (1 + problem.form.count("+")) / 16
+    return waves * (steps * step + epilogue / sharing)
+
+
+def _persistent_cycles(tile: Tile, problem: Problem, waves: int, steps: int, target: Target) -> float:
+    """The longer of the busiest SM's time, and of L2's for all of them. TMA loads while the tensor cores work."""
+    area = tile.block_m * tile.block_n
+    # A product under 64 wide waits for its left operand to arrive from shared memory, so it counts as wider.
+    columns = tile.block_n + 16 * (tile.rest_n == 32) + 40 * problem.row_sums
+    step = tile.block_m * columns * tile.block_k / MULTIPLIES_PER_CYCLE["16-bit"]
+    between_tiles = area * (1 + 2 * problem.form.count("+")) / 28  # the epilogue
+    if problem.long_epilogue and overlaps(tile, problem.K):  # only the last is waited for
+        between_tiles = area / 32 + between_tiles / waves
+    if tile.rest_n or problem.row_sums:
+        between_tiles += REFILL_CYCLES * (waves - 1) / waves
+    busiest = waves * (steps * step + between_tiles / min(waves, tile.resident))
+    loaded = steps * (tile.block_m + tile.block_n) * tile.block_k * 2  # bytes, by one work item
+    loading = tile.work_items(problem.M, problem.N) * loaded / (L2_BYTES_PER_CYCLE * target.sm_count)
+    return max(busiest, loading, waves * loaded / LONE_L2_BYTES_PER_CYCLE)
+
+
+# The launcher's other choices.
+
+
+@choice
+def sums_rows(tile: Tile, without: Tile, problem: Problem, target: Target) -> bool:
+    """Whether `tile` gives the sums of a's rows in less time than a pass over a and the tile `without` them take."""
+    if tile.algorithm != "persistent":
+        return tile.algorithm == "halves"  # its split measures them anyway
+    has_room = shared_memory(tile, problem.dtype) + tile.block_k * 16 * 2 <= target.shared_memory
+    a_pass = EXTRA_PASS_CYCLES + 2 * problem.M * problem.K / DRAM_BYTES_PER_CYCLE
+    apart = a_pass + _cycles(without, problem, target)
+    return has_room and _cycles(tile, problem._replace(row_sums=True), target) <= apart
+
+
+def overlaps(tile: Tile, K: int) -> bool:
+    """Whether a long epilogue runs during the next tile's steps. The narrower tiles have a second program for that."""
+    is_widest = tile.algorithm == "persistent" and tile.block_n == 256
+    return is_widest and tile.splits == 1 and K > overlap.PIECES.value * tile.block_k
+
+
+def worth_parts(M: int, N: int, K: int) -> bool:
+    """Whether aligned stores repay nine more launches, each of which must fill the card several times."""
+    is_large = M >= PARTS_LEAST_ROWS and N >= PARTS_LEAST_COLUMNS and M * N >= PARTS_LEAST_ELEMENTS
+    return is_large and K <= PARTS_MOST_TERMS
+
+
+def cuts_on_device(tile: Tile, work: int, K: int, target: Target) -> bool:
+    """Whether a tenth of the rows would leave half the card idle, for long enough to repay adding up slices."""
+    return tile.splits == 1 and work <= CUT_MOST_WAVES * target.sm_count * tile.resident and K >= CUT_LEAST_TERMS
+
+
+# What `tilewise tune` measures.
+
+_TRIED, _TRIED_OF_OTHERS = 12, 3  # tiles of the algorithm that the rules choose, and of each other one
 
 
 def menu(problem: Problem, target: Target) -> list[Tile]:
-    """All that a table may name: fixed tiles, at the precision that the rules give their algorithm.
-
-    Their pieces are whole words of a mask.
-    """
-    M, N, K, dtype = problem.M, problem.N, problem.K, problem.dtype
+    """All the tiles that a table of tuned winners may name, each at the precision that the rules give its algorithm."""
+    (M, N, K), dtype = problem.sizes, problem.dtype
     algorithms: list[Algorithm] = ["few_rows"] if M <= (64 if dtype.itemsize == 2 else 16) else []
     if M > 4:
         algorithms.append("pointer")
-    algorithms += [name for name in _RESIDENT if min(M, N, K) >= 32 and not _refusal(name, problem, target)]
+    algorithms += [name for name in _WITH_TMA if min(M, N, K) >= 32 and not _refusal(name, problem, target)]
     candidates = [tile for algorithm in algorithms for tile in _candidates(algorithm, problem, target)]
     tiles = dict.fromkeys(_fitted(new, problem, target) for tile in candidates for new in _neighbours(tile, problem))
     return [
@@ -220,7 +365,7 @@ def menu(problem: Problem, target: Target) -> list[Tile]:
         for tile in tiles
         for n in _split_counts(tile, problem, target, {})
         for dependent in ([False, True] if tile.algorithm == "persistent" else [False])
-        if shared_memory(tile, dtype) <= target.shared_memory and (n == 1 or 4 * n * M * N <= _MOST_PARTIAL_BYTES)
+        if shared_memory(tile, dtype) <= target.shared_memory and (n == 1 or 4 * n * M * N <= MOST_SLICE_BYTES)
     ]
 
 
@@ -261,115 +406,6 @@ def _neighbours(tile: Tile, problem: Problem) -> Iterator[Tile]:
         yield tile._replace(block_m=128, block_n=64)
 
 
-def _batch_field(problem: Problem) -> str:
-    """A weight gradient, whose first operand is transposed, sums over the batch."""
-    return "K" if problem.form.startswith("t") else "M"
-
-
 FAMILY = Family("matmul", alternatives, _batch_field, races_pytorch=True, menu=menu)
 pinnable("matmul", **{name: kind for name, kind in Tile.__annotations__.items() if name != "algorithm"})
 pinnable("matmul", precision=(*PRECISIONS, "fp16x3"))
-
-
-def shared_memory(tile: Tile, dtype: torch.dtype) -> int:
-    """An upper estimate: the pipeline's buffers, and the epilogue's change of layout where both live at once."""
-    blocks = tile.block_m, tile.block_n, tile.block_k, tile.stages
-    if tile.algorithm not in _RESIDENT:
-        return pipeline_bytes(*blocks, dtype.itemsize, tile.precision)
-    planes = 2 if tile.precision == "fp16x3" else 1  # of 16 bits, which are multiplied as they arrive
-    return pipeline_bytes(*blocks, 2 * planes, "native") + tile.block_m * tile.block_n // tile.pieces * 4
-
-
-def _fitted(tile: Tile, problem: Problem, target: Target) -> Tile:
-    while tile.stages > 1 and shared_memory(tile, problem.dtype) > target.shared_memory:
-        tile = tile._replace(stages=tile.stages - 1)
-    return tile
-
-
-@choice
-def sums_rows(tile: Tile, without: Tile, problem: Problem, target: Target) -> bool:
-    """Whether `tile` gives the sums of a's rows in less time than a pass over a and the tile `without` them take."""
-    if tile.algorithm != "persistent":
-        return tile.algorithm == "halves"  # its split measures them anyway
-    has_room = shared_memory(tile, problem.dtype) + tile.block_k * 16 * 2 <= target.shared_memory
-    a_pass = 6000 + 2 * problem.M * problem.K / 1800  # two launches, and bytes at the rate of DRAM
-    apart = a_pass + _cycles(without, problem, target)
-    return has_room and _cycles(tile, problem._replace(row_sums=True), target) <= apart
-
-
-def overlaps(tile: Tile, K: int) -> bool:
-    """Whether a long epilogue runs during the next tile's steps. The narrower tiles have a second program for that."""
-    return (
-        tile.algorithm == "persistent"
-        and tile.block_n == 256
-        and tile.splits == 1
-        and K > overlap.PIECES.value * tile.block_k
-    )
-
-
-def worth_parts(M: int, N: int, K: int) -> bool:
-    """Whether aligned stores repay nine more launches, each of which must fill the card several times."""
-    return M >= 1024 and N >= 8192 and M * N >= 2**27 and K <= 4096
-
-
-def cuts_on_device(tile: Tile, work: int, K: int, target: Target) -> bool:
-    """Whether a tenth of the rows would leave half the card idle, for long enough to repay adding up slices."""
-    return tile.splits == 1 and work <= 5 * target.sm_count * tile.resident and K >= 1024
-
-
-def _split_counts(tile: Tile, problem: Problem, target: Target, pins: Mapping[str, Any]) -> set[int]:
-    """No split, those that just fill a few waves, and for few large tiles 2 to 7. No slice is empty."""
-    steps = max(cdiv(problem.K, tile.block_k), 1)
-    tiles = max(cdiv(problem.M, tile.block_m) * cdiv(problem.N, tile.block_n), 1)
-    slots = target.sm_count * tile.resident
-    counts = {1, target.sm_count // tiles, *(waves * slots // tiles for waves in (1, 2, 3, 4))}
-    if tile.algorithm in _RESIDENT and tiles < 3 * slots:
-        counts |= {count for count in range(2, 8) if 4 * count * problem.M * problem.N <= _MOST_PARTIAL_BYTES}
-    if "splits" in pins:
-        counts = {pins["splits"]}
-    return {even_chunks(steps, count) for count in counts}
-
-
-def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
-    """A rough time, good only for comparing tiles of one algorithm."""
-    M, N, K, dtype = problem.M, problem.N, problem.K, problem.dtype
-    work = cdiv(M, tile.block_m) * cdiv(N, tile.block_n) * tile.splits
-    waves = max(cdiv(work, target.sm_count), 1)
-    steps = cdiv(cdiv(K, tile.block_k), tile.splits)
-    area = tile.block_m * tile.block_n
-    # An SM does 2048 16-bit or 128 float32 multiplies a cycle, and gets about 40 bytes from L2.
-    native = 2048 if dtype.itemsize == 2 else 64
-    rate = {"fp16x3": 2048 / 3, "bf16x6": 2048 / 8, "tf32": 1024, "native": native}[tile.precision]
-    loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
-    if tile.algorithm == "few_rows" and tile.precision == "native" and _streams_through_tensor_cores(problem, target):
-        loading *= 4
-    step = max(area * tile.block_k / rate, loading)
-    step += 100 / min(waves, tile.resident)  # barriers, which a second program on the SM hides
-    # So it does the epilogue: 8 instructions an element, and as many for each further part, at 128 a cycle.
-    between_tiles = area * (1 + problem.form.count("+")) / 16
-    cycles = waves * (steps * step + between_tiles / min(waves, tile.resident))
-    if tile.algorithm == "persistent":
-        cycles = _persistent_cycles(tile, problem, work, steps, target)
-    if tile.algorithm in _RESIDENT and work < 0.85 * waves * target.sm_count:
-        # L2's rate is a guess, and idle SMs are a fact. Filling them by yet more slices would cost traffic.
-        cycles *= 1.25 if tile.algorithm == "persistent" and tile.splits == waves == 1 else 1.12
-    if tile.splits > 1:  # another launch, and the slices out and back, mostly through L2
-        itemsize = 2 if dtype == torch.bfloat16 and _batch_field(problem) == "K" else 4
-        cycles += 6000 + tile.splits * M * N * 2 * itemsize / 2800
-    return cycles
-
-
-def _persistent_cycles(tile: Tile, problem: Problem, work: int, steps: int, target: Target) -> float:
-    """The longer of the busiest SM's time, and of L2's for all of them. TMA loads while the tensor cores work."""
-    waves, area = max(cdiv(work, target.sm_count), 1), tile.block_m * tile.block_n
-    # A product under 64 wide waits for its left operand to arrive from shared memory.
-    columns = tile.block_n + 16 * (tile.rest_n == 32) + 40 * problem.row_sums
-    step = tile.block_m * columns * tile.block_k / 2048
-    between_tiles = area * (1 + 2 * problem.form.count("+")) / 28
-    if problem.long_epilogue and overlaps(tile, problem.K):  # only the last is waited for
-        between_tiles = area / 32 + between_tiles / waves
-    if tile.rest_n or problem.row_sums:  # the pipeline drains and fills again
-        between_tiles += 1000 * (waves - 1) / waves
-    busiest = waves * (steps * step + between_tiles / min(waves, tile.resident))
-    loaded = steps * (tile.block_m + tile.block_n) * tile.block_k * 2
-    return max(busiest, work * loaded / (40 * target.sm_count), waves * loaded / 50)

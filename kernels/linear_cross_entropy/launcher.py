@@ -1,6 +1,7 @@
 """The logits of a linear layer, a chunk of classes or of rows at a time, for the rows that count.
 
-Those rows are first copied to the front. Only the device knows how many they are, so the host never waits for it.
+A row counts unless its label is `ignore_index`. Those rows are first copied to the front. Only the device knows how
+many they are, so the host never waits for it.
 """
 
 from itertools import pairwise
@@ -14,16 +15,17 @@ from tilewise.kernels.blocks.copy import EpilogueBackward, padded_like
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.launcher import multiply_all
 from tilewise.kernels.linear.product import Product
-from tilewise.kernels.linear.zero_rows.launcher import KeptRows
+from tilewise.kernels.linear.schedule import KeptRows
 from tilewise.kernels.linear_cross_entropy.kernels import move_rows_kernel, order_rows_kernel
 from tilewise.kernels.protocol.op import Tensors
 from tilewise.kernels.runtime import Workspace, launch, pinnable, pins, tf32_allowed
 
 pinnable("linear_cross_entropy", classes=int)
 
-_CHUNK_BYTES = 2**27
-_LEAST_CLASSES = 1024  # with fewer, adding to the input's gradient would take longer than its product
-ROW_CHUNK_BYTES = 2**28  # larger, since each chunk of rows reads all the weight
+# Unmeasured.
+_CHUNK_BYTES = 2**27  # of logits in a chunk of classes
+_LEAST_CLASSES = 1024  # in a chunk. With fewer, adding to the input's gradient would take longer than its product
+ROW_CHUNK_BYTES = 2**28  # of logits in a chunk of rows: more, since each such chunk reads all the weight
 
 
 def choose_chunks(rows: int, classes: int, itemsize: int) -> list[slice]:
@@ -103,7 +105,7 @@ class Head(NamedTuple):
         self._multiply("forward", self.x, self.weight[classes].T, Epilogue(out, bias))
 
     def writes_ignored_rows(self, out: Tensor) -> bool:
-        return Product(self.x, self.weight.T, Epilogue(out), self.kept).outside_algorithm is not None
+        return Product(self.x, self.weight.T, Epilogue(out), kept=self.kept).outside_algorithm is not None
 
     def gradients(self, classes: slice, dlogits: Tensor, grads: Tensors, accumulate: bool = False) -> None:
         """dx has the rows in their new order, and sums over the classes. `accumulate` is for the weight and the bias.
@@ -119,5 +121,4 @@ class Head(NamedTuple):
             EpilogueBackward(dlogits[:, : len(weight)], dbias=dbias[classes], accumulate=accumulate).run(self.workspace)
 
     def _multiply(self, role: str, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
-        product = Product(a, b, epilogue, self.kept, along_k=role == "weight gradient", role=role)
-        multiply_all([product], tf32_allowed("matmul"), self.workspace)
+        multiply_all([Product(a, b, epilogue, role, self.kept)], tf32_allowed("matmul"), self.workspace)

@@ -1,11 +1,13 @@
 """cross_entropy(linear(x)), without ever holding all the logits.
 
-Forward goes by chunks of rows. If the loss is a sum or a mean, a chunk has all that its gradients need but for one
-factor. So forward can run ahead: it makes the gradients too, in float32, and backward only scales them. That takes
-three products, but holds the weight's gradient in float32.
+Forward goes by chunks of rows. The gradients take one of two paths:
 
-Otherwise backward computes the logits again, which makes four. It goes by chunks of classes, which leave only the
-input's gradient to be summed in float32, and it scales the logits' gradient before that is rounded, as float16 needs.
+**Ahead**, for a sum or a mean. A chunk has all that its gradients need but for one factor, so forward makes them too,
+in float32, and backward only scales them. That takes three products, but holds the weight's gradient in float32.
+
+**Recomputed**, otherwise. Backward computes the logits again, which makes four products. It goes by chunks of classes,
+which leave only the input's gradient to be summed in float32, and it scales the logits' gradient before that is
+rounded, as float16 needs.
 """
 
 from typing import Any
@@ -28,7 +30,7 @@ class LinearCrossEntropy(Loss):
     """For input [rows, in], linear_weight [classes, in], and a target [rows] or [rows, classes]."""
 
     ahead: tuple[int, ...] = ()  # the positions of the inputs whose gradients forward is to make
-    whole: bool = False  # it then takes all rows as one chunk, which moves the fewest bytes
+    whole: bool = False  # forward takes all rows as one chunk, which moves the fewest bytes
 
     input_dtypes = CrossEntropy.input_dtypes
     saves = 4  # cross-entropy's, and the gradients that are made ahead: of the input, linear_weight and linear_bias
@@ -98,12 +100,13 @@ class LinearCrossEntropy(Loss):
             return
         order = Order.of(target, self.ignore_index, M, workspace)
         wanted = [(sums, grad) for sums, grad in zip(made, (dx, dw, dbias), strict=True) if grad is not None]
-        if order and wanted and all(sums is not None for sums, _ in wanted):
+        if order and wanted and all(sums is not None for sums, _ in wanted):  # they were made ahead
             for sums, grad in wanted:
                 source, out = (sums[None], grad[None]) if grad is dbias else (sums, grad)
                 its_order = order if grad is dx else order._replace(rows=None)
                 move_rows(source, out, its_order, back=True, factor=(dy, self.divisor(saved)))
             return
+
         head = Head.of(x, linear_weight, bias, order, workspace)
         dx_sums = None if dx is None else workspace.take(x.shape, compute_dtype(x.dtype))
         chunks = launcher.choose_chunks(M, N, x.element_size())

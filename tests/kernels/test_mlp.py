@@ -150,7 +150,7 @@ def test_autocast_with_a_float32_residual():
 
     functions = [under_autocast(kind("gelu", None)) for kind in (ours, theirs)]
     launches = compare(*functions, x, x.clone(), *p)
-    assert any(launch.arguments["epilogue"].recomputed for launch in launches if "epilogue" in launch.arguments)
+    assert any(launch.arguments["epilogue"].recomputed for launch in launches if "matmul" in launch.name)
 
 
 def test_repeated_backward_passes_give_the_same_bits():

@@ -12,14 +12,14 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.linear.halves.split_kernels import LOSSY, NORM, PEAK, SCALE, fact_pointers
-from tilewise.kernels.linear.operands import load_tile
-from tilewise.kernels.linear.pointer.kernels import Bounded, tile_product
+from tilewise.kernels.linear.halves.split_kernels import LOSSY, NORM, PEAK, SCALE, stat_pointers
+from tilewise.kernels.linear.operands import Bounded, load_tile
+from tilewise.kernels.linear.pointer.kernels import tile_product
 from tilewise.kernels.linear.schedule import Kept, extents, find_tile, first_term, kept_index, result_rows, steps_of
 
 
 class Lines(NamedTuple):
-    """A tile's rows or columns: the addresses of their facts, and which of them exist."""
+    """A tile's rows or columns: the addresses of their statistics, and which of them exist."""
 
     ptrs: tl.tuple
     mask: tl.tensor
@@ -32,12 +32,12 @@ def halves_matmul_kernel(
     b_high_desc: tl.tensor_descriptor,
     a_low_desc: tl.tensor_descriptor,  # None for TF32, whose 11 bits the high plane holds alone
     b_low_desc: tl.tensor_descriptor,
-    a_facts_ptr: tl.tensor,  # see split_kernels.py
-    b_facts_ptr: tl.tensor,
-    a: Bounded,
+    a_stats_ptr: tl.tensor,  # each line's scale, and what the guard needs: see split_kernels.py
+    b_stats_ptr: tl.tensor,
+    a: Bounded,  # the float32 operands, which only rejected tiles read
     b: Bounded,
     rejected_ptr: tl.tensor,  # [1 + work items a program, programs]: a count, then the work items left to repair
-    kept: Kept,
+    kept: Kept,  # from here on, as in persistent/kernels.py
     M: int,
     N: tl.tuple,
     K: int,
@@ -82,15 +82,15 @@ def halves_matmul_kernel(
         if a_low_desc is not None:
             acc = (acc + small) * (1 / 2048)
 
-        a_lines = _lines(a_facts_ptr, split, pid_m * BLOCK_M, height, M, BLOCK_M)
-        b_lines = _lines(b_facts_ptr, split, pid_n * BLOCK_N, unhint(N), unhint(N), BLOCK_N)
+        a_lines = _lines(a_stats_ptr, split, pid_m * BLOCK_M, height, M, BLOCK_M)
+        b_lines = _lines(b_stats_ptr, split, pid_n * BLOCK_N, unhint(N), unhint(N), BLOCK_N)
         accepted = _range_suffices(acc, small, a_lines, b_lines)
         if a_low_desc is not None:
             accepted &= ~_truncation_piles_up(a_lines, b_lines, tl.minimum(steps * BLOCK_K, terms))
         rejected += (~accepted).to(tl.int32)
         tl.store(rejected_ptr + rejected * programs + pid, work, mask=~accepted)
 
-        acc = acc * _fact(a_lines, SCALE)[:, None] * _fact(b_lines, SCALE)[None, :]
+        acc = acc * _stat(a_lines, SCALE)[:, None] * _stat(b_lines, SCALE)[None, :]
         offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
         rows, stored = result_rows(kept, offs_m, height, split, splits), (offs_m < height) & accepted
         finish(acc, rows, stored, pid_n * BLOCK_N, unhint(N), epilogue, FORWARD, DERIVATIVE, STORES)
@@ -119,11 +119,11 @@ def _range_suffices(acc: tl.tensor, small: tl.tensor, a: Lines, b: Lines) -> tl.
     it is at least |acc|, and at least |small| / 3. Either may cancel by chance, but seldom both. For TF32, the loss
     and its allowance are both 2^11 times as large.
     """
-    lossy_lines = tl.sum(_fact(a, LOSSY)) + tl.sum(_fact(b, LOSSY))
+    lossy_lines = tl.sum(_stat(a, LOSSY)) + tl.sum(_stat(b, LOSSY))
     accepted = lossy_lines == 0  # and with NaN: only plain sums put inf and NaN where PyTorch does
     size = tl.abs(acc)  # on Triton 3.6, ptxas serialises the products if a branch reads the accumulator itself
     if lossy_lines > 0:
-        loss = _fact(a, LOSSY)[:, None] * _fact(b, NORM)[None, :] + _fact(a, NORM)[:, None] * _fact(b, LOSSY)[None, :]
+        loss = _stat(a, LOSSY)[:, None] * _stat(b, NORM)[None, :] + _stat(a, NORM)[:, None] * _stat(b, LOSSY)[None, :]
         accepted = tl.min(tl.maximum(size, tl.abs(small) * (1 / 3)) - loss * 2.0**-14) >= 0
     return accepted
 
@@ -135,20 +135,20 @@ def _truncation_piles_up(a: Lines, b: Lines, terms: tl.tensor) -> tl.tensor:
     Tensor cores cut each term off below the largest one's last bits. With mixed signs, those errors mostly cancel.
     """
     # How many times its mean the largest magnitude of a line is, on average. Any line of mixed signs makes it 0.
-    a_peak = tl.maximum(tl.sum(_fact(a, PEAK)), 0.0) * terms / a.count
-    b_peak = tl.maximum(tl.sum(_fact(b, PEAK)), 0.0) * terms / b.count
+    a_peak = tl.maximum(tl.sum(_stat(a, PEAK)), 0.0) * terms / a.count
+    b_peak = tl.maximum(tl.sum(_stat(b, PEAK)), 0.0) * terms / b.count
     return a_peak * b_peak > 64
 
 
 @triton.jit
 def _lines(
-    facts_ptr: tl.tensor, split: tl.tensor, first: tl.tensor, end: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+    stats_ptr: tl.tensor, split: tl.tensor, first: tl.tensor, end: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
 ) -> Lines:
     """From `first` on. Of the operand's `size` lines, those before `end` were split."""
     offs = first + tl.arange(0, BLOCK)
-    return Lines(fact_pointers(facts_ptr, split, offs, size), offs < end, tl.minimum(end - first, BLOCK))
+    return Lines(stat_pointers(stats_ptr, split, offs, size), offs < end, tl.minimum(end - first, BLOCK))
 
 
 @triton.jit
-def _fact(lines: Lines, FACT: tl.constexpr) -> tl.tensor:
-    return tl.load(lines.ptrs[FACT], mask=lines.mask, other=0.0)
+def _stat(lines: Lines, STAT: tl.constexpr) -> tl.tensor:
+    return tl.load(lines.ptrs[STAT], mask=lines.mask, other=0.0)

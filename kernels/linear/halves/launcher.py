@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import cdiv, hinted, opaque, power_of_two, round_up
-from tilewise.kernels.linear.halves.split_kernels import FACTS, Halves, Measures, measure_kernel, split_kernel
+from tilewise.kernels.linear.halves.split_kernels import STATS, Halves, Measures, measure_kernel, split_kernel
 from tilewise.kernels.linear.operands import bounded, is_transposed
+from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.schedule import Kept
 from tilewise.kernels.linear.tiles import Tile
 from tilewise.kernels.runtime import Workspace, launch, target_of
@@ -14,24 +15,15 @@ from tilewise.kernels.runtime import Workspace, launch, target_of
 _ELEMENTS = 2048  # of a tile: 16 a thread
 
 
-def split(
-    a: Tensor,
-    b: Tensor,
-    sizes: tuple[int, int, int],
-    kept: Kept | None,
-    tile: Tile,
-    row_sums: Tensor | None,
-    workspace: Workspace,
-) -> tuple[Halves, Halves]:
-    """The planes of a and of b.T, for the product of `sizes` (M, N, K). Each lies as its operand does.
+def split(product: Product, tile: Tile, row_sums: Tensor | None, workspace: Workspace) -> tuple[Halves, Halves]:
+    """The planes of a and of b.T. Each lies in memory as its operand does.
 
     `row_sums` [splits, M] receives the sums of a's rows, which are measured anyway.
     """
-    M, N, K = sizes
-    b_kept = kept if kept is not None and kept.ALONG_K.value else None
-    x, x_programs = _prepare(a, M, K, kept, tile, workspace)
+    (M, N, K), kept = product.sizes, product.kept_argument
+    x, x_programs = _prepare(product.a, M, K, kept, tile, workspace)
     x = x._replace(sums_ptr=row_sums)
-    y, y_programs = _prepare(b.T, N, K, b_kept, tile, workspace)
+    y, y_programs = _prepare(product.b.T, N, K, kept if product.along_k else None, tile, workspace)
     x_measuring = 0 if x.partials_ptr is None else x_programs
     y_measuring = 0 if y.partials_ptr is None else y_programs
     launch(measure_kernel, (x_measuring + y_measuring,), x, y, x_measuring, K, tile.splits, tile.block_k)
@@ -62,7 +54,7 @@ def _prepare(x: Tensor, lines: int, K: int, kept: Kept | None, tile: Tile, works
         kept=kept,
         high=bounded(plane()),
         low=None if tile.precision == "tf32" else bounded(plane()),
-        facts_ptr=workspace.take((tile.splits, FACTS.value, lines), torch.float32),
+        stats_ptr=workspace.take((tile.splits, STATS.value, lines), torch.float32),
         partials_ptr=partials,
         sums_ptr=None,
         lines=hinted(lines) if across_lines else opaque(lines),

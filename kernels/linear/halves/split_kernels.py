@@ -11,15 +11,15 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Hinted, pointers, unhint
-from tilewise.kernels.linear.pointer.kernels import Bounded
+from tilewise.kernels.linear.operands import Bounded
 from tilewise.kernels.linear.schedule import Kept, extents, kept_index, steps_of
 
-# What the split records of each line, for the product and its guard.
+# The statistics that the split records of each line, for the product and its guard.
 SCALE = tl.constexpr(0)  # the line is its planes times this
 NORM = tl.constexpr(1)  # the sum of the planes' magnitudes
 LOSSY = tl.constexpr(2)  # 1 if a value is too small to keep all its bits; NaN if one is not finite, or near overflow
 PEAK = tl.constexpr(3)  # the largest magnitude's share of the norm, if the values have one sign; otherwise -inf
-FACTS = tl.constexpr(4)
+STATS = tl.constexpr(4)
 
 
 class Halves(NamedTuple):
@@ -29,7 +29,7 @@ class Halves(NamedTuple):
     kept: Kept | None
     high: Bounded  # float16 planes, padded with zeros to multiples of 16 elements
     low: Bounded | None
-    facts_ptr: tl.tensor  # [splits, FACTS, lines]
+    stats_ptr: tl.tensor  # [splits, STATS, lines]
     partials_ptr: tl.tensor | None  # [splits, Measures, parts, lines]
     sums_ptr: tl.tensor | None  # [splits, lines]
     lines: Hinted
@@ -94,7 +94,7 @@ def _split(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: 
     # The largest magnitude goes between 2^14 and 2^15. The floor keeps a scaled sum from underflowing halfway.
     exponent = tl.maximum((measures.largest.to(tl.int32, bitcast=True) >> 23) - 127 - 14, -90)
     if share.part == 0:
-        _store_facts(x, share, measures, exponent)
+        _store_stats(x, share, measures, exponent)
     for step in range(share.steps):
         ks = share.first + (share.steps - 1 - step) * share.stride + tl.arange(0, x.TERMS)
         scaled = _load(x, share, ks, K) * _exp2(-exponent)[:, None]
@@ -107,12 +107,12 @@ def _split(x: Halves, pid: tl.tensor, K: tl.tensor, splits: tl.tensor, BLOCK_K: 
 
 
 @triton.jit
-def _store_facts(x: Halves, share: Share, measures: Measures, exponent: tl.tensor) -> None:
+def _store_stats(x: Halves, share: Share, measures: Measures, exponent: tl.tensor) -> None:
     norm = measures.norm * _exp2(-exponent)
     lossy = (measures.smallest * _exp2(-exponent) < 2.0**-14).to(tl.float32)
     peak = tl.where(measures.norm > 0, measures.largest / measures.norm, 0.0)
     one_sign = tl.abs(measures.total) >= 0.875 * measures.norm
-    ptrs, mask = fact_pointers(x.facts_ptr, share.split, share.lines, unhint(x.lines)), share.lines < unhint(x.lines)
+    ptrs, mask = stat_pointers(x.stats_ptr, share.split, share.lines, unhint(x.lines)), share.lines < unhint(x.lines)
     tl.store(ptrs[SCALE], _exp2(exponent), mask=mask)
     tl.store(ptrs[NORM], norm, mask=mask)
     tl.store(ptrs[LOSSY], tl.where(measures.norm < 2.0**62, lossy, float("nan")), mask=mask)
@@ -122,11 +122,11 @@ def _store_facts(x: Halves, share: Share, measures: Measures, exponent: tl.tenso
 
 
 @triton.jit
-def fact_pointers(facts_ptr: tl.tensor, split: tl.tensor, lines: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """For each of the FACTS, its addresses for `lines`, out of `count` lines."""
+def stat_pointers(stats_ptr: tl.tensor, split: tl.tensor, lines: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """For each of the STATS, its addresses for `lines`, out of `count` lines."""
     ptrs: tl.tuple = ()
-    for fact in tl.static_range(FACTS):
-        ptrs = ptrs + (facts_ptr + tl.cast(split * FACTS + fact, tl.int64) * count + lines,)
+    for stat in tl.static_range(STATS):
+        ptrs = ptrs + (stats_ptr + tl.cast(split * STATS + stat, tl.int64) * count + lines,)
     return ptrs
 
 

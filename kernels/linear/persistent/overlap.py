@@ -1,4 +1,4 @@
-"""The persistent loop for a long epilogue, which would leave the tensor cores waiting.
+"""The persistent product's overlapped path, for an epilogue so long that it would leave the tensor cores waiting.
 
 A finished tile is rounded to 16 bits, as PyTorch rounds it between two operators, and so fits into the registers
 beside the next tile's sums. Each of that tile's first steps starts its product, and meanwhile finishes one piece.
@@ -14,11 +14,11 @@ from tilewise.kernels.linear.operands import load_tile
 from tilewise.kernels.linear.persistent.sums import bias_tile
 from tilewise.kernels.linear.schedule import find_tile
 
-PIECES = tl.constexpr(8)  # a tile must take more steps than this
+PIECES = tl.constexpr(8)  # one is finished at each step, so a tile must take more steps than this
 
 
 @triton.jit
-def multiply_and_finish(
+def multiply_overlapped(
     a_desc: tl.tensor_descriptor,
     b_desc: tl.tensor_descriptor,
     bias: Strided,  # it is added before the rounding, so `epilogue` has none
@@ -30,11 +30,12 @@ def multiply_and_finish(
     DERIVATIVE: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """One loop runs over the steps of all this program's tiles."""
+    """One loop runs over the steps of all this program's tiles. `held` is the tile before, at (held_m, held_n)."""
+    BLOCK_M: tl.constexpr = TILE[0]
+    BLOCK_N: tl.constexpr = TILE[1]
+    BLOCK_K: tl.constexpr = TILE[2]
     WIDTH: tl.constexpr = BLOCK_N // PIECES
     pid, programs = tl.program_id(0), tl.num_programs(0)
     tiles_m, tiles_n, steps = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
@@ -45,7 +46,7 @@ def multiply_and_finish(
     saved = tl.zeros_like(held[0])
     for i in tl.range(count, disable_licm=True):  # there are no registers for what would be hoisted
         step = tl.where(step == steps - 1, 0, step + 1)
-        if step == 0:
+        if step == 0:  # a tile starts
             work += programs
             pid_m, pid_n, _ = find_tile(work, tiles_m, tiles_n)
             first_m, first_n = pid_m * BLOCK_M, pid_n * BLOCK_N
@@ -53,7 +54,7 @@ def multiply_and_finish(
         b = load_tile(b_desc, step * BLOCK_K, first_n, B_TRANSPOSED)
         acc = tl.dot(a, b, acc)
 
-        if step == steps - 1:
+        if step == steps - 1:  # it ends: round it, and hold it
             if bias is not None:
                 acc += bias_tile(bias, first_n, N, BLOCK_M, BLOCK_N)
             held, held_m, held_n = _cut(_paired(acc.to(a_desc.dtype)), PIECES.value), first_m, first_n
@@ -61,11 +62,12 @@ def multiply_and_finish(
             if epilogue.BACKWARD:
                 saved = _load_saved(epilogue, held_m + tl.arange(0, BLOCK_M), held_n + tl.arange(0, WIDTH), M, N)
 
-        # The last tile is finished here too. After the loop, Triton would hold it in a second layout, and spill.
+        # Finish this step's piece of the held tile, or at the very end all of them. After the loop, Triton would hold
+        # the last tile in a second layout, and spill.
         for index in tl.static_range(PIECES):
             if (i == count - 1) | ((step == index) & (held_m < M)):
                 rows, first_col = held_m + tl.arange(0, BLOCK_M), held_n + index * WIDTH
-                piece = _unpaired(_in_place(held[index]), a_desc.dtype)
+                piece = _unpaired(_pin_layout(held[index]), a_desc.dtype)
                 loaded = _unpaired(saved, a_desc.dtype) if epilogue.BACKWARD else None
                 finish(piece, rows, rows < M, first_col, N, epilogue, FORWARD, DERIVATIVE, saved=loaded)
                 held = _without(held, index)
@@ -97,7 +99,7 @@ def _without(pieces: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _in_place(piece: tl.tensor) -> tl.tensor:
+def _pin_layout(piece: tl.tensor) -> tl.tensor:
     """`piece`, as a sum of one term. Triton would move its change of layout to where the tensor cores wait."""
     return tl.sum(tl.reshape(piece, (piece.shape[0], piece.shape[1], 1)), axis=2)
 

@@ -1,22 +1,13 @@
 """The product for any card, strides and alignment: one program a work item, loading through pointers."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Hinted, pointers, unhint
+from tilewise.kernels.blocks.addressing import pointers, unhint
 from tilewise.kernels.blocks.dot import accumulate, is_finite, zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
+from tilewise.kernels.linear.operands import Bounded
 from tilewise.kernels.linear.schedule import Kept, extents, find_tile, kept_index, result_rows, steps_of
-
-
-class Bounded(NamedTuple):
-    """A `Strided` that knows its sizes, and reads as zero beyond them."""
-
-    ptr: tl.tensor
-    strides: tuple[Hinted, ...]
-    sizes: tuple[Hinted, ...]
 
 
 @triton.jit(do_not_specialize=["M", "K", "splits"])
@@ -86,13 +77,6 @@ def tile_product(
                 row = _load_terms(b_ptrs, in_b, k, b.strides[0], b.sizes[0])
                 acc += column[:, None] * row[None, :]
     return acc
-
-
-@triton.jit
-def load_at(x: Bounded, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    """x[rows, cols], for any indices that are not negative."""
-    mask = (rows < unhint(x.sizes[0]))[:, None] & (cols < unhint(x.sizes[1]))[None, :]
-    return tl.load(pointers(x, (rows[:, None], cols[None, :])), mask=mask, other=0.0)
 
 
 @triton.jit

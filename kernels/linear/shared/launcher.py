@@ -16,11 +16,11 @@ from tilewise.kernels.blocks.copy import EpilogueBackward
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.operands import as_matrix, bounded
-from tilewise.kernels.linear.shared.kernels import Copy, copy_each_kernel
+from tilewise.kernels.linear.shared.kernels import copy_each_kernel
 from tilewise.kernels.runtime import Workspace, launch, target_of
 
 _BLOCK_M, _BLOCK_N = 32, 128
-_LAUNCHES = 2**23  # 16-bit elements that an H100 could move while it starts and ends a layer's four launches
+_LAUNCHES = 2**23  # 16-bit elements that an H100 could move while a layer's four launches start and end. Unmeasured
 
 
 class Part(NamedTuple):
@@ -88,7 +88,7 @@ def _as_one_layer(
 def _copy_each(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """From each first matrix to its second."""
     if pairs:
-        copies = tuple(Copy(bounded(source), bounded(target)) for source, target in pairs)
+        copies = tuple((bounded(source), bounded(target)) for source, target in pairs)
         tiles = max(cdiv(source.shape[0], _BLOCK_M) * cdiv(source.shape[1], _BLOCK_N) for source, _ in pairs)
         grid = (min(tiles, 8 * target_of(pairs[0][0]).sm_count),)
         launch(copy_each_kernel, grid, copies, BLOCK_M=_BLOCK_M, BLOCK_N=_BLOCK_N, num_warps=8)

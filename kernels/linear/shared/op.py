@@ -10,8 +10,8 @@ from tilewise.kernels.linear.op import Linear, result_shape
 from tilewise.kernels.linear.operands import as_matrix
 from tilewise.kernels.linear.product import Product
 from tilewise.kernels.linear.shared.launcher import Part, shared_gradients
-from tilewise.kernels.protocol import checks, reference
-from tilewise.kernels.protocol.op import Op, Specs, Tensors
+from tilewise.kernels.protocol import checks
+from tilewise.kernels.protocol.op import Op, Specs
 from tilewise.kernels.protocol.spec import Spec
 from tilewise.kernels.runtime import Workspace, tf32_allowed
 
@@ -25,16 +25,8 @@ class Projections(Op):
     def reference(self, input: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         return tuple(Linear().reference(input, weight, bias) for weight, bias in pairs(parameters))
 
-    def one_by_one(self, input: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-        return self.reference(input, *parameters)
-
     def outputs(self, input: Tensor, *parameters: Tensor) -> Specs:
-        specs = []
-        for weight, bias in pairs(parameters):
-            checks.check_dtype("linear", input.dtype, weight=weight, bias=bias)
-            specs.append(Spec(result_shape(input, weight), input.dtype))
-            checks.check_shape("linear", weight.shape[:1], bias=bias)
-        return specs
+        return [layer_result(Spec(input.shape, input.dtype), weight, bias) for weight, bias in pairs(parameters)]
 
     def forward(self, input: Tensor, *rest: Tensor, workspace: Workspace) -> None:
         count, x = len(rest) // 3, as_matrix(input, workspace)
@@ -55,9 +47,14 @@ class Projections(Op):
         parts = list(map(Part, tensors[:count], parameters[::2], dparameters[::2], dparameters[1::2]))
         shared_gradients(parts, None, x, dx, skip, workspace)
 
-    def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
-        return reference.vjp(self.one_by_one, kept, douts, [spec is not None for spec in specs])
+
+def pairs(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(tensors[::2], tensors[1::2], strict=True)
 
 
-def pairs(parameters: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(parameters[::2], parameters[1::2], strict=True)
+def layer_result(x: Spec, weight: Tensor, bias: Tensor | None) -> Spec:
+    """Check one layer of several, and describe its result."""
+    checks.check_dtype("linear", x.dtype, weight=weight, bias=bias)
+    y = Spec(result_shape(x, weight), x.dtype)
+    checks.check_shape("linear", y.shape[-1:], bias=bias)
+    return y

@@ -3,13 +3,11 @@
 import triton
 import triton.language as tl
 
-from tilewise.kernels.activation.device import Act
-from tilewise.kernels.blocks.addressing import Strided, pointers, unhint, widen
-from tilewise.kernels.blocks.copy import copy_tile
+from tilewise.kernels.blocks.addressing import pointers, unhint, widen
+from tilewise.kernels.blocks.copy import CopyArguments, copy_tile
 from tilewise.kernels.blocks.dot import zeros_for
-from tilewise.kernels.blocks.dropping import DroppingArgument
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.linear.pointer.kernels import Bounded, load_at
+from tilewise.kernels.linear.operands import Bounded, load_at
 
 FIRST_LOOK = tl.constexpr(64)  # columns
 
@@ -44,19 +42,10 @@ def scan_kernel(
 
 @triton.jit
 def copy_and_scan_kernel(
-    dy: Strided,
-    saved: Strided,
-    dz: Strided,
-    dresidual: Strided,
     live_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     count_ptr: tl.tensor,
-    row_sizes: tl.tuple,
-    M: tl.tuple,
-    N: tl.tuple,
-    width: tl.tuple,
-    act: Act,
-    dropping: DroppingArgument,
+    epilogue: CopyArguments,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -65,11 +54,9 @@ def copy_and_scan_kernel(
     """The epilogue's backward, arranged so that each program sees whole rows."""
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     seen = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
-    for first in tl.range(0, unhint(width), BLOCK_N, num_stages=3):
-        cols = first + tl.arange(0, BLOCK_N)
-        grad = copy_tile(dy, saved, dz, dresidual, rows, cols, row_sizes, M, N, width, act, DERIVATIVE, dropping, first)
-        seen |= grad != 0
-    _store_flags(_any_in_row(seen), rows, rows < unhint(M), live_ptr, counts_ptr, count_ptr)
+    for first in tl.range(0, unhint(epilogue.width), BLOCK_N, num_stages=3):
+        seen |= copy_tile(epilogue, rows, first, first + tl.arange(0, BLOCK_N), DERIVATIVE) != 0
+    _store_flags(_any_in_row(seen), rows, rows < unhint(epilogue.M), live_ptr, counts_ptr, count_ptr)
 
 
 @triton.jit(do_not_specialize=["M", "most"])
@@ -78,7 +65,7 @@ def compact_kernel(
     counts_ptr: tl.tensor,  # for each BLOCK_M rows
     count_ptr: tl.tensor,
     index_ptr: tl.tensor,
-    unscanned: Bounded,  # the gradient, if the flags are those of another one
+    unscanned: Bounded,  # the gradient, if the flags are another one's: its dropped rows must be zero too
     x: Bounded,
     weight: Bounded,
     M: int,
@@ -107,7 +94,7 @@ def compact_kernel(
     tl.store(count_ptr, tl.where(total <= most, total, M), mask=(pid == 0) & (part == 0))
 
     if total <= most:
-        objects = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
+        must_keep = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
         first_col, stride = part * BLOCK_N, tl.num_programs(1) * BLOCK_N
         for block in range(first_block, end_block):
             rows = block * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -122,17 +109,17 @@ def compact_kernel(
                     finish(zeros, rows, dropped < M, first, unhint(features), epilogue, FORWARD, DERIVATIVE)
                     tl.debug_barrier()  # that may have written x
                 if x is not None:
-                    objects |= _is_special(load_at(x, dropped, first + tl.arange(0, BLOCK_N)))
+                    must_keep |= _is_inf_or_nan(load_at(x, dropped, first + tl.arange(0, BLOCK_N)))
             if unscanned is not None:
                 for first in range(first_col, unhint(unscanned.sizes[1]), stride):
-                    objects |= load_at(unscanned, dropped, first + tl.arange(0, BLOCK_N)) != 0
+                    must_keep |= load_at(unscanned, dropped, first + tl.arange(0, BLOCK_N)) != 0
 
         if weight is not None:
             for first_row in range(pid * BLOCK_M, unhint(weight.sizes[0]), tl.num_programs(0) * BLOCK_M):
                 for first in range(first_col, unhint(features), stride):
                     tile = load_at(weight, first_row + tl.arange(0, BLOCK_M), first + tl.arange(0, BLOCK_N))
-                    objects |= _is_special(tile)
-        tl.store(count_ptr + 1, M, mask=_any(objects))
+                    must_keep |= _is_inf_or_nan(tile)
+        tl.store(count_ptr + 1, M, mask=_any(must_keep))
 
 
 @triton.jit
@@ -155,5 +142,5 @@ def _any_in_row(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_special(x: tl.tensor) -> tl.tensor:
+def _is_inf_or_nan(x: tl.tensor) -> tl.tensor:
     return ~(tl.abs(widen(x)) < float("inf"))
