@@ -84,7 +84,7 @@ class EpilogueBackward(NamedTuple):
             if dbias is not None and (chunks > 1 or self.accumulate or not dbias.is_contiguous()):
                 sums = workspace.take((chunks, N), compute_dtype(dy.dtype))
             tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "INDEX": index_type(M, width), "num_warps": 8}
-            launch(copy_kernel, (cdiv(width, block_n), chunks), sums, **self.arguments(along_rows), **tile)
+            launch(copy_kernel, (cdiv(width, block_n), chunks), **self.arguments(along_rows), sums_ptr=sums, **tile)
             if sums is not None and dbias is not None and sums is not dbias and N:
                 add_up(sums, dbias[None], self.accumulate)
 
@@ -135,8 +135,8 @@ def choose_tile(M: int, N: int, along_rows: bool, target: Target) -> tuple[int, 
 
 @triton.jit
 def copy_kernel(
-    sums_ptr: tl.tensor,  # [chunks, N]
     epilogue: CopyArguments,
+    sums_ptr: tl.tensor,  # [chunks, N]
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     BLOCK_M: tl.constexpr,

@@ -42,10 +42,10 @@ def scan_kernel(
 
 @triton.jit
 def copy_and_scan_kernel(
+    epilogue: CopyArguments,
     live_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     count_ptr: tl.tensor,
-    epilogue: CopyArguments,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
     BLOCK_M: tl.constexpr,

@@ -71,7 +71,8 @@ def scan(job: EpilogueBackward, dz: Tensor, flags: Flags, workspace: Workspace) 
         launch(scan_kernel, grid, bounded(dz), *flags, **_tile(dz, dz.element_size(), is_ragged=False))
     else:
         tile = _tile(dz, max(dz.element_size(), job.dy.element_size()), is_ragged=job.dy.shape[-1] % 4 != 0)
-        launch(copy_and_scan_kernel, grid, *flags, **job.arguments(), **tile)
+        arguments = job.arguments()
+        launch(copy_and_scan_kernel, grid, arguments.pop("epilogue"), *flags, **arguments, **tile)
 
 
 def compact(
