@@ -18,7 +18,7 @@ from tilewise.kernels.dropout.op import Dropout, check_seed
 from tilewise.kernels.linear.backward import gradients
 from tilewise.kernels.linear.op import Linear, multiply, result_shape
 from tilewise.kernels.linear.shared.launcher import Part, shared_gradients, side_by_side
-from tilewise.kernels.linear.shared.op import layer_result, pairs
+from tilewise.kernels.linear.shared.op import layer_result
 from tilewise.kernels.protocol import checks
 from tilewise.kernels.protocol.op import Op, Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec
@@ -120,10 +120,12 @@ class Mlp(Op):
         if up is not None:
             factor = input.new_empty(result_shape(input, up.weight)) if factor is None else factor
             multiply(input, up.weight, Epilogue(factor, up.bias), workspace)
-        for (weight, bias, activation), (y, its_saved) in zip(layers, pairs(hidden), strict=True):
+        for i, (weight, bias, activation) in enumerate(layers):
+            y, its_saved = hidden[2 * i], hidden[2 * i + 1]
             y = input.new_empty(result_shape(input, weight)) if y is None else y
-            multiply(input, weight, Epilogue(y, bias, None, activation, its_saved, factor=factor), workspace)
-            input, factor = y, None
+            epilogue = Epilogue(y, bias, None, activation, its_saved, factor=None if i else factor)
+            multiply(input, weight, epilogue, workspace)
+            input = y
         epilogue = Epilogue(out, last.bias, residual, last.activation, saved, dropping=self._dropping(seed))
         multiply(input, last.weight, epilogue, workspace)
 
