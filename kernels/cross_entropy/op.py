@@ -137,7 +137,7 @@ class Loss(Op):
 
     def add_up(self, partials: Any, out: Tensor, saved: Tensor | None) -> None:
         """Reduce the programs' partial sums to the loss."""
-        divisor, mean = None if saved is None else saved[-1], self.reduction == "mean"
+        divisor, mean = None if saved is None else saved[0], self.reduction == "mean"
         launch(total_loss_kernel, (1,), partials, partials.shape[0], out, divisor, mean, BLOCK=2048, num_warps=8)
 
     def backward_chunk(
@@ -156,7 +156,7 @@ class Loss(Op):
         return is_plain and self.reduction != "none" and dtype != torch.float16
 
     def divisor(self, saved: Tensor) -> Tensor | None:
-        return saved[-1] if self.reduction == "mean" else None
+        return saved[0] if self.reduction == "mean" else None
 
     def _check_settings(self, target: Tensor) -> None:
         if self.softcap is not None and not 0 < self.softcap < math.inf:
@@ -256,7 +256,11 @@ def _row_dims(x: Tensor | Spec) -> list[int]:
 
 
 def _statistics(saved: Tensor | None, chunk: Chunk) -> tuple[Strided | None, ...] | None:
-    return None if saved is None else tuple(map(strided, saved[:-1].view(3, -1)[:, chunk.rows]))
+    """`saved` holds the mean's divisor, and then three numbers for each row.
+
+    In that order, no view's alignment depends on the number of rows. Triton would compile a kernel for each alignment.
+    """
+    return None if saved is None else tuple(map(strided, saved[1:].view(-1, 3).T[:, chunk.rows]))
 
 
 def cross_entropy(
