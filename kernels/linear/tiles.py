@@ -209,7 +209,7 @@ def _persistent_candidates(problem: Problem) -> Iterator[Tile]:
     if problem.ragged:  # half the sums for each thread, to leave registers for the addresses
         yield tile(128, 128, warps=8, stages=5, pieces=4)
         return
-    yield tile(128, 256, warps=8, stages=4, pieces=4)
+    yield tile(128, 256, warps=8, stages=4, pieces=8 if problem.N % 4 else 4)  # narrow stores take more addresses
     yield tile(128, 192, warps=8, stages=4, pieces=2)
     yield tile(128, 160, warps=8, stages=5, pieces=2)
     if not problem.form.endswith("gate+backward"):  # whose epilogue moves five tensors, and would spill
@@ -399,6 +399,7 @@ def _neighbours(tile: Tile, problem: Problem) -> Iterator[Tile]:
         yield tile._replace(block_m=64, warps=4, stages=4)
         yield tile._replace(block_n=64, warps=4, stages=4, pieces=2)
     elif tile.block_n == 256:
+        yield tile._replace(pieces=4)
         yield tile._replace(block_n=128, stages=6, pieces=2)
         yield tile._replace(block_n=128, block_k=128, stages=3, pieces=4)
     elif tile.block_m == 64:

@@ -120,6 +120,12 @@ for dtype in (torch.bfloat16, torch.float32):
     assert max(map(int, run_python("-c", program, interpret=False).split())) <= 12
 
 
+def test_an_odd_width_is_finished_in_smaller_pieces():
+    """With four, BERT's head spills registers."""
+    tiles = [choose(Problem(4096, N, 768, torch.bfloat16, form="nt"), H100, {"block_n": 256}) for N in (30522, 30528)]
+    assert [tile.pieces for tile in tiles] == [8, 4]
+
+
 def test_a_pinned_algorithm_says_why_it_cannot_serve():
     with pytest.raises(ValueError, match="needs TMA, which sm_80 lacks"):
         choose(Problem(64, 64, 64, torch.bfloat16), TARGETS["sm_80"], {"algorithm": "persistent"})
