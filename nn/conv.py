@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from tilewise.autograd.arithmetic import add
 from tilewise.kernels.activation import ActivationLike
+from tilewise.kernels.conv.geometry import parse
 from tilewise.nn import functional as F
 from tilewise.nn.activated import PlainLayer
 from tilewise.nn.module import Module
@@ -39,24 +40,12 @@ class Convolution(PlainLayer):
 
     def result_shape(self, input: Tensor) -> Sequence[int]:
         first, second, *kernel = self.weight.shape
-        sizes = []
-        for dim, size in enumerate(input.shape[-len(kernel) :]):
-            stride = _along(dim, self.stride)
-            padding = 0 if isinstance(self.padding, str) else _along(dim, self.padding)
-            margin = 0 if self.padding == "same" else _along(dim, self.dilation) * (kernel[dim] - 1) - 2 * padding
-            if self.transposed:
-                sizes.append((size - 1) * stride + margin + 1 + _along(dim, self.output_padding))
-            else:
-                sizes.append((size - margin - 1) // stride + 1)
+        window = self.stride, self.padding, self.dilation, self.groups, self.transposed, self.output_padding
+        sizes = parse(len(kernel), tuple(kernel), *window).result_sizes(input.shape[-len(kernel) :], kernel)
         return (*input.shape[: -len(kernel) - 1], second * self.groups if self.transposed else first, *sizes)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.algorithm is None else f", algorithm={self.algorithm!r}")
-
-
-def _along(dim: int, setting: int | Sequence[int]) -> int:
-    """One value may stand for all dimensions."""
-    return setting[dim % len(setting)] if isinstance(setting, Sequence) else setting
 
 
 class PlainConvolution(Convolution):
@@ -67,7 +56,7 @@ class PlainConvolution(Convolution):
         return F.activate(output if residual is None else add(output, residual), activation, dim=self.channel_dim)
 
     def result_shape(self, input: Tensor) -> Sequence[int]:
-        return () if self._replaces_conv_forward() else super().result_shape(input)  # if unknown, the sum runs apart
+        return () if self._replaces_conv_forward() else super().result_shape(input)  # () keeps a residual unfused
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The convolution alone. As in PyTorch, a subclass may call it with other weights, or replace it."""

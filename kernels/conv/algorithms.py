@@ -7,27 +7,27 @@ import torch
 from torch import Tensor
 
 from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.conv import direct, outside
+from tilewise.kernels.conv import im2col, outside
 from tilewise.kernels.conv.geometry import Geometry
-from tilewise.kernels.conv.im2col import launcher as im2col
 from tilewise.kernels.conv.implicit import launcher as implicit
-from tilewise.kernels.conv.implicit import tiles
 from tilewise.kernels.conv.operation import Operation
+from tilewise.kernels.conv.sliding import launcher as sliding
+from tilewise.kernels.conv.tapwise import launcher as tapwise
 from tilewise.kernels.runtime import Target, fallbacks, pins, target_of
 from tilewise.kernels.runtime.algorithms import ALGORITHMS
 from tilewise.kernels.runtime.tuning import Family, lookup, may_answer
 
 Algorithm = Literal["implicit", "matrix", "direct", "im2col", "pytorch"]
-_BUILTIN = {"implicit": implicit, "matrix": im2col, "direct": direct, "im2col": im2col, "pytorch": outside.PyTorch()}
+
+# None of these has been measured. They count the channels of one group.
+_DIRECT_CHANNELS = 2  # on the narrower side. The narrowest tensor-core tile has 16 columns and loads 4 channels
+_TUNED_DIRECT_CHANNELS = 8  # up to so many, the tuner also tries "direct"
+_COL2IM_WIDTH, _COL2IM_DEPTH = 4, 20  # at most so many in the target, from at least so many in the source
 
 
 def named(algorithm: str | None) -> str | None:
     """The layer's own algorithm, or else the pinned one."""
     return pins("convolution").get("algorithm") if algorithm is None else algorithm
-
-
-def is_ours(algorithm: str) -> bool:
-    return algorithm in _BUILTIN and algorithm != "pytorch"
 
 
 def check(algorithm: str | None, weight_shape: Sequence[int], geometry: Geometry) -> None:
@@ -58,10 +58,9 @@ def is_patchwise(kernel: Sequence[int], geometry: Geometry) -> bool:
 
 
 def choose(operation: Operation, source: Tensor) -> Algorithm:
-    """`source` is what the operation gathers from: x, or dy for the input gradient."""
+    """The algorithm where none is named or measured."""
     geometry = operation.geometry
-    # The narrowest tensor-core tile has 16 columns and loads 4 channels.
-    if geometry.groups > 1 and min(operation.depth, operation.width) <= 2:
+    if geometry.groups > 1 and min(operation.depth, operation.width) <= _DIRECT_CHANNELS:
         return "direct"
     if source.element_size() == 2 and not target_of(source).has_tensor_cores:
         return "pytorch"
@@ -71,7 +70,7 @@ def choose(operation: Operation, source: Tensor) -> Algorithm:
         return "matrix" if implicit.as_planes(operation, source) is None else "implicit"
     if geometry.transposed:
         # To few channels, a product reads the source once, where the implicit GEMM reads it for every tap.
-        return "im2col" if operation.width <= 4 < operation.depth // 4 else "implicit"
+        return "im2col" if operation.width <= _COL2IM_WIDTH and operation.depth >= _COL2IM_DEPTH else "implicit"
     # Cutting patches costs the same pass as repacking does, and leaves a plain matrix.
     has_patches = operation.taps > 1 and is_patchwise(operation.kernel, geometry)
     return "matrix" if has_patches and not implicit.is_packed(source) else "implicit"
@@ -95,11 +94,10 @@ def alternatives(problem: Problem, target: Target) -> list[Choice]:
     out, *_, channels = problem.weight
     if channels == 1 and out == problem.groups:
         return []  # depthwise: the saved mask is packed for the direct kernels
-    is_narrow = min(out // problem.groups, channels) <= 8
     found = [Choice("implicit")]
     if problem.groups == 1:
         found.append(Choice("im2col"))
-    if is_narrow:
+    if min(out // problem.groups, channels) <= _TUNED_DIRECT_CHANNELS:
         found.append(Choice("direct"))
     return found if len(found) > 1 else []
 
@@ -109,27 +107,24 @@ FAMILY = Family("convolution", alternatives, lambda problem: "source", races_pyt
 
 def _best(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> Algorithm:
     """The measured winner, or else the rules' choice. A weight gradient has no epilogue."""
-    form, tf32 = tiles.form(operation, epilogue, source), operation.tf32 and source.dtype == torch.float32
-    problem = Problem(tuple(source.shape), operation.weight_shape, operation.geometry.groups, source.dtype, tf32, form)
+    form, groups = operation.form(epilogue, source), operation.geometry.groups
+    problem = Problem(tuple(source.shape), operation.weight_shape, groups, source.dtype, operation.tf32, form)
     winner = lookup(FAMILY, problem, source)
     return winner.algorithm if winner else choose(operation, source)
 
 
-def is_left_to_pytorch(operation: Operation, source: Tensor, epilogue: Epilogue | None) -> bool:
-    """Whether the tuner has found PyTorch's convolution faster."""
-    return epilogue is not None and may_answer(source) and _best(operation, source, epilogue) == "pytorch"
-
-
-def _runner(algorithm: str) -> Any:
-    """What has the algorithm's `convolve` and `weight_gradient`."""
-    if algorithm == "pytorch":
-        fallbacks.note(fallbacks.PyTorchAlgorithm())
-    return _BUILTIN.get(algorithm) or outside.Registered(algorithm)
+def for_backward(adjoint: Operation, algorithm: str | None, dy: Tensor, to_dx: Epilogue | None) -> str:
+    """The algorithm that dy is prepared for. Tuning matters only where it takes dx from the direct kernels."""
+    if name := named(algorithm):
+        return name
+    chosen = choose(adjoint, dy)
+    may_be_tuned = chosen == "direct" and to_dx is not None and may_answer(dy)
+    return "pytorch" if may_be_tuned and _best(adjoint, dy, to_dx) == "pytorch" else chosen
 
 
 def convolve(operation: Operation, algorithm: str | None, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     with operation.workspace.frame():
-        _runner(named(algorithm) or _best(operation, source, epilogue)).convolve(operation, source, weight, epilogue)
+        _launcher(operation, algorithm, source, epilogue).convolve(operation, source, weight, epilogue)
 
 
 def weight_gradient(
@@ -139,4 +134,15 @@ def weight_gradient(
     if operation.geometry.transposed:
         operation, x, dy = operation._replace(geometry=operation.geometry._replace(transposed=False)), dy, x
     with operation.workspace.frame():
-        _runner(named(algorithm) or _best(operation, x, None)).weight_gradient(operation, x, dy, dw, accumulate)
+        _launcher(operation, algorithm, x, None).weight_gradient(operation, x, dy, dw, accumulate)
+
+
+def _launcher(operation: Operation, algorithm: str | None, source: Tensor, epilogue: Epilogue | None) -> Any:
+    """The module or object whose `convolve` and `weight_gradient` run the named algorithm, or else the best."""
+    name = named(algorithm) or _best(operation, source, epilogue)
+    if name == "direct":
+        return sliding if sliding.serves(operation, source.dtype) else tapwise
+    if name == "pytorch":
+        fallbacks.note(fallbacks.PyTorchAlgorithm())
+        return outside.PyTorch()
+    return {"implicit": implicit, "matrix": im2col, "im2col": im2col}.get(name) or outside.Registered(name)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewise.kernels.protocol.checks import Sizes, integer, per_dimension
 from tilewise.kernels.protocol.spec import is_channels_last
+from tilewise.kernels.runtime.memo import memoised
 
 
 class Geometry(NamedTuple):
@@ -40,14 +41,9 @@ class Geometry(NamedTuple):
     def per_axis(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         return self.stride, self.before, self.after, self.dilation
 
-    @property
-    def extra(self) -> list[int]:
-        """How much more padding comes after each dimension than before it."""
-        return [after - before for before, after in zip(self.before, self.after, strict=True)]
-
     def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[int]:
         found = []
-        for n, k, stride, before, after, dilation in zip(sizes, kernel, *self.per_axis, strict=True):
+        for n, k, stride, before, after, dilation in zip(sizes, kernel, *self.per_axis, strict=False):
             margin = dilation * (k - 1) - before - after
             found.append((n - 1) * stride + margin + 1 if self.transposed else (n - margin - 1) // stride + 1)
         return found
@@ -61,6 +57,7 @@ class Geometry(NamedTuple):
         return Geometry(self.stride, self.before, after, self.dilation, self.groups, True)
 
 
+@memoised
 def parse(
     rank: int,
     kernel: Sequence[int],

@@ -19,9 +19,6 @@ from tilewise.kernels.protocol.checks import Sizes
 from tilewise.kernels.protocol.op import Op, Specs, Tensors
 from tilewise.kernels.protocol.spec import Spec, is_channels_last
 from tilewise.kernels.runtime import Workspace
-from tilewise.kernels.runtime.memo import memoised
-
-_parse = memoised(parse)
 
 
 class Windowed(Op):
@@ -46,7 +43,7 @@ class Windowed(Op):
     def label(self) -> str:
         return self.geometry.name
 
-    # The three operations, of which every derivative of a convolution consists.
+    # Every derivative of a convolution consists of these three operations. Level 2 replaces them with calls of Ops.
 
     def convolve(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         return reference.convolve(x, weight, None, geometry)
@@ -63,8 +60,6 @@ class Windowed(Op):
 class Conv(Windowed, Affine):
     """For input [batch, in, *spatial], whose batch is optional, and PyTorch's weight."""
 
-    Gradients = AffineGradients
-
     @property
     def channel_dim(self) -> int:
         return self.geometry.channel_dim
@@ -77,7 +72,7 @@ class Conv(Windowed, Affine):
         residual: Tensor | None = None,
         *parameters: Tensor,
     ) -> Tensor:
-        """PyTorch's own choice of format varies with the backend, and with a residual's."""
+        """In the kernels' memory format. PyTorch's own varies with the backend, and with a residual's format."""
         y = self.finish(self.product(input, weight, bias), residual, parameters)
         if any(x.layout is not torch.strided for x in (input, weight, y)):
             return y
@@ -92,10 +87,10 @@ class Conv(Windowed, Affine):
         return (
             dx and self.input_gradient(dz, weight, dx.shape),
             dw and self.weight_gradient(dz, x, dw.shape),
-            db and self.bias_gradient(dz, db.shape),
+            db and self._bias_gradient(dz, db.shape),
         )
 
-    def bias_gradient(self, dz: Tensor, shape: Sequence[int]) -> Tensor:
+    def _bias_gradient(self, dz: Tensor, shape: Sequence[int]) -> Tensor:
         return self.sum_to(dz, (*shape, *[1] * self.geometry.rank)).view(shape) if dz.numel() else dz.new_zeros(shape)
 
     def product_spec(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Spec:
@@ -262,6 +257,6 @@ def _op(
     checks.check_tensors("conv", weight=weight)
     if not 3 <= weight.dim() <= 5:
         raise RuntimeError(f"conv(): weight must have 3, 4 or 5 dimensions, but has shape {tuple(weight.shape)}")
-    geometry = _parse(weight.dim() - 2, weight.shape[2:], *arguments)
+    geometry = parse(weight.dim() - 2, weight.shape[2:], *arguments)
     setting, parameters = split_activation(activation, dim=-1 - geometry.rank)
     return Conv.of(*geometry, algorithm, activation=setting, by_hand=True), parameters

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilewise.kernels.blocks.addressing import collapse
+from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.conv.geometry import Geometry
+from tilewise.kernels.linear.product import form_of
 from tilewise.kernels.runtime import Workspace
 
 
@@ -22,7 +24,7 @@ class Operation(NamedTuple):
 
     geometry: Geometry
     weight_shape: tuple[int, ...]  # [out, *kernel, in / groups] of the forward operation
-    tf32: bool
+    tf32: bool  # the operands are float32, and may be rounded
     workspace: Workspace
 
     @property
@@ -60,9 +62,17 @@ class Operation(NamedTuple):
             return self.workspace.take((shape[0], shape[-1], *shape[1:-1]), dtype).movedim(1, -1)
         return self.workspace.take(shape, dtype)
 
+    def form(self, epilogue: Epilogue | None, *tensors: Tensor) -> str:
+        """What a tuning table's key holds besides sizes and dtype. Without an epilogue, it is a weight gradient."""
+        geometry = self.geometry
+        role = "dw" if epilogue is None else "transposed" if geometry.transposed else "forward"
+        sizes = zip("kspd", (self.kernel, geometry.stride, geometry.before, geometry.dilation), strict=True)
+        layouts = ("planar" if is_planar(x) else "last" for x in tensors)
+        return form_of(epilogue, role, *(name + "x".join(map(str, values)) for name, values in sizes), *layouts)
+
 
 def is_planar(x: Tensor) -> bool:
-    """Whether threads should run along the rows of x, and not along its channels."""
+    """Whether x lies in planes, one a channel, as in NCHW. Threads then run along its rows, not its channels."""
     return x.stride(-1) != 1 or x.shape[-1] == 1
 
 
@@ -75,7 +85,4 @@ def loads_widely(x: Tensor, dim: int = -1, count: int = 0) -> bool:
 
 def merged(x: Tensor, first: int, end: int) -> Tensor | None:
     """`x` with its dimensions from `first` up to `end` as one, if its strides allow that view."""
-    sizes = [(x.shape[dim], x.stride(dim)) for dim in range(first, end) if x.shape[dim] > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in pairwise(sizes)):
-        return None
-    return x.view(*x.shape[:first], -1, *x.shape[end:])
+    return None if len(collapse([x], range(first, end)).sizes) > 1 else x.view(*x.shape[:first], -1, *x.shape[end:])

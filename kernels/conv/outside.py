@@ -16,12 +16,11 @@ from tilewise.kernels.runtime import algorithms
 
 
 class PyTorch:
-    """Its own methods take tensors with their dimensions in PyTorch's order."""
+    """`result` and `correlate` take tensors in PyTorch's order. If they give None, the implicit GEMM runs instead."""
 
     def convolve(self, operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
         geometry = operation.geometry
-        x, filters = _channels_first(source, operation.depth * geometry.groups), weight.movedim(-1, 1)
-        y = self.transposed(x, filters, geometry) if geometry.transposed else self.plain(x, filters, geometry)
+        y = self.result(_channels_first(source, operation.depth * geometry.groups), weight.movedim(-1, 1), geometry)
         if y is None:
             implicit.convolve(operation, source, weight, epilogue)
         else:
@@ -36,10 +35,7 @@ class PyTorch:
         else:
             _finish(found, Epilogue.into(dw, accumulate), operation)
 
-    def plain(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
-        return reference.convolve(x, weight, None, geometry)
-
-    def transposed(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+    def result(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
         return reference.convolve(x, weight, None, geometry)
 
     def correlate(self, x: Tensor, dy: Tensor, like: Tensor, geometry: Geometry) -> Tensor | None:
@@ -55,7 +51,9 @@ class Registered(PyTorch):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def plain(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+    def result(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+        if geometry.transposed:
+            x, weight, geometry = _as_plain(x, weight, geometry)
         x, padding = _evenly_padded(x, geometry)
         sizes = geometry._replace(before=padding, after=padding).result_sizes(x.shape[2:], weight.shape[2:])
         out = x.new_empty((len(x), len(weight), *sizes))
@@ -64,25 +62,26 @@ class Registered(PyTorch):
         function = algorithms.ALGORITHMS["convolution"][self.name]
         return out if function is not None and algorithms.call(self.name, function, out, *arguments) else None
 
-    def transposed(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
-        """The source with zeros between its pixels, under the mirrored filter."""
-        stride, rank = geometry.stride, geometry.rank
-        if math.prod(stride) > 1:
-            spread = x.new_zeros((*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True))))
-            spread[tuple(slice(None, None, s) for s in (1, 1, *stride))] = x
-            x = spread
-        mirrored = weight.unflatten(0, (geometry.groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(-rank, 0)))
-        reach = [d * (k - 1) for d, k in zip(geometry.dilation, weight.shape[2:], strict=True)]
-        before = tuple(r - n for r, n in zip(reach, geometry.before, strict=True))
-        after = tuple(r - n for r, n in zip(reach, geometry.after, strict=True))
-        return self.plain(x, mirrored, Geometry((1,) * rank, before, after, geometry.dilation, geometry.groups))
-
     def correlate(self, x: Tensor, dy: Tensor, like: Tensor, geometry: Geometry) -> Tensor | None:
         """With dy as the filter, the batch as the channels, and stride and dilation in each other's roles."""
         images = x.unflatten(1, (geometry.groups, -1)).transpose(0, 2).flatten(1, 2)
         swapped = geometry._replace(stride=geometry.dilation, dilation=geometry.stride)
-        found = self.plain(images, dy.transpose(0, 1), swapped)
+        found = self.result(images, dy.transpose(0, 1), swapped)
         return None if found is None else found.transpose(0, 1)[tuple(map(slice, (None, None, *like.shape[2:])))]
+
+
+def _as_plain(x: Tensor, weight: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor, Geometry]:
+    """A transposed convolution as a plain one: the source with zeros between its pixels, under the mirrored filter."""
+    stride, rank = geometry.stride, geometry.rank
+    if math.prod(stride) > 1:
+        spread = x.new_zeros((*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True))))
+        spread[tuple(slice(None, None, s) for s in (1, 1, *stride))] = x
+        x = spread
+    mirrored = weight.unflatten(0, (geometry.groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(-rank, 0)))
+    reach = [d * (k - 1) for d, k in zip(geometry.dilation, weight.shape[2:], strict=True)]
+    before = tuple(r - n for r, n in zip(reach, geometry.before, strict=True))
+    after = tuple(r - n for r, n in zip(reach, geometry.after, strict=True))
+    return x, mirrored, Geometry((1,) * rank, before, after, geometry.dilation, geometry.groups)
 
 
 def _evenly_padded(x: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[int, ...]]:

@@ -23,15 +23,15 @@ from tilewise.kernels.runtime.memory import extent
 class ConvAxis(NamedTuple):
     """One spatial dimension, as a kernel sees it. A filter's constants are compiled in, and the sizes are not."""
 
-    source: int
+    source: int  # its size
     target: int
-    padding: int
+    padding: int  # before the source
     KERNEL: tl.constexpr
     STRIDE: tl.constexpr
     DILATION: tl.constexpr
     STEP: tl.constexpr  # in the source, from one tap that reaches a pixel to the next. Transposed, it goes backwards
     PERIOD: tl.constexpr  # transposed: from one tap of a phase to the next
-    INVERSE: tl.constexpr  # transposed: solves for a phase's first tap
+    INVERSE: tl.constexpr  # transposed: the dilation's inverse modulo PERIOD, which gives a phase's first tap
     CHECKED: tl.constexpr  # some tap falls outside the source
 
 
@@ -42,7 +42,7 @@ class Filter(NamedTuple):
     TAPS: tl.constexpr
     DEPTH: tl.constexpr  # channels of the source, with any padding
     WIDTH: tl.constexpr  # channels of the target
-    PHASES: tl.constexpr
+    PHASES: tl.constexpr  # that programs share out: 1, or in the transposed implicit GEMM the strides' product
     TRANSPOSED: tl.constexpr
 
 
@@ -121,7 +121,7 @@ def gather(
     TRANSPOSED: tl.constexpr,
     CHECKS: tl.constexpr = True,
 ) -> tl.tuple:
-    """What the tap `steps` on from the first reads of source [batch, *spatial, channels]: (values, mask).
+    """Load from source [batch, *spatial, channels] for the tap that is `steps` after the first: (values, mask).
 
     In the padding, the values are 0 and the mask is false. Without CHECKS, the given mask already says so.
 
@@ -140,7 +140,7 @@ def gather(
     return tl.load(source.ptr + (offset(source, corner, 0) + reach), mask=mask, other=0.0), mask
 
 
-class Divisor(NamedTuple):
+class Reciprocal(NamedTuple):
     """For an index below 2^30, index // size is index * multiplier >> shift."""
 
     size: int
@@ -148,24 +148,37 @@ class Divisor(NamedTuple):
     shift: int
 
 
-def divisors(sizes: Sequence[int], index: tl.dtype) -> tuple[Divisor | Hinted, ...]:
-    """Sizes for `unravel_quickly`."""
+class Divisors(NamedTuple):
+    """The sizes that `unravel_quickly` divides by, from `by_multiplying` or `by_dividing`."""
+
+    sizes: tuple[Reciprocal, ...] | tuple[Hinted, ...]
+    ARE_RECIPROCALS: tl.constexpr
+
+
+def by_multiplying(sizes: Sequence[int], index: tl.dtype) -> Divisors:
+    """The usual way, since a GPU has no integer divider. It cannot serve 64-bit indices, which divide after all."""
     if index == tl.int64:
-        return tuple(map(plain, sizes))
+        return by_dividing([plain(size) for size in sizes])
     shifts = [30 + (size - 1).bit_length() for size in sizes]
-    return tuple(Divisor(size, cdiv(1 << shift, size), shift) for size, shift in zip(sizes, shifts, strict=True))
+    reciprocals = [Reciprocal(size, cdiv(1 << shift, size), shift) for size, shift in zip(sizes, shifts, strict=True)]
+    return Divisors(tuple(reciprocals), tl.constexpr(True))
+
+
+def by_dividing(sizes: Sequence[Hinted]) -> Divisors:
+    """Slower, but the compiler still sees which of the coordinates are consecutive."""
+    return Divisors(tuple(sizes), tl.constexpr(False))
 
 
 @triton.jit
-def unravel_quickly(index: tl.tensor, inner: tl.tuple) -> tl.tuple:
-    """`unravel` for inner loops, by multiplying: a GPU has no integer divider. Hinted sizes are divided by."""
-    if len(inner[0]) == 2:
-        return unravel(index, inner)
-    else:
+def unravel_quickly(index: tl.tensor, inner: Divisors) -> tl.tuple:
+    """`unravel` for inner loops. `inner` has the sizes of all dimensions but the first."""
+    if inner.ARE_RECIPROCALS:
         coords: tl.tuple = ()
-        for dim in tl.static_range(len(inner) - 1, -1, -1):
-            wide = index.to(tl.uint32).to(tl.uint64) * tl.cast(inner[dim].multiplier, tl.uint32).to(tl.uint64)
-            quotient = (wide >> tl.cast(inner[dim].shift, tl.uint64)).to(tl.int32)
-            coords = (index - quotient * inner[dim].size,) + coords
+        for dim in tl.static_range(len(inner.sizes) - 1, -1, -1):
+            wide = index.to(tl.uint32).to(tl.uint64) * tl.cast(inner.sizes[dim].multiplier, tl.uint32).to(tl.uint64)
+            quotient = (wide >> tl.cast(inner.sizes[dim].shift, tl.uint64)).to(tl.int32)
+            coords = (index - quotient * inner.sizes[dim].size,) + coords
             index = quotient
         return (index,) + coords
+    else:
+        return unravel(index, inner.sizes)

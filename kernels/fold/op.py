@@ -51,12 +51,12 @@ class Windows(Op):
             )
         return counts
 
-    def cut(self, image: Tensor, columns: Tensor) -> None:
+    def im2col(self, image: Tensor, columns: Tensor) -> None:
         counts = self.counts(image.shape[-2:])
         source, target = _channels_last(image, 4), _channels_last(columns, 3)
         tapwise.unfold(source, target, counts, self.kernel_size, self.geometry, taps_innermost=True)
 
-    def paste(self, columns: Tensor, image: Tensor, addend: Tensor | None = None) -> None:
+    def col2im(self, columns: Tensor, image: Tensor, addend: Tensor | None = None) -> None:
         terms = _channels_last(columns, 3).unflatten(1, self.counts(image.shape[-2:]))
         epilogue = Epilogue(_channels_last(image, 4), residual=None if addend is None else _channels_last(addend, 4))
         tapwise.fold(terms, self.kernel_size, self.geometry, True, epilogue)
@@ -76,10 +76,10 @@ class Unfold(Windows):
         return Spec((*input.shape[:-3], rows, windows), input.dtype)
 
     def forward(self, input: Tensor, out: Tensor) -> None:
-        self.cut(input, out)
+        self.im2col(input, out)
 
     def backward(self, dy: Tensor, dx: Tensor) -> None:
-        self.paste(dy, dx)
+        self.col2im(dy, dx)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Sequence[Spec]) -> Tensors:
         return [torch.nn.functional.fold(douts[0], specs[0].shape[-2:], *self.window)]  # type: ignore[arg-type]
@@ -105,10 +105,10 @@ class Fold(Windows):
         return Spec((*shape[:-2], shape[-2] // taps, *self.output_size), input.dtype)
 
     def forward(self, input: Tensor, addend: Tensor | None, out: Tensor) -> None:
-        self.paste(input, out, addend)
+        self.col2im(input, out, addend)
 
     def backward(self, dy: Tensor, dx: Tensor, _: None) -> None:
-        self.cut(dy, dx)
+        self.im2col(dy, dx)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Tensors, specs: Specs) -> Tensors:
         return torch.nn.functional.unfold(douts[0], *self.window), None  # type: ignore[arg-type]
@@ -118,11 +118,13 @@ def _channels_last(x: Tensor, batched_dims: int) -> Tensor:
     return (x if x.dim() == batched_dims else x[None]).movedim(1, -1)
 
 
-def pairs(op: str, **arguments: Sizes) -> list[tuple[int, ...]]:
-    for name, value in arguments.items():
+def parse(op: str, *arguments: Sizes) -> tuple[tuple[int, ...], ...]:
+    """PyTorch's `arguments`, in the order of `Fold`'s fields, each as a pair."""
+    named = dict(zip(("kernel_size", "dilation", "padding", "stride", "output_size"), arguments, strict=False))
+    for name, value in named.items():
         if isinstance(value, tuple | list) and len(value) != 2:
             raise RuntimeError(f"{op}(): {name} must be one integer or two, but got {tuple(value)}")
-    return [checks.per_dimension(op, name, n, 2, 0 if name == "padding" else 1) for name, n in arguments.items()]
+    return tuple([checks.per_dimension(op, name, n, 2, 0 if name == "padding" else 1) for name, n in named.items()])
 
 
 def unfold(
@@ -135,8 +137,7 @@ def unfold(
     out: Tensor | None = None,
 ) -> Tensor:
     """Every window of input [batch, channels, height, width] as a column: [batch, channels * taps, windows]."""
-    op = Unfold(*pairs("unfold", kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride))
-    return op.run(input, out=out)
+    return Unfold.of(*parse("unfold", kernel_size, dilation, padding, stride)).run(input, out=out)
 
 
 def fold(
@@ -155,5 +156,5 @@ def fold(
     With `accumulate`, it is added to `out`.
     """
     checks.check_accumulate("fold", accumulate, out)
-    window = pairs("fold", kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
-    return Fold(*window, *pairs("fold", output_size=output_size)).run(input, out if accumulate else None, out=out)
+    op = Fold.of(*parse("fold", kernel_size, dilation, padding, stride, output_size))
+    return op.run(input, out if accumulate else None, out=out)

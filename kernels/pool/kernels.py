@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tilewise.kernels.blocks.addressing import Hinted, Strided, unhint, widen
 from tilewise.kernels.blocks.rows import View, load, locate, row_sum, store, tile_cols, tile_count, tile_rows
-from tilewise.kernels.conv.window import offset, unravel_quickly
+from tilewise.kernels.conv.window import Divisors, offset, unravel_quickly
 
 LOWEST = tl.constexpr(float("-inf"))
 
@@ -19,14 +19,14 @@ LOWEST = tl.constexpr(float("-inf"))
 class PoolAxis(NamedTuple):
     """The windows along the height or the width."""
 
-    inputs: int
+    inputs: int  # the input's size
     outputs: int
     SIZE: tl.constexpr  # 0 for adaptive windows
     STRIDE: tl.constexpr
     PADDING: tl.constexpr
     DILATION: tl.constexpr
     TAPS: tl.constexpr  # the most that one position gathers: elements forward, and windows backward
-    UNROLL: tl.constexpr
+    UNROLL: tl.constexpr  # of the loop over those
     OVERHANGS: tl.constexpr  # some window has fewer elements at its end than TAPS
 
 
@@ -35,8 +35,8 @@ class Tiling(NamedTuple):
 
     channels: Hinted
     images: Hinted
-    sizes: tl.tuple  # from `divisors`: an image's positions, down and across
-    blocks_m: tl.tuple  # likewise
+    sizes: Divisors  # an image's positions, down and across
+    blocks_m: Divisors  # the blocks of channels
     EVEN: tl.constexpr  # BLOCK_M divides the channels, so that they all share a mask
     INDEX: tl.constexpr
 
@@ -45,16 +45,17 @@ class Tiling(NamedTuple):
 def pool_kernel(
     x: Strided,  # like every tensor here, [batch, height, width, channels]
     y: Strided,
-    saved: Strided,
+    saved: Strided,  # with MAX, or None: each maximum's number in its window (uint8), or index in its plane (int64)
     down: PoolAxis,
     across: PoolAxis,
-    divisor: tl.tensor,
+    divisor: tl.tensor,  # None to divide by each window's size
     tiling: Tiling,
     MAX: tl.constexpr,
-    COUNT_PADDING: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    COUNT_PADDING: tl.constexpr,  # in a window's size
+    BLOCK_M: tl.constexpr,  # channels
+    BLOCK_N: tl.constexpr,  # windows
 ) -> None:
+    """The maximum of each window, or without MAX its mean."""
     image, i, j, channel, mask = _tile(tiling, BLOCK_M, BLOCK_N)
     top, bottom, height = _window(down, i, COUNT_PADDING)
     left, right, width = _window(across, j, COUNT_PADDING)
@@ -91,7 +92,7 @@ def pool_kernel(
 @triton.jit
 def pool_backward_kernel(
     dy: Strided,
-    saved: Strided,
+    saved: Strided,  # from `pool_kernel` for a maximum, and None for a mean
     dx: Strided,
     down: PoolAxis,
     across: PoolAxis,
@@ -103,7 +104,7 @@ def pool_backward_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """A cell's four elements share their windows' loads. At stride 1 or 2, which window holds which is a constant."""
+    """A position is a cell of 2 x 2 elements of dx, which share the loads from the windows that reach any of them."""
     image, cell_y, cell_x, channel, mask = _tile(tiling, BLOCK_M, BLOCK_N)
     last_i, last_j = _last_window(down, cell_y), _last_window(across, cell_x)
     zero = widen(tl.zeros((BLOCK_M, BLOCK_N), dy.ptr.dtype.element_ty))
@@ -228,7 +229,7 @@ def _is_inside(axis: PoolAxis, start: tl.tensor, tap: tl.tensor, stop: tl.tensor
 @triton.jit
 def _distance(axis: PoolAxis, cell: tl.tensor, start: tl.tensor, back: tl.tensor) -> tl.tensor:
     """From the `start` of the window that lies `back` before the cell's last, to the cell."""
-    if axis.STRIDE == 1 or axis.STRIDE == 2:
+    if axis.STRIDE == 1 or axis.STRIDE == 2:  # a constant, so the compiler knows which window holds which element
         return tl.cast(back, cell.dtype) * axis.STRIDE + ((1 + axis.PADDING) % axis.STRIDE - 1)
     else:
         return 2 * cell - start

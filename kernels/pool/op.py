@@ -1,4 +1,4 @@
-"""Pooling in two dimensions. The input is never kept: a maximum keeps one byte, a mean nothing.
+"""Pooling in two dimensions. Backward does not need the input: a maximum saves one byte a window, a mean nothing.
 
 At level 1, backward takes the forward call's arguments again, and uses only the shape and layout of `input`.
 """
@@ -13,15 +13,9 @@ from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import Strided, cdiv, compute_dtype, hinted, opaque, strided
 from tilewise.kernels.blocks.rows import Matrix, runs_across
-from tilewise.kernels.conv.window import divisors, offset_type
-from tilewise.kernels.pool.kernels import (
-    PoolAxis,
-    Tiling,
-    mean_backward_kernel,
-    mean_kernel,
-    pool_backward_kernel,
-    pool_kernel,
-)
+from tilewise.kernels.conv.window import by_multiplying, offset_type
+from tilewise.kernels.pool import kernels
+from tilewise.kernels.pool.kernels import PoolAxis, Tiling
 from tilewise.kernels.pool.tiles import choose_mean_tile, choose_tile, choose_unroll
 from tilewise.kernels.protocol import checks, reference
 from tilewise.kernels.protocol.checks import Sizes
@@ -30,7 +24,8 @@ from tilewise.kernels.protocol.spec import Spec, is_channels_last
 from tilewise.kernels.runtime import launch
 from tilewise.kernels.runtime.memo import memoised
 
-_NO_TAP = 255  # in a window that is all padding
+_Pair = tuple[int, ...]
+_NO_TAP = 255  # what a maximum saves for a window that is all padding
 
 
 class Pool(Op):
@@ -54,23 +49,23 @@ class Pool(Op):
         return [Spec.image((*input.shape[:-2], *self.result_sizes(input.shape)), input.dtype, is_channels_last(input))]
 
     def forward(self, input: Tensor, out: Tensor, *where: Tensor | None) -> None:
-        x, y, saved = _batched(input, out, next((x for x in where if x is not None), None))
+        x, y, saved = _batched(input, out, where[0] if where else None)
         if self._is_global_mean(x, y):
             area = x.shape[2] * x.shape[3]
             rows = choose_mean_tile(area, runs_across(x, [1]))
             matrix = Matrix([x, y.expand(x.shape)], [0, 1], compute_dtype(x.dtype), tile=rows)
-            matrix.launch(mean_kernel, *matrix.operands, self.divisor_override or area)
+            matrix.launch(kernels.mean_kernel, *matrix.operands, self.divisor_override or area)
             return
         grid, tile = _tiled(y, y.shape[2], y.shape[3], offset_type(x, y, saved))
         axes = [self._axis(dim, x, y, backward=False) for dim in (0, 1)]
         flags = {"MAX": isinstance(self, MaxPool2d), "COUNT_PADDING": self.count_include_pad}
-        launch(pool_kernel, grid, *_operands(x, y, saved), *axes, self.divisor_override, **flags, **tile)
+        launch(kernels.pool_kernel, grid, *_operands(x, y, saved), *axes, self.divisor_override, **flags, **tile)
 
     def gradients(self, input: Tensor) -> Specs:
         return [Spec.image(input.shape, input.dtype, input.dim() == 4 and runs_across(input, [1]))]
 
     def keep(self, wanted: Sequence[bool], input: Tensor, out: Tensor, *where: Tensor | None) -> Tensors:
-        return [next((x for x in where if x is not None), None)]
+        return [where[0] if where else None]
 
     def backward(self, dy: Tensor, where: Tensor | None, dx: Tensor, *, accumulate: bool) -> None:
         dy, saved, dx = _batched(dy, where, dx)
@@ -78,14 +73,13 @@ class Pool(Op):
         if self._is_global_mean(dx, dy):
             matrix = Matrix([dx, dy.expand(dx.shape)], [0, 1], compute_dtype(dx.dtype))
             grid, divisor = (matrix.row_tiles * matrix.steps,), self.divisor_override or height * width
-            matrix.launch(mean_backward_kernel, *matrix.operands, divisor, grid=grid, ACCUMULATE=accumulate)
+            matrix.launch(kernels.mean_backward_kernel, *matrix.operands, divisor, grid=grid, ACCUMULATE=accumulate)
             return
         grid, tile = _tiled(dx, cdiv(height, 2), cdiv(width, 2), offset_type(dy, saved, dx))
         axes = [self._axis(dim, dx, dy, backward=True) for dim in (0, 1)]
         arguments = *_operands(dy, saved, dx), *axes, self.divisor_override, hinted(width)
-        launch(
-            pool_backward_kernel, grid, *arguments, COUNT_PADDING=self.count_include_pad, ACCUMULATE=accumulate, **tile
-        )
+        flags = {"COUNT_PADDING": self.count_include_pad, "ACCUMULATE": accumulate}
+        launch(kernels.pool_backward_kernel, grid, *arguments, **flags, **tile)
 
     def reference_backward(self, douts: Sequence[Tensor], kept: Sequence[Tensor], specs: Sequence[Spec]) -> Tensors:
         x = torch.zeros(specs[0].shape, dtype=douts[0].dtype, device=douts[0].device)  # unbatched, whatever douts are
@@ -96,11 +90,15 @@ class Pool(Op):
         return self.size == tuple(sizes) and not any(self.padding)
 
     def window(self, dim: int, inputs: int, outputs: int) -> tuple[int, int]:
-        """(size, stride)."""
+        """(size, stride) along one dimension. Both are 0 if the windows differ in size."""
         return self.size[dim], self.stride[dim]
 
     def result_sizes(self, shape: Sequence[int]) -> Sequence[int]:
-        self.check_image(shape)
+        if len(shape) not in (3, 4) or any(size == 0 for size in shape[-3:]):
+            raise RuntimeError(
+                f"{self.name}(): Expected 3D or 4D (batch mode) tensor with optional 0 dim batch size for input, "
+                f"but got: {list(shape)}"
+            )
         sizes = []
         axes = zip(shape[-2:], self.size, self.stride, self.padding, self.dilation, strict=True)
         for length, size, stride, padding, dilation in axes:
@@ -113,13 +111,6 @@ class Pool(Op):
                 f"{self.name}(): Given input size {list(shape)}, the calculated output size {sizes} is too small"
             )
         return sizes
-
-    def check_image(self, shape: Sequence[int]) -> None:
-        if len(shape) not in (3, 4) or any(size == 0 for size in shape[-3:]):
-            raise RuntimeError(
-                f"{self.name}(): Expected 3D or 4D (batch mode) tensor with optional 0 dim batch size for input, "
-                f"but got: {list(shape)}"
-            )
 
     def _is_global_mean(self, x: Tensor, y: Tensor) -> bool:
         return not isinstance(self, MaxPool2d) and y.shape[2:] == (1, 1) and self.covers(x.shape[2:])
@@ -245,12 +236,9 @@ class AdaptiveAvgPool2d(Pool):
         return self.size
 
 
-Pair = tuple[int, ...]
-
-
 def _window(
     op: str, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
-) -> tuple[Pair, Pair, Pair, Pair]:
+) -> tuple[_Pair, _Pair, _Pair, _Pair]:
     size = checks.per_dimension(op, "kernel_size", kernel_size, 2, 1)
     pads = checks.per_dimension(op, "padding", padding, 2, 0)
     if pads[0] > size[0] // 2 or pads[1] > size[1] // 2:
@@ -277,8 +265,8 @@ def _tiled(written: Tensor, height: int, width: int, index: tl.dtype) -> tuple[t
     tiling = Tiling(
         channels=hinted(channels),
         images=opaque(images),
-        sizes=divisors((height, width), index),
-        blocks_m=divisors((blocks_m,), index),
+        sizes=by_multiplying((height, width), index),
+        blocks_m=by_multiplying((blocks_m,), index),
         EVEN=tl.constexpr(channels % block_m == 0),
         INDEX=tl.constexpr(index),
     )

@@ -1,7 +1,8 @@
 """Convolutions, with the signatures of `torch.nn.functional`.
 
 Each computes activation(convolution + bias + residual), where `residual` broadcasts to the result. The batch
-dimension is optional. `algorithm` is "implicit", "matrix", "direct" or "im2col"; by default the shapes decide.
+dimension is optional. `algorithm` is "implicit", "matrix", "direct", "im2col", "pytorch" or one that you have
+registered. By default the shapes decide.
 """
 
 from collections.abc import Sequence

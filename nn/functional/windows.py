@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewise.autograd.ops import AdaptiveAvgPool2d, AvgPool2d, Fold, MaxPool2d, Unfold
-from tilewise.kernels.fold.op import pairs
+from tilewise.kernels.fold.op import parse
 from tilewise.kernels.protocol.checks import Sizes
 
 
@@ -48,13 +48,11 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
 
 def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Tensor:
     """Every window of input [batch, channels, height, width] as a column: [batch, channels * taps, windows]."""
-    window = pairs("unfold", kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
-    return Unfold.of(*window)(input)
+    return Unfold.of(*parse("unfold", kernel_size, dilation, padding, stride))(input)
 
 
 def fold(
     input: Tensor, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
     """The sum of the windows in input [batch, channels * taps, windows], as images of `output_size`."""
-    window = {"kernel_size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
-    return Fold.of(*pairs("fold", **window, output_size=output_size))(input, None)
+    return Fold.of(*parse("fold", kernel_size, dilation, padding, stride, output_size))(input, None)

@@ -6,15 +6,28 @@ the padding costs nothing. Without TMA, the pixels still keep their offsets from
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import cdiv, round_up, unravel
+from tilewise.kernels.blocks.addressing import Hinted, cdiv, round_up, unravel
 from tilewise.kernels.conv.geometry import Geometry
-from tilewise.kernels.conv.window import unravel_quickly
+from tilewise.kernels.conv.window import Divisors, unravel_quickly
 
 Box = tuple[int, ...]  # (images, *sides), all powers of two
+
+# Neither limit has been measured.
+_MOST_IMAGES = 4  # in a box
+_MOST_ROUNDING_PERCENT = 25  # that rounding the batch up to whole boxes may add to the work
+
+
+class Pixels(NamedTuple):
+    """A kernel argument: the pixels that are cut into tiles, either as runs or as boxes."""
+
+    total: Hinted | None  # for runs: the pixels of all images
+    images: Hinted | None  # for boxes: the batch size
+    sizes: Divisors  # an image's sides, in pixels for runs and in boxes for boxes
 
 
 def box_of(batch: int, sizes: Sequence[int], pixels: int) -> Box | None:
@@ -25,16 +38,17 @@ def box_of(batch: int, sizes: Sequence[int], pixels: int) -> Box | None:
             if math.prod(sides) < pixels and sizes[dim] % (2 * sides[dim]) == 0:
                 sides[dim] *= 2
     images = pixels // math.prod(sides)
-    return (images, *sides) if images <= 4 and 4 * round_up(batch, images) <= 5 * batch else None
+    fills = images <= _MOST_IMAGES and 100 * round_up(batch, images) <= (100 + _MOST_ROUNDING_PERCENT) * batch
+    return (images, *sides) if fills else None
 
 
-def counts_of(sizes: Sequence[int], box: Box | None) -> list[int]:
-    """How many boxes lie along each side of an image. Without a box, how many pixels."""
-    return list(sizes) if box is None else [size // side for size, side in zip(sizes, box[1:], strict=True)]
+def boxes_along(sizes: Sequence[int], box: Box) -> list[int]:
+    """How many boxes lie along each side of an image."""
+    return [size // side for size, side in zip(sizes, box[1:], strict=True)]
 
 
 def box_count(batch: int, sizes: Sequence[int], box: Box) -> int:
-    return cdiv(batch, box[0]) * math.prod(counts_of(sizes, box))
+    return cdiv(batch, box[0]) * math.prod(boxes_along(sizes, box))
 
 
 def spans_of(box: Box, kernel: Sequence[int], geometry: Geometry) -> tuple[int, ...]:
@@ -44,9 +58,9 @@ def spans_of(box: Box, kernel: Sequence[int], geometry: Geometry) -> tuple[int, 
 
 
 @triton.jit
-def first_pixel(index: tl.tensor, counts: tl.tuple, BOX: tl.constexpr) -> tl.tuple:
+def first_pixel(index: tl.tensor, pixels: Pixels, BOX: tl.constexpr) -> tl.tuple:
     """Of the box with that index: (image, *position)."""
-    place = unravel_quickly(index, counts)
+    place = unravel_quickly(index, pixels.sizes)
     pixel: tl.tuple = ()
     for dim in tl.static_range(len(place)):
         pixel = pixel + (place[dim] * BOX[dim],)

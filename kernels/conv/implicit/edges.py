@@ -1,7 +1,8 @@
 """Telling with one AND whether a load falls into the padding. Comparing would take eight instructions in 2d.
 
-Each dimension has a field in a word, with a bit for each step from a corner. A corner's word has the bits of the steps
-that leave the source, and a load's word the bit of its step in each field. One of the two is found before the loop.
+A word is a bit mask with a field for each dimension, and in it a bit for each step from the window's corner. A corner's
+word sets the steps that leave the source, and a load's word sets its own step. They share a bit if the load is outside.
+One of the two does not change in the kernel's loop. The highest bit is for pixels and taps that do not exist.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import triton.language as tl
 
 
 def word_type(fields: Sequence[int]) -> tl.dtype | None:
-    """For fields of so many bits, below one for loads that do not exist. None if there are none, or too many."""
+    """The type that holds fields of so many bits, and the highest bit. None if there are no fields, or too many."""
     bits = sum(fields)
     return None if not 0 < bits < 63 else tl.int32 if bits < 31 else tl.int64
 

@@ -1,7 +1,4 @@
-"""Choosing the implicit GEMM's tile: a pure function of the product's sizes and the target.
-
-The rules come from the H100's data sheet and from reading machine code, not from timings.
-"""
+"""Choosing the implicit GEMM's tile: a pure function of the product's sizes and the target."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,12 +7,25 @@ import torch
 
 from tilewise.kernels.blocks.addressing import cdiv, even_chunks, round_up
 from tilewise.kernels.blocks.dot import PRECISIONS, choose_precision, pipeline_bytes
-from tilewise.kernels.blocks.epilogue import Epilogue
-from tilewise.kernels.conv.operation import Operation, is_planar
-from tilewise.kernels.linear.product import form_of
 from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
+
+# These come from the H100's data sheet and from reading machine code. None has been measured.
+NARROW_COLUMNS = 64  # up to this width, a tile may load by TMA, and in TF32 has the registers for a box's offsets
+_LOADING_COLUMNS = 64  # loading a tile's rows takes as long as multiplying so many more columns
+_STEP_BYTES = 128  # of a row of each operand in one step
+_SHORT_TERMS = 256  # a shorter 16-bit reduction takes half steps, if that leaves less padding
+_BOX_MULTIPLIES = 2**28  # a smaller product does not repay a box's extra kernel variant and TMA descriptors
+_UNSPLIT_STEPS = 9  # a reduction of so many steps does not repay the launch that would add its slices
+_MOST_PARTIAL_BYTES = 2**27  # of partial sums, in the tiles that the tuner tries
+# The cost model, which only chooses the number of slices.
+_MULTIPLIES_A_CYCLE = {"16-bit": 2048, "tf32": 1024, "bf16x6": 256, "native": 64}  # of one SM
+_SM_BYTES_A_CYCLE = 40  # into one SM
+_MEMORY_BYTES_A_CYCLE = 2000  # of the whole card
+_LATENCY_CYCLES = 1600  # of a step, shared among the warps of an SM
+_LAUNCH_CYCLES = 8000
+_SPLIT_PENALTY = 1.2  # a factor on a split's cycles: it must win clearly, since these weights are guesses
 
 
 class Problem(NamedTuple):
@@ -27,7 +37,7 @@ class Problem(NamedTuple):
     products: int
     dtype: torch.dtype
     tf32: bool
-    form: str = ""  # only measured winners look at it
+    form: str = ""  # from `Operation.form`, for tuning tables only
 
 
 class Tile(NamedTuple):
@@ -56,21 +66,20 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
     on_tensor_cores = dtype.itemsize == 2 or precision == "tf32"
     # "bf16x6" holds three parts of each operand, and FMA tiles hold whole rows of them.
     widest = 128 if on_tensor_cores else 64
-    # 32 columns are one word of a packed mask. A tile's time grows with its columns plus its rows of loads.
-    widths = [n for n in (128, 64, 32) if n <= widest]
-    block_n = 16 if N <= 16 else min(widths, key=lambda n: cdiv(N, n) * (n + 64))
-    block_k = 16 if precision == "native" and dtype.itemsize > 2 else 128 // dtype.itemsize
-    if dtype.itemsize == 2 and K < 256 and round_up(K, 32) < round_up(K, 64):  # it also leaves a thread fewer pixels
-        block_k = 32
+    widths = [n for n in (128, 64, 32) if n <= widest]  # 32 columns are one word of a packed mask
+    block_n = 16 if N <= 16 else min(widths, key=lambda n: cdiv(N, n) * (n + _LOADING_COLUMNS))
+    block_k = 16 if precision == "native" and dtype.itemsize > 2 else _STEP_BYTES // dtype.itemsize
+    if dtype.itemsize == 2 and K < _SHORT_TERMS and round_up(K, 32) < round_up(K, 64):
+        block_k = 32  # which also leaves a thread fewer pixels to find addresses for
     block_m = 128 if on_tensor_cores and M > 64 else 64
     # Two programs share an SM, so that one's epilogue overlaps the other's products.
-    warps = 8 if block_m * block_n > (8192 if dtype.itemsize == 2 else 4096 if on_tensor_cores else 2048) else 4
-    # A box shape is one more kernel to compile, and TMA's descriptors take microseconds: not for a small product.
-    # A wide TF32 tile has no registers left for a box's offsets.
-    boxes = M * N * K * products >= 2**28 and (dtype.itemsize == 2 or (precision == "tf32" and block_n <= 64))
+    sums_for_four_warps = 8192 if dtype.itemsize == 2 else 4096 if on_tensor_cores else 2048
+    warps = 8 if block_m * block_n > sums_for_four_warps else 4
+    has_registers = dtype.itemsize == 2 or (precision == "tf32" and block_n <= NARROW_COLUMNS)
+    boxes = has_registers and M * N * K * products >= _BOX_MULTIPLIES
     tile = Tile(block_m, block_n, block_k, warps, 3, precision, boxes=boxes)._replace(**pins)
     if on_tensor_cores and tile.warps == 8 and tile.block_m * tile.block_n <= 128 * 128 and target.capability == 90:
-        tile = tile._replace(registers=pins.get("registers", 128))
+        tile = tile._replace(registers=pins.get("registers", 128))  # what two such programs leave a thread
     while tile.stages > 1 and shared_memory(tile, dtype) > target.shared_memory:
         tile = tile._replace(stages=tile.stages - 1)
 
@@ -81,11 +90,8 @@ def choose(problem: Problem, target: Target, pins: Mapping[str, Any] = {}) -> Ti
 
 
 def may_split(tile: Tile, K: int, phases: int) -> bool:
-    """Whether the reduction is split, or is likely to be for a smaller batch.
-
-    Nine steps do not repay another launch, and the phases of a stride already multiply the programs.
-    """
-    return tile.splits > 1 or (K > 9 * tile.block_k and phases == 1)
+    """Whether the reduction is split, or is likely to be for a smaller batch. Phases already give more programs."""
+    return tile.splits > 1 or (K > _UNSPLIT_STEPS * tile.block_k and phases == 1)
 
 
 def _tile_count(tile: Tile, problem: Problem) -> int:
@@ -93,27 +99,18 @@ def _tile_count(tile: Tile, problem: Problem) -> int:
 
 
 def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
-    """Of the busiest SM, as for Linear's tiles. It is good only for comparing splits."""
+    """The busiest SM's time."""
     M, N, K, products, dtype = problem.M, problem.N, problem.K, problem.products, problem.dtype
     waves = cdiv(_tile_count(tile, problem) * tile.splits, target.sm_count)
-    rate = {"bf16x6": 256, "tf32": 1024}.get(tile.precision, 2048 if dtype.itemsize == 2 else 64)
-    loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / 40
+    rate = _MULTIPLIES_A_CYCLE["16-bit" if tile.precision == "native" and dtype.itemsize == 2 else tile.precision]
+    loading = (tile.block_m + tile.block_n) * tile.block_k * dtype.itemsize / _SM_BYTES_A_CYCLE
     step = max(tile.block_m * tile.block_n * tile.block_k / rate, loading)
-    step += 1600 / (tile.warps * min(waves, 2))  # waiting, which more warps on the SM hide
+    step += _LATENCY_CYCLES / (tile.warps * min(waves, 2))
     cycles = waves * cdiv(cdiv(K, tile.block_k), tile.splits) * step
     if tile.splits == 1:
         return cycles
-    # Another launch, and float32 partial sums out and back. It must win clearly, since these weights are guesses.
-    return 1.2 * (cycles + 8000 + tile.splits * M * N * products * 8 / 2000)
-
-
-def form(operation: Operation, epilogue: Epilogue | None, *tensors: torch.Tensor) -> str:
-    """What else tells problems apart in a table of winners. Without an epilogue, it is a weight gradient."""
-    geometry = operation.geometry
-    role = "dw" if epilogue is None else "transposed" if geometry.transposed else "forward"
-    sizes = zip("kspd", (operation.kernel, geometry.stride, geometry.before, geometry.dilation), strict=True)
-    layouts = ("planar" if is_planar(x) else "last" for x in tensors)
-    return form_of(epilogue, role, *(name + "x".join(map(str, values)) for name, values in sizes), *layouts)
+    partial_bytes = tile.splits * M * N * products * 8  # float32 sums, written and read back
+    return _SPLIT_PENALTY * (cycles + _LAUNCH_CYCLES + partial_bytes / _MEMORY_BYTES_A_CYCLE)
 
 
 def alternatives(problem: Problem, target: Target) -> list[Tile]:
@@ -123,7 +120,7 @@ def alternatives(problem: Problem, target: Target) -> list[Tile]:
 
 
 def menu(problem: Problem, target: Target) -> list[Tile]:
-    """What else a table may name: the same without boxes, in whole steps, and split for two programs an SM."""
+    """What else a stored tuning table may name: those without boxes or half steps, split for two programs an SM."""
 
     def filling(change: dict[str, int]) -> Tile:
         whole_steps = {"block_k": 64} if problem.dtype.itemsize == 2 else {}
@@ -136,7 +133,7 @@ def menu(problem: Problem, target: Target) -> list[Tile]:
 
 
 def _changes(usual: Tile, problem: Problem) -> list[dict[str, int]]:
-    """The first is none. The precision stays, and so do whole mask words."""
+    """Pins for the tiles near `usual`, itself first. Each keeps the precision, and whole words of a packed mask."""
     m, n, k = usual.block_m, usual.block_n, usual.block_k
     changes: list[dict[str, int]] = [{}, {"stages": 4}, {"splits": 2 * usual.splits}, {"splits": cdiv(usual.splits, 2)}]
     if m > 64:
@@ -154,7 +151,7 @@ def _changes(usual: Tile, problem: Problem) -> list[dict[str, int]]:
 
 
 def _that_fit(tiles: list[Tile], problem: Problem, target: Target) -> list[Tile]:
-    most_splits = max(tiles[0].splits, 2**27 // (4 * problem.M * problem.N * problem.products))  # bounds the scratch
+    most_splits = max(tiles[0].splits, _MOST_PARTIAL_BYTES // (4 * problem.M * problem.N * problem.products))
     fitting = (tile for tile in tiles if shared_memory(tile, problem.dtype) <= target.shared_memory)
     return list(dict.fromkeys(tile for tile in fitting if tile.splits <= most_splits))
 

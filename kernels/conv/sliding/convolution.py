@@ -1,4 +1,4 @@
-"""The sliding kernel's first job: the convolution itself, which backward is the input gradient."""
+"""The sliding kernel's convolution, which in the backward pass gives the input gradient."""
 
 import triton
 import triton.language as tl
@@ -7,16 +7,7 @@ from tilewise.kernels.activation.device import Act
 from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
 from tilewise.kernels.blocks.dot import is_finite
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.conv.sliding.strips import (
-    Extent,
-    Lanes,
-    Pattern,
-    load_source,
-    partner_lanes,
-    program_lanes,
-    split_lane,
-    weight_offset,
-)
+from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, Program, load_source, split_lane, weight_offset
 from tilewise.kernels.conv.window import offset
 
 
@@ -133,42 +124,36 @@ def transpose_by_taps(
     saved: Strided,
     weight: Strided,
     bias: Strided,
+    program: Program,
     images: tl.tensor,
-    block_c: tl.tensor,
-    slice_: tl.tensor,
-    slices: tl.tensor,
     extent: Extent,
     pattern: Pattern,
     act: Act,
     epilogue: EpilogueArguments,
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-    BLOCK_C: tl.constexpr,
 ) -> None:
-    """This program's share of a transposed convolution, slowly: a pixel to a lane, and one tap at a time.
+    """The fallback: this program's share of a transposed convolution, a pixel to a lane and one tap at a time.
 
     It leaves out the terms beyond the source's edge. The window takes those for zeros, and 0 times inf is NaN.
     """
-    own_pixel, channel = program_lanes(block_c, pattern, BLOCK_S, BLOCK_C)
-    channel_mask = channel < unhint(extent.channels)
+    block_c, channel, channel_mask = program.block_c, program.channel, program.channel_mask
     pixels = images * extent.height * unhint(extent.width)
-    for first in range(slice_ * BLOCK_S, pixels, slices * BLOCK_S):
-        pixel = tl.cast(first, block_c.dtype) + own_pixel
+    for first in range(program.number * program.strips, pixels, program.peers * program.strips):
+        pixel = tl.cast(first, block_c.dtype) + program.strip
         image, y, x = unravel(pixel, ((extent.height, 1), extent.width))
-        lanes = Lanes(image, x, channel, block_c, pixel < pixels, channel_mask)
-        acc = initial_sums(source, bias, own_pixel, channel, channel_mask)
+        lanes = Lanes(image, x, pixel < pixels, program)
+        acc = initial_sums(source, bias, program)
         for tap in tl.range(extent.taps, num_stages=1):
             ky, kx = unravel(tl.cast(tap, block_c.dtype), ((pattern.KERNEL_COLUMNS, 1),))
-            source_y, row_mask = _source_of(y, ky, extent.source_height, pattern, 0)
-            source_x, column_mask = _source_of(x, kx, unhint(extent.source_width), pattern, 1)
-            column_mask &= lanes.strip_mask
+            row, row_mask = _source_of(y, ky, extent.source_height, pattern, 0)
+            col, col_mask = _source_of(x, kx, unhint(extent.source_width), pattern, 1)
+            col_mask &= lanes.strip_mask
             for partner in tl.static_range(1 + pattern.PAIRS):
-                read = partner_lanes(lanes) if partner else lanes
-                values = load_source(source, saved, read, source_y, source_x, 0, column_mask, row_mask, act, DERIVATIVE)
+                values = load_source(source, saved, lanes, row, col, 0, col_mask, row_mask, act, DERIVATIVE, partner)
                 ptrs = weight.ptr + weight_offset(weight, channel, partner, pattern) + offset(weight, (ky, kx), 1)
                 factor = widen(tl.load(ptrs, mask=channel_mask, other=0.0))
-                acc += tl.where(column_mask & row_mask, values * factor, 0.0)
+                acc += tl.where(col_mask & row_mask, values * factor, 0.0)
         rows, mask = image * unhint(extent.image_step) + y * unhint(extent.row_step) + x, lanes.strip_mask
         if pattern.PLANES:
             rows, mask = rows + channel * unhint(extent.channel_step), mask & channel_mask
@@ -176,11 +161,11 @@ def transpose_by_taps(
 
 
 @triton.jit
-def initial_sums(source: Strided, bias: Strided, strip: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def initial_sums(source: Strided, bias: Strided, program: Program) -> tl.tensor:
     """A column before its first term: the bias, or zeros."""
-    initial = widen(tl.zeros((strip.shape[0], channel.shape[1]), source.ptr.dtype.element_ty))
+    initial = widen(tl.zeros((program.strip.shape[0], program.channel.shape[1]), source.ptr.dtype.element_ty))
     if bias is not None:
-        initial += widen(tl.load(bias.ptr + offset(bias, (channel,), 0), mask=mask, other=0.0))
+        initial += widen(tl.load(bias.ptr + offset(bias, (program.channel,), 0), mask=program.channel_mask, other=0.0))
     return initial
 
 

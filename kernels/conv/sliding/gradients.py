@@ -1,4 +1,4 @@
-"""The sliding kernel's other jobs: the gradients of the weight and the bias. Each lane keeps sums of its own."""
+"""The sliding kernel's gradients of the weight and the bias. Each lane keeps sums of its own."""
 
 import triton
 import triton.language as tl
@@ -52,6 +52,7 @@ def sum_without_halo(dy: tl.tuple, pattern: Pattern) -> tl.tensor:
 def store_dw(
     dw: Strided, sums: tl.tuple, slice_: tl.tensor, channels: tl.tensor, extent: Extent, pattern: Pattern
 ) -> None:
+    """Each program of a block of channels stores a slice of its own, and another launch adds the slices."""
     for partner in tl.static_range(1 + pattern.PAIRS):
         first = dw.ptr + offset(dw, (slice_,), 0) + weight_offset(dw, channels, partner, pattern)
         for ky in tl.static_range(pattern.KERNEL_ROWS):

@@ -17,76 +17,66 @@ from tilewise.kernels.activation.device import Act
 from tilewise.kernels.blocks.addressing import Strided, unhint
 from tilewise.kernels.blocks.epilogue import EpilogueArguments
 from tilewise.kernels.conv.sliding import convolution, gradients
-from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, as_tile, program_lanes, repeat, source_row
+from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, as_tile, repeat, source_row, this_program
 
 
 @triton.jit(do_not_specialize=["strips", "strips_across", "first_step", "end_step", "chunk_steps"])
 def sliding_kernel(
     source: Strided,  # like every activation here, [batch, height, width, channels]
-    saved: Strided,  # with `act`: the source is a gradient that has yet to cross the activation
+    saved: Strided,  # with `act`: what its derivative needs
     weight: Strided,  # [channels, rows, columns, channels of a group]; None if there is no target
     bias: Strided,
-    x: Strided,  # in the target's place, for dw
-    dw: Strided,  # [slices, *weight]
-    db: Strided,  # [slices, channels]
+    x: Strided,  # for dw; it has the target's shape
+    dw: Strided,  # [programs of a block of channels, *weight]
+    db: Strided,  # [programs of a block of channels, channels]
     extent: Extent,
     strips: tl.tensor,  # of all images
-    strips_across: tl.tensor,
-    first_step: tl.tensor,
+    strips_across: tl.tensor,  # one image
+    first_step: tl.tensor,  # a strip's steps run from here up to `end_step`
     end_step: tl.tensor,
-    chunk_steps: tl.tensor,  # a work item slides over this many
+    chunk_steps: tl.tensor,  # a work item is a chunk of so many steps, of BLOCK_S strips
     pattern: Pattern,
-    act: Act,
-    epilogue: EpilogueArguments,
+    act: Act,  # backward: the activation whose derivative multiplies the source
+    epilogue: EpilogueArguments,  # for the target
     FORWARD: tl.constexpr,
     DERIVATIVE: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-    BLOCK_C: tl.constexpr,
+    BLOCK_S: tl.constexpr,  # strips
+    BLOCK_C: tl.constexpr,  # channels
     STAGES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
+    """One pass over the source, which does up to three jobs. The arguments that are not None select them:
+
+    `weight`   the convolution, and the only job of a forward pass
+    `x`, `dw`  the weight gradient
+    `db`       the bias gradient
+
+    A transposed convolution whose weights hold inf or NaN falls back to `transpose_by_taps`.
+    """
     # A program keeps its channels, and with them its weights and its sums, through all its work items.
-    blocks_c = tl.cdiv(tl.cast(unhint(extent.channels), INDEX), BLOCK_C)
-    block_c, slice_ = tl.program_id(0).to(INDEX) % blocks_c, tl.program_id(0).to(INDEX) // blocks_c
-    slices = tl.num_programs(0) // blocks_c
-    own_strip, channel = program_lanes(block_c, pattern, BLOCK_S, BLOCK_C)
-    channel_mask = channel < unhint(extent.channels)
-    zero = convolution.initial_sums(source, None, own_strip, channel, channel_mask)
-    initial = convolution.initial_sums(source, bias, own_strip, channel, channel_mask)
+    program = this_program(extent, pattern, BLOCK_S, BLOCK_C, INDEX)
+    block_c = program.block_c
+    zero, initial = convolution.initial_sums(source, None, program), convolution.initial_sums(source, bias, program)
     dw_sums, db_sum = repeat(zero, pattern.KERNEL_ROWS * pattern.TERMS), zero
     if weight is not None:
-        weights = convolution.load_weights(weight, channel, extent, pattern)
-        window_serves = convolution.all_finite(weights) if pattern.TRANSPOSED else True
+        weights = convolution.load_weights(weight, program.channel, extent, pattern)
+        stores_target = convolution.all_finite(weights) if pattern.TRANSPOSED else True
     if weight is not None and pattern.TRANSPOSED:
-        if not window_serves:  # the loops below then store only dw and db
+        if not stores_target:  # the loops below then store only dw and db
             images = strips.to(INDEX) // strips_across
             convolution.transpose_by_taps(
-                source,
-                saved,
-                weight,
-                bias,
-                images,
-                block_c,
-                slice_,
-                slices,
-                extent,
-                pattern,
-                act,
-                epilogue,
-                FORWARD,
-                DERIVATIVE,
-                BLOCK_S,
-                BLOCK_C,
+                source, saved, weight, bias, program, images, extent, pattern, act, epilogue, FORWARD, DERIVATIVE
             )
 
+    # The window is a tuple of columns, row after row. A step completes its first NEW, and the others wait.
     NEW: tl.constexpr = pattern.ROWS_OUT * pattern.WIDTH
     WAITING: tl.constexpr = pattern.WINDOW * pattern.WIDTH - NEW
     blocks_s, chunks = tl.cdiv(strips.to(INDEX), BLOCK_S), tl.cdiv(end_step.to(INDEX) - first_step, chunk_steps)
-    for item in range(slice_, blocks_s * chunks, slices):
+    for item in range(program.number, blocks_s * chunks, program.peers):
         first_strip = tl.cast(item, INDEX) % blocks_s * BLOCK_S
         begin = first_step + tl.cast(item, INDEX) // blocks_s * chunk_steps
-        strip = first_strip + own_strip
-        lanes = Lanes(strip // strips_across, strip % strips_across, channel, block_c, strip < strips, channel_mask)
+        strip = first_strip + program.strip
+        lanes = Lanes(strip // strips_across, strip % strips_across, strip < strips, program)
         rows, mask = convolution.epilogue_rows(
             first_strip, strips, strips_across, block_c, extent, pattern, BLOCK_S, BLOCK_C
         )
@@ -122,7 +112,7 @@ def sliding_kernel(
                         done = as_tile(window[i * pattern.WIDTH : (i + 1) * pattern.WIDTH], pattern.WIDTH)
                         these = rows + (top + i) * unhint(extent.row_step)
                         convolution.store_tile(
-                            done, these, mask & window_serves, block_c, extent, pattern, epilogue, FORWARD, DERIVATIVE
+                            done, these, mask & stores_target, block_c, extent, pattern, epilogue, FORWARD, DERIVATIVE
                         )
                 if pattern.SKIPS:
                     waiting = convolution.add_to_waiting(window, row, weights, begin - step, end - step, pattern)
@@ -131,6 +121,6 @@ def sliding_kernel(
 
     channels = block_c * BLOCK_C + tl.arange(0, BLOCK_C)
     if x is not None:
-        gradients.store_dw(dw, dw_sums, slice_, channels, extent, pattern)
+        gradients.store_dw(dw, dw_sums, program.number, channels, extent, pattern)
     if db is not None:
-        gradients.store_db(db, db_sum, slice_, channels, extent, pattern)
+        gradients.store_db(db, db_sum, program.number, channels, extent, pattern)

@@ -20,7 +20,7 @@ from tilewise.kernels.conv.window import offset
 
 
 class Pattern(NamedTuple):
-    """Which register meets which. The host works it out, and it is all compiled in."""
+    """Which loaded value each weight multiplies, and which sum it goes to. `tiles.pattern_of` works it out."""
 
     PLANES: tl.constexpr
     TRANSPOSED: tl.constexpr
@@ -49,6 +49,8 @@ class Pattern(NamedTuple):
 
 
 class Extent(NamedTuple):
+    """The sizes that are not compiled in. `height` and `width` are the target's."""
+
     source_height: int
     source_width: Hinted
     height: int
@@ -60,15 +62,25 @@ class Extent(NamedTuple):
     channel_step: Hinted
 
 
+class Program(NamedTuple):
+    """What a program keeps through all its work items."""
+
+    block_c: tl.tensor  # its block of channels
+    number: tl.tensor  # among the programs of that block
+    peers: tl.tensor  # how many those are
+    strips: tl.tensor  # that it takes at a time
+    strip: tl.tensor  # of each element of a column, within the program
+    channel: tl.tensor  # of each element of a column
+    channel_mask: tl.tensor
+
+
 class Lanes(NamedTuple):
     """Where the elements of a column lie in the tensors."""
 
     image: tl.tensor
     across: tl.tensor  # the strip's number within the image
-    channel: tl.tensor
-    block_c: tl.tensor
     strip_mask: tl.tensor
-    channel_mask: tl.tensor
+    program: Program
 
 
 @triton.jit
@@ -81,11 +93,16 @@ def split_lane(index: tl.tensor, pattern: Pattern, BLOCK_S: tl.constexpr) -> tl.
 
 
 @triton.jit
-def program_lanes(block_c: tl.tensor, pattern: Pattern, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr) -> tl.tuple:
-    """(strip within the program, channel) of each element of a column."""
+def this_program(
+    extent: Extent, pattern: Pattern, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, INDEX: tl.constexpr
+) -> Program:
+    blocks_c = tl.cdiv(tl.cast(unhint(extent.channels), INDEX), BLOCK_C)
+    block_c, number = tl.program_id(0).to(INDEX) % blocks_c, tl.program_id(0).to(INDEX) // blocks_c
+    peers = tl.num_programs(0) // blocks_c
     ACROSS: tl.constexpr = 1 if pattern.PLANES else BLOCK_C
     strip, channel = split_lane(tl.arange(0, BLOCK_S * BLOCK_C // ACROSS)[:, None], pattern, BLOCK_S)
-    return strip, channel + (block_c * BLOCK_C + tl.arange(0, ACROSS)[None, :])
+    channel += block_c * BLOCK_C + tl.arange(0, ACROSS)[None, :]
+    return Program(block_c, number, peers, BLOCK_S, strip, channel, channel < unhint(extent.channels))
 
 
 @triton.jit
@@ -115,9 +132,7 @@ def source_row(
         row = row + _columns(values, pattern.RUN_LENGTHS[run])
         if pattern.PAIRS:
             if pattern.PLANES:
-                values = load_source(
-                    source, saved, partner_lanes(lanes), y, first, xs, inside, row_mask, act, DERIVATIVE
-                )
+                values = load_source(source, saved, lanes, y, first, xs, inside, row_mask, act, DERIVATIVE, True)
             else:  # a thread holds both channels
                 even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
                 values = tl.reshape(tl.join(odd, even), values.shape)
@@ -128,13 +143,8 @@ def source_row(
 
 
 @triton.jit
-def partner_lanes(lanes: Lanes) -> Lanes:
-    return Lanes(lanes.image, lanes.across, lanes.channel ^ 1, lanes.block_c, lanes.strip_mask, lanes.channel_mask)
-
-
-@triton.jit
 def weight_offset(weight: Strided, channel: tl.tensor, PARTNER: tl.constexpr, pattern: Pattern) -> tl.tensor:
-    """Of the first weight between a target's channel and the same one of the source, or that one's partner."""
+    """The offset of the first tap between the target's `channel` and the same one of the source, or its partner."""
     source = channel ^ 1 if PARTNER else channel
     out, within = (source, channel) if pattern.TRANSPOSED else (channel, source)
     return offset(weight, (out, 0, 0, within & 1), len(weight.strides) - 4)
@@ -152,17 +162,19 @@ def load_source(
     row_mask: tl.tensor,
     act: Act,
     DERIVATIVE: tl.constexpr,
+    PARTNER: tl.constexpr = False,  # load the other channel of each pair
 ) -> tl.tensor:
-    """The source at row y and columns first + xs. With `act`, it is a gradient, and crosses the activation."""
-    mask = column_mask & lanes.channel_mask & row_mask
-    values = widen(tl.load(_pointers(source, lanes.image, y, first, xs, lanes.channel), mask=mask, other=0.0))
+    """The source at row y and columns first + xs. With `act`, that gradient times the activation's derivative."""
+    channel = lanes.program.channel ^ 1 if PARTNER else lanes.program.channel
+    mask = column_mask & lanes.program.channel_mask & row_mask
+    values = widen(tl.load(_pointers(source, lanes.image, y, first, xs, channel), mask=mask, other=0.0))
     if act is not None:
         if saved.ptr.dtype.element_ty == tl.int32:  # the program's 32 channels are one word
-            tl.static_assert(lanes.channel.shape[1] == 32)
-            ptrs = _pointers(saved, lanes.image, y, first, xs, lanes.block_c)
-            kept = bit_of(tl.load(ptrs, mask=column_mask & row_mask, other=0), lanes.channel)
+            tl.static_assert(channel.shape[1] == 32)
+            ptrs = _pointers(saved, lanes.image, y, first, xs, lanes.program.block_c)
+            kept = bit_of(tl.load(ptrs, mask=column_mask & row_mask, other=0), channel)
         else:
-            kept = tl.load(_pointers(saved, lanes.image, y, first, xs, lanes.channel), mask=mask, other=0)
+            kept = tl.load(_pointers(saved, lanes.image, y, first, xs, channel), mask=mask, other=0)
             if kept.dtype == tl.int8:
                 kept = kept != 0
         values = backpropagate(values, kept, act, DERIVATIVE)
@@ -178,9 +190,9 @@ def x_row(x: Strided, lanes: Lanes, y: tl.tensor, extent: Extent, pattern: Patte
     row: tl.tuple = ()
     for start in tl.static_range(0, pattern.WIDTH, LENGTH):
         first, xs = lanes.across * pattern.WIDTH, start + tl.arange(0, LENGTH)[None, :]
-        mask = lanes.strip_mask & lanes.channel_mask & (first + xs < unhint(extent.width))
+        mask = lanes.strip_mask & lanes.program.channel_mask & (first + xs < unhint(extent.width))
         mask &= (y >= 0) & (y < extent.height)
-        values = tl.load(_pointers(x, lanes.image, y, first, xs, lanes.channel), mask=mask, other=0.0)
+        values = tl.load(_pointers(x, lanes.image, y, first, xs, lanes.program.channel), mask=mask, other=0.0)
         row = row + _columns(widen(values), LENGTH)
     return row
 

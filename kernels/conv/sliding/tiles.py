@@ -1,7 +1,6 @@
 """The sliding kernel's tile, and the pattern of registers that follows from it: pure functions of the filter.
 
-The sizes come from reading machine code, not from timings. A thread has 255 registers, and needs about
-(weights or sums + rows in the window * strip width) for each of its channels.
+A thread has 255 registers, and needs about (weights or sums + rows in the window * strip width) for each channel.
 """
 
 import math
@@ -19,11 +18,17 @@ from tilewise.kernels.runtime import Target, pinnable
 from tilewise.kernels.runtime.general.sizes import choice
 from tilewise.kernels.runtime.tuning import Family
 
-THREADS = 128
+# These, like the tiles in `choose`, come from reading machine code. None has been measured.
+THREADS = 128  # a program
+_SMALL_TAPS = 9  # up to so many weights fit in registers beside their gradients
+_MOST_REACH = {(1, 1): 32, (1, 2): 16, (2, 1): 6, (2, 2): 4}  # in pixels, by (rank, depth). Halved for float64
+_FEW_STRIPS = 16  # of one channel, in all images
+_FILL_STEPS = 2  # that filling the load pipeline costs each chunk
+_LEAST_CHUNK_STEPS, _MOST_CHUNKS = 4, 64
 
 
-class Line(NamedTuple):
-    """The filter along the rows or the columns."""
+class FilterAxis(NamedTuple):
+    """The filter in one direction, down or across."""
 
     kernel: int = 1
     stride: int = 1
@@ -32,16 +37,17 @@ class Line(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """From its first tap to its last, in pixels."""
         return (self.kernel - 1) * self.dilation
 
 
 class Problem(NamedTuple):
     shape: tuple[int, ...]  # the target's, with its channels last
-    is_small: bool  # the filter, by `shares_a_pass`
+    is_small: bool  # the filter, by `is_small`
     planes: bool
     jobs: int  # 2 where one pass gives dx and dw
     dtype: torch.dtype
-    form: str = ""  # only measured winners look at it
+    form: str = ""  # from `Operation.form`, for tuning tables only
 
 
 class Tile(NamedTuple):
@@ -57,38 +63,38 @@ class Tile(NamedTuple):
         return None if self.resident == 3 else 255
 
 
-def lines_of(kernel: Sequence[int], geometry: Geometry) -> tuple[Line, Line]:
+def down_and_across(kernel: Sequence[int], geometry: Geometry) -> tuple[FilterAxis, FilterAxis]:
     """A 1d convolution slides over its batch, as the rows of one image."""
-    lines = [Line(*values) for values in zip(kernel, geometry.stride, geometry.before, geometry.dilation, strict=True)]
-    return (Line(), lines[0]) if geometry.rank == 1 else (lines[0], lines[1])
+    *_, down, across = FilterAxis(), *map(FilterAxis, kernel, geometry.stride, geometry.before, geometry.dilation)
+    return down, across
 
 
 def fits(kernel: Sequence[int], depth: int, geometry: Geometry, dtype: torch.dtype) -> bool:
     """Whether the window and the weights fit in registers, for the convolution and for its gradients."""
     if geometry.rank > 2:
         return False
-    down, across = lines_of(kernel, geometry)
-    longest = (8 - 2 * depth if geometry.rank == 2 else 32 // depth) // max(dtype.itemsize // 4, 1)
-    ends = zip((down, across), (0, *geometry.after)[-2:], strict=True)
-    return all(line.stride <= 2 and max(line.padding, after) <= line.reach <= longest for line, after in ends)
+    most = _MOST_REACH[geometry.rank, depth] // (2 if dtype == torch.float64 else 1)
+    ends = zip(down_and_across(kernel, geometry), (0, *geometry.after)[-2:], strict=True)
+    return all(axis.stride <= 2 and max(axis.padding, after) <= axis.reach <= most for axis, after in ends)
 
 
-def shares_a_pass(down: Line, across: Line) -> bool:
-    """Whether the weights and their gradients fit together. Larger filters are limited by arithmetic anyway."""
-    return (down.reach + 1) * (across.reach + 1) <= 9
+def is_small(kernel: Sequence[int], geometry: Geometry) -> bool:
+    """Whether one pass can give both dx and dw. Larger filters are limited by arithmetic anyway."""
+    return math.prod(axis.reach + 1 for axis in down_and_across(kernel, geometry)) <= _SMALL_TAPS
 
 
 def choose(problem: Problem, pins: Mapping[str, Any] = {}) -> Tile:
-    """For planes, `spread` then deals the lanes out."""
-    is_small, jobs = problem.is_small, problem.jobs
-    channels, halved = problem.shape[-1], 2 if problem.dtype == torch.float64 else 1
+    """For planes, `spread_over_planes` then divides the threads between strips and channels."""
+    small, jobs = problem.is_small, problem.jobs
+    words = 2 if problem.dtype == torch.float64 else 1  # registers an element
     if problem.planes:
-        tile = Tile(8 // halved, THREADS, 1, 3, 4 if is_small else 2)
+        tile = Tile(width=8 // words, block_s=THREADS, block_c=1, stages=3, resident=4 if small else 2)
     else:
         # Loads of 8 bytes pass through L1, which then serves the halo. Those of 16 bytes would go to L2 for it.
-        own_channels = (4 if is_small else 2) // halved
-        block_c = power_of_two(channels, 4, MASK_BITS)
-        tile = Tile(4 // jobs, THREADS * own_channels // block_c, block_c, 4, 3 if is_small and jobs == 1 else 2)
+        channels_a_thread = (4 if small else 2) // words
+        block_c = power_of_two(problem.shape[-1], 4, MASK_BITS)
+        block_s = THREADS * channels_a_thread // block_c
+        tile = Tile(4 // jobs, block_s, block_c, stages=4, resident=3 if small and jobs == 1 else 2)
     return tile._replace(**{name: value for name, value in pins.items() if name in Tile._fields})
 
 
@@ -104,13 +110,13 @@ FAMILY = Family("sliding", alternatives, lambda problem: "shape")
 pinnable("sliding", **Tile.__annotations__, chunk_steps=int)
 
 
-def spread(tile: Tile, strips: int) -> Tile:
-    """A warp takes 32 strips of one plane. Where a channel has few in all, it takes those of four."""
-    block_s = 32 if strips > 16 else 8
+def spread_over_planes(tile: Tile, strips: int) -> Tile:
+    """A warp takes 32 strips of one plane. Where a channel has only a few, it takes 8 from each of four."""
+    block_s = 32 if strips > _FEW_STRIPS else 8
     return tile._replace(block_s=block_s, block_c=tile.block_s * tile.block_c // block_s)
 
 
-def fitted(tile: Tile, pattern: Pattern, source_bytes: int, x_bytes: int, target: Target) -> Tile:
+def fit_stages(tile: Tile, pattern: Pattern, source_bytes: int, x_bytes: int, target: Target) -> Tile:
     """With no more stages than leave room for two programs. The bytes are those of one element of each stream."""
     source = pattern.ROWS_IN.value * sum(pattern.RUN_LENGTHS.value) * source_bytes
     stage = tile.block_s * tile.block_c * (source + pattern.ROWS_OUT.value * tile.width * x_bytes)
@@ -118,28 +124,30 @@ def fitted(tile: Tile, pattern: Pattern, source_bytes: int, x_bytes: int, target
     return tile._replace(stages=max(min(tile.stages, (target.shared_memory // 2 - epilogue) // stage), 1))
 
 
-def divide(steps: int, warm_up: int, blocks_s: int, blocks_c: int, stays: bool, slots: int) -> tuple[int, int]:
+def share_out(steps: int, warm_up: int, blocks_s: int, blocks_c: int, persistent: bool, slots: int) -> tuple[int, int]:
     """(steps in a chunk of rows, programs for each block of channels), on a card that runs `slots` programs.
 
-    Cutting strips into chunks evens out the waves, but each chunk fills the pipeline and warms up anew. A program
-    that `stays` takes several work items, since adding up across the lanes, or loading a large filter, costs as much
-    as several rows.
+    Cutting strips into chunks evens out the waves, but each chunk fills the pipeline and warms up anew. A `persistent`
+    program takes several chunks, since adding up across the lanes, or loading a large filter, costs several rows.
     """
 
     def plan(chunks: int) -> tuple[int, int, int]:
+        """The busiest slot's steps, and then the result."""
         chunk_steps = cdiv(steps, chunks)
         items = blocks_s * cdiv(steps, chunk_steps)
-        turns = cdiv(items, max(slots // blocks_c, 1)) if stays else 1
+        turns = cdiv(items, max(slots // blocks_c, 1)) if persistent else 1
         slices = cdiv(items, turns)
-        return cdiv(slices * blocks_c, slots) * turns * (chunk_steps + warm_up + 2), chunk_steps, slices
+        return cdiv(slices * blocks_c, slots) * turns * (chunk_steps + warm_up + _FILL_STEPS), chunk_steps, slices
 
-    _, chunk_steps, slices = min(map(plan, range(1, min(cdiv(steps, 4), 64) + 1)))
+    _, chunk_steps, slices = min(map(plan, range(1, min(cdiv(steps, _LEAST_CHUNK_STEPS), _MOST_CHUNKS) + 1)))
     return chunk_steps, slices
 
 
 def pattern_of(
-    down: Line, across: Line, pairs: bool, transposed: bool, planes: bool, width: int, source_size: int
+    down: FilterAxis, across: FilterAxis, pairs: bool, transposed: bool, planes: bool, width: int, source_size: int
 ) -> Pattern:
+    """For strips of `width` target columns, from a source that has `source_size` columns."""
+
     def source_column(x: int, tap: int) -> int | None:
         if not transposed:
             return x * across.stride - across.padding + tap * across.dilation

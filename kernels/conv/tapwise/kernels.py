@@ -11,7 +11,7 @@ import triton.language as tl
 from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
 from tilewise.kernels.blocks.dot import zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
-from tilewise.kernels.conv.window import Filter, corner_of, gather, offset, phase_of, taps_of, unravel_quickly
+from tilewise.kernels.conv.window import Divisors, Filter, corner_of, gather, offset, phase_of, taps_of, unravel_quickly
 
 
 class Spacing(NamedTuple):
@@ -24,11 +24,11 @@ class Spacing(NamedTuple):
 @triton.jit
 def tapwise_kernel(
     source: Strided,
-    weight: Strided,  # [groups, WIDTH, *kernel, DEPTH]
+    weight: Strided,  # [groups, WIDTH, *kernel, DEPTH], or None for col2im
     M: tl.tuple,  # target pixels
-    pixel_sizes: tl.tuple,
+    pixel_sizes: tl.tuple,  # the target's spatial sizes
     step_sizes: tl.tuple,  # the most taps that reach a pixel, in each dimension but the first; TAPS is the product
-    spacing: Spacing,  # if there is no weight
+    spacing: Spacing,  # for col2im
     axes: tl.tuple,
     filter: Filter,
     epilogue: EpilogueArguments,
@@ -38,7 +38,7 @@ def tapwise_kernel(
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """A direct convolution. Without a weight it is col2im, where each tap has source columns of its own."""
+    """A direct convolution, or else col2im. A program sums BLOCK_M pixels by BLOCK_N channels, one term a step."""
     N: tl.constexpr = filter.GROUPS * filter.WIDTH
     pid_m, pid_n = unravel(tl.program_id(0).to(INDEX), (((N + BLOCK_N - 1) // BLOCK_N, 1),))
     rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -65,20 +65,20 @@ def tapwise_kernel(
                 taps = taps + (firsts[dim] + steps[dim] * axes[dim].PERIOD,)
                 mask &= steps[dim] < counts[dim]
         wanted = mask & (rows < unhint(M))[:, None]
-        if weight is None:
-            tap = taps[0]
-            for dim in tl.static_range(1, len(axes)):
-                tap = tap * axes[dim].KERNEL + taps[dim]
-            column = tap * spacing.TAP + cols * spacing.CHANNEL
-            x, _ = gather(source, corner, steps, column, wanted, axes, filter.TRANSPOSED)
-            acc += widen(x)
-        else:
+        if weight is not None:  # convolution
             group = cols // filter.WIDTH
             x, inside = gather(source, corner, steps, group * filter.DEPTH + channel, wanted, axes, filter.TRANSPOSED)
             if filter.TRANSPOSED:  # beyond the source's edge there is no term, where 0 times inf would give NaN
                 mask = inside
             w_ptrs = weight.ptr + offset(weight, (group, cols % filter.WIDTH) + taps + (channel,), 0)
             acc += widen(x) * widen(tl.load(w_ptrs, mask=mask, other=0.0))
+        else:  # col2im, where each tap has source columns of its own
+            tap = taps[0]
+            for dim in tl.static_range(1, len(axes)):
+                tap = tap * axes[dim].KERNEL + taps[dim]
+            column = tap * spacing.TAP + cols * spacing.CHANNEL
+            x, _ = gather(source, corner, steps, column, wanted, axes, filter.TRANSPOSED)
+            acc += widen(x)
     finish(acc, rows, rows < unhint(M), pid_n * BLOCK_N, N, epilogue, FORWARD, DERIVATIVE)
 
 
@@ -87,7 +87,7 @@ def tapwise_weight_gradient_kernel(
     x: Strided,
     dy: Strided,
     M: tl.tensor,  # pixels of dy
-    pixel_sizes: tl.tuple,  # hinted, or from `divisors`
+    pixel_sizes: Divisors,  # its spatial sizes
     steps: int,  # in one slice of the pixels
     axes: tl.tuple,
     filter: Filter,
@@ -119,12 +119,12 @@ def unfold_kernel(
     x: Strided,
     columns: Strided,  # [batch, pixels, K]
     M: tl.tuple,  # batch * pixels
-    pixels: tl.tuple,
+    pixels: tl.tuple,  # windows in one image
     pixel_sizes: tl.tuple,  # all but the first spatial size
     axes: tl.tuple,
     filter: Filter,
     TAPS_INNERMOST: tl.constexpr,
-    ALONG_PIXELS: tl.constexpr,
+    ALONG_PIXELS: tl.constexpr,  # `columns` is contiguous along its pixels
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,

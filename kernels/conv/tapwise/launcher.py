@@ -14,8 +14,13 @@ from tilewise.kernels.blocks.reduce import add_up
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.operation import Operation
 from tilewise.kernels.conv.tapwise.kernels import Spacing, tapwise_kernel, tapwise_weight_gradient_kernel, unfold_kernel
-from tilewise.kernels.conv.window import axes_of, divisors, filter_of, offset_type
+from tilewise.kernels.conv.window import axes_of, by_multiplying, filter_of, offset_type
 from tilewise.kernels.runtime import launch, target_of
+
+# None of these has been measured.
+_TILE_ELEMENTS = 1024  # 8 a thread
+_LONG_PIXELS = 512  # in planes, with more pixels than this a tile lies within one channel
+_PROGRAMS_AN_SM = 8  # that the weight gradient's slices aim at
 
 
 def convolve(operation: Operation, source: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
@@ -58,7 +63,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
     sizes, M, N = dy.shape[1:-1], math.prod(dy.shape[:-1]), len(dw)
     block_m, block_n = choose_tile(M, N, dy.stride(-1) == 1)
     programs, blocks = cdiv(N, block_n) * operation.taps * operation.depth, cdiv(M, block_m)
-    steps = cdiv(blocks, cdiv(8 * target_of(x).sm_count, programs))
+    steps = cdiv(blocks, cdiv(_PROGRAMS_AN_SM * target_of(x).sm_count, programs))
     splits, index = cdiv(blocks, steps), offset_type(x, dy)
     partials = operation.workspace.take((splits, *dw.shape), compute_dtype(x.dtype))
     launch(
@@ -67,7 +72,7 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
         strided(x),
         strided(dy),
         M,
-        divisors(sizes, index),
+        by_multiplying(sizes, index),
         steps,
         axes_of(x.shape[1:-1], sizes, operation.kernel, operation.geometry),
         filter_of(operation.geometry.groups, operation.taps, operation.depth, operation.width),
@@ -80,9 +85,9 @@ def weight_gradient(operation: Operation, x: Tensor, dy: Tensor, dw: Tensor, acc
 
 
 def choose_tile(pixels: int, columns: int, along_columns: bool) -> tuple[int, int]:
-    """(pixels, columns): 8 elements a thread, and long on the side that is contiguous."""
-    block_n = power_of_two(columns, 1, 64 if along_columns else 1 if pixels > 512 else 8)
-    return 1024 // block_n, block_n
+    """(pixels, columns), long on the side that is contiguous."""
+    block_n = power_of_two(columns, 1, 64 if along_columns else 1 if pixels > _LONG_PIXELS else 8)
+    return _TILE_ELEMENTS // block_n, block_n
 
 
 def _sum_taps(
@@ -119,5 +124,5 @@ def _sum_taps(
 
 
 def _rows(count: int, out: Tensor) -> Hinted:
-    """A hint helps only where the stores run along the rows."""
+    """The number of target pixels. A hint helps only where the stores run along them."""
     return plain(count) if out.stride(-1) == 1 else hinted(count)

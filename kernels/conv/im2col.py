@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from tilewise.kernels.blocks.addressing import cdiv, compute_dtype, round_up
@@ -22,7 +21,7 @@ from tilewise.kernels.linear.operands import as_matrix
 from tilewise.kernels.linear.product import Product
 from tilewise.kernels.runtime import pinnable, pins
 
-BYTES = 32 * 2**20  # of im2col matrix at a time; an H100 has 50 MB of L2
+_MATRIX_BYTES = 32 * 2**20  # of im2col matrix at a time, to fit an H100's 50 MB of L2. Not measured
 pinnable("im2col", bytes=int)
 
 Box = tuple[slice, ...]  # of (batch, *spatial)
@@ -82,7 +81,7 @@ def _unfolded(operation: Operation, x: Tensor, box: Box, taps_innermost: bool) -
 def _multiply_and_fold(
     operation: Operation, source: Tensor, matrix: Tensor, taps_innermost: bool, epilogue: Epilogue
 ) -> None:
-    """Each box of the target multiplies the source pixels that reach it, so none is left to be summed later."""
+    """A transposed convolution. Each box of the target multiplies all source pixels that reach it, and is complete."""
     geometry, workspace, K = operation.geometry, operation.workspace, matrix.shape[1]
     reaches = [(k - 1) * d for k, d in zip(operation.kernel, geometry.dilation, strict=True)]
     dtype = compute_dtype(source.dtype)
@@ -103,7 +102,7 @@ def _multiply_and_fold(
 
 def _boxes(shape: Sequence[int], pixel_bytes: int) -> Iterator[Box]:
     """Cut (batch, *spatial) into boxes within the budget: whole images if they fit, then whole rows, and so on."""
-    room = max(pins("im2col").get("bytes", BYTES) // pixel_bytes, 1)
+    room = max(pins("im2col").get("bytes", _MATRIX_BYTES) // pixel_bytes, 1)
     steps = [max(room // math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape))]
     cuts = [[slice(i, min(i + step, n)) for i in range(0, n, step)] for n, step in zip(shape, steps, strict=True)]
     return itertools.product(*cuts)
@@ -123,5 +122,4 @@ def _as_matrix(weight: Tensor, taps_innermost: bool) -> Tensor | None:
 
 
 def _multiply(operation: Operation, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:
-    product = Product(a, b, epilogue, role="convolution")
-    multiply_all([product], operation.tf32 and a.dtype == torch.float32, operation.workspace)
+    multiply_all([Product(a, b, epilogue, role="convolution")], operation.tf32, operation.workspace)
