@@ -29,6 +29,7 @@ class Convolution(PlainLayer):
     dilation: tuple[int, ...]
     output_padding: tuple[int, ...]
     groups: int
+    transposed: bool
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"]
     _reversed_padding_repeated_twice: list[int]
     algorithm: str | None = None

@@ -151,7 +151,7 @@ class Reciprocal(NamedTuple):
 class Divisors(NamedTuple):
     """The sizes that `unravel_quickly` divides by, from `by_multiplying` or `by_dividing`."""
 
-    sizes: tuple[Reciprocal, ...] | tuple[Hinted, ...]
+    sizes: tl.tuple  # each a `Reciprocal`, or else each a hinted size
     ARE_RECIPROCALS: tl.constexpr
 
 
