@@ -36,6 +36,7 @@ STREAMED_LEAST_ELEMENTS = 2**21  # elements in all, for a few rows to need tenso
 
 # How a product is cut up. Unmeasured.
 MOST_SLICE_BYTES = 2**27  # of scratch for the slices of a split reduction
+FILLING_LEAST_MULTIPLIES = 2**30  # of a 16-bit product: see `_is_short`
 PARTS_LEAST_ROWS, PARTS_LEAST_COLUMNS, PARTS_LEAST_ELEMENTS = 1024, 8192, 2**27  # of the result: see `worth_parts`
 PARTS_MOST_TERMS = 4096  # of the reduction
 CUT_MOST_WAVES = 5  # work items for each program that the card holds at once: see `cuts_on_device`
@@ -122,6 +123,8 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     candidates = list(_candidates(algorithm, problem, target))
     for side in ("block_n", "block_m"):
         candidates = [tile for tile in candidates if getattr(tile, side) == pins.get(side)] or candidates
+    if _is_short(problem):
+        candidates = [tile for tile in candidates if not tile.rest_n] or candidates
     tiles = [_fitted(_pinned(tile, pins), problem, target) for tile in candidates]
     options = [tile._replace(splits=n) for tile in tiles for n in _split_counts(tile, problem, target, pins)]
     cycles = {tile: _cycles(tile, problem, target) for tile in options}
@@ -160,6 +163,12 @@ def _refusal(algorithm: Algorithm, problem: Problem, target: Target) -> str | No
     if not 0 < min(problem.sizes) <= max(problem.sizes) < 2**30:
         return "needs sizes between 1 and 2^30"
     return None
+
+
+def _is_short(problem: Problem) -> bool:
+    """Whether filling the card, by a split or a width such as 96, gains too little to compile one more kernel for."""
+    M, N, K = problem.sizes
+    return problem.dtype.itemsize == 2 and M * N * K < FILLING_LEAST_MULTIPLIES
 
 
 def _worth_repacking(problem: Problem) -> bool:
@@ -275,7 +284,7 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     waves = max(cdiv(work, target.sm_count), 1)
     estimate = _persistent_cycles if tile.algorithm == "persistent" else _stepwise_cycles
     cycles = estimate(tile, problem, waves, steps, target)
-    if tile.algorithm in _WITH_TMA and work < BUSY_SHARE * waves * target.sm_count:
+    if tile.algorithm in _WITH_TMA and not _is_short(problem) and work < BUSY_SHARE * waves * target.sm_count:
         # L2's rate is a guess, but idle SMs are certain. Filling them by yet more slices would cost traffic.
         cycles *= 1.25 if tile.algorithm == "persistent" and tile.splits == waves == 1 else 1.12
     if tile.splits > 1:  # another launch, and the slices out and back
