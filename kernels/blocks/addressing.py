@@ -10,8 +10,7 @@ import triton.language as tl
 
 from tilewise.kernels.runtime.memo import memoised
 
-Hinted = tuple[Any, ...]
-_ONE = tl.constexpr(1)
+_ZERO, _ONE = tl.constexpr(0), tl.constexpr(1)
 
 
 def cdiv(n: int, divisor: int) -> int:
@@ -38,45 +37,53 @@ def index_type(*sizes: int, overhang: int = 2**30) -> tl.dtype:
     return tl.int64 if max(sizes) + overhang >= 2**31 else tl.int32
 
 
+class Hinted(NamedTuple):
+    """A size or stride as a kernel argument, which `unhint` reads as (value >> shift) * factor.
+
+    Triton compiles a kernel anew by whether an integer is 1 or a multiple of 16, and learns nothing else about it. A
+    constant `factor` tells it more, and a `shift` less.
+    """
+
+    value: Any
+    factor: Any = _ONE
+    shift: Any = _ZERO
+
+
 @memoised
 def hinted(n: int) -> Hinted:
-    """A size or stride as (run-time factor, compile-time factor), which `unhint` multiplies in the kernel.
-
-    Triton learns only whether an integer is 1 or a multiple of 16. Without the hint, a width of 24 or 1000
-    loads one element at a time, although its rows are 16-byte aligned.
-    """
+    """The usual form. Without its factor, a width of 24 or 1000 would load one element at a time."""
     if n == 0:
-        return tl.constexpr(0), _ONE
+        return constant(0)
     if n >= 2**31:  # the product of two 32-bit factors would wrap
         return plain(n)
     factor = 8 if n % 16 == 8 else 4 if n % 8 == 4 else 1
-    return n // factor, tl.constexpr(factor)
+    return Hinted(n // factor, tl.constexpr(factor))
 
 
 def plain(n: int) -> Hinted:
-    """A size for `unhint` without a hint, where one would only add kernel variants."""
-    return n, _ONE
+    """Without a hint, where one would only add kernel variants."""
+    return Hinted(n)
+
+
+def constant(n: int) -> Hinted:
+    """Compiled into the kernel."""
+    return Hinted(tl.constexpr(n))
 
 
 def opaque(n: int) -> Hinted:
-    """A size for `unhint` that tells Triton nothing, so that all batch sizes share a kernel. It travels as 2n + 1."""
-    return (2 * n + 1,) if n < 2**30 else hinted(n)
+    """Always an odd value, which tells Triton nothing, so that all batch sizes share a kernel."""
+    return Hinted(2 * n + 1, shift=_ONE) if n < 2**30 else hinted(n)
 
 
 def batched(n: int, each: int) -> Hinted:
-    """A size that counts whole images of `each` pixels, with only the hint that holds for every batch size."""
+    """A count of whole images of `each` pixels, with only the hint that holds for every batch size."""
     factor = next(factor for factor in (8, 4, 2, 1) if each % factor == 0)
-    return (*opaque(n // factor), tl.constexpr(factor), _ONE) if n < 2**30 else hinted(n)
+    return opaque(n // factor)._replace(factor=tl.constexpr(factor)) if n < 2**30 else hinted(n)
 
 
 @triton.jit
-def unhint(n: tl.tuple) -> tl.tensor:
-    if len(n) == 1:
-        return n[0] >> 1
-    elif len(n) == 3:
-        return (n[0] >> 1) * n[1]
-    else:
-        return n[0] * n[1]
+def unhint(n: Hinted) -> tl.tensor:
+    return (n[0] >> n[2]) * n[1]  # Triton 3.6 loses the names of a nested tuple's fields
 
 
 class Strided(NamedTuple):
@@ -112,14 +119,19 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def unravel(index: tl.tensor, inner_sizes: tl.tuple) -> tl.tuple:
-    """The coordinates of a flat index. `inner_sizes` are the hinted sizes of all dimensions but the first."""
+def coords_of(index: tl.tensor, inner_sizes: tl.tuple) -> tl.tuple:
+    """The coordinates of a flat index. `inner_sizes` are the sizes of all dimensions but the first."""
     coords: tl.tuple = ()
     for dim in tl.static_range(len(inner_sizes) - 1, -1, -1):
-        size = unhint(inner_sizes[dim])
-        coords = (index % size,) + coords
-        index = index // size
+        coords = (index % inner_sizes[dim],) + coords
+        index = index // inner_sizes[dim]
     return (index,) + coords
+
+
+@triton.jit
+def unravel(index: tl.tensor, inner_sizes: tl.tuple) -> tl.tuple:
+    """`coords_of`, for `Hinted` sizes."""
+    return coords_of(index, [unhint(size) for size in inner_sizes])
 
 
 class Layout(NamedTuple):

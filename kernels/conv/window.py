@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, index_type, plain, unhint, unravel
+from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, coords_of, index_type, plain, unhint, unravel
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.runtime.memory import extent
 
@@ -87,8 +87,8 @@ def taps_of(tap: tl.tensor, axes: tl.tuple) -> tl.tuple:
     """A flat index into the filter, as one index a dimension."""
     sizes: tl.tuple = ()
     for dim in tl.static_range(1, len(axes)):
-        sizes = sizes + ((axes[dim].KERNEL, 1),)
-    return unravel(tap, sizes)
+        sizes = sizes + (axes[dim].KERNEL,)
+    return coords_of(tap, sizes)
 
 
 @triton.jit

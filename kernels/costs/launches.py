@@ -155,7 +155,7 @@ def _size(n: int | Hinted) -> int:
     """The number that `unhint` makes of it in the kernel."""
     if isinstance(n, int):
         return n
-    return math.prod(map(int, n if len(n) == 2 else (n[0] >> 1, *n[1:])))
+    return (int(n.value) >> int(n.shift)) * int(n.factor)
 
 
 def _share_of(halves: Any, share: float) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Hinted, cdiv, round_up, unravel
+from tilewise.kernels.blocks.addressing import Hinted, cdiv, coords_of, round_up
 from tilewise.kernels.conv.geometry import Geometry
 from tilewise.kernels.conv.window import Divisors, unravel_quickly
 
@@ -72,5 +72,5 @@ def within(offs: tl.tensor, BOX: tl.constexpr) -> tl.tuple:
     """How far a box's pixels `offs` lie from its first."""
     sides: tl.tuple = ()
     for dim in tl.static_range(1, len(BOX)):
-        sides = sides + ((BOX[dim], 1),)
-    return unravel(offs, sides)
+        sides = sides + (BOX[dim],)
+    return coords_of(offs, sides)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, unhint, unravel
+from tilewise.kernels.blocks.addressing import Strided, coords_of, unhint, unravel
 from tilewise.kernels.blocks.dot import accumulate, is_finite, zeros_for
 from tilewise.kernels.conv.implicit.boxes import Pixels, first_pixel, within
 from tilewise.kernels.conv.implicit.edges import with_outside, with_step
@@ -54,8 +54,8 @@ def implicit_weight_gradient_kernel(
     """
     TILES_M: tl.constexpr = (filter.TAPS * filter.DEPTH + BLOCK_M - 1) // BLOCK_M
     TILES_N: tl.constexpr = (filter.WIDTH + BLOCK_N - 1) // BLOCK_N
-    inner = ((filter.GROUPS, 1), (TILES_M, 1), (TILES_N, 1))
-    split, group, pid_m, pid_n = unravel(tl.program_id(0).to(INDEX), inner)
+    inner = (filter.GROUPS, TILES_M, TILES_N)
+    split, group, pid_m, pid_n = coords_of(tl.program_id(0).to(INDEX), inner)
     ks = (pid_m * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     cols = (pid_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     tile = WeightTile(ks, cols, group, split)

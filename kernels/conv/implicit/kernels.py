@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
+from tilewise.kernels.blocks.addressing import Strided, coords_of, unhint, widen
 from tilewise.kernels.blocks.dot import accumulate, is_finite, round_to_tf32, zeros_for
 from tilewise.kernels.blocks.elementwise import block_coords
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish, left_and_right
@@ -29,7 +29,7 @@ class Phase(NamedTuple):
     residues: tl.tuple  # transposed: the pixels' positions modulo the stride
     starts: tl.tuple  # transposed: where the first tap reads for the first pixel
     firsts: tl.tuple  # transposed: which tap that is
-    counts: tl.tuple  # the number of taps, as hinted sizes
+    counts: tl.tuple  # the number of taps along each axis
     K: tl.tensor  # terms of the reduction: taps times channels
 
 
@@ -87,8 +87,8 @@ def implicit_gemm_kernel(
     splits = 1 if partials is None else splits
     # Programs that read the same pixels are neighbours, and meet in L2.
     TILES_N: tl.constexpr = (filter.WIDTH + BLOCK_N - 1) // BLOCK_N
-    inner = ((splits, 1), (filter.PHASES, 1), (filter.GROUPS, 1), (TILES_N, 1))
-    pid_m, split, phase_index, group, pid_n = unravel(tl.program_id(0).to(INDEX), inner)
+    inner = (splits, filter.PHASES, filter.GROUPS, TILES_N)
+    pid_m, split, phase_index, group, pid_n = coords_of(tl.program_id(0).to(INDEX), inner)
     phase = _phase(phase_index, axes, filter)
     cols = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = _rows(tl.arange(0, BLOCK_M), pid_m, phase, pixels, axes, filter, BOX, BLOCK_M)
@@ -238,7 +238,7 @@ def _phase(index: tl.tensor, axes: tl.tuple, filter: Filter) -> Phase:
             residue, index = index % axes[dim].STRIDE, index // axes[dim].STRIDE
             first, count, start = phase_of(residue, axes[dim])
         residues, starts, firsts = residues + (residue,), starts + (start,), firsts + (first,)
-        counts, taps = counts + ((tl.maximum(count, 1), 1),), taps * count
+        counts, taps = counts + (tl.maximum(count, 1),), taps * count
     return Phase(residues, starts, firsts, counts, taps * filter.DEPTH)
 
 
@@ -343,7 +343,7 @@ def _load_weights(weight: Strided, work: Work, ks: tl.tensor, axes: tl.tuple, fi
 def _taps_and_channel(ks: tl.tensor, phase: Phase, axes: tl.tuple, filter: Filter) -> tl.tuple:
     """Indices into the reduction as (the number of the phase's tap in each dimension, channel)."""
     if filter.PHASES > 1:
-        return unravel(ks // filter.DEPTH, phase.counts[1:]), ks % filter.DEPTH
+        return coords_of(ks // filter.DEPTH, phase.counts[1:]), ks % filter.DEPTH
     else:
         return taps_of(ks // filter.DEPTH, axes), ks % filter.DEPTH
 

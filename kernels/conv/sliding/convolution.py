@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewise.kernels.activation.device import Act
-from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
+from tilewise.kernels.blocks.addressing import Strided, coords_of, unhint, widen
 from tilewise.kernels.blocks.dot import is_finite
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.conv.sliding.strips import Extent, Lanes, Pattern, Program, load_source, split_lane, weight_offset
@@ -141,11 +141,11 @@ def transpose_by_taps(
     pixels = images * extent.height * unhint(extent.width)
     for first in range(program.number * program.strips, pixels, program.peers * program.strips):
         pixel = tl.cast(first, block_c.dtype) + program.strip
-        image, y, x = unravel(pixel, ((extent.height, 1), extent.width))
+        image, y, x = coords_of(pixel, (extent.height, unhint(extent.width)))
         lanes = Lanes(image, x, pixel < pixels, program)
         acc = initial_sums(source, bias, program)
         for tap in tl.range(extent.taps, num_stages=1):
-            ky, kx = unravel(tl.cast(tap, block_c.dtype), ((pattern.KERNEL_COLUMNS, 1),))
+            ky, kx = coords_of(tl.cast(tap, block_c.dtype), (pattern.KERNEL_COLUMNS,))
             row, row_mask = _source_of(y, ky, extent.source_height, pattern, 0)
             col, col_mask = _source_of(x, kx, unhint(extent.source_width), pattern, 1)
             col_mask &= lanes.strip_mask

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise.kernels.activation.device import bind
-from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, compute_dtype, hinted, plain, strided
+from tilewise.kernels.blocks.addressing import Hinted, Strided, cdiv, compute_dtype, constant, hinted, plain, strided
 from tilewise.kernels.blocks.copy import EpilogueBackward, copy_into
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import add_up
@@ -168,7 +168,7 @@ def _as_images(x: Tensor, dim: int = 0) -> Tensor:
 
 def _hinted(n: int) -> Hinted:
     """With a factor of 2 too: planes 14 wide are common, and an asynchronous copy takes at least two elements."""
-    return (n // 2, tl.constexpr(2)) if n % 4 == 2 and n < 2**31 else hinted(n)
+    return Hinted(n // 2, tl.constexpr(2)) if n % 4 == 2 and n < 2**31 else hinted(n)
 
 
 def _operand(x: Tensor | None, planes: bool) -> Strided | None:
@@ -177,9 +177,9 @@ def _operand(x: Tensor | None, planes: bool) -> Strided | None:
         return None
     strides = list(operand.strides)
     if planes:
-        strides = [_hinted(n) if type(n) is int and factor == 1 else (n, factor) for n, factor in strides]
+        strides = [_hinted(n.value) if type(n.value) is int and n.factor == 1 else n for n in strides]
     elif x.stride(-2) == x.shape[-1]:  # a constant of the layer, which is compiled into the loads
-        strides[2] = tl.constexpr(x.shape[-1]), tl.constexpr(1)
+        strides[2] = constant(x.shape[-1])
     return operand._replace(strides=tuple(strides))
 
 
@@ -187,7 +187,7 @@ def _filters(weight: Tensor) -> Strided:
     """The strides are constants of the layer, which are compiled into the loads."""
     taps = _as_images(weight, 1)
     strides = [stride if size > 1 else 0 for size, stride in zip(taps.shape, taps.stride(), strict=True)]
-    return Strided(taps, tuple((tl.constexpr(stride), tl.constexpr(1)) for stride in strides))
+    return Strided(taps, tuple(map(constant, strides)))
 
 
 def _as_elements(epilogue: Epilogue) -> Epilogue:

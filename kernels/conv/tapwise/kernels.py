@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.kernels.blocks.addressing import Strided, unhint, unravel, widen
+from tilewise.kernels.blocks.addressing import Strided, coords_of, unhint, unravel, widen
 from tilewise.kernels.blocks.dot import zeros_for
 from tilewise.kernels.blocks.epilogue import EpilogueArguments, finish
 from tilewise.kernels.conv.window import Divisors, Filter, corner_of, gather, offset, phase_of, taps_of, unravel_quickly
@@ -40,7 +40,7 @@ def tapwise_kernel(
 ) -> None:
     """A direct convolution, or else col2im. A program sums BLOCK_M pixels by BLOCK_N channels, one term a step."""
     N: tl.constexpr = filter.GROUPS * filter.WIDTH
-    pid_m, pid_n = unravel(tl.program_id(0).to(INDEX), (((N + BLOCK_N - 1) // BLOCK_N, 1),))
+    pid_m, pid_n = coords_of(tl.program_id(0).to(INDEX), ((N + BLOCK_N - 1) // BLOCK_N,))
     rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     cols = (pid_n * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     pixel = unravel(rows[:, None], pixel_sizes)
@@ -99,7 +99,7 @@ def tapwise_weight_gradient_kernel(
     """A program sums one tap and one channel of a group, for BLOCK_N filters, over one slice of the pixels."""
     N: tl.constexpr = filter.GROUPS * filter.WIDTH
     K: tl.constexpr = filter.TAPS * filter.DEPTH
-    split, pid_n, k = unravel(tl.program_id(0).to(INDEX), (((N + BLOCK_N - 1) // BLOCK_N, 1), (K, 1)))
+    split, pid_n, k = coords_of(tl.program_id(0).to(INDEX), ((N + BLOCK_N - 1) // BLOCK_N, K))
     cols = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     taps = taps_of(k // filter.DEPTH, axes)
     channel = cols[None, :] // filter.WIDTH * filter.DEPTH + k % filter.DEPTH
@@ -131,7 +131,7 @@ def unfold_kernel(
 ) -> None:
     """im2col. A column is (channel, tap) as in PyTorch, or (tap, channel) as a channels-last weight has it."""
     K: tl.constexpr = filter.TAPS * filter.DEPTH
-    pid_m, pid_n = unravel(tl.program_id(0).to(INDEX), (((K + BLOCK_N - 1) // BLOCK_N, 1),))
+    pid_m, pid_n = coords_of(tl.program_id(0).to(INDEX), ((K + BLOCK_N - 1) // BLOCK_N,))
     rows, ks = pid_m * BLOCK_M + tl.arange(0, BLOCK_M), pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     # Where Triton sees nothing contiguous, it runs a warp along a tile's last dimension.
     if ALONG_PIXELS:

@@ -7,7 +7,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewise.kernels.blocks.addressing import Hinted, cdiv, compute_dtype, hinted, plain, power_of_two, strided
+from tilewise.kernels.blocks.addressing import (
+    Hinted,
+    cdiv,
+    compute_dtype,
+    constant,
+    hinted,
+    plain,
+    power_of_two,
+    strided,
+)
 from tilewise.kernels.blocks.bits import MASK_BITS
 from tilewise.kernels.blocks.epilogue import Epilogue
 from tilewise.kernels.blocks.reduce import add_up
@@ -112,7 +121,7 @@ def _sum_taps(
         strided(filters),
         _rows(M, out),
         tuple(map(plain, sizes)),
-        tuple((tl.constexpr(count), tl.constexpr(1)) for count in steps[1:]),
+        tuple(map(constant, steps[1:])),
         spacing,
         axes,
         filter_of(groups, math.prod(steps), depth, N // groups, 1, geometry.transposed),
