@@ -2,6 +2,9 @@
 
 Autograd would add them in a pass of its own. So the first Op of the branch also returns its input, and the skip
 connection uses that result. The Op's backward then gets both gradients, with no knowledge of the graph.
+
+Which Op comes first is known only as the branch runs: layers, hooks, autocast's rules and a user's own code may all lie
+between. So `Skip.past` offers the tensor to its whole thread, as `no_grad` offers a mode, and that Op takes it.
 """
 
 import threading
@@ -30,6 +33,12 @@ class Skip:
             return branch(*arguments)
         finally:
             offered.skip = outer
+
+    def take(self, results: Tensors) -> Any:
+        """End the offer. Of a `ForkFunction`'s results, keep the last, and return the Op's own."""
+        offered.skip = None
+        *own, self.passed = results
+        return tuple(own) if len(own) > 1 else own[0]
 
     def tensor(self) -> Tensor:
         """If the branch has written to x, the two still share their values, but only x has that write's history."""

@@ -133,7 +133,7 @@ class Op(level_1.Op):
         if not self.serves(*inputs):
             return self._overwrite(inputs, fallbacks.reference(self, *self._with_target_cloned(inputs), **numbers))
         if (result := self.shortcut(*inputs)) is not None:
-            if not is_builtin(type(self)):  # whose shortcuts call other kernels
+            if not is_builtin(type(self)):  # a benchmark must not credit a user's kernels with this call
                 fallbacks.note(self)
             return result
         if not self.defines("forward") or not self.defines("reference"):
@@ -147,7 +147,7 @@ class Op(level_1.Op):
         if local.watcher is not None:
             return local.watcher.apply(self, (*tensors, *numbers.values()))
         results = self._launch((*tensors, *numbers.values()))
-        # A lazy constant that was overwritten is itself the result, and not the plain tensor that stood for it.
+        # `readable` may have swapped a lazy constant for its memory. In place, the caller gets its own object back.
         return self._target(inputs, 0) if self.overwrites_first and isinstance(results, Tensor) else results
 
     def _launch(self, arguments: tuple[Any, ...]) -> Any:
@@ -165,15 +165,14 @@ class Op(level_1.Op):
         launchers = self.launchers
         if launchers.in_place:
             _check_in_place(self.label, self._target(arguments, 0))
-        skip = offered.skip
-        if skip is not None and skip.x is arguments[0] and self.signature.takes_skip and not launchers.in_place:
-            offered.skip = None
-            *own, skip.passed = self.differentiate_fork(run, arguments, *arguments[launchers.inputs])
-            results = tuple(own) if len(own) > 1 else own[0]
+        inputs, skip = arguments[launchers.input_slice], offered.skip
+        if skip is not None and skip.x is inputs[0] and self.signature.takes_skip and not launchers.in_place:
+            results = skip.take(self.differentiate_fork(run, arguments, *inputs))  # it starts a branch: see fork.py
         else:
-            results = self.differentiate(run, arguments, *arguments[launchers.inputs])
-        if type(results) is tuple and self.differentiates_saved:
+            results = self.differentiate(run, arguments, *inputs)
+        if type(results) is tuple and self.differentiates_saved:  # the saved tensor is a result only for autograd
             return results[0]
+        # State that the Op has updated, such as running statistics, follows the results.
         return (*as_tuple(results), *[arguments[i] for i in launchers.updated]) if launchers.updated else results
 
     def backward_by_reference(self, plan: Backward, douts: Tensors, kept: Tensors, numbers: Sequence[Any]) -> Tensors:

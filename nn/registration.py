@@ -36,7 +36,7 @@ Watch = _Watched = _Alias = _before_call = SimpleNamespace
 
 class Watched(NamedTuple):
     earlier: set[str]  # the attributes that were assigned before the collection, and so precede it among the children
-    given: Collection[Parameter] = ()  # those that it held when it was assigned, which a dict's container sorts
+    given: Collection[Parameter] = ()  # its parameters when it was assigned. Of a dict, only these are sorted by key
 
 
 def _registering_first(name: str) -> Any:
@@ -72,7 +72,7 @@ def _registering_afterwards(init: Callable[..., None]) -> Callable[..., None]:
 class Registers(Module):
     """A module that registers the members of its collections."""
 
-    # Both are by attribute name. They are assigned anew and never changed, since a shallow copy shares them.
+    # Both are by attribute name. To add or drop a name, assign a new mapping, since a shallow copy shares them.
     _watched: Mapping[str, Watched] = {}
     _replaced: Mapping[str, tuple[object, set[object]]] = {}  # the original collection, and its known members
     _being_built = False
@@ -158,7 +158,7 @@ class Registers(Module):
             container = self._modules.get(name)
             added = set(find(original, MEMBERS)) - members
             if added and container is not None:
-                list(container.modules())  # it may be in an inner list that the two share, which this walk registers
+                list(container.modules())  # a walk registers the inner lists that it shares with the original
             if added and not added <= _contents([self]):
                 raise RuntimeError(
                     f"a layer or parameter was added to the {type(original).__name__} that was assigned to "

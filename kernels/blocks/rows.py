@@ -114,7 +114,8 @@ class View(NamedTuple):
 class Matrix:
     """Tensors of one shape as matrices, and a tile for them. The first tensor's strides decide the tile.
 
-    `options` go to `choose_tile`. A kernel that reads rows only through `piece` may allow `ragged`.
+    `options` go to `choose_tile`. `ragged` takes effect only for rows longer than a tile, and their kernel must then
+    read them only through `piece`.
     With `as_wide_as`, narrower matrices get the tile of that many columns, and so share its kernels.
     """
 

@@ -28,11 +28,11 @@ from tilewise.kernels.runtime import Workspace, tf32_allowed
 
 
 class _Layer(NamedTuple):
-    """What the two products need beside dz. `weight` and `to_dx` are None unless dx is wanted; so the others for dw."""
+    """What the two products need beside dz."""
 
-    weight: Tensor | None
+    weight: Tensor | None  # this and the next are None unless dx is wanted
     to_dx: Epilogue | None
-    x: Tensor | None
+    x: Tensor | None  # this and the next are None unless dw is wanted
     to_dw: Epilogue | None
     tf32: bool
 
@@ -105,7 +105,8 @@ def _place_dz(job: EpilogueBackward, layer: _Layer, workspace: Workspace) -> tup
 def _over_nonzero_rows(
     job: EpilogueBackward, dz: Tensor, layer: _Layer, products: list[Product], above: Flags | None, workspace: Workspace
 ) -> Flags | None:
-    """See zero_rows/launcher.py."""
+    """Flag dz's rows that are not zero, unless the layer `above` has. List them, and multiply only those."""
+    # In an MLP, dx's epilogue applies the derivative of the activation below, and that layer can reuse the flags.
     has_layer_below = layer.to_dx is not None and layer.to_dx.backward
     if above is None:  # flags for the layer below must outlive this frame of the workspace
         flags = Flags.empty(dz, partial(torch.empty, device=dz.device) if has_layer_below else workspace.take)
@@ -113,8 +114,9 @@ def _over_nonzero_rows(
     else:
         flags = above
         job.run(workspace)
-    gives_up_tma = any(product.choose_tile(layer.tf32).algorithm == "persistent" for product in products)
+    # The persistent kernel must gather without TMA, so dropping rows pays there only if there are many.
+    uses_tma = any(product.choose_tile(layer.tf32).algorithm == "persistent" for product in products)
     unscanned = None if above is None else dz
-    kept = zero_rows.compact(flags, unscanned, layer.x, layer.weight, layer.to_dx, gives_up_tma, workspace)
+    kept = zero_rows.compact(flags, unscanned, layer.x, layer.weight, layer.to_dx, uses_tma, workspace)
     multiply_all([product._replace(kept=kept) for product in products], layer.tf32, workspace)
     return flags if has_layer_below else None

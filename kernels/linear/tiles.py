@@ -5,7 +5,7 @@ tiles, and `_cycles` estimates the time of each, with its reduction whole or spl
 
 Every threshold and rate here is unmeasured: it comes from the H100's data sheet or from reading machine code. To add
 one, name it below with its unit, compare it in one of those three functions, and add a shape on each side of it to
-tests/kernels/test_tiles.py. They see a batch of more than 64 rows rounded up to a multiple of 64.
+tests/kernels/test_tiles.py. `choose` first rounds a batch of more than 64 rows up to a multiple of 64.
 """
 
 from collections import defaultdict
@@ -52,6 +52,8 @@ EXTRA_PASS_CYCLES = 6000  # to start and end a pass that adds up slices or rows
 BARRIER_CYCLES = 100  # a step of the reduction
 REFILL_CYCLES = 1000  # for a load pipeline to drain and fill again between two tiles
 BUSY_SHARE = 0.85  # of the SMs, below which a tile is penalised for leaving the card idle
+IDLE_PENALTY, IDLE_WAVE_PENALTY = 1.12, 1.25  # factors on the time. The second is for a single wave, without a split
+HOST_SPLIT_PENALTY = 1.3  # a factor on the time of a split, where rows may be skipped
 
 Algorithm = Literal["pointer", "few_rows", "persistent", "halves"]
 _WITH_TMA: tuple[Algorithm, ...] = ("persistent", "halves")
@@ -132,7 +134,7 @@ def _choose(problem: Problem, target: Target, pinned: tuple[tuple[str, Any], ...
     if not problem.sparse:
         return best
     if algorithm == "persistent":  # if the host leaves the reduction whole, the device can cut it to suit the rows
-        return min(options, key=lambda tile: cycles[tile] * (1 if tile.splits == 1 else 1.3))
+        return min(options, key=lambda tile: cycles[tile] * (1 if tile.splits == 1 else HOST_SPLIT_PENALTY))
     # Skipping rows gains nothing once the tiles no longer fill the card, so prefer small work items if they are free.
     thinned = problem._replace(M=cdiv(problem.M, 4))
     as_good = [tile for tile in options if cycles[tile] <= 1.02 * cycles[best]]
@@ -286,7 +288,8 @@ def _cycles(tile: Tile, problem: Problem, target: Target) -> float:
     cycles = estimate(tile, problem, waves, steps, target)
     if tile.algorithm in _WITH_TMA and not _is_short(problem) and work < BUSY_SHARE * waves * target.sm_count:
         # L2's rate is a guess, but idle SMs are certain. Filling them by yet more slices would cost traffic.
-        cycles *= 1.25 if tile.algorithm == "persistent" and tile.splits == waves == 1 else 1.12
+        is_one_wave = tile.algorithm == "persistent" and tile.splits == waves == 1
+        cycles *= IDLE_WAVE_PENALTY if is_one_wave else IDLE_PENALTY
     if tile.splits > 1:  # another launch, and the slices out and back
         itemsize = 2 if problem.dtype == torch.bfloat16 and _batch_field(problem) == "K" else 4
         cycles += EXTRA_PASS_CYCLES + tile.splits * M * N * 2 * itemsize / SLICE_BYTES_PER_CYCLE
@@ -345,7 +348,7 @@ def overlaps(tile: Tile, K: int) -> bool:
 
 
 def worth_parts(M: int, N: int, K: int) -> bool:
-    """Whether aligned stores repay nine more launches, each of which must fill the card several times."""
+    """Whether to cut a product into ten whose stores are aligned: see `aligned_parts` in product.py."""
     is_large = M >= PARTS_LEAST_ROWS and N >= PARTS_LEAST_COLUMNS and M * N >= PARTS_LEAST_ELEMENTS
     return is_large and K <= PARTS_MOST_TERMS
 
@@ -363,7 +366,7 @@ _TRIED, _TRIED_OF_OTHERS = 12, 3  # tiles of the algorithm that the rules choose
 def menu(problem: Problem, target: Target) -> list[Tile]:
     """All the tiles that a table of tuned winners may name, each at the precision that the rules give its algorithm."""
     (M, N, K), dtype = problem.sizes, problem.dtype
-    algorithms: list[Algorithm] = ["few_rows"] if M <= (64 if dtype.itemsize == 2 else 16) else []
+    algorithms: list[Algorithm] = ["few_rows"] if M <= FEW_ROWS * (4 if dtype.itemsize == 2 else 1) else []
     if M > 4:
         algorithms.append("pointer")
     algorithms += [name for name in _WITH_TMA if min(M, N, K) >= 32 and not _refusal(name, problem, target)]

@@ -29,7 +29,7 @@ class Launchers:
         self.is_deterministic = False  # its reference has been seen to draw no random numbers
         self.autocast_rules: dict[object, Any] = {}
         name, numbers = f"tilewise::{op.name}", len(op.signature.numbers)
-        self.inputs = slice(-numbers or None)  # among the arguments
+        self.input_slice = slice(-numbers or None)  # of the arguments, without the numbers
         self.in_place, self.updated = op.overwrites_first, [op.signature.inputs.index(name) for name in op.updated]
         # A replay asks neither `serves` nor `shortcut`, and a user's may decide by sizes.
         generalises = op.replays and is_builtin(op.serves) and is_builtin(getattr(op, "shortcut", op.serves))

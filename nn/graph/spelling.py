@@ -23,7 +23,7 @@ ACTIVATIONS = {*"relu relu6 leaky_relu elu celu selu silu mish sigmoid logsigmoi
 ACTIVATIONS |= {*"hardtanh hardsigmoid hardswish hardshrink softshrink softplus softsign".split()}
 CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 NORMS = {"layer_norm", "rms_norm", "group_norm"}
-# These take over no neighbour. Only those of `torch.nn.functional` have our signatures, and softmax but for its dtype.
+# Each of these runs as our function of the same name in `functional`, and fuses with no neighbour.
 ALONE = {*"max_pool2d avg_pool2d adaptive_avg_pool2d glu fold unfold cross_entropy softmax log_softmax".split()}
 
 
@@ -139,6 +139,7 @@ def dropout(node: Node) -> None:
 
 
 def alone(node: Node) -> None:
+    """Ours take the arguments of `torch.nn.functional`'s. Any spelling of `softmax(x, dim)` agrees with those."""
     if name(node) in ALONE:
         is_softmax = name(node).endswith("softmax") and len(node.args) <= 2
         is_functional = node.target is getattr(torch.nn.functional, name(node))

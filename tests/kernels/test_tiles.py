@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from helpers import FLOATS, run_python
 from tilewise.kernels.blocks.addressing import cdiv
 from tilewise.kernels.costs import Tiling
-from tilewise.kernels.linear.tiles import Problem, choose, shared_memory
+from tilewise.kernels.linear.tiles import Problem, choose, menu, shared_memory
 from tilewise.kernels.runtime import H100, TARGETS, compiling_for
 from tilewise.nn import functional as F
 
@@ -27,6 +27,7 @@ def test_every_choice_fits_the_card(problem, target):
     assert 1 <= tile.splits <= max(cdiv(problem.K, tile.block_k), 1)
     assert tile.splits == 1 or tile.splits * problem.M * problem.N * 4 <= 2**27  # scratch stays small
     assert tile.precision != "tf32" or problem.tf32
+    assert tile.algorithm in {other.algorithm for other in menu(problem, target)}  # the tuner can vary it
 
 
 def test_the_model_of_shared_memory_bounds_what_the_compiler_allocates():

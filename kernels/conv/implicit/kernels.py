@@ -4,6 +4,8 @@ The matrix has a row for each target pixel, and its columns are (tap, channel) w
 channels are one 16-byte load, and a tile may span several taps, which wastes nothing at widths such as 24.
 
 Transposed, only the taps of a pixel's phase reach it (see window.py). Each phase is then a product of its own.
+
+DEPTH counts the source's channels in one group, and WIDTH the target's. Neither is a spatial size.
 """
 
 from typing import NamedTuple
@@ -93,7 +95,7 @@ def implicit_gemm_kernel(
     cols = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = _rows(tl.arange(0, BLOCK_M), pid_m, phase, pixels, axes, filter, BOX, BLOCK_M)
     work = Work(split, group, phase, cols[None, :], pid_n * BLOCK_N)
-    if filter.PHASES > 1:  # a phase has fewer taps. The minimum keeps the compiler from finding a constant
+    if filter.PHASES > 1:  # a phase has fewer taps. `steps` stays in the minimum, or a constant would unroll the loop
         steps = tl.minimum(steps, tl.cdiv(tl.cdiv(phase.K, BLOCK_K), splits))
     if BOX is None:
         acc = _sum_run(source, weight, rows, work, steps, axes, filter, PRECISION, WORD, BLOCK_K)
@@ -315,6 +317,7 @@ def _load_source(
     if outside is None:
         mask = rows.mask[:, None] & (ks < work.phase.K)
     else:
+        # The highest bit, for a column past the last tap. Compared as taps, it is the same for a tap's channels.
         word = (ks // filter.DEPTH >= work.phase.K // filter.DEPTH).to(outside.dtype)
         for dim in tl.static_range(len(axes)):
             if axes[dim].CHECKED:

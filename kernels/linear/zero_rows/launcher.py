@@ -81,7 +81,7 @@ def compact(
     x: Tensor | None,
     weight: Tensor | None,
     to_dx: Epilogue | None,
-    gives_up_tma: bool,
+    uses_tma: bool,
     workspace: Workspace,
 ) -> KeptRows:
     """`x` is given if dw is wanted, and `weight` with `to_dx`. `unscanned` is dz, if `flags` are the layer's above."""
@@ -89,7 +89,7 @@ def compact(
     assert like is not None
     M, features = flags.live.shape[0], like.shape[1] if to_dx is None else to_dx.out.shape[-1]
     # The most rows for which dropping the others pays. Gathering is taken to be a fifth slower than TMA.
-    most = pins("zero_rows").get("most", M - cdiv(M, 5 if gives_up_tma else 32))
+    most = pins("zero_rows").get("most", M - cdiv(M, 5 if uses_tma else 32))
     kept = KeptRows(flags.total, workspace.take((M,), torch.int32))
     matrices = [None if matrix is None else bounded(matrix) for matrix in (unscanned, x, weight)]
     epilogue = dict.fromkeys(("epilogue", "FORWARD", "DERIVATIVE")) if to_dx is None else to_dx.arguments()
