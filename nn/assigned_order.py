@@ -106,7 +106,7 @@ class _InAssignedOrder(Container):
         return None
 
     def _sequentials(self) -> dict[str, torch.nn.Module]:
-        children = self._modules.items()
+        children = vars(self).get("_modules", {}).items()
         return {name: child for name, child in children if isinstance(child, (torch.nn.Sequential, Residual))}
 
     def _holds(self, module: torch.nn.Module) -> bool:

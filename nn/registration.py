@@ -36,7 +36,7 @@ Watch = _Watched = _Alias = _before_call = SimpleNamespace
 
 class Watched(NamedTuple):
     earlier: set[str]  # the attributes that were assigned before the collection, and so precede it among the children
-    given: Collection[Parameter] = ()  # its parameters when it was assigned. Of a dict, only these are sorted by key
+    given: Collection[object] = ()  # its dicts' keys for parameters, when it was assigned. Only those are sorted
 
 
 def _registering_first(name: str) -> Any:
@@ -105,7 +105,7 @@ class Registers(Module):
             earlier = {*takewhile(name.__ne__, children), *self._watched}
         children.pop(name, None)
         object.__setattr__(self, name, value)
-        state["_watched"] = {**self._watched, name: Watched(earlier, set(find(value, Parameter)))}
+        state["_watched"] = {**self._watched, name: Watched(earlier, set(_parameter_keys(value)))}
         state["_replaced"] = without(self._replaced, name)
 
     def __delattr__(self, name: str) -> None:
@@ -125,6 +125,8 @@ class Registers(Module):
         This assigns a new `_modules`, since the caller may be iterating over the old one.
         """
         state = vars(self)
+        if "_modules" not in state:  # `Module.__init__` has not run
+            return
         if any(name in self._modules for name in self._watched):  # from a walk in __init__, so they may be out of date
             state["_modules"] = without(self._modules, *self._watched)
         for name, watched in self._watched.items():
@@ -198,6 +200,15 @@ def find(value: object, kinds: type[T] | tuple[type[T], ...]) -> Iterator[T]:
                 yield from find(item, kinds)
 
 
+def _parameter_keys(value: object) -> Iterator[str]:
+    """The keys under which nested dicts hold parameters, as a container names them."""
+    if isinstance(value, COLLECTIONS) and next(find(value, Parameter), None) is not None:
+        if isinstance(value, dict):
+            yield from (str(key) for key, item in value.items() if isinstance(item, Parameter))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _parameter_keys(item)
+
+
 def insert(entries: Mapping[str, T], name: str, value: T, earlier: set[str]) -> dict[str, T]:
     """The entries with one more, which follows those named in `earlier`."""
     before = {key: entry for key, entry in entries.items() if key in earlier}
@@ -226,7 +237,7 @@ def _contents(modules: Iterable[Module | None]) -> set[object]:
     return found
 
 
-def _container_for(value: Any, given: Collection[Parameter], where: str) -> Any:
+def _container_for(value: Any, given: Collection[object], where: str) -> Any:
     """`value` with a container for each collection that has members. The others stay real, and their holder watches."""
     if not isinstance(value, COLLECTIONS) or next(find(value, MEMBERS), None) is None:
         return value
@@ -239,7 +250,7 @@ def _container_for(value: Any, given: Collection[Parameter], where: str) -> Any:
         container = MixedDict(list(entries.items()))
         if not isinstance(value, OrderedDict):  # a ParameterDict sorts the dict that it is made from
             parameters = container._parameters
-            first = {key: parameters[key] for key in sorted(parameters) if parameters[key] in given}
+            first = {key: parameters[key] for key in sorted(parameters) if key in given}
             container._parameters = first | parameters
         return container
     items = [_container_for(item, given, where) for item in value]
@@ -264,6 +275,9 @@ class BoundedList(torch.nn.ModuleList):
         if len(self) - 1 == self.maxlen:
             del self[0]
 
+    def extend(self, modules: Iterable[Module]) -> Self:
+        return super().extend(list(modules))  # they may be its own
+
     def insert(self, index: int, module: Module) -> None:
         if len(self) == self.maxlen:
             raise IndexError("deque already at its maximum size")
@@ -283,6 +297,9 @@ class MixedList(Registers, torch.nn.ParameterList):
     def __getattr__(self, name: str) -> Any:
         fields = vars(self).get("_fields", ())
         return self[fields.index(name)] if name in fields else super().__getattr__(name)
+
+    def extra_repr(self) -> str:
+        return _describe(enumerate(self))
 
 
 class MixedDict(Registers, torch.nn.ParameterDict):
@@ -308,3 +325,15 @@ class MixedDict(Registers, torch.nn.ParameterDict):
                 stacklevel=2,
             )
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def extra_repr(self) -> str:
+        return _describe(self.items())
+
+
+def _describe(entries: Iterable[tuple[object, object]]) -> str:
+    """A line for each entry but the layers, which print themselves."""
+    return "\n".join(
+        f"({key}): {type(item).__name__}{list(item.shape) if isinstance(item, torch.Tensor) else ''}"
+        for key, item in entries
+        if not isinstance(item, Module)
+    )

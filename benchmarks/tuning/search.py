@@ -23,10 +23,9 @@ from tilewise.benchmarks.run.supervisor import Watch
 from tilewise.benchmarks.run.timing import Entry, Timer
 from tilewise.benchmarks.tuning.calls import Call, Fields
 from tilewise.kernels.runtime import INTERPRETING, Launch, Target, offline, pins
-from tilewise.kernels.runtime.introspection import tensors_in
+from tilewise.kernels.runtime.introspection import OperatorCall, OperatorMode, tensors_in
 from tilewise.kernels.runtime.table import Entries
 from tilewise.kernels.runtime.tuning import PYTORCH, Family, alternatives
-from tilewise.testing.memory import Fences
 
 # These thresholds are unmeasured.
 MARGIN = 1.02  # a smaller gain may be noise, and is not worth compiling another kernel for
@@ -231,8 +230,7 @@ def _compare(first: Entry, second: Entry, timer: Timer) -> tuple[float, float]:
 def _results(search: Search, choice: Fields | None, device: str) -> list[Tensor]:
     """What the call returns, and its arguments afterwards."""
     arguments = search.call.make_arguments(device)
-    # New memory must be NaN, or the allocator could hand a candidate the right result of the one before.
-    with search.trying(choice), Fences():
+    with search.trying(choice), _Poison():
         return tensors_in((search.call.launcher(None, *arguments), arguments))
 
 
@@ -247,3 +245,13 @@ def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], problem: 
         elif int((x != y).sum()) > 2 + x.numel() / 25:  # a mask's bit flips where a sum is nearly 0
             return f"tensor {i}, a mask, differs from the rules' result"
     return ""
+
+
+class _Poison(OperatorMode):
+    """Fills new memory. The allocator would otherwise hand a candidate the right result of the one before."""
+
+    def handle(self, call: OperatorCall) -> object:
+        result = call.run()
+        if "empty" in call.name and isinstance(result, Tensor):
+            result.fill_(torch.nan if result.is_floating_point() else 1)
+        return result

@@ -45,6 +45,9 @@ class Explanation:
     # The products and convolutions that `tilewise tune` has left to PyTorch: the step's, or without inputs all.
     tuned_to_pytorch: list[str] = field(default_factory=list)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"ops": {}, "tuned_to_pytorch": []} | state)  # an older pickle lacks these
+
     def __repr__(self) -> str:
         sections = {"On Tilewise's kernels": self.ours, "Fused": self.fused, "Left to PyTorch": self.left}
         if self.unfused:

@@ -462,3 +462,28 @@ def test_a_walk_visits_each_of_many_nested_lists_once():
         model = Holder(layers=[model])
     list(model.parameters())
     assert leaf.visits == 1
+
+
+def test_a_list_needs_no_call_of_the_base_s_init():
+    class Sizes(nn.Module):
+        def __init__(self):
+            self.sizes = [4, 4]
+
+    assert Sizes().sizes == [4, 4]
+
+
+def test_a_watched_list_keeps_no_replaced_parameter_alive():
+    model = nn.Module()
+    model.weight = nn.Parameter(torch.ones(2))
+    model.decayed = [model.weight]
+    old = weakref.ref(model.weight)
+    model.weight = model.decayed[0] = nn.Parameter(torch.zeros(2))
+    assert old() is None
+
+
+def test_a_mixed_list_prints_each_layer_once_and_a_deque_extends_by_itself():
+    model = nn.Module()
+    model.mixed, model.last = [nn.ReLU(), 3], deque([nn.Tanh(), nn.Sigmoid()], maxlen=3)
+    assert repr(model).count("ReLU") == 1
+    model.last.extend(model.last)
+    assert [type(layer) for layer in model.last] == [nn.Sigmoid, nn.Tanh, nn.Sigmoid]
