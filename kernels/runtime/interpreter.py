@@ -105,6 +105,14 @@ def _repair_language() -> None:
         elif not np.all(condition.data):
             _Running.failed = message
 
+    @wraps(interpreter, "_implicit_cvt")
+    def _(original: Any, argument: Any) -> Any:
+        # An argument from 2^31 to 2^32 has the type int64, but Triton holds it in 32 bits, where a shift wraps it.
+        converted = original(argument)
+        if type(argument) is int:
+            converted.handle.data = converted.handle.data.astype(to_numpy(converted.dtype))
+        return converted
+
     @wraps(interpreter, "_patch_lang_tensor")
     def _(original: Any, tensor: Any, scope: Any) -> None:
         original(tensor, scope)

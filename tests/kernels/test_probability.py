@@ -51,6 +51,7 @@ def test_softmax_dtypes(name, dtype):
     assert names(check_softmax(name, randn(70, 37, dtype=dtype) * 3)) == ["softmax", "softmax_backward"]
 
 
+@pytest.mark.core(name="softmax", shape=(2, 20000))
 @pytest.mark.parametrize("name", BOTH)
 @pytest.mark.parametrize(
     ("shape", "dim"),
