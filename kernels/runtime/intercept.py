@@ -166,7 +166,8 @@ def _run_compiled(bind: Callable[..., object], kernel: CompiledKernel, grid: tup
 def install() -> None:
     for kind in (JITFunction, InterpretedFunction):
         wraps(kind, "run")(_run)
-        wraps(kind, "__init__")(_define)
+    # The interpreter also builds a JITFunction, to find a function's source. That one is no new kernel.
+    wraps(InterpretedFunction if INTERPRETING else JITFunction, "__init__")(_define)
     wraps(Autotuner, "__init__")(_define_tuner)
     wraps(Autotuner, "run")(_run_tuned)
     wraps(CompiledKernel, "__getitem__")(_run_compiled)

@@ -10,6 +10,7 @@ from tilewise import activations, kernels
 from tilewise.kernels.activation import op as pointwise
 from tilewise.kernels.linear import op as launchers
 from tilewise.kernels.runtime import pinned, recording
+from tilewise.kernels.runtime.settings import invalidate
 from tilewise.nn import functional as F
 
 
@@ -92,6 +93,7 @@ def test_replay_returns_the_out_that_it_was_given(runs_kernels):
 
 
 def test_the_halves_of_one_tensor_are_replayed(monkeypatch):
+    invalidate()  # after other shapes, the launcher would also run to be recorded for all
     calls = []
     original = pointwise._activate
     monkeypatch.setattr(pointwise, "_activate", lambda *args: calls.append(original(*args)))
