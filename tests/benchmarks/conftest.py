@@ -11,6 +11,7 @@ from tilewise.benchmarks import Case, Suite
 from tilewise.benchmarks.report.plots import pictures
 from tilewise.benchmarks.report.results import Ceilings
 from tilewise.benchmarks.run.timing import Timer
+from tilewise.kernels.runtime.patching import assigned
 
 
 class Card:
@@ -41,22 +42,13 @@ class Card:
         event.record = lambda: setattr(event, "at", self.now)
         return event
 
-    @contextmanager
-    def _with(self, name, value):
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
-
     def stream(self, stream):
-        return self._with("current_stream", stream)
+        return assigned(self, "current_stream", stream)
 
     @contextmanager
     def graph(self, graph, stream):
         assert stream is self.current_stream
-        with self._with("capturing", graph):
+        with assigned(self, "capturing", graph):
             yield
         if not graph.nodes:
             warnings.warn("The CUDA Graph is empty.", stacklevel=1)
